@@ -1,0 +1,75 @@
+/* One forward pass as flat arrays of integers, and what comes back from it. All in host memory. */
+#ifndef LLMBATCH_BACKEND_STEP_H
+#define LLMBATCH_BACKEND_STEP_H
+
+#include "llmbatch/base/common.h"
+
+enum {
+    /* Position p of a row lies in its block p / BLOCK_TOKENS. Block 0 belongs to no row: a back
+     * end may point padding at it. */
+    BLOCK_TOKENS = 64,
+    /* The host prepares a step while the one before it runs. */
+    STEPS_IN_FLIGHT = 2,
+    MAX_TOP_COUNT = 1024,
+    /* As StepTarget.token: draw one. As TargetSummary.token: a logit was NaN or infinite. */
+    NO_TOKEN = -1,
+};
+
+/* The consecutive tokens that one row adds in a step. */
+typedef struct {
+    int32_t first_token; /* index into Step.tokens */
+    int32_t token_count;
+    int32_t first_position; /* the cache holds the positions before it */
+    int32_t first_block;    /* index into Step.blocks of the row's block 0 */
+} StepSpan;
+
+/* The filters apply in this order. Each keeps the logits at or above a threshold, so tokens whose
+ * logits tie stay or go together. Of those kept, the token drawn is the one with the greatest
+ * logit / temperature + gumbel_noise(random_uniform(key, id)), ties by lower id. */
+typedef struct {
+    float temperature; /* 0: the greatest logit, ties by lower id, and no filter */
+    int32_t top_k;     /* 0: off */
+    float top_p;       /* 1: off. Of what top_k left; the token that crosses it stays */
+    float min_p;       /* 0: off. Relative to the best token, after temperature */
+} Sampling;
+
+/* A distribution that the step must report. */
+typedef struct {
+    uint64_t key;   /* of the draw */
+    int32_t source; /* index into Step.tokens of the token that predicts this one */
+    int32_t token;  /* the given token, or NO_TOKEN */
+    int32_t slot;   /* where the device keeps a drawn token for the next step */
+    Sampling sampling;
+} StepTarget;
+
+/* Spans tile the tokens in order. The first `decode_count` have one generated token each and take
+ * the decode arithmetic; the others hold given tokens and take the prefill arithmetic, however
+ * short they are. A span may read blocks that an earlier span of the same step writes. */
+typedef struct {
+    int32_t token_count, span_count, decode_count, block_count, target_count;
+    /* Token ids, except that tokens[i] for i < decode_count is a slot: the token is the one last
+     * drawn there, which the host may not have seen yet. */
+    int32_t *tokens;
+    StepSpan *spans;
+    int32_t *blocks;     /* each span's cache blocks, through the one with its last token */
+    StepTarget *targets; /* ascending by source; a step may have none */
+} Step;
+
+/* Natural logs at temperature 1 over the whole vocabulary, whatever the sampling. */
+typedef struct {
+    int32_t token; /* given or drawn; after NO_TOKEN the rest is unset and the slot holds id 0 */
+    float logprob;
+    float entropy;
+    /* Of the mass outside the top entries, summed from those logits themselves so that it stays
+     * accurate however small it is; -inf if there are none. Unset without top entries. */
+    float tail_logprob;
+} TargetSummary;
+
+/* A row for each of the step's targets, in their order. */
+typedef struct {
+    const TargetSummary *summaries;
+    const int32_t *top_ids; /* [targets, top_count], best logit first, ties by lower id */
+    const float *logprobs;  /* [targets, top_count], or [targets, vocab_size] if top_count is 0 */
+} StepResults;
+
+#endif

@@ -1,0 +1,68 @@
+/* From a record of any shape to tokens, targets and sampling settings.
+ * A parser belongs to one thread; several may share one ExampleRules. */
+#ifndef LLMBATCH_INPUT_EXAMPLE_H
+#define LLMBATCH_INPUT_EXAMPLE_H
+
+#include "llmbatch/input/records.h"
+#include "llmbatch/text/chat.h"
+
+typedef enum { TASK_AUTO, TASK_SCORE, TASK_GENERATE } Task;
+
+/* What a record may set for itself. */
+typedef struct {
+    int64_t max_tokens;
+    double temperature, top_p, min_p;
+    int64_t top_k; /* 0: off */
+    int64_t seed;
+    int64_t completions; /* -n */
+    json_t *stop;        /* an array of non-empty strings, or NULL */
+} GenerationSettings;
+
+enum { MAX_COMPLETIONS = 4096 };
+
+/* Everything is borrowed, must outlive the parsers, and is only read. */
+typedef struct {
+    const Tokenizer *tokenizer;   /* NULL: only rows of token ids can be used */
+    const ChatTemplate *chat;     /* NULL: chats are rejects */
+    const json_t *chat_variables; /* --chat-template-kwargs, or NULL */
+    const json_t *fields;         /* --field, as an object {KEY: NAME}, or NULL */
+    struct tm date;
+    Task task;
+    bool target_all, prompts_are_chat, regenerate, truncate;
+    int32_t vocab_size;
+    int32_t max_length;
+    GenerationSettings generation;
+} ExampleRules;
+
+/* Owns all that it points to, and shares none of it, so it may move to another thread. */
+typedef struct {
+    Task task;         /* score or generate */
+    const char *shape; /* a static name for counting, such as "prompt+completion" */
+    TokenList tokens;  /* at least one, each below vocab_size */
+    /* For each token, whether its distribution is stored; never the first. A row to score has at
+     * least one. */
+    bool *is_target;
+    int32_t prompt_length;
+    bool truncated;
+    bool raw_prompt; /* a string prompt to generate from, which met no chat template */
+    /* To generate: max_tokens is at least 1 and fits in max_length. To score: one completion. */
+    GenerationSettings generation;
+    json_t *id;       /* or NULL */
+    json_t *messages; /* the prompt, if it is a chat to generate from; else NULL */
+    json_t *extra;    /* an object of the fields not used */
+} Example;
+
+typedef struct ExampleParser ExampleParser;
+
+/* Refuses rules that no record could meet, such as a --field with an unknown key. */
+ExampleParser *example_parser_create(const ExampleRules *rules, Error *error);
+void example_parser_free(ExampleParser *parser); /* accepts NULL */
+
+/* False means a reject: `reason` says why, and `example` holds nothing. */
+MUST_CHECK bool example_parse(ExampleParser *parser, const Record *record, Example *example,
+                              Error *reason);
+
+/* Releases what the example holds and leaves it all zeros. */
+void example_clear(Example *example);
+
+#endif

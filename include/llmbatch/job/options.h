@@ -1,0 +1,60 @@
+/* What the user asked for, from flags, environment and --config. src/cli fills it in and owns what
+ * it points to; everything else only reads it. */
+#ifndef LLMBATCH_JOB_OPTIONS_H
+#define LLMBATCH_JOB_OPTIONS_H
+
+#include "llmbatch/input/example.h"
+
+typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_CPU } DeviceChoice;
+typedef enum { DTYPE_AUTO, DTYPE_BFLOAT16, DTYPE_FLOAT16 } DtypeChoice;
+typedef enum { STORE_FLOAT16, STORE_FLOAT32 } StoreChoice;
+typedef enum { TARGETS_RESPONSE, TARGETS_ALL } TargetsChoice;
+typedef enum { LOAD_AUTO, LOAD_DUMMY } LoadChoice;
+
+typedef struct {
+    int32_t index, count;
+} Shard;
+
+/* A choice is held as an int. A size of 0, or a NULL, was not given and is planned. */
+typedef struct {
+    ARRAY(char *) operands; /* the inputs, with each @LIST expanded, or the output folder */
+    char *model;
+    char *output;
+    char *config;
+
+    int64_t logprobs; /* 0: all */
+    int store;
+
+    int task, targets;
+    bool chat, regenerate, truncate;
+    char *chat_template;
+    json_t *chat_template_kwargs;
+    json_t *fields;
+    int64_t max_model_len;
+
+    GenerationSettings generation;
+    json_t *stop_token_ids;
+    bool ignore_eos;
+
+    int device, dtype, load_format;
+    int64_t tensor_parallel_size, max_num_seqs, max_num_batched_tokens;
+    double gpu_memory_utilization;
+    bool refill, no_prefix_sharing, enforce_eager;
+    int64_t workers_per_device, threads;
+    bool allow_shared_gpu;
+
+    int64_t part_rows, limit;
+    bool overwrite;
+    char *shard_request;
+    Shard shard;
+    double timeout, max_reject_fraction;
+
+    int64_t gpus;      /* plan */
+    double gpu_memory; /* plan, in GiB */
+    bool json;         /* plan, doctor, status */
+    bool text;         /* tokenize */
+    bool rejects;      /* status */
+    int64_t record;    /* show; -1: the first few */
+} Options;
+
+#endif

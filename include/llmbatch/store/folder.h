@@ -1,0 +1,43 @@
+/* An output folder as a whole. Nothing here takes a lock, and all of it is safe while other jobs
+ * write to the folder, except folder_clear(). */
+#ifndef LLMBATCH_STORE_FOLDER_H
+#define LLMBATCH_STORE_FOLDER_H
+
+#include "llmbatch/store/manifest.h"
+
+typedef struct {
+    int64_t parts, records, rows, tokens, targets, rejects, file_bytes;
+} PartCounts;
+
+/* Sets done[p] for each of the manifest's parts, from one listing of the folder. */
+MUST_CHECK bool folder_list_parts(const char *folder, const Manifest *manifest, bool *done,
+                                  Error *error);
+
+/* Whether the folder holds a part or _SUCCESS. False for one that does not exist. */
+MUST_CHECK bool folder_has_output(const char *folder, bool *has_output, Error *error);
+
+/* Adds up the parts that exist and whose index mod `shard_count` is `shard`, reading only their
+ * metadata. Fails on a part of another job. */
+MUST_CHECK bool folder_count(const char *folder, const Manifest *manifest, int32_t shard,
+                             int32_t shard_count, PartCounts *counts, Error *error);
+
+/* Publishes _SUCCESS if every part exists, and says whether that is so. A complete folder also
+ * loses the temporary files that killed jobs left. */
+MUST_CHECK bool folder_finish(const char *folder, const Manifest *manifest, bool *complete,
+                              Error *error);
+
+/* Removes the files that llmbatch made and no others, in an order that leaves a job that can be
+ * resumed or overwritten if it is cut short. */
+MUST_CHECK bool folder_clear(const char *folder, Error *error);
+
+/* Checks that a file can be written, synced and linked there, and leaves nothing behind. */
+MUST_CHECK bool folder_probe(const char *folder, Error *error);
+
+/* Opens a file without a name in the folder, for reading and writing; -1 on failure. */
+int folder_open_scratch(const char *folder, Error *error);
+
+/* Removes this process's temporary files, and keeps it from making or publishing more. For any
+ * thread, just before the process exits. */
+void folder_abandon_drafts(void);
+
+#endif

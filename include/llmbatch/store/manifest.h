@@ -1,0 +1,52 @@
+/* manifest.json: which job an output folder belongs to, and where its parts begin and end.
+ * It is written once and never changes. A Manifest owns all that it points to. */
+#ifndef LLMBATCH_STORE_MANIFEST_H
+#define LLMBATCH_STORE_MANIFEST_H
+
+#include "llmbatch/base/json.h"
+#include "llmbatch/base/number_type.h"
+#include "llmbatch/input/records.h"
+
+enum { FORMAT_VERSION = 1 };
+
+typedef struct {
+    int32_t vocab_size;
+    int32_t top_count; /* 0: the whole vocabulary */
+    NumberType stored_type;
+} TargetFormat;
+
+typedef struct {
+    InputPosition start;
+    int64_t record_end;
+    uint64_t hash; /* of the records, to notice an input that changed under a job */
+} PartEdges;
+
+typedef struct {
+    char job_id[33]; /* a hash of the job's identity, in hexadecimal */
+    char date[21];   /* 2026-01-31T23:59:59Z */
+    /* The store reads only the members named here; the rest is the job's to compare. */
+    json_t *inputs;    /* an array of objects, each with "path" */
+    json_t *model;     /* an object with "path" and "dummy" */
+    json_t *tokenizer; /* an object, or null */
+    json_t *settings;  /* an object */
+    TargetFormat format;
+    int32_t tensor_parallel_size;
+    int32_t shard_count; /* N of the first job's --shard I/N; else 1 */
+    PartEdges *parts;    /* they tile the records from 0 */
+    int64_t part_count;
+} Manifest;
+
+/* Sets `*manifest` to NULL where the folder, or its manifest, does not exist. */
+MUST_CHECK bool manifest_read(const char *folder, Manifest **manifest, Error *error);
+
+/* Creates the folder and publishes the manifest with link(), unless one is there. Either way, what
+ * counts is what manifest_read() finds afterwards. */
+MUST_CHECK bool manifest_publish(const char *folder, const Manifest *manifest, Error *error);
+
+/* The file's text and back, also for sending between ranks. */
+void manifest_format(const Manifest *manifest, Buffer *text);
+Manifest *manifest_parse(Text text, Error *error);
+
+void manifest_free(Manifest *manifest); /* accepts NULL */
+
+#endif

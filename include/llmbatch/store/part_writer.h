@@ -1,0 +1,67 @@
+/* Writes one part file, a row at a time, in bounded memory. The part appears under its name whole
+ * or not at all. A writer belongs to one thread; writers of several threads may run at once. */
+#ifndef LLMBATCH_STORE_PART_WRITER_H
+#define LLMBATCH_STORE_PART_WRITER_H
+
+#include "llmbatch/base/json.h"
+#include "llmbatch/base/thread_pool.h"
+#include "llmbatch/store/manifest.h"
+
+typedef struct PartWriter PartWriter;
+
+typedef enum { FINISH_STOP, FINISH_LENGTH, FINISH_SCORED, FINISH_TRUNCATED, FINISH_COUNT } Finish;
+
+/* What made a part. */
+typedef struct {
+    const char *device;
+    int32_t tensor_parallel_size;
+} PartOrigin;
+
+/* A packed target is this head, then int32 ids[top_count], then the logprobs in the stored type,
+ * then padding up to packed_target_size(). */
+typedef struct {
+    int32_t position;
+    float logprob, entropy, tail_logprob;
+} TargetHead;
+
+static inline int64_t logprobs_per_target(const TargetFormat *format) {
+    return format->top_count > 0 ? format->top_count : format->vocab_size;
+}
+
+static inline int64_t packed_target_size(const TargetFormat *format) {
+    return round_up((int64_t)sizeof(TargetHead) + format->top_count * (int64_t)sizeof(int32_t) +
+                        logprobs_per_target(format) * number_type_size(format->stored_type),
+                    sizeof(int32_t));
+}
+
+/* All borrowed for the call. */
+typedef struct {
+    InputPosition at;
+    int32_t sample, prompt_length;
+    const int32_t *tokens;
+    int64_t token_count;
+    Finish finish;
+    json_t *id;       /* or NULL */
+    json_t *text;     /* NULL unless generated */
+    json_t *messages; /* or NULL */
+    json_t *extra;
+} StoredRow;
+
+/* The manifest and the pool, which compresses and may be NULL, must outlive the writer. */
+PartWriter *part_writer_open(const char *folder, const Manifest *manifest, int64_t part,
+                             const PartOrigin *origin, ThreadPool *pool, Error *error);
+
+/* Adds a row, which owns the targets added from now until the next row. */
+MUST_CHECK bool part_writer_add_row(PartWriter *writer, const StoredRow *row, Error *error);
+MUST_CHECK bool part_writer_add_targets(PartWriter *writer, const void *packed, int64_t count,
+                                        Error *error);
+MUST_CHECK bool part_writer_add_reject(PartWriter *writer, InputPosition at, const char *reason,
+                                       Error *error);
+
+/* Syncs the file and gives it its name. If another job got there first, that file stays. */
+MUST_CHECK bool part_writer_publish(PartWriter *writer, int64_t *file_bytes, Error *error);
+
+/* Removes the file unless it was published. Accepts NULL. */
+void part_writer_close(PartWriter *writer);
+
+#endif

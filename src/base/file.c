@@ -1,0 +1,101 @@
+#include "llmbatch/base/file.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "llmbatch/base/memory.h"
+
+char *path_join(const char *directory, const char *name) {
+    size_t length = strlen(directory);
+    bool has_slash = length > 0 && directory[length - 1] == '/';
+    return string_format("%s%s%s", directory, has_slash ? "" : "/", name);
+}
+
+const char *path_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool path_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+bool path_is_directory(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool make_directories(const char *path, Error *error) {
+    char *prefix = string_copy(path);
+    bool ok = true;
+    for (size_t end = 1; ok && end <= strlen(path); end++) {
+        if (path[end] == '/' || path[end] == '\0') {
+            prefix[end] = '\0';
+            if (mkdir(prefix, 0777) != 0) {
+                error_set_errno(error, "cannot create the folder %s", prefix);
+                ok = path_is_directory(prefix);
+            }
+            prefix[end] = path[end];
+        }
+    }
+    free(prefix);
+    return ok;
+}
+
+bool file_read(const char *path, Buffer *content, Error *error) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) {
+        return FAIL_ERRNO(error, "cannot open %s", path);
+    }
+    buffer_truncate(content, 0);
+    const size_t piece = 64 * KIB;
+    size_t got = 0;
+    do {
+        got = fread(buffer_extend(content, piece), 1, piece, file);
+        buffer_truncate(content, content->size - (piece - got));
+    } while (got == piece);
+    bool ok = !ferror(file) || FAIL_ERRNO(error, "cannot read %s", path);
+    return (fclose(file) == 0 || FAIL_ERRNO(error, "cannot read %s", path)) && ok;
+}
+
+bool file_read_text(const char *path, Buffer *content, Error *error) {
+    if (!file_read(path, content, error)) {
+        return false;
+    }
+    Text mark = text_of("\xef\xbb\xbf");
+    if (text_starts_with(buffer_text(content), mark)) {
+        memmove(content->data, content->data + mark.size, content->size - mark.size);
+        buffer_truncate(content, content->size - mark.size);
+    }
+    return true;
+}
+
+/* Counts one pread or pwrite towards `done`; false if the transfer cannot go on. */
+static bool advance(ssize_t moved, size_t *done) {
+    if (moved > 0) {
+        *done += (size_t)moved;
+    } else if (moved == 0) {
+        errno = EIO;
+    }
+    return moved > 0 || errno == EINTR;
+}
+
+bool file_write_at(int descriptor, const void *data, size_t size, int64_t offset) {
+    size_t done = 0;
+    while (done < size && advance(pwrite(descriptor, (const char *)data + done, size - done,
+                                         offset + (int64_t)done),
+                                  &done)) {
+    }
+    return done == size;
+}
+
+bool file_read_at(int descriptor, void *data, size_t size, int64_t offset) {
+    size_t done = 0;
+    while (done < size &&
+           advance(pread(descriptor, (char *)data + done, size - done, offset + (int64_t)done),
+                   &done)) {
+    }
+    return done == size;
+}

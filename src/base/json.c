@@ -1,0 +1,93 @@
+#include "llmbatch/base/json.h"
+
+#include <math.h>
+#include <utf8proc.h>
+
+#include "llmbatch/base/file.h"
+#include "llmbatch/base/memory.h"
+
+json_t *json_read_object(const char *path, size_t flags, Error *error) {
+    Buffer content = {0};
+    json_t *value = NULL;
+    if (file_read_text(path, &content, error)) {
+        json_error_t syntax;
+        value = json_loadb(content.data, content.size, flags | JSON_ALLOW_NUL, &syntax);
+        if (!value) {
+            error_set(error, "%s, line %d: not valid JSON: %s", path, syntax.line, syntax.text);
+        } else if (!json_is_object(value)) {
+            error_set(error, "%s must hold a JSON object", path);
+            json_decref(value);
+            value = NULL;
+        }
+    }
+    buffer_free(&content);
+    return value;
+}
+
+json_t *json_read_model_file(const char *directory, const char *name, bool required, Error *error) {
+    char *path = path_join(directory, name);
+    json_t *value = required || path_exists(path)
+                        ? json_read_object(path, JSON_DECODE_INT_AS_REAL, error)
+                        : json_object();
+    free(path);
+    return value;
+}
+
+bool json_whole_number(const json_t *value, int64_t low, int64_t high, int64_t *number) {
+    int64_t whole = json_integer_value(value);
+    if (json_is_real(value)) {
+        double real = json_real_value(value);
+        if (real != floor(real) || fabs(real) > 0x1p53) {
+            return false;
+        }
+        whole = (int64_t)real;
+    }
+    if (!json_is_number(value) || whole < low || whole > high) {
+        return false;
+    }
+    *number = whole;
+    return true;
+}
+
+json_t *json_member(const json_t *object, const char *key) {
+    json_t *member = json_object_get(object, key);
+    return json_is_null(member) ? NULL : member;
+}
+
+Text json_text(const json_t *value) {
+    return json_is_string(value) ? (Text){json_string_value(value), json_string_length(value)}
+                                 : text_of("");
+}
+
+json_t *json_string_lossy(Text text) {
+    Buffer valid = {0};
+    for (size_t at = 0; at < text.size;) {
+        int32_t code = 0;
+        ptrdiff_t length =
+            utf8proc_iterate((const uint8_t *)text.data + at, (ptrdiff_t)(text.size - at), &code);
+        buffer_append_text(&valid, length < 0 ? text_of("\xef\xbf\xbd")
+                                              : (Text){text.data + at, (size_t)length});
+        at += length < 0 ? 1 : (size_t)length;
+    }
+    json_t *string = json_stringn_nocheck(buffer_text(&valid).data, valid.size);
+    buffer_free(&valid);
+    REQUIRE(string);
+    return string;
+}
+
+void json_put(json_t *object, const char *key, json_t *value) {
+    REQUIRE(json_object_set_new(object, key, value) == 0);
+}
+
+void json_push(json_t *array, json_t *value) {
+    REQUIRE(json_array_append_new(array, value) == 0);
+}
+
+static int append_piece(const char *piece, size_t size, void *buffer) {
+    buffer_append(buffer, piece, size);
+    return 0;
+}
+
+void json_write(Buffer *buffer, const json_t *value, size_t flags) {
+    REQUIRE(json_dump_callback(value, append_piece, buffer, flags | JSON_ENCODE_ANY) == 0);
+}

@@ -1,0 +1,22 @@
+/* What the unit test programs share. Each defines unit_suite(); unit.c has their main(). */
+#ifndef LLMBATCH_TESTS_UNIT_H
+#define LLMBATCH_TESTS_UNIT_H
+
+#include <check.h>
+
+#include "llmbatch/base/buffer.h"
+#include "llmbatch/base/error.h"
+
+/* Adds the program's tests, and returns its name. */
+const char *unit_suite(TCase *tests);
+
+/* A folder of the running test's own, removed after it. */
+const char *unit_folder(void);
+
+/* Writes a file there and returns its path, which the caller frees. */
+char *unit_write_file(const char *name, Text content);
+
+#define assert_ok(call, error) ck_assert_msg(call, "%s", (error).message)
+#define assert_contains(text, part) ck_assert_msg(strstr(text, part), "'%s' lacks '%s'", text, part)
+
+#endif
