@@ -1,0 +1,11 @@
+"""Settings for every Python test. This file also puts tests/ on the module path."""
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+
+@pytest.fixture(autouse=True)
+def _work_in_own_folder(tmp_path, monkeypatch):
+    """Each test starts in its own empty folder, so relative paths are safe to use."""
+    monkeypatch.chdir(tmp_path)
