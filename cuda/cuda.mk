@@ -8,7 +8,7 @@ nvcc_flags := -std=c++17 -O3 -lineinfo -Iinclude $(NCCL_HOME:%=-I%/include) \
               -gencode=arch=compute_$(newest_arch),code=compute_$(newest_arch) \
               -Xcompiler=-Wall,-Wextra $(if $(filter 1,$(WERROR)),-Werror=all-warnings -Xcompiler=-Werror)
 
-sources += $(wildcard cuda/*.cu)
+sources += cuda/absent.c
 libraries += $(cuda_library_folders:%=-L%) $(cuda_library_folders:%=-Wl,-rpath,%) \
              -lcublasLt -lnccl -lcudart_static -lstdc++ -ldl -lrt
 

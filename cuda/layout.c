@@ -1,0 +1,68 @@
+#include "layout.h"
+
+#include "packed_step.h"
+
+#define FLOAT_BYTES ((int64_t)sizeof(float))
+#define ACTIVATION_BYTES ((int64_t)2)
+
+/* Room for 1,024 targets of the usual vocabularies: fewer would slow the head's product. */
+#define LOGIT_BUDGET (640 * MIB)
+enum { CHUNK_UNIT = 128, MAX_CHUNK_TARGETS = 2048 };
+
+static int64_t aligned(int64_t bytes) {
+    return round_up(bytes, DEVICE_ALIGNMENT);
+}
+
+/* Only a report of the whole vocabulary gathers the shards' logits. */
+static int64_t logit_row_bytes(const Geometry *geometry) {
+    return FLOAT_BYTES * geometry->vocab_stride * (geometry->top_count ? 1 : geometry->shards);
+}
+
+static int32_t chunk_targets(const Geometry *geometry) {
+    int64_t fitting = LOGIT_BUDGET / logit_row_bytes(geometry) / CHUNK_UNIT * CHUNK_UNIT;
+    return (int32_t)MIN(MAX(fitting, CHUNK_UNIT), MIN(geometry->max_targets, MAX_CHUNK_TARGETS));
+}
+
+WorkingLayout cuda_working_layout(const Geometry *geometry) {
+    WorkingLayout layout = {.chunk_targets = chunk_targets(geometry)};
+    int64_t chunk = layout.chunk_targets;
+    int64_t targets = geometry->max_targets;
+    int64_t tokens = geometry->max_tokens;
+    int32_t shards = geometry->shards;
+
+    layout.summary_bytes =
+        (int64_t)sizeof(ShardSummary) + geometry->top_count * (int64_t)sizeof(uint64_t);
+    layout.ids_offset = aligned(targets * (int64_t)sizeof(TargetSummary));
+    layout.logprobs_offset =
+        aligned(layout.ids_offset + targets * geometry->top_count * (int64_t)sizeof(int32_t));
+    layout.results_bytes =
+        aligned(layout.logprobs_offset + targets * logprobs_per_target(geometry) * FLOAT_BYTES);
+
+    int64_t addend_bytes =
+        ACTIVATION_BYTES * shards * slice_values(tokens * geometry->hidden_size, shards);
+    int64_t split_bytes = FLOAT_BYTES * geometry->query_heads * (geometry->head_size + 2);
+    bool has_splits = decode_split_count(geometry->max_length) > 1;
+    const int64_t sizes[AREA_COUNT] = {
+        [AREA_STEP] = step_packed_capacity(geometry),
+        [AREA_SLOTS] = ((int64_t)geometry->slots + 1) * (int64_t)sizeof(int32_t),
+        [AREA_RESULTS] = STEPS_IN_FLIGHT * layout.results_bytes,
+        [AREA_WIDE] = MAX(ACTIVATION_BYTES * tokens * 2 * geometry->mlp_size,
+                          chunk * logit_row_bytes(geometry)),
+        [AREA_NARROW] = MAX(addend_bytes, ACTIVATION_BYTES * chunk * geometry->hidden_size),
+        [AREA_SLICES] = shards > 2 ? addend_bytes : 0,
+        [AREA_SPLITS] = has_splits ? step_split_capacity(geometry) * split_bytes : 0,
+        [AREA_SUMMARIES] = shards * chunk * layout.summary_bytes,
+        [AREA_MAXIMA] = chunk * FLOAT_BYTES,
+        [AREA_SEARCHES] = chunk * (int64_t)sizeof(FilterSearch),
+        [AREA_HISTOGRAMS] = chunk * HISTOGRAM_BINS * (int64_t)sizeof(uint64_t),
+        [AREA_PRODUCT] = PRODUCT_WORKSPACE_BYTES,
+    };
+    for (int area = 0; area < AREA_COUNT; area++) {
+        layout.offsets[area + 1] = layout.offsets[area] + aligned(sizes[area]);
+    }
+    return layout;
+}
+
+int64_t cuda_working_bytes(const Geometry *geometry) {
+    return cuda_working_layout(geometry).offsets[AREA_COUNT];
+}
