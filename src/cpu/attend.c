@@ -1,0 +1,180 @@
+/* Attention with a running softmax. A task has the queries of one piece that share a key head.
+ *
+ * Each query takes the cache block by block, and from a block only the positions that it sees. So
+ * its bits do not depend on its companions, and what lies elsewhere in a block cannot reach it. */
+#include <math.h>
+
+#include "cache.h"
+#include "matrix.h"
+
+typedef struct {
+    const Device *device;
+    const DeviceStep *step;
+    const Attention *attention;
+    float *output;
+} Attending;
+
+/* A task's state. Its row token * group + i is the group's i-th query head for that token. */
+typedef struct {
+    const CpuKernels *kernels;
+    const Attention *attention;
+    const StepSpan *piece;
+    int64_t group, head_size, padded_size;
+    float *queries; /* staged */
+    float *scores;  /* [rows, STAGE_STRIDE] */
+    float *outputs; /* [rows, padded_size], not yet divided by the softmax's sum */
+    RunningSoftmax *softmaxes;
+} Tile;
+
+/* Places in a block. */
+typedef struct {
+    int32_t first, end;
+} Range;
+
+static Tile take_tile(Arena *arena, const Geometry *geometry) {
+    Tile tile = {.group = geometry->query_heads / geometry->kv_heads,
+                 .head_size = geometry->head_size,
+                 .padded_size = round_up(geometry->head_size, PANEL_WIDTH)};
+    int64_t rows = PIECE_TOKENS * tile.group;
+    tile.queries = ARENA_ARRAY(arena, float, cpu_staged_count(rows, tile.head_size));
+    tile.scores = ARENA_ARRAY(arena, float, (rows * STAGE_STRIDE));
+    tile.outputs = ARENA_ARRAY(arena, float, (rows * tile.padded_size));
+    tile.softmaxes = ARENA_ARRAY(arena, RunningSoftmax, rows);
+    return tile;
+}
+
+int64_t cpu_attend_bytes(const Geometry *geometry) {
+    Arena counter = {0};
+    (void)take_tile(&counter, geometry);
+    return counter.used;
+}
+
+static int32_t first_position_seen(const Tile *tile, int32_t token) {
+    int32_t window = tile->attention->window;
+    return window > 0 ? MAX(tile->piece->first_position + token - window + 1, 0) : 0;
+}
+
+/* Empty where `end` is not above `first`. */
+static Range range_seen(const Tile *tile, int32_t token, int32_t block) {
+    int32_t first = first_position_seen(tile, token) - block * BLOCK_TOKENS;
+    int32_t end = tile->piece->first_position + token + 1 - block * BLOCK_TOKENS;
+    return (Range){MAX(first, 0), MIN(end, BLOCK_TOKENS)};
+}
+
+static void score_keys(const Tile *tile, const float *keys, Range range) {
+    int64_t rows = tile->piece->token_count * tile->group;
+    for (int64_t place = range.first - range.first % PANEL_WIDTH; place < range.end;
+         place += PANEL_WIDTH) {
+        for (int64_t k = 0; k < tile->head_size; k += STAGE_DEPTH) {
+            tile->kernels->multiply(
+                &(PanelProduct){.input = tile->queries + cpu_staged_count(rows, k),
+                                .rows = rows,
+                                .depth = MIN(STAGE_DEPTH, tile->head_size - k),
+                                .weights = keys + k * BLOCK_TOKENS + place,
+                                .type = TYPE_FLOAT32,
+                                .weight_stride = BLOCK_TOKENS,
+                                .output = tile->scores + place,
+                                .output_stride = STAGE_STRIDE,
+                                .accumulate = k > 0});
+        }
+    }
+}
+
+/* For tokens that all see the same range. */
+static void add_values(const Tile *tile, int32_t first_token, int32_t tokens, const float *values,
+                       Range range) {
+    int64_t first_row = first_token * tile->group;
+    int64_t rows = tokens * tile->group;
+    for (int64_t row = first_row; row < first_row + rows; row++) {
+        tile->kernels->fold_scores(&tile->softmaxes[row], tile->scores + row * STAGE_STRIDE,
+                                   range.first, range.end, tile->attention->score_scale,
+                                   tile->outputs + row * tile->padded_size, tile->padded_size);
+    }
+    for (int64_t column = 0; column < tile->head_size; column += PANEL_WIDTH) {
+        tile->kernels->multiply(
+            &(PanelProduct){.input = tile->scores + first_row * STAGE_STRIDE + range.first,
+                            .rows = rows,
+                            .depth = range.end - range.first,
+                            .weights = values + range.first * tile->head_size + column,
+                            .type = TYPE_FLOAT32,
+                            .weight_stride = tile->head_size,
+                            .output = tile->outputs + first_row * tile->padded_size + column,
+                            .output_stride = tile->padded_size,
+                            .accumulate = true});
+    }
+}
+
+static void attend_block(const Tile *tile, int32_t block, CachedHead cached) {
+    int32_t tokens = tile->piece->token_count;
+    Range earliest = range_seen(tile, 0, block);
+    Range latest = range_seen(tile, tokens - 1, block);
+    score_keys(tile, cached.keys, (Range){earliest.first, latest.end});
+    if (earliest.first == latest.first && earliest.end == latest.end) {
+        add_values(tile, 0, tokens, cached.values, earliest);
+        return;
+    }
+    for (int32_t token = 0; token < tokens; token++) {
+        Range range = range_seen(tile, token, block);
+        if (range.first < range.end) {
+            add_values(tile, token, 1, cached.values, range);
+        }
+    }
+}
+
+/* `queries` leads to the first token's first head of the group, and `stride` to the next token's.
+ */
+static void start_tile(const Tile *tile, const float *queries, int64_t stride) {
+    int64_t rows = tile->piece->token_count * tile->group;
+    for (int64_t row = 0; row < rows; row++) {
+        const float *query =
+            queries + row / tile->group * stride + row % tile->group * tile->head_size;
+        cpu_stage_row(tile->queries, rows, row, query, tile->head_size);
+        tile->softmaxes[row] = (RunningSoftmax){.maximum = -INFINITY};
+    }
+    memset(tile->outputs, 0, (size_t)(rows * tile->padded_size) * sizeof *tile->outputs);
+}
+
+static void finish_tile(const Tile *tile, float *outputs, int64_t stride) {
+    for (int64_t row = 0; row < tile->piece->token_count * tile->group; row++) {
+        float sum = 0;
+        for (int lane = 0; lane < SUM_LANES; lane++) {
+            sum += tile->softmaxes[row].sums[lane];
+        }
+        float *output = outputs + row / tile->group * stride + row % tile->group * tile->head_size;
+        for (int64_t i = 0; i < tile->head_size; i++) {
+            output[i] = tile->outputs[row * tile->padded_size + i] / sum;
+        }
+    }
+}
+
+static void attend_tile(void *context, int64_t task, int thread) {
+    const Attending *attending = context;
+    const Device *device = attending->device;
+    const Geometry *geometry = &device->geometry;
+    const Attention *attention = attending->attention;
+    /* Head by head, so that the next task finds the same keys in the processor's cache. */
+    int64_t head = task / attending->step->piece_count;
+    const StepSpan *piece = &attending->step->pieces[task % attending->step->piece_count];
+    Arena arena = {.memory = device->thread_memory + thread * cpu_attend_bytes(geometry)};
+    Tile tile = take_tile(&arena, geometry);
+    tile.kernels = device->kernels;
+    tile.attention = attention;
+    tile.piece = piece;
+
+    int64_t column = head * tile.group * tile.head_size;
+    int64_t stride = qkv_row_size(geometry);
+    start_tile(&tile, (const float *)attention->qkv + piece->first_token * stride + column, stride);
+    int32_t last_block = (piece->first_position + piece->token_count - 1) / BLOCK_TOKENS;
+    for (int32_t block = first_position_seen(&tile, 0) / BLOCK_TOKENS; block <= last_block;
+         block++) {
+        attend_block(&tile, block, cached_head(device, attention, piece, block, head));
+    }
+    stride = geometry->query_heads * tile.head_size;
+    finish_tile(&tile, attending->output + piece->first_token * stride + column, stride);
+}
+
+void cpu_attend(Device *device, const DeviceStep *step, const Attention *attention, void *output) {
+    Attending attending = {device, step, attention, output};
+    thread_pool_run(device->pool, (int64_t)step->piece_count * device->geometry.kv_heads,
+                    attend_tile, &attending);
+}

@@ -1,0 +1,28 @@
+/* The order of the values in a block of the cache. */
+#ifndef LLMBATCH_CPU_CACHE_H
+#define LLMBATCH_CPU_CACHE_H
+
+#include "device.h"
+
+/* One head's part of a block. Both arrays can be a PanelProduct's weights as they lie. The keys
+ * come second, so that a panel which reaches past the last value stays inside the block. */
+typedef struct {
+    float *values; /* [BLOCK_TOKENS, head_size] */
+    float *keys;   /* [head_size, BLOCK_TOKENS] */
+} CachedHead;
+
+/* `block` counts from the start of the span's row. */
+static inline CachedHead cached_head(const Device *device, const Attention *attention,
+                                     const StepSpan *span, int32_t block, int64_t head) {
+    int64_t size = (int64_t)BLOCK_TOKENS * device->geometry.head_size;
+    int64_t place = device->work.step.host->blocks[span->first_block + block];
+    float *values =
+        (float *)attention->cache + (place * device->geometry.kv_heads + head) * 2 * size;
+    return (CachedHead){values, values + size};
+}
+
+static inline int64_t qkv_row_size(const Geometry *geometry) {
+    return (int64_t)(geometry->query_heads + 2 * geometry->kv_heads) * geometry->head_size;
+}
+
+#endif

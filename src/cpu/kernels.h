@@ -1,0 +1,89 @@
+/* The inner loops of the CPU back end, compiled once for each instruction set from kernels/.
+ *
+ * No sum's order depends on the width of a vector, so every set that has a fused multiply-add
+ * gives the same bits. Nothing here needs aligned memory. */
+#ifndef LLMBATCH_CPU_KERNELS_H
+#define LLMBATCH_CPU_KERNELS_H
+
+#include "llmbatch/backend/step.h"
+#include "llmbatch/base/number_type.h"
+
+enum {
+    /* A sum along an array is kept as this many, of every SUM_LANES-th value, until its end. */
+    SUM_LANES = 16,
+    /* The outputs of a row that one PanelProduct gives. */
+    PANEL_WIDTH = 32,
+    /* The most terms in one chain of additions. Short chains round less, and stay in the cache. */
+    STAGE_DEPTH = 256,
+    /* Of a product's input rows: a constant frees registers, and this one spreads the rows over
+     * the cache's sets. */
+    STAGE_STRIDE = STAGE_DEPTH + 16,
+};
+
+/* output[row][j] = the sum over k, in order, of input[row][k] * weights[k][panel_slot(j)]. */
+typedef struct {
+    const float *input; /* [rows, STAGE_STRIDE] */
+    int64_t rows, depth;
+    const void *weights; /* [depth, weight_stride] */
+    NumberType type;
+    int64_t weight_stride;
+    float *output; /* [rows, output_stride] */
+    int64_t output_stride;
+    bool accumulate; /* adds the finished sum to what `output` holds */
+} PanelProduct;
+
+/* Outputs j and j + 16 of bfloat16 share 32 bits, so that a shift and a mask widen both. */
+static inline int64_t panel_slot(NumberType type, int64_t output) {
+    const int64_t half = PANEL_WIDTH / 2;
+    return type == TYPE_BFLOAT16 ? output % half * 2 + output / half : output;
+}
+
+/* One query's softmax over the blocks seen so far. It starts with a maximum of -inf. */
+typedef struct {
+    float maximum;
+    float sums[SUM_LANES]; /* of exp(score - maximum) */
+} RunningSoftmax;
+
+/* Of some logits x, with d = x - maximum. All zeros stands for no logits. */
+typedef struct {
+    float maximum;
+    double sum;    /* of exp(d) */
+    double moment; /* of d * exp(d) */
+} LogitMass;
+
+typedef struct {
+    const char *name;
+    bool (*is_supported)(void);
+    double thread_flops; /* roughly */
+
+    void (*multiply)(const PanelProduct *product);
+    /* output = silu(gate) .* up. `count` is a multiple of SUM_LANES. */
+    void (*gate)(float *output, const float *gate, const float *up, int64_t count);
+    /* Takes in a block's BLOCK_TOKENS scores, of which those in [first, end) count, and replaces
+     * them with their weights. `output`, the weighted sum so far, follows the maximum; its `size`
+     * is a multiple of SUM_LANES. */
+    void (*fold_scores)(RunningSoftmax *softmax, float *scores, int32_t first, int32_t end,
+                        float scale, float *output, int64_t size);
+
+    bool (*all_finite)(const float *values, int64_t count);
+    /* `count` is a multiple of SUM_LANES. Logits of -inf count for nothing. */
+    LogitMass (*measure_mass)(const float *logits, int64_t count);
+    /* Lists in order where the values are at or above `floor`, and returns how many are. */
+    int32_t (*find_at_least)(const float *values, int32_t count, float floor, int32_t *places);
+    /* Replaces each x <= maximum with exp((x - maximum) / temperature). Works on whole SUM_LANES,
+     * also past `count`. */
+    void (*exponentiate)(float *logits, int32_t count, float maximum, float temperature);
+    /* A cheap upper bound on each token's score in the target's draw. */
+    void (*bound_draws)(float *bounds, const float *logits, int32_t count, int32_t first_id,
+                        const StepTarget *target);
+} CpuKernels;
+
+#ifdef __x86_64__
+extern const CpuKernels cpu_kernels_avx512, cpu_kernels_avx2;
+#endif
+extern const CpuKernels cpu_kernels_portable;
+
+/* The sets that this processor runs, fastest first; NULL past the last. */
+const CpuKernels *cpu_kernels(int rank);
+
+#endif

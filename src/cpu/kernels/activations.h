@@ -1,0 +1,50 @@
+/* The kernels of a layer's two non-linear functions. */
+#ifndef LLMBATCH_CPU_KERNELS_ACTIVATIONS_H
+#define LLMBATCH_CPU_KERNELS_ACTIVATIONS_H
+
+#include <math.h>
+
+#include "vector.h"
+
+KERNEL void gate(float *output, const float *gates, const float *up, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats x = load(gates + i);
+        Floats small = exp_nonpositive(choose(x < 0, x, -x));
+        Floats silu = choose(x < 0, x * small, x) / (1 + small);
+        store(output + i, silu * load(up + i));
+    }
+}
+
+KERNEL void fold_scores(RunningSoftmax *softmax, float *scores, int32_t first, int32_t end,
+                        float scale, float *output, int64_t size) {
+    static const int32_t counting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    Floats scaled[BLOCK_TOKENS / LANES];
+    Floats peaks = splat(softmax->maximum);
+    UNROLLED
+    for (int32_t i = 0; i < BLOCK_TOKENS; i += LANES) {
+        Words from_first = (Words)((Integers)load(counting) + (i - first));
+        Integers is_seen = from_first < (uint32_t)(end - first);
+        scaled[i / LANES] = choose(is_seen, load(scores + i) * scale, splat(-INFINITY));
+        peaks = larger(scaled[i / LANES], peaks);
+    }
+    float maximum = largest_lane(peaks);
+    if (maximum > softmax->maximum) {
+        Floats shrink = exp_nonpositive(splat(softmax->maximum - maximum));
+        for (int64_t i = 0; i < SUM_LANES; i += LANES) {
+            store(softmax->sums + i, load(softmax->sums + i) * shrink);
+        }
+        for (int64_t i = 0; i < size; i += LANES) {
+            store(output + i, load(output + i) * shrink);
+        }
+        softmax->maximum = maximum;
+    }
+    UNROLLED
+    for (int32_t i = 0; i < BLOCK_TOKENS; i += LANES) {
+        Floats weights = exp_nonpositive(scaled[i / LANES] - maximum);
+        float *sums = softmax->sums + i % SUM_LANES;
+        store(sums, load(sums) + weights);
+        store(scores + i, weights);
+    }
+}
+
+#endif

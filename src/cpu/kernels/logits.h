@@ -1,0 +1,94 @@
+/* The kernels that pass over a row of logits. Plain loops here are the compiler's to vectorise. */
+#ifndef LLMBATCH_CPU_KERNELS_LOGITS_H
+#define LLMBATCH_CPU_KERNELS_LOGITS_H
+
+#include "llmbatch/base/random.h"
+#include "vector.h"
+
+KERNEL bool all_finite(const float *values, int64_t count) {
+    uint32_t largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t magnitude = float_to_bits(values[i]) & 0x7fffffffU;
+        largest = MAX(largest, magnitude);
+    }
+    return largest < float_to_bits(INFINITY);
+}
+
+/* Sums in float32 only over a short run, or the best token would swallow thousands of small ones.
+ */
+INLINE void add_run(double *sums, double *moments, const float *logits, int64_t count,
+                    float maximum) {
+    for (int64_t lane = 0; lane < SUM_LANES; lane += LANES) {
+        Floats sum = splat(0);
+        Floats moment = splat(0);
+        for (int64_t i = lane; i < count; i += SUM_LANES) {
+            Floats below = larger(load(logits + i) - maximum, splat(-100)); /* 0 * inf is NaN */
+            Floats weight = exp_nonpositive(below);
+            sum += weight;
+            moment = multiply_add(below, weight, moment);
+        }
+        for (int i = 0; i < LANES; i++) {
+            sums[lane + i] += sum[i];
+            moments[lane + i] += moment[i];
+        }
+    }
+}
+
+KERNEL LogitMass measure_mass(const float *logits, int64_t count) {
+    const int64_t run = 256;
+    Floats peaks = splat(-INFINITY);
+    for (int64_t i = 0; i < count; i += LANES) {
+        peaks = larger(load(logits + i), peaks);
+    }
+    LogitMass mass = {.maximum = largest_lane(peaks)};
+    if (mass.maximum == -INFINITY) {
+        return (LogitMass){0};
+    }
+    double sums[SUM_LANES] = {0};
+    double moments[SUM_LANES] = {0};
+    for (int64_t first = 0; first < count; first += run) {
+        add_run(sums, moments, logits + first, MIN(run, count - first), mass.maximum);
+    }
+    for (int lane = 0; lane < SUM_LANES; lane++) {
+        mass.sum += sums[lane];
+        mass.moment += moments[lane];
+    }
+    return mass;
+}
+
+KERNEL int32_t find_at_least(const float *values, int32_t count, float floor, int32_t *places) {
+    int32_t found = 0;
+    int32_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        uint32_t lanes = lanes_at_least(load(values + i), splat(floor));
+        for (; lanes != 0; lanes &= lanes - 1) {
+            places[found++] = i + __builtin_ctz(lanes);
+        }
+    }
+    for (; i < count; i++) {
+        if (values[i] >= floor) {
+            places[found++] = i;
+        }
+    }
+    return found;
+}
+
+KERNEL void exponentiate(float *logits, int32_t count, float maximum, float temperature) {
+    for (int32_t i = 0; i < count; i += LANES) {
+        store(logits + i, exp_nonpositive((load(logits + i) - maximum) / temperature));
+    }
+}
+
+/* The noise never exceeds -log(uniform), nor that ln 2 for each halving of the uniform. */
+KERNEL void bound_draws(float *bounds, const float *logits, int32_t count, int32_t first_id,
+                        const StepTarget *target) {
+    uint64_t key = target->key;
+    float temperature = target->sampling.temperature;
+    for (int32_t i = 0; i < count; i++) {
+        float uniform = random_uniform(key, (uint32_t)(first_id + i));
+        int32_t halvings = 127 - (int32_t)(float_to_bits(uniform) >> 23);
+        bounds[i] = logits[i] / temperature + (float)halvings * 0.7F;
+    }
+}
+
+#endif

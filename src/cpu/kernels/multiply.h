@@ -1,0 +1,94 @@
+/* The matrix product's kernel. Each lane holds one output, so lanes never add to each other. */
+#ifndef LLMBATCH_CPU_KERNELS_MULTIPLY_H
+#define LLMBATCH_CPU_KERNELS_MULTIPLY_H
+
+#include "vector.h"
+
+enum { HALF_PANEL = PANEL_WIDTH / 2, PREFETCH_BYTES = 4096 };
+
+/* The weights of the outputs from `lane` on, and of those half a panel further. */
+typedef struct {
+    Floats low, high;
+} Halves;
+
+INLINE Halves load_weights(const void *panel_row, NumberType type, int64_t lane) {
+    if (type == TYPE_BFLOAT16) {
+        Words pairs = (Words)load((const uint32_t *)panel_row + lane);
+        return (Halves){(Floats)(pairs << 16), (Floats)(pairs & 0xffff0000U)};
+    }
+    if (type == TYPE_FLOAT16) {
+        const uint16_t *halves = (const uint16_t *)panel_row + lane;
+        return (Halves){load_float16(halves), load_float16(halves + HALF_PANEL)};
+    }
+    const float *floats = (const float *)panel_row + lane;
+    return (Halves){load(floats), load(floats + HALF_PANEL)};
+}
+
+/* `rows` and `type` are constants wherever this is inlined, which keeps the sums in registers. */
+INLINE void multiply_tile(const PanelProduct *product, NumberType type, int64_t first_row,
+                          int64_t rows, int64_t lane) {
+    Floats low[TILE_ROWS];
+    Floats high[TILE_ROWS];
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        low[row] = high[row] = splat(0);
+    }
+    const float *input = product->input + first_row * STAGE_STRIDE;
+    const char *panel_row = product->weights;
+    int64_t row_bytes = product->weight_stride * number_type_size(type);
+    for (int64_t k = 0; k < product->depth; k++, panel_row += row_bytes) {
+        __builtin_prefetch(panel_row + PREFETCH_BYTES);
+        if (type == TYPE_FLOAT32) {
+            __builtin_prefetch(panel_row + PREFETCH_BYTES + HALF_PANEL * sizeof(float));
+        }
+        Halves weights = load_weights(panel_row, type, lane);
+        UNROLLED
+        for (int64_t row = 0; row < rows; row++) {
+            Floats value = splat(input[row * STAGE_STRIDE + k]);
+            low[row] = multiply_add(value, weights.low, low[row]);
+            high[row] = multiply_add(value, weights.high, high[row]);
+        }
+    }
+    float *output = product->output + first_row * product->output_stride + lane;
+    int64_t stride = product->output_stride;
+    bool accumulate = product->accumulate;
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++, output += stride) {
+        store(output, accumulate ? load(output) + low[row] : low[row]);
+        store(output + HALF_PANEL, accumulate ? load(output + HALF_PANEL) + high[row] : high[row]);
+    }
+}
+
+/* Does all the tiles of `rows` that fit from `row` on, and returns the first row left. */
+INLINE int64_t multiply_tiles(const PanelProduct *product, NumberType type, int64_t row,
+                              int64_t rows) {
+    for (; row + rows <= product->rows; row += rows) {
+        for (int64_t lane = 0; lane < HALF_PANEL; lane += LANES) {
+            multiply_tile(product, type, row, rows, lane);
+        }
+    }
+    return row;
+}
+
+INLINE void multiply_as(const PanelProduct *product, NumberType type) {
+    int64_t row = multiply_tiles(product, type, 0, TILE_ROWS);
+    row = multiply_tiles(product, type, row, TILE_ROWS * 2 / 3);
+    if (TILE_ROWS > 6) {
+        row = multiply_tiles(product, type, row, 4);
+    }
+    row = multiply_tiles(product, type, row, 3);
+    row = multiply_tiles(product, type, row, 2);
+    multiply_tiles(product, type, row, 1);
+}
+
+KERNEL void multiply(const PanelProduct *product) {
+    if (product->type == TYPE_BFLOAT16) {
+        multiply_as(product, TYPE_BFLOAT16);
+    } else if (product->type == TYPE_FLOAT16) {
+        multiply_as(product, TYPE_FLOAT16);
+    } else {
+        multiply_as(product, TYPE_FLOAT32);
+    }
+}
+
+#endif

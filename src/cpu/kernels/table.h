@@ -1,0 +1,17 @@
+/* All the kernels, for the source file of one instruction set to include last. */
+#ifndef LLMBATCH_CPU_KERNELS_TABLE_H
+#define LLMBATCH_CPU_KERNELS_TABLE_H
+
+#include "activations.h"
+#include "logits.h"
+#include "multiply.h"
+
+#define KERNEL_TABLE(set_name, flops)                                                              \
+    {                                                                                              \
+        .name = (set_name), .is_supported = is_supported, .thread_flops = (flops),                 \
+        .multiply = multiply, .gate = gate, .fold_scores = fold_scores, .all_finite = all_finite,  \
+        .measure_mass = measure_mass, .find_at_least = find_at_least,                              \
+        .exponentiate = exponentiate, .bound_draws = bound_draws,                                  \
+    }
+
+#endif

@@ -1,0 +1,102 @@
+/* Weights into panels, and rows back out of them. */
+#include "matrix.h"
+
+#include <sys/mman.h>
+
+#include "llmbatch/base/random.h"
+
+/* The columns that are converted at a time. A panel's part of them fits the first-level cache. */
+enum { RUN_COLUMNS = 128 };
+
+typedef struct {
+    Matrix *matrix;
+    int64_t first_row;
+    const WeightSlice *slice;
+} Writing;
+
+Matrix *cpu_matrix_create(Device *device, int64_t rows, int64_t columns, NumberType stored_type) {
+    int64_t bytes = (int64_t)sizeof(Matrix) +
+                    round_up(rows, PANEL_WIDTH) * columns * number_type_size(stored_type);
+    Matrix *matrix = cpu_allocate(device, bytes);
+    if (matrix) {
+        (void)madvise(matrix, (size_t)bytes, MADV_HUGEPAGE); /* only faster, where it is allowed */
+        matrix->rows = rows;
+        matrix->columns = columns;
+        matrix->type = stored_type;
+    }
+    return matrix;
+}
+
+/* Copies `count` numbers; the steps between them are in numbers too. */
+static void copy_strided(char *to, int64_t to_step, const char *from, int64_t from_step,
+                         int64_t count, NumberType type) {
+    if (type == TYPE_FLOAT32) {
+        for (int64_t i = 0; i < count; i++) {
+            memcpy(to + i * to_step * 4, from + i * from_step * 4, 4);
+        }
+    } else {
+        for (int64_t i = 0; i < count; i++) {
+            memcpy(to + i * to_step * 2, from + i * from_step * 2, 2);
+        }
+    }
+}
+
+/* The slice's numbers from `index` on as `type`: in place, or else converted into `storage`. */
+static const char *read_run(const WeightSlice *slice, int64_t index, int64_t count, NumberType type,
+                            char *storage) {
+    float values[RUN_COLUMNS];
+    if (slice->data) {
+        const char *from = (const char *)slice->data + index * number_type_size(slice->type);
+        if (slice->type == type) {
+            return from;
+        }
+        numbers_to_float(values, from, slice->type, (size_t)count);
+    } else {
+        for (int64_t i = 0; i < count; i++) {
+            values[i] =
+                random_weight(slice->random_key, slice->random_start + (uint64_t)(index + i));
+        }
+    }
+    numbers_from_float(storage, type, values, (size_t)count);
+    return storage;
+}
+
+static void write_panel(void *context, int64_t task, int thread) {
+    (void)thread;
+    const Writing *writing = context;
+    const WeightSlice *slice = writing->slice;
+    Matrix *matrix = writing->matrix;
+    int64_t panel_start = (writing->first_row / PANEL_WIDTH + task) * PANEL_WIDTH;
+    int64_t first = MAX(panel_start, writing->first_row);
+    int64_t end = MIN(panel_start + PANEL_WIDTH, writing->first_row + slice->rows);
+    for (int64_t column = 0; column < slice->columns; column += RUN_COLUMNS) {
+        int64_t count = MIN(RUN_COLUMNS, slice->columns - column);
+        for (int64_t row = first; row < end; row++) {
+            char storage[RUN_COLUMNS * sizeof(float)];
+            int64_t index = (row - writing->first_row) * slice->row_stride + column;
+            copy_strided(matrix->panels + matrix_offset(matrix, row, column), PANEL_WIDTH,
+                         read_run(slice, index, count, matrix->type, storage), 1, count,
+                         matrix->type);
+        }
+    }
+}
+
+void cpu_matrix_write(Device *device, Matrix *matrix, int64_t first_row, const WeightSlice *slice) {
+    if (device->failed) {
+        return;
+    }
+    REQUIRE(first_row + slice->rows <= matrix->rows && slice->columns <= matrix->columns);
+    Writing writing = {matrix, first_row, slice};
+    int64_t panels = divide_up(first_row % PANEL_WIDTH + slice->rows, PANEL_WIDTH);
+    thread_pool_run(device->pool, panels, write_panel, &writing);
+}
+
+void cpu_matrix_read_row(const Matrix *matrix, int64_t row, float *values) {
+    for (int64_t column = 0; column < matrix->columns; column += RUN_COLUMNS) {
+        char run[RUN_COLUMNS * sizeof(float)];
+        int64_t count = MIN(RUN_COLUMNS, matrix->columns - column);
+        copy_strided(run, 1, matrix->panels + matrix_offset(matrix, row, column), PANEL_WIDTH,
+                     count, matrix->type);
+        numbers_to_float(values + column, run, matrix->type, (size_t)count);
+    }
+}

@@ -1,0 +1,211 @@
+/* From the last norm to a step's results, a chunk of targets at a time. */
+#include "select.h"
+
+#include <math.h>
+
+#include "matrix.h"
+
+_Static_assert((int)SELECT_CHUNK <= (int)CHUNK_ROWS, "a chunk's targets are staged at once");
+
+SelectMemory *cpu_select_memory(Arena *arena, const Geometry *geometry) {
+    int64_t rows = MIN(SELECT_CHUNK, geometry->max_targets);
+    int64_t all_rows = rows * geometry->shards;
+    SelectMemory *kept = ARENA_ARRAY(arena, SelectMemory, 1);
+    /* An odd number of cache lines, so that a product's rows fall in different sets. */
+    SelectMemory memory = {.logit_stride = round_up(geometry->vocab_stride, 32) + 16,
+                           .best_count = MAX(geometry->top_count, 1)};
+    memory.survey_bytes = (int64_t)(sizeof(Survey) + (size_t)memory.best_count * sizeof(Ranked));
+    memory.logits = memory.all_logits = ARENA_ARRAY(arena, float, (rows * memory.logit_stride));
+    if (geometry->top_count == 0 && geometry->shards > 1) {
+        memory.all_logits = ARENA_ARRAY(arena, float, (all_rows * memory.logit_stride));
+    }
+    memory.own_surveys = arena_take(arena, rows, (size_t)memory.survey_bytes);
+    memory.surveys = arena_take(arena, all_rows, (size_t)memory.survey_bytes);
+    memory.own_draws = ARENA_ARRAY(arena, Draw, rows);
+    memory.draws = ARENA_ARRAY(arena, Draw, all_rows);
+    memory.verdicts = ARENA_ARRAY(arena, Verdict, rows);
+    memory.histograms = ARENA_ARRAY(arena, uint64_t, rows * HISTOGRAM_BINS);
+    memory.cursors = ARENA_ARRAY(arena, int32_t, all_rows);
+    if (kept) {
+        *kept = memory;
+    }
+    return kept;
+}
+
+static const Survey *survey_of(const Chunk *chunk, int64_t shard, int64_t row) {
+    const SelectMemory *memory = chunk->memory;
+    return (const void *)(memory->surveys + (shard * chunk->count + row) * memory->survey_bytes);
+}
+
+static void survey_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const Chunk *chunk = context;
+    const SelectMemory *memory = chunk->memory;
+    cpu_survey(chunk, row, (void *)(memory->own_surveys + row * memory->survey_bytes));
+}
+
+static LogitMass join_masses(LogitMass a, LogitMass b) {
+    if (a.sum == 0 || b.sum == 0) {
+        return a.sum == 0 ? b : a;
+    }
+    LogitMass high = a.maximum >= b.maximum ? a : b;
+    LogitMass low = a.maximum >= b.maximum ? b : a;
+    double gap = (double)low.maximum - high.maximum;
+    double shrink = exp(gap);
+    high.sum += low.sum * shrink;
+    high.moment += (low.moment + gap * low.sum) * shrink;
+    return high;
+}
+
+/* The token is the given one or the best; a draw may yet replace it. */
+static Verdict reach_verdict(const Chunk *chunk, int64_t row) {
+    const Geometry *geometry = &chunk->device->geometry;
+    const StepTarget *target = &chunk->targets[row];
+    Verdict verdict = {0};
+    Ranked best = NO_RANKED;
+    for (int64_t shard = 0; shard < geometry->shards; shard++) {
+        const Survey *survey = survey_of(chunk, shard, row);
+        if (!survey->finite) {
+            return (Verdict){.token = NO_TOKEN};
+        }
+        verdict.mass = join_masses(verdict.mass, survey->whole);
+        best = MAX(best, survey->best[0]);
+    }
+    if (target->token == NO_TOKEN) {
+        verdict.token = ranked_id(best);
+        verdict.logit = ranked_score(best);
+        verdict.sampled = target->sampling.temperature > 0;
+    } else {
+        verdict.token = target->token;
+        verdict.logit = survey_of(chunk, target->token / geometry->vocab_stride, row)->given_logit;
+    }
+    return verdict;
+}
+
+/* The two are kept apart, or a large maximum would round away a logprob near 0. */
+typedef struct {
+    double maximum, log_sum;
+} Normaliser;
+
+static float logprob_of(double logit, Normaliser normaliser) {
+    return (float)(logit - normaliser.maximum - normaliser.log_sum);
+}
+
+/* The next best token of all shards, or NO_RANKED. `cursors` count those taken from each. */
+static Ranked take_best(const Chunk *chunk, int64_t row, int32_t *cursors) {
+    Ranked best = NO_RANKED;
+    int64_t owner = 0;
+    for (int64_t shard = 0; shard < chunk->device->geometry.shards; shard++) {
+        const Ranked *list = survey_of(chunk, shard, row)->best;
+        if (cursors[shard] < chunk->memory->best_count && list[cursors[shard]] > best) {
+            best = list[cursors[shard]];
+            owner = shard;
+        }
+    }
+    cursors[owner] += best != NO_RANKED;
+    return best;
+}
+
+/* Returns the tail's logprob: that of each shard's rest, and of its best that others outdid. */
+static float report_top(const Chunk *chunk, int64_t row, Normaliser normaliser, int32_t *ids,
+                        float *logprobs) {
+    const Geometry *geometry = &chunk->device->geometry;
+    int32_t *cursors = chunk->memory->cursors + row * geometry->shards;
+    memset(cursors, 0, (size_t)geometry->shards * sizeof *cursors);
+    for (int32_t i = 0; i < geometry->top_count; i++) {
+        Ranked token = take_best(chunk, row, cursors);
+        ids[i] = ranked_id(token);
+        logprobs[i] = logprob_of(ranked_score(token), normaliser);
+    }
+    LogitMass tail = {0};
+    for (Ranked token; (token = take_best(chunk, row, cursors)) != NO_RANKED;) {
+        tail = join_masses(tail, (LogitMass){.maximum = ranked_score(token), .sum = 1});
+    }
+    for (int64_t shard = 0; shard < geometry->shards; shard++) {
+        tail = join_masses(tail, survey_of(chunk, shard, row)->rest);
+    }
+    return tail.sum > 0 ? logprob_of(tail.maximum + log(tail.sum), normaliser) : -INFINITY;
+}
+
+static void report_all(const Chunk *chunk, int64_t row, Normaliser normaliser, float *logprobs) {
+    const Geometry *geometry = &chunk->device->geometry;
+    for (int64_t shard = 0; shard < geometry->shards; shard++) {
+        const float *logits =
+            chunk->memory->all_logits + (shard * chunk->count + row) * chunk->memory->logit_stride;
+        int64_t first_id = shard * geometry->vocab_stride;
+        int64_t count = MIN(geometry->vocab_stride, geometry->vocab_size - first_id);
+        for (int64_t i = 0; i < count; i++) {
+            logprobs[first_id + i] = logprob_of(logits[i], normaliser);
+        }
+    }
+}
+
+static void report_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const Chunk *chunk = context;
+    const Device *device = chunk->device;
+    const ResultArrays *results = &device->work.results[device->steps_submitted % STEPS_IN_FLIGHT];
+    const Verdict *verdict = &chunk->memory->verdicts[row];
+    int64_t target = chunk->first_target + row;
+    TargetSummary *summary = &results->summaries[target];
+    *summary = (TargetSummary){.token = verdict->token};
+    if (verdict->token == NO_TOKEN) {
+        return;
+    }
+    Normaliser normaliser = {verdict->mass.maximum, log(verdict->mass.sum)};
+    summary->logprob = logprob_of(verdict->logit, normaliser);
+    summary->entropy = (float)(normaliser.log_sum - verdict->mass.moment / verdict->mass.sum);
+    int64_t top_count = device->geometry.top_count;
+    if (top_count > 0) {
+        summary->tail_logprob =
+            report_top(chunk, row, normaliser, results->top_ids + target * top_count,
+                       results->logprobs + target * top_count);
+    } else {
+        report_all(chunk, row, normaliser,
+                   results->logprobs + target * device->geometry.vocab_size);
+    }
+}
+
+static void select_chunk(Chunk *chunk) {
+    const Device *device = chunk->device;
+    const SelectMemory *memory = chunk->memory;
+    thread_pool_run(device->pool, chunk->count, survey_row, chunk);
+    group_all_gather(device->group, memory->own_surveys, memory->surveys,
+                     (size_t)(chunk->count * memory->survey_bytes));
+    bool any_sampled = false;
+    for (int64_t row = 0; row < chunk->count; row++) {
+        memory->verdicts[row] = reach_verdict(chunk, row);
+        any_sampled |= memory->verdicts[row].sampled;
+    }
+    if (any_sampled) {
+        cpu_filter(chunk);
+        cpu_draw(chunk);
+    }
+    for (int64_t row = 0; row < chunk->count; row++) {
+        if (chunk->targets[row].token == NO_TOKEN) {
+            device->work.slots[chunk->targets[row].slot] = MAX(memory->verdicts[row].token, 0);
+        }
+    }
+    if (memory->all_logits != memory->logits) {
+        group_all_gather(device->group, memory->logits, memory->all_logits,
+                         (size_t)(chunk->count * memory->logit_stride) * sizeof(float));
+    }
+    if (group_index(device->group) == 0) {
+        thread_pool_run(device->pool, chunk->count, report_row, chunk);
+    }
+}
+
+void cpu_select(Device *device, const DeviceStep *step, const void *normed, const Matrix *head) {
+    const SelectMemory *memory = device->work.select;
+    REQUIRE(head->rows >= device->id_count && head->rows <= memory->logit_stride);
+    for (int64_t first = 0; first < step->host->target_count; first += SELECT_CHUNK) {
+        Chunk chunk = {device, memory, step->host->targets + first, first,
+                       MIN(SELECT_CHUNK, step->host->target_count - first)};
+        for (int64_t row = 0; row < chunk.count; row++) {
+            const float *source = (const float *)normed + chunk.targets[row].source * head->columns;
+            cpu_stage_row(device->work.staged, chunk.count, row, source, head->columns);
+        }
+        cpu_multiply_staged(device, chunk.count, head, memory->logits, memory->logit_stride);
+        select_chunk(&chunk);
+    }
+}

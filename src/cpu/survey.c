@@ -1,0 +1,72 @@
+/* One shard's view of one target: the mass of its logits, the best of them, and the rest. */
+#include <math.h>
+
+#include "select.h"
+
+/* Puts `token` in place of the least of a heap, which is its first. */
+static void replace_least(Ranked *heap, int32_t count, Ranked token) {
+    int32_t hole = 0;
+    for (int32_t child = 1; child < count; child = 2 * hole + 1) {
+        child += child + 1 < count && heap[child + 1] < heap[child];
+        if (heap[child] >= token) {
+            break;
+        }
+        heap[hole] = heap[child];
+        hole = child;
+    }
+    heap[hole] = token;
+}
+
+static void find_best(const Device *device, const float *logits, Ranked *best, int32_t count) {
+    for (int32_t i = 0; i < count; i++) {
+        best[i] = NO_RANKED;
+    }
+    for (int32_t first = 0; first < device->id_count; first += LOGIT_RUN) {
+        int32_t places[LOGIT_RUN];
+        int32_t found = device->kernels->find_at_least(
+            logits + first, MIN(LOGIT_RUN, device->id_count - first),
+            best[0] == NO_RANKED ? -INFINITY : ranked_score(best[0]), places);
+        for (int32_t i = 0; i < found; i++) {
+            int32_t place = first + places[i];
+            Ranked token = ranked(logits[place], device->first_id + place);
+            if (token > best[0]) {
+                replace_least(best, count, token);
+            }
+        }
+    }
+    for (int32_t left = count - 1; left > 0; left--) {
+        Ranked least = best[0];
+        replace_least(best, left, best[left]);
+        best[left] = least;
+    }
+}
+
+void cpu_survey(const Chunk *chunk, int64_t row, Survey *survey) {
+    const Device *device = chunk->device;
+    float *logits = chunk_logits(chunk, row);
+    survey->finite = device->kernels->all_finite(logits, device->id_count);
+    if (!survey->finite) {
+        return;
+    }
+    int64_t padded = round_up(device->id_count, SUM_LANES);
+    for (int64_t i = device->id_count; i < padded; i++) {
+        logits[i] = -INFINITY;
+    }
+    int32_t given = chunk->targets[row].token - device->first_id;
+    survey->given_logit = given >= 0 && given < device->id_count ? logits[given] : 0;
+    survey->whole = device->kernels->measure_mass(logits, padded);
+    find_best(device, logits, survey->best, chunk->memory->best_count);
+    if (device->geometry.top_count == 0) {
+        return;
+    }
+
+    /* The rest is measured from its own maximum, so that it cannot underflow. */
+    int32_t count = MIN(chunk->memory->best_count, device->id_count);
+    for (int32_t i = 0; i < count; i++) {
+        logits[ranked_id(survey->best[i]) - device->first_id] = -INFINITY;
+    }
+    survey->rest = device->kernels->measure_mass(logits, padded);
+    for (int32_t i = 0; i < count; i++) {
+        logits[ranked_id(survey->best[i]) - device->first_id] = ranked_score(survey->best[i]);
+    }
+}
