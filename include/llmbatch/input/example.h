@@ -20,6 +20,9 @@ typedef struct {
 
 enum { MAX_COMPLETIONS = 4096 };
 
+/* A record beyond these is a reject, before any memory is spent on it. */
+enum { MAX_RECORD_DEPTH = 128, MAX_RECORD_VALUES = 8000000 };
+
 /* Everything is borrowed, must outlive the parsers, and is only read. */
 typedef struct {
     const Tokenizer *tokenizer;   /* NULL: only rows of token ids can be used */

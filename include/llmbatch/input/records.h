@@ -9,6 +9,8 @@
 
 typedef struct RecordReader RecordReader;
 
+enum { MAX_RECORD_BYTES = 64 * MIB };
+
 /* Where a record starts. */
 typedef struct {
     int64_t record; /* from 0, across the files */
@@ -29,7 +31,8 @@ typedef enum { READ_RECORD, READ_END, READ_FAILED } ReadStatus;
 RecordReader *record_reader_open(char *const *paths, size_t count, Error *error);
 void record_reader_close(RecordReader *reader); /* accepts NULL */
 
-/* Fails on a file of another format, and on an archive or array that is cut or corrupt. */
+/* Fails on a file of another format, and on an archive or array that is cut or corrupt. After a
+ * failure, only a seek makes the reader usable again. */
 MUST_CHECK ReadStatus record_reader_next(RecordReader *reader, Record *record, Error *error);
 
 /* Makes the record at `position`, which an earlier reading gave, the next one. In a compressed

@@ -1,0 +1,360 @@
+#include "llmbatch/input/example.h"
+
+#include "conversation.h"
+#include "llmbatch/base/log.h"
+#include "settings.h"
+#include "token_ids.h"
+
+struct ExampleParser {
+    const ExampleRules *rules;
+    FieldNames names;
+    Encoder *encoder; /* NULL without a tokenizer */
+    bool template_reads_parts;
+    /* Kept from record to record for their memory. */
+    Buffer text;
+    ByteRangeList sources, answers;
+};
+
+/* Many templates print a list of parts as Python would, or leave it out. */
+static bool template_reads_parts(const ExampleRules *rules) {
+    json_t *chats[] = {
+        json_pack("[{s:s, s:s}]", "role", "user", "content", "Hello"),
+        json_pack("[{s:s, s:[{s:s, s:s}]}]", "role", "user", "content", "type", "text", "text",
+                  "Hello"),
+    };
+    Buffer texts[2] = {{0}};
+    bool rendered = true;
+    for (size_t i = 0; i < COUNT_OF(chats); i++) {
+        ChatRequest request = {chats[i], NULL, rules->chat_variables, true, rules->date};
+        Error ignored;
+        rendered = rendered && chat_render(rules->chat, &request, &texts[i], &ignored);
+        json_decref(chats[i]);
+    }
+    bool same = rendered && text_equal(buffer_text(&texts[0]), buffer_text(&texts[1]));
+    buffer_free(&texts[0]);
+    buffer_free(&texts[1]);
+    return same;
+}
+
+static bool check_rules(const ExampleRules *rules, Error *error) {
+    if (rules->regenerate && rules->task == TASK_SCORE) {
+        return FAIL(error, "--regenerate writes new answers, so it cannot go with --task score");
+    }
+    if (rules->prompts_are_chat && !rules->chat) {
+        return FAIL(error, "--chat needs a chat template, and the model has none: give "
+                           "--chat-template FILE");
+    }
+    return rules->max_length >= 2 || FAIL(error, "--max-model-len must be at least 2");
+}
+
+ExampleParser *example_parser_create(const ExampleRules *rules, Error *error) {
+    FieldNames names;
+    if (!check_rules(rules, error) || !field_names_init(&names, rules->fields, error)) {
+        return NULL;
+    }
+    ExampleParser *parser = NEW(ExampleParser);
+    parser->rules = rules;
+    parser->names = names;
+    parser->encoder = rules->tokenizer ? encoder_create(rules->tokenizer) : NULL;
+    parser->template_reads_parts = rules->chat && template_reads_parts(rules);
+    return parser;
+}
+
+void example_parser_free(ExampleParser *parser) {
+    if (parser) {
+        encoder_free(parser->encoder);
+        buffer_free(&parser->text);
+        free(parser->sources.items);
+        free(parser->answers.items);
+        free(parser);
+    }
+}
+
+void example_clear(Example *example) {
+    free(example->tokens.items);
+    free(example->is_target);
+    json_decref(example->generation.stop);
+    json_decref(example->id);
+    json_decref(example->messages);
+    json_decref(example->extra);
+    *example = (Example){0};
+}
+
+/* Sets the tokens, none of them a target yet. */
+static bool encode(ExampleParser *parser, Text text, bool add_special, ByteRangeList *sources,
+                   Example *example, Error *reason) {
+    if (!encoder_encode(parser->encoder, text, add_special, &example->tokens, sources, reason)) {
+        return false;
+    }
+    for (size_t i = 0; i < example->tokens.count; i++) {
+        if (example->tokens.items[i] >= parser->rules->vocab_size) {
+            return FAIL(reason, "the tokenizer gives id %d, but the model has only %d tokens",
+                        example->tokens.items[i], parser->rules->vocab_size);
+        }
+    }
+    example->is_target = NEW_ARRAY(bool, example->tokens.count);
+    return true;
+}
+
+/* Marks from the first to the last token that reaches into `answer`, looking from `*next` on, and
+ * returns the first. Tokens that the tokenizer added come from no bytes, and reach into nothing. */
+static size_t mark_answer(const ByteRangeList *sources, ByteRange answer, size_t *next,
+                          bool *is_target) {
+    size_t first = sources->count;
+    for (size_t i = *next; i < sources->count; i++) {
+        ByteRange source = sources->items[i];
+        if (source.start < source.end && source.start >= answer.end) {
+            break;
+        }
+        if (MAX(source.start, answer.start) < MIN(source.end, answer.end)) {
+            first = MIN(first, i);
+            *next = i;
+        }
+    }
+    for (size_t i = first; i <= *next && i < sources->count; i++) {
+        is_target[i] = true;
+    }
+    return first;
+}
+
+static void mark_all(Example *example) {
+    for (size_t i = 0; i < example->tokens.count; i++) {
+        example->is_target[i] = true;
+    }
+}
+
+/* For a row with a prompt, which may have an answer. */
+static bool choose_task(const ExampleRules *rules, bool has_answer, Example *example,
+                        Error *reason) {
+    if (has_answer && rules->task == TASK_GENERATE) {
+        return FAIL(reason, "--task generate, but the record has an answer already: --regenerate "
+                            "sets it aside");
+    }
+    example->task = has_answer || rules->task == TASK_SCORE ? TASK_SCORE : TASK_GENERATE;
+    return true;
+}
+
+static bool choose_scoring(const ExampleRules *rules, const Fields *fields, Example *example,
+                           Error *reason) {
+    const char *name = fields_name(fields, fields->shape);
+    example->task = TASK_SCORE;
+    return rules->task != TASK_GENERATE ||
+           FAIL(reason, "--task generate, but \"%s\" is for scoring: --field %s=%s continues it",
+                name, fields->shape == FIELD_TEXT ? "prompt" : "prompt_token_ids", name);
+}
+
+static bool read_ids(const ExampleRules *rules, Fields *fields, Example *example, Error *reason) {
+    bool is_prompt = fields->shape != FIELD_INPUT_IDS;
+    example->shape = is_prompt ? "prompt_token_ids" : "input_ids";
+    return (is_prompt ? choose_task(rules, false, example, reason)
+                      : choose_scoring(rules, fields, example, reason)) &&
+           token_ids_read(fields, rules->vocab_size, example, reason);
+}
+
+static bool read_text(ExampleParser *parser, Fields *fields, Example *example, Error *reason) {
+    Text text;
+    example->shape = "text";
+    if (!choose_scoring(parser->rules, fields, example, reason) ||
+        !fields_take_text(fields, FIELD_TEXT, &text, reason) ||
+        !encode(parser, text, true, NULL, example, reason)) {
+        return false;
+    }
+    mark_all(example);
+    return true;
+}
+
+static bool read_raw_prompt(ExampleParser *parser, Fields *fields, Example *example,
+                            Error *reason) {
+    Field answer_field = conversation_completion_field(fields);
+    bool has_answer =
+        !parser->rules->regenerate && !fields->body && fields_peek(fields, answer_field);
+    Text prompt = json_text(fields_take(fields, FIELD_PROMPT));
+    example->shape = has_answer ? "prompt+completion" : "prompt";
+    if (!choose_task(parser->rules, has_answer, example, reason)) {
+        return false;
+    }
+    if (!has_answer) {
+        example->raw_prompt = example->task == TASK_GENERATE;
+        return encode(parser, prompt, true, NULL, example, reason);
+    }
+    Text completion;
+    if (!fields_take_text(fields, answer_field, &completion, reason)) {
+        return false;
+    }
+    buffer_truncate(&parser->text, 0);
+    buffer_append_text(&parser->text, prompt);
+    buffer_append_text(&parser->text, completion);
+    if (!encode(parser, buffer_text(&parser->text), true, &parser->sources, example, reason)) {
+        return false;
+    }
+    size_t next = 0;
+    ByteRange answer = {prompt.size, parser->text.size};
+    example->prompt_length =
+        (int32_t)mark_answer(&parser->sources, answer, &next, example->is_target);
+    return true;
+}
+
+/* The answers within the `prompt` of a prompt and completion are context only. */
+static bool mark_answers(const ExampleParser *parser, const Conversation *chat, Example *example,
+                         Error *reason) {
+    const ByteRangeList *answers = &parser->answers;
+    size_t in_prompt = conversation_count_answers(chat, chat->completion_turn);
+    if (in_prompt > 0 &&
+        answers->count != conversation_count_answers(chat, json_array_size(chat->messages))) {
+        return FAIL(reason, "the chat template joins or drops assistant turns, so the completion "
+                            "cannot be told from the prompt: give the whole chat as \"messages\"");
+    }
+    size_t next = 0;
+    for (size_t i = in_prompt; i < answers->count; i++) {
+        size_t first = mark_answer(&parser->sources, answers->items[i], &next, example->is_target);
+        if (i == in_prompt || chat->completion_turn == 0) {
+            example->prompt_length = (int32_t)first;
+        }
+    }
+    return true;
+}
+
+/* A template writes the special tokens itself, so the tokenizer adds none. */
+static bool encode_chat(ExampleParser *parser, const Conversation *chat, Example *example,
+                        Error *reason) {
+    const ExampleRules *rules = parser->rules;
+    ChatRequest request = {chat->messages, chat->tools, chat->variables,
+                           example->task == TASK_GENERATE, rules->date};
+    if (example->task == TASK_GENERATE) {
+        example->messages = json_incref(chat->messages);
+        return chat_render(rules->chat, &request, &parser->text, reason) &&
+               encode(parser, buffer_text(&parser->text), false, NULL, example, reason);
+    }
+    return chat_render_answers(rules->chat, &request, rules->tokenizer, &parser->text,
+                               &parser->answers, reason) &&
+           encode(parser, buffer_text(&parser->text), false, &parser->sources, example, reason) &&
+           mark_answers(parser, chat, example, reason);
+}
+
+static const char *chat_shape(Field shape, bool has_answer) {
+    if (has_answer && shape == FIELD_PROMPT) {
+        return "prompt+completion";
+    }
+    return has_answer && shape == FIELD_INSTRUCTION ? "instruction+output" : field_key(shape);
+}
+
+static bool read_chat(ExampleParser *parser, Fields *fields, Example *example, Error *reason) {
+    const ExampleRules *rules = parser->rules;
+    Conversation chat = {.regenerate = rules->regenerate,
+                         .keep_parts = parser->template_reads_parts};
+    bool ok = conversation_read(&chat, fields, rules->chat_variables, reason) &&
+              (rules->chat || FAIL(reason, "the record is a chat, but the model has no chat "
+                                           "template: give --chat-template FILE")) &&
+              choose_task(rules, chat.has_answer, example, reason) &&
+              encode_chat(parser, &chat, example, reason);
+    example->shape = chat_shape(fields->shape, chat.has_answer);
+    conversation_free(&chat);
+    return ok;
+}
+
+static bool read_shape(ExampleParser *parser, Fields *fields, Example *example, Error *reason) {
+    const json_t *value = fields_peek(fields, fields->shape);
+    bool is_prompt = fields->shape == FIELD_PROMPT;
+    if (fields->shape <= FIELD_PROMPT_TOKEN_IDS ||
+        (is_prompt && json_is_number(json_array_get(value, 0)))) {
+        return read_ids(parser->rules, fields, example, reason);
+    }
+    if (!parser->encoder) {
+        return FAIL(reason, "the model has no tokenizer.json, so only input_ids and "
+                            "prompt_token_ids can be read");
+    }
+    if (fields->shape == FIELD_TEXT) {
+        return read_text(parser, fields, example, reason);
+    }
+    if (is_prompt && json_is_string(json_array_get(value, 0))) {
+        return FAIL(reason, "\"%s\" is a list of strings: give each prompt a record of its own",
+                    fields_name(fields, FIELD_PROMPT));
+    }
+    bool is_raw = is_prompt && json_is_string(value) && !parser->rules->prompts_are_chat &&
+                  !json_is_array(fields_peek(fields, conversation_completion_field(fields)));
+    return is_raw ? read_raw_prompt(parser, fields, example, reason)
+                  : read_chat(parser, fields, example, reason);
+}
+
+static bool fit_length(const ExampleRules *rules, Example *example, Error *reason) {
+    bool generates = example->task == TASK_GENERATE;
+    size_t most = (size_t)rules->max_length - generates; /* room for one new token */
+    if (example->tokens.count == 0) {
+        return FAIL(reason, "the %s is empty", generates ? "prompt" : "row");
+    }
+    if (example->tokens.count > most) {
+        if (!rules->truncate) {
+            return FAIL(
+                reason,
+                "the %s has %s tokens, but --max-model-len is %s%s: raise it, or cut such "
+                "rows with --truncate",
+                generates ? "prompt" : "row", readable_count((int64_t)example->tokens.count).text,
+                readable_count(rules->max_length).text, generates ? " with the answer" : "");
+        }
+        example->truncated = true;
+        example->tokens.count = most;
+        example->tokens.capacity = most;
+        example->tokens.items = reallocate(example->tokens.items, most, sizeof(int32_t));
+        example->is_target = reallocate(example->is_target, most, sizeof(bool));
+    }
+    int32_t length = (int32_t)example->tokens.count;
+    example->prompt_length = generates ? length : MIN(example->prompt_length, length);
+    return true;
+}
+
+static bool settle_targets(const ExampleRules *rules, Example *example, Error *reason) {
+    if (rules->target_all) {
+        mark_all(example);
+    }
+    example->is_target[0] = false;
+    if (example->task == TASK_GENERATE || memchr(example->is_target, true, example->tokens.count)) {
+        return true;
+    }
+    if (example->tokens.count == 1) {
+        return FAIL(reason, "nothing to score: the row is one token, and the first has no logprob");
+    }
+    if (example->truncated) {
+        return FAIL(reason,
+                    "nothing to score in the %s tokens that --truncate leaves: raise "
+                    "--max-model-len",
+                    readable_count(rules->max_length).text);
+    }
+    return FAIL(reason, "nothing to score: the record has no answer, an empty one, or only labels "
+                        "of -100; --targets all scores the prompt too");
+}
+
+static bool settle_generation(const ExampleRules *rules, Fields *fields, Example *example,
+                              Error *reason) {
+    GenerationSettings *settings = &example->generation;
+    if (example->task == TASK_SCORE) {
+        *settings = rules->generation;
+        settings->completions = 1;
+        settings->stop = NULL;
+        return true;
+    }
+    bool ok = row_settings_read(fields, &rules->generation, settings, reason);
+    settings->max_tokens = MIN(settings->max_tokens, rules->max_length - example->prompt_length);
+    return ok;
+}
+
+bool example_parse(ExampleParser *parser, const Record *record, Example *example, Error *reason) {
+    *example = (Example){0};
+    if (record->too_large) {
+        return FAIL(reason, "the record is larger than %s: split it",
+                    readable_bytes(MAX_RECORD_BYTES).text);
+    }
+    const ExampleRules *rules = parser->rules;
+    Fields fields;
+    bool ok = fields_read(&fields, &parser->names, record->json, reason) &&
+              read_shape(parser, &fields, example, reason) && fit_length(rules, example, reason) &&
+              settle_targets(rules, example, reason) &&
+              settle_generation(rules, &fields, example, reason) &&
+              fields_finish(&fields, &example->id, &example->extra, reason);
+    if (!ok) {
+        example_clear(example);
+    } else if (fields.body) {
+        example->shape = "openai batch";
+    }
+    fields_free(&fields);
+    return ok;
+}

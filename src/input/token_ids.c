@@ -1,0 +1,95 @@
+#include "token_ids.h"
+
+#include "decode.h"
+
+enum { IGNORED_LABEL = -100 };
+
+typedef struct {
+    size_t start, end;
+} IndexRange;
+
+static bool check_one_for_each_id(const Fields *fields, Field field, size_t count, Error *reason) {
+    const json_t *list = fields_peek(fields, field);
+    if (list && !json_is_array(list)) {
+        return fields_refuse(fields, field, "a list with a number for each token", reason);
+    }
+    return !list || json_array_size(list) == count ||
+           FAIL(reason, "\"%s\" has %zu entries, but \"%s\" has %zu", fields_name(fields, field),
+                json_array_size(list), fields_name(fields, fields->shape), count);
+}
+
+static bool mask_is(const json_t *mask, size_t index, int64_t wanted) {
+    const json_t *entry = json_array_get(mask, index);
+    int64_t number = 0;
+    return json_is_boolean(entry) ? json_is_true(entry) == wanted
+                                  : json_whole_number(entry, wanted, wanted, &number);
+}
+
+/* A mask that marks padding stays in `extra`, where it tells how the positions have moved. */
+static bool drop_padding(Fields *fields, IndexRange *kept, Error *reason) {
+    const json_t *mask = fields_peek(fields, FIELD_ATTENTION_MASK);
+    if (!check_one_for_each_id(fields, FIELD_ATTENTION_MASK, kept->end, reason)) {
+        return false;
+    }
+    while (kept->start < kept->end && mask_is(mask, kept->start, 0)) {
+        kept->start++;
+    }
+    while (kept->start < kept->end && mask_is(mask, kept->end - 1, 0)) {
+        kept->end--;
+    }
+    for (size_t i = kept->start; mask && i < kept->end; i++) {
+        if (!mask_is(mask, i, 1)) {
+            return FAIL(reason,
+                        "%s[%zu] is %s, but the mask must be 1, with 0 only for padding at the "
+                        "ends; give packed sequences a record each",
+                        fields_name(fields, FIELD_ATTENTION_MASK), i,
+                        record_excerpt(json_array_get(mask, i)).text);
+        }
+    }
+    fields->used[FIELD_ATTENTION_MASK] = kept->end - kept->start == json_array_size(mask);
+    return true;
+}
+
+/* Labels that differ from the ids are shifted ones, which would put every target one off. */
+static bool mark_labels(Fields *fields, IndexRange kept, Example *example, Error *reason) {
+    const json_t *labels = fields_take(fields, FIELD_LABELS);
+    for (size_t i = kept.start; i < kept.end; i++) {
+        const json_t *label = json_array_get(labels, i);
+        int32_t id = example->tokens.items[i - kept.start];
+        int64_t number = id;
+        if (labels && !json_whole_number(label, id, id, &number) &&
+            !json_whole_number(label, IGNORED_LABEL, IGNORED_LABEL, &number)) {
+            return FAIL(reason,
+                        "%s[%zu] is %s, but must be -100 or the token at that place, %d; labels "
+                        "must not be shifted",
+                        fields_name(fields, FIELD_LABELS), i, record_excerpt(label).text, id);
+        }
+        example->is_target[i - kept.start] = number == id;
+    }
+    return true;
+}
+
+bool token_ids_read(Fields *fields, int32_t vocab_size, Example *example, Error *reason) {
+    const json_t *ids = fields_take(fields, fields->shape);
+    if (!json_is_array(ids)) {
+        return fields_refuse(fields, fields->shape, "a list of token ids", reason);
+    }
+    IndexRange kept = {0, json_array_size(ids)};
+    if (!drop_padding(fields, &kept, reason)) {
+        return false;
+    }
+    ARRAY_RESERVE(&example->tokens, kept.end - kept.start);
+    for (size_t i = kept.start; i < kept.end; i++) {
+        int64_t id = 0;
+        if (!json_whole_number(json_array_get(ids, i), 0, vocab_size - 1, &id)) {
+            return FAIL(reason, "%s[%zu] is %s, but this model's token ids run from 0 to %d",
+                        fields_name(fields, fields->shape), i,
+                        record_excerpt(json_array_get(ids, i)).text, vocab_size - 1);
+        }
+        ARRAY_PUSH(&example->tokens, (int32_t)id);
+    }
+    example->is_target = NEW_ARRAY(bool, example->tokens.count);
+    return fields->shape != FIELD_INPUT_IDS ||
+           (check_one_for_each_id(fields, FIELD_LABELS, json_array_size(ids), reason) &&
+            mark_labels(fields, kept, example, reason));
+}

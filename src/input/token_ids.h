@@ -1,0 +1,12 @@
+/* Rows that are given as token ids. */
+#ifndef LLMBATCH_INPUT_TOKEN_IDS_H
+#define LLMBATCH_INPUT_TOKEN_IDS_H
+
+#include "fields.h"
+#include "llmbatch/input/example.h"
+
+/* Sets the example's tokens, less any padding, and `is_target`: for input_ids by their labels, for
+ * a prompt to none. */
+MUST_CHECK bool token_ids_read(Fields *fields, int32_t vocab_size, Example *example, Error *reason);
+
+#endif
