@@ -40,6 +40,12 @@ MPI_ENVIRONMENT = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "HWLOC_COMPONENTS": "-opencl,-gl",
 }
+# For a sanitized build. Its findings get an exit code that no test expects.
+SANITIZER_ENVIRONMENT = {
+    "LSAN_OPTIONS": f"print_suppressions=0:suppressions='{ROOT}/tests/open-mpi.leaks'",
+    "UBSAN_OPTIONS": "print_stacktrace=1:exitcode=99",
+    "ASAN_OPTIONS": "exitcode=99",
+}
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "plm_rsh_agent", "false"]
 
 
@@ -51,7 +57,8 @@ def tool(name):
 def environment(extra=None):
     """This process's environment less the settings that would steer a job, plus `extra`."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("LLMBATCH_", "SLURM_"))}
-    return kept | MPI_ENVIRONMENT | {k: str(v) for k, v in (extra or {}).items()}
+    extra = {name: str(value) for name, value in (extra or {}).items()}
+    return kept | MPI_ENVIRONMENT | SANITIZER_ENVIRONMENT | extra
 
 
 def command(*arguments, ranks=None, wrapper=(), program=PROGRAM):
@@ -64,10 +71,13 @@ def command(*arguments, ranks=None, wrapper=(), program=PROGRAM):
 def started(words, *, env=None, **popen):
     """A running command line, with text pipes. It is ended on the way out if it still runs."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    words = [str(word) for word in words]
-    with subprocess.Popen(
-        words, env=environment(env), encoding="utf-8", **pipes | popen
-    ) as process:
+    words, env = [str(word) for word in words], environment(env)
+    if "strace" in words:
+        env["ASAN_OPTIONS"] += ":detect_leaks=0"  # the leak check is a tracer too
+    elif str(PROGRAM) in words:
+        # Open MPI has unloaded its plug-ins by then, so only a full stack shows a leak to be its.
+        env["ASAN_OPTIONS"] += ":fast_unwind_on_malloc=0"
+    with subprocess.Popen(words, env=env, encoding="utf-8", **pipes | popen) as process:
         try:
             yield process
         finally:

@@ -13,10 +13,6 @@ tool_programs := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/*.c))
 $(BUILD)/tests/tools/%: $(BUILD)/tests/tools/%.c.o $(archive)
 	@$(MPICC) $(link_flags) -o $@ $^ $(libraries)
 
-.PHONY: test-unit
-test-unit: $(unit_programs)
-	@set -e; for program in $^; do $$program; done
-
 # Each tests/fuzz/fuzz_NAME.c is a libFuzzer program. It and the library are built by clang, apart.
 fuzz_programs := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/fuzz/fuzz_*.c))
 
@@ -30,3 +26,93 @@ $(fuzz_programs): $(BUILD)/%:
 	    SANITIZE=fuzzer-no-link,address,undefined CFLAGS='-O1 -g' $(BUILD)/fuzz/$*
 	@mkdir -p $(@D) && cp $(BUILD)/fuzz/$* $@
 endif
+
+# Sets gpu_programs.
+-include tests/gpu/gpu.mk
+
+unit_runs := $(unit_programs:%=%.run)
+.PHONY: test test-unit test-programs test-reference test-gpu gpu-programs test-slurm \
+        test-sanitizers test-threads fuzz $(unit_runs)
+
+test-programs: all $(tool_programs)
+gpu-programs: $(gpu_programs)
+test-unit: $(unit_runs)
+$(unit_runs): %.run: %
+	@$<
+
+# For example PYTEST_FLAGS='-k qwen3'.
+PYTEST_FLAGS ?=
+tested_build = $(BUILD)
+pytest = TEST_BUILD=$(tested_build) $(python) -m pytest -q $(PYTEST_FLAGS)
+on_every_core = --numprocesses=auto --maxprocesses=8 --dist=loadfile
+
+# $(call prepare,REQUIREMENTS,GOALS[,SYSTEM PACKAGE GROUPS])
+define prepare
+@jobs/system-packages install build launch test $(3)
+@$(call pip_install,tests/$(1).txt)
++@$(MAKE) $(second_make) --output-sync=target $(2)
+endef
+
+test:
+	$(call prepare,requirements,test-programs test-unit)
+	$(pytest) $(on_every_core) tests/e2e
+
+test-reference:
+	$(call prepare,requirements-reference,test-programs)
+	$(pytest) $(on_every_core) tests/reference
+
+test-gpu:
+	$(call prepare,requirements-reference,CUDA=1 all gpu-programs)
+	set -e; for program in $(gpu_programs); do $$program; done
+	$(pytest) -s tests/gpu
+
+test-slurm:
+	$(call prepare,requirements,all,slurm)
+	$(pytest) tests/slurm
+
+sanitized = --no-print-directory CUDA=0 CFLAGS='-O1 -g'
+
+test-sanitizers:
+	@$(MAKE) $(sanitized) BUILD=$(BUILD)/asan SANITIZE=address,undefined test
+
+test-threads: tested_build = $(BUILD)/tsan
+test-threads:
+	$(call prepare,requirements,$(sanitized) BUILD=$(tested_build) SANITIZE=thread test-programs)
+	$(pytest) $(on_every_core) -m threads tests/e2e
+
+# Each fuzzer keeps its corpus, and any input that breaks it, beside its program.
+FUZZ_SECONDS ?= 60
+fuzz:
+	@jobs/system-packages install build fuzz
+	@set -e; for program in $(fuzz_programs); do \
+	    $(MAKE) $(second_make) $$program; \
+	    mkdir -p $$program.corpus; \
+	    $$program -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=$$program. $$program.corpus; \
+	done
+
+c_files = $(shell find include src cuda tests jobs -regex '.*\.\(c\|h\|cu\|cuh\)')
+shell_scripts = $(shell grep -rlsE '^.!.*\b(ba)?sh$$' .ci jobs slurm tests)
+.PHONY: lint lint-format lint-includes lint-python lint-shell lint-tidy
+
+lint:
+	@jobs/system-packages install build test lint
+	@$(call pip_install,tests/requirements-reference.txt)
+	@$(MAKE) $(second_make) --keep-going --output-sync=target \
+	    lint-format lint-includes lint-python lint-shell lint-tidy
+
+lint-format:
+	@clang-format --dry-run --Werror $(c_files)
+lint-includes:
+	@.ci/check-includes
+lint-python:
+	@$(python) -m ruff format --quiet --diff .
+	@$(python) -m ruff check --quiet .
+	@$(python) -m mypy --no-error-summary
+lint-shell:
+	@shellcheck $(shell_scripts)
+
+# `make tidy/src/base/queue.c` checks one file.
+lint-tidy: $(addprefix tidy/,$(filter %.c,$(c_files)))
+tidy/%: FORCE
+	@clang-tidy --quiet $* -- -std=c11 -fno-caret-diagnostics $(preprocessor) \
+	    $(call system_includes,$(shell $(MPICC) --showme:compile))
