@@ -1,0 +1,65 @@
+"""Every stored value, for every family and feature, against values that Transformers gave."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from accuracy import Expected, assert_accurate
+from checkpoints import VARIANTS, random_tokens, write_checkpoint
+from harness import llmbatch, read_rows, write_jsonl
+
+EXPECTED = Path(__file__).with_name("expected") / "logprobs.npz"
+# The scored row fills four cache blocks, and the generated one crosses into its third.
+SCORED, PROMPT, GENERATED = random_tokens(210), random_tokens(122, seed=1), 12
+
+
+def expected_rows(variant):
+    with np.load(EXPECTED) as arrays:
+        return [Expected(*(arrays[f"{variant}/{r}/{f}"] for f in Expected._fields)) for r in (0, 1)]
+
+
+def run_rows(variant, *options, ranks=None):
+    records = [{"input_ids": SCORED}, {"prompt_token_ids": PROMPT, "max_tokens": GENERATED}]
+    llmbatch(
+        *("--model", write_checkpoint("model", variant), "--device=cpu", "--threads=1"),
+        *("--temperature=0", "--ignore-eos", "--max-num-batched-tokens=90", *options),
+        write_jsonl("rows.jsonl", records),
+        ranks=ranks,
+    )
+    return zip(read_rows("rows.logprobs"), expected_rows(variant), strict=True)
+
+
+@pytest.mark.parametrize("shards", [1, 2, 4])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_top_entries_match_transformers(variant, shards):
+    options = ["--store=float32", "--logprobs=20", f"--tp={shards}"]
+    for row, expected in run_rows(variant, *options, ranks=shards if shards > 1 else None):
+        assert row.targets["top_ids"].shape[1] == 20
+        assert_accurate(row, expected)
+
+
+@pytest.mark.parametrize("shards", [1, 2, 4])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_whole_distributions_match_transformers(variant, shards):
+    """Here the shards are threads of one rank."""
+    layout = [f"--tp={shards}", f"--workers-per-device={shards}"]
+    for row, expected in run_rows(variant, "--store=float32", "--logprobs=all", *layout):
+        assert "top_ids" not in row.targets
+        assert_accurate(row, expected)
+
+
+@pytest.mark.parametrize("count", [1, 100, 260])
+def test_a_shard_may_have_fewer_ids_than_are_stored(count):
+    options = ["--store=float32", f"--logprobs={count}", "--tp=4", "--workers-per-device=2"]
+    for row, expected in run_rows("llama3", *options, ranks=2):
+        assert row.targets["top_ids"].shape[1] == count
+        assert_accurate(row, expected)
+
+
+def test_float16_storage_only_rounds():
+    exact = [row for row, _ in run_rows("qwen3", "--store=float32")]
+    for (row, _), exact_row in zip(run_rows("qwen3", "--overwrite"), exact, strict=True):
+        rounded = {"top_logprobs": exact_row.targets["top_logprobs"].astype(np.float16)}
+        for name, values in (exact_row.targets | rounded).items():
+            np.testing.assert_array_equal(row.targets[name], values, name, strict=True)

@@ -1,0 +1,60 @@
+"""A row's values are the same bit for bit, however the rows are put together."""
+
+import pytest
+
+from checkpoints import random_tokens, rows_with_shared_prefixes, write_checkpoint
+from harness import assert_same_rows, llmbatch, read_rows, write_jsonl
+
+ALONE = ["--max-num-seqs=1", "--no-prefix-sharing"]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    model = write_checkpoint(folder / "model", "qwen2-window")
+    inputs = write_jsonl(folder / "in.jsonl", rows_with_shared_prefixes())
+    return ["--model", model, "--device=cpu", "--threads=1", "--store=float32", inputs]
+
+
+@pytest.fixture(scope="module")
+def rows_run_alone(job, tmp_path_factory):
+    output = tmp_path_factory.mktemp("alone") / "out"
+    llmbatch(*job, *ALONE, "-o", output)
+    return read_rows(output)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--no-prefix-sharing",
+        "--max-num-seqs=3",
+        "--max-num-seqs=5 --refill",
+        "--max-num-seqs=8 --max-num-batched-tokens=33",
+        "--max-num-seqs=4 --max-num-batched-tokens=65 --refill --part-rows=3",
+        pytest.param("--threads=3", marks=pytest.mark.threads),
+        pytest.param("--workers-per-device=3 --part-rows=2", marks=pytest.mark.threads),
+    ],
+)
+def test_batching_changes_no_bit(job, rows_run_alone, options):
+    llmbatch(*job, *options.split(), "-o", "out")
+    assert_same_rows(read_rows("out"), rows_run_alone)
+
+
+def test_batching_changes_no_bit_at_four_shards(job):
+    llmbatch(*job, "--tp=4", "--workers-per-device=4", "--max-num-seqs=4", "--refill", "-o", "few")
+    llmbatch(*job, "--tp=4", "--no-prefix-sharing", "-o", "all", ranks=4)
+    assert_same_rows(read_rows("few"), read_rows("all"))
+
+
+def test_a_full_batch_of_longest_rows_fits_the_plan():
+    model = write_checkpoint("model", vocab_size=1500, max_position_embeddings=192)
+    prompts = [{"prompt_token_ids": random_tokens(188, seed)} for seed in range(8)]
+    scored = [{"input_ids": random_tokens(192, seed)} for seed in range(8, 16)]
+    llmbatch(
+        *("--model", model, "--device=cpu", "--logprobs=1024", "--targets=all"),
+        *("--max-num-seqs=8", "--ignore-eos", write_jsonl("in.jsonl", prompts + scored)),
+    )
+    shapes = [row.targets["top_ids"].shape for row in read_rows("in.logprobs")]
+    assert shapes == [(191, 1024)] * 16
+    llmbatch("verify", "in.logprobs")
