@@ -14,21 +14,23 @@ KERNEL bool all_finite(const float *values, int64_t count) {
     return largest < float_to_bits(INFINITY);
 }
 
-/* Sums in float32 only over a short run, or the best token would swallow thousands of small ones.
- */
+/* Sums in float32 only over a short run, and counts the best logits apart: their weight of 1 would
+ * swallow the small ones that make up a logprob near 0. */
 INLINE void add_run(double *sums, double *moments, const float *logits, int64_t count,
                     float maximum) {
     for (int64_t lane = 0; lane < SUM_LANES; lane += LANES) {
+        Floats best = splat(0);
         Floats sum = splat(0);
         Floats moment = splat(0);
         for (int64_t i = lane; i < count; i += SUM_LANES) {
             Floats below = larger(load(logits + i) - maximum, splat(-100)); /* 0 * inf is NaN */
             Floats weight = exp_nonpositive(below);
-            sum += weight;
+            best += choose(below == 0, weight, splat(0));
+            sum += choose(below == 0, splat(0), weight);
             moment = multiply_add(below, weight, moment);
         }
         for (int i = 0; i < LANES; i++) {
-            sums[lane + i] += sum[i];
+            sums[lane + i] += (double)best[i] + sum[i];
             moments[lane + i] += moment[i];
         }
     }
