@@ -3,11 +3,9 @@
 #ifndef LLMBATCH_STORE_FOLDER_H
 #define LLMBATCH_STORE_FOLDER_H
 
-#include "llmbatch/store/manifest.h"
+#include "llmbatch/store/part.h"
 
-typedef struct {
-    int64_t parts, records, rows, tokens, targets, rejects, file_bytes;
-} PartCounts;
+#define SUCCESS_NAME "_SUCCESS"
 
 /* Sets done[p] for each of the manifest's parts, from one listing of the folder. */
 MUST_CHECK bool folder_list_parts(const char *folder, const Manifest *manifest, bool *done,
@@ -22,9 +20,17 @@ MUST_CHECK bool folder_count(const char *folder, const Manifest *manifest, int32
                              int32_t shard_count, PartCounts *counts, Error *error);
 
 /* Publishes _SUCCESS if every part exists, and says whether that is so. A complete folder also
- * loses the temporary files that killed jobs left. */
+ * loses the temporary files that killed jobs left. One that lacks a part loses its _SUCCESS, so
+ * call this also before redoing parts that the user removed. */
 MUST_CHECK bool folder_finish(const char *folder, const Manifest *manifest, bool *complete,
                               Error *error);
+
+/* What _SUCCESS holds, given the counts of each of the manifest's parts; a new reference. */
+json_t *folder_success(const Manifest *manifest, const PartCounts *counts);
+
+/* Counts the files that are named like parts but are not among the manifest's. */
+MUST_CHECK bool folder_count_strays(const char *folder, const Manifest *manifest, int64_t *count,
+                                    int64_t *first, Error *error);
 
 /* Removes the files that llmbatch made and no others, in an order that leaves a job that can be
  * resumed or overwritten if it is cut short. */

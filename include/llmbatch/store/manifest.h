@@ -7,6 +7,8 @@
 #include "llmbatch/base/number_type.h"
 #include "llmbatch/input/records.h"
 
+#define FORMAT_NAME "llmbatch"
+#define MANIFEST_NAME "manifest.json"
 enum { FORMAT_VERSION = 1 };
 
 typedef struct {
@@ -46,6 +48,11 @@ MUST_CHECK bool manifest_publish(const char *folder, const Manifest *manifest, E
 /* The file's text and back, also for sending between ranks. */
 void manifest_format(const Manifest *manifest, Buffer *text);
 Manifest *manifest_parse(Text text, Error *error);
+
+/* The same as manifest_read(), but a folder without one is an error. */
+Manifest *manifest_require(const char *folder, Error *error);
+
+int64_t manifest_record_count(const Manifest *manifest);
 
 void manifest_free(Manifest *manifest); /* accepts NULL */
 

@@ -5,11 +5,9 @@
 
 #include "llmbatch/base/json.h"
 #include "llmbatch/base/thread_pool.h"
-#include "llmbatch/store/manifest.h"
+#include "llmbatch/store/part.h"
 
 typedef struct PartWriter PartWriter;
-
-typedef enum { FINISH_STOP, FINISH_LENGTH, FINISH_SCORED, FINISH_TRUNCATED, FINISH_COUNT } Finish;
 
 /* What made a part. */
 typedef struct {

@@ -1,0 +1,51 @@
+/* The datasets of a part file. Writing, reading and verifying all go by this one table. */
+#ifndef LLMBATCH_STORE_COLUMNS_H
+#define LLMBATCH_STORE_COLUMNS_H
+
+#include "llmbatch/store/manifest.h"
+
+typedef enum {
+    COLUMN_RECORD,
+    COLUMN_SAMPLE,
+    COLUMN_PROMPT_LENGTH,
+    COLUMN_TOKEN_START,
+    COLUMN_TARGET_START,
+    COLUMN_ROW_JSON,
+    COLUMN_TOKEN_ID,
+    COLUMN_POSITION,
+    COLUMN_LOGPROB,
+    COLUMN_ENTROPY,
+    COLUMN_TOP_IDS,
+    COLUMN_TOP_LOGPROBS,
+    COLUMN_TAIL_LOGPROB,
+    COLUMN_LOGPROBS,
+    COLUMN_REJECT_JSON,
+    COLUMN_COUNT
+} ColumnId;
+
+/* What the first dimension counts. There is one more row edge than there are rows. */
+typedef enum { PER_ROW, PER_ROW_EDGE, PER_TOKEN, PER_TARGET, PER_BYTE } Axis;
+
+typedef enum {
+    ELEMENT_UINT8,
+    ELEMENT_INT32,
+    ELEMENT_INT64,
+    ELEMENT_FLOAT16,
+    ELEMENT_FLOAT32
+} ElementType;
+
+/* An item is what a column holds at one index of its first dimension. */
+typedef struct {
+    const char *name;
+    Axis axis;
+    ElementType type;
+    bool present;         /* in parts of this format */
+    int64_t width;        /* the second dimension, or 0 if there is none */
+    size_t packed_offset; /* of the item in a packed target */
+} Column;
+
+Column column_describe(ColumnId id, const TargetFormat *format);
+size_t column_element_size(const Column *column);
+size_t column_item_size(const Column *column);
+
+#endif

@@ -1,0 +1,209 @@
+#include "column_writer.h"
+
+#include "chunk_codec.h"
+#include "llmbatch/base/memory.h"
+#include "llmbatch/store/part_writer.h"
+
+/* A larger chunk compresses no better, and makes a reader of one row decode more. An item is never
+ * split, so a distribution that is larger than this is a chunk of its own. */
+static const size_t chunk_bytes = 256 * KIB;
+
+enum { CHUNKS_PER_THREAD = 2 };
+
+typedef struct {
+    Column column;
+    hid_t dataset;       /* 0 until its first chunk is written */
+    int64_t length;      /* in items, written or not */
+    int64_t chunk_items; /* the first dimension of a chunk */
+    bool is_one_chunk;   /* known to end there, so that it needs no index and no padding */
+    Buffer open_chunk;
+} Stream;
+
+typedef struct {
+    Stream *stream;
+    int64_t first, end; /* its items, without padding */
+    Buffer chunk, frame;
+} SealedChunk;
+
+struct ColumnWriter {
+    Hdf5File *file;
+    ThreadPool *pool;
+    size_t packed_size;
+    Stream streams[COLUMN_COUNT];
+    ChunkCodec *codecs; /* one for each thread */
+    SealedChunk *sealed;
+    int sealed_count, sealed_capacity;
+};
+
+ColumnWriter *column_writer_create(Hdf5File *file, const TargetFormat *format, ThreadPool *pool) {
+    ColumnWriter *writer = NEW(ColumnWriter);
+    writer->file = file;
+    writer->pool = pool;
+    writer->packed_size = (size_t)packed_target_size(format);
+    for (ColumnId id = 0; id < COLUMN_COUNT; id++) {
+        Stream *stream = &writer->streams[id];
+        stream->column = column_describe(id, format);
+        stream->chunk_items = (int64_t)MAX(chunk_bytes / column_item_size(&stream->column), 1);
+    }
+    writer->codecs = NEW_ARRAY(ChunkCodec, thread_pool_size(pool));
+    writer->sealed_capacity = CHUNKS_PER_THREAD * thread_pool_size(pool);
+    writer->sealed = NEW_ARRAY(SealedChunk, writer->sealed_capacity);
+    return writer;
+}
+
+void column_writer_free(ColumnWriter *writer) {
+    if (!writer) {
+        return;
+    }
+    for (ColumnId id = 0; id < COLUMN_COUNT; id++) {
+        buffer_free(&writer->streams[id].open_chunk);
+    }
+    for (int i = 0; i < thread_pool_size(writer->pool); i++) {
+        chunk_codec_clear(&writer->codecs[i]);
+    }
+    for (int i = 0; i < writer->sealed_capacity; i++) {
+        buffer_free(&writer->sealed[i].chunk);
+        buffer_free(&writer->sealed[i].frame);
+    }
+    free(writer->codecs);
+    free(writer->sealed);
+    free(writer);
+}
+
+/* Needs HDF5's lock. */
+static bool create_dataset(hid_t file, Stream *stream) {
+    const Column *column = &stream->column;
+    const int rank = column->width > 0 ? 2 : 1;
+    const hsize_t width = (hsize_t)column->width;
+    const hsize_t chunk[] = {(hsize_t)stream->chunk_items, width};
+    const hsize_t empty[] = {0, width};
+    const hsize_t unlimited[] = {H5S_UNLIMITED, width};
+    const unsigned level = FILTER_ZSTD_LEVEL;
+    hid_t space = stream->is_one_chunk ? H5Screate_simple(rank, chunk, NULL)
+                                       : H5Screate_simple(rank, empty, unlimited);
+    hid_t linking = H5Pcreate(H5P_LINK_CREATE);
+    hid_t creation = H5Pcreate(H5P_DATASET_CREATE);
+    if (H5Pset_create_intermediate_group(linking, 1) >= 0 &&
+        H5Pset_obj_track_times(creation, false) >= 0 && H5Pset_chunk(creation, rank, chunk) >= 0 &&
+        H5Pset_shuffle(creation) >= 0 &&
+        H5Pset_filter(creation, FILTER_ZSTD, H5Z_FLAG_MANDATORY, 1, &level) >= 0) {
+        stream->dataset = H5Dcreate2(file, column->name, hdf5_element_type(column->type), space,
+                                     linking, creation, H5P_DEFAULT);
+    }
+    hdf5_release(creation);
+    hdf5_release(linking);
+    hdf5_release(space);
+    return stream->dataset > 0;
+}
+
+static bool write_chunk(Hdf5File *file, const SealedChunk *sealed, Error *error) {
+    Stream *stream = sealed->stream;
+    const hsize_t offset[] = {(hsize_t)sealed->first, 0};
+    const hsize_t shape[] = {(hsize_t)sealed->end, (hsize_t)stream->column.width};
+    hdf5_enter();
+    bool ok = (stream->dataset > 0 || create_dataset(file->id, stream)) &&
+              (stream->is_one_chunk || H5Dset_extent(stream->dataset, shape) >= 0) &&
+              H5Dwrite_chunk(stream->dataset, H5P_DEFAULT, 0, offset, sealed->frame.size,
+                             sealed->frame.data) >= 0;
+    return hdf5_leave(file, ok, error);
+}
+
+static void compress_sealed(void *context, int64_t index, int thread) {
+    ColumnWriter *writer = context;
+    SealedChunk *sealed = &writer->sealed[index];
+    chunk_encode(&writer->codecs[thread], buffer_text(&sealed->chunk),
+                 column_element_size(&sealed->stream->column), &sealed->frame);
+}
+
+static bool write_sealed(ColumnWriter *writer, Error *error) {
+    thread_pool_run(writer->pool, writer->sealed_count, compress_sealed, writer);
+    bool ok = true;
+    for (int i = 0; ok && i < writer->sealed_count; i++) {
+        ok = write_chunk(writer->file, &writer->sealed[i], error);
+    }
+    writer->sealed_count = 0;
+    return ok;
+}
+
+/* Queues the open chunk, padded to full size as HDF5 demands, and starts another. */
+static bool seal(ColumnWriter *writer, Stream *stream, Error *error) {
+    size_t item_size = column_item_size(&stream->column);
+    SealedChunk *sealed = &writer->sealed[writer->sealed_count++];
+    sealed->stream = stream;
+    sealed->first = stream->length - (int64_t)(stream->open_chunk.size / item_size);
+    sealed->end = stream->length;
+    size_t padding = (size_t)stream->chunk_items * item_size - stream->open_chunk.size;
+    memset(buffer_extend(&stream->open_chunk, padding), 0, padding);
+
+    Buffer spare = sealed->chunk;
+    sealed->chunk = stream->open_chunk;
+    stream->open_chunk = spare;
+    buffer_truncate(&stream->open_chunk, 0);
+    return writer->sealed_count < writer->sealed_capacity || write_sealed(writer, error);
+}
+
+/* The items lie `stride` bytes apart. */
+static bool append(ColumnWriter *writer, Stream *stream, const char *items, size_t stride,
+                   int64_t count, Error *error) {
+    size_t item_size = column_item_size(&stream->column);
+    while (count > 0) {
+        int64_t room = stream->chunk_items - stream->length % stream->chunk_items;
+        size_t taken = (size_t)MIN(count, room);
+        char *to = buffer_extend(&stream->open_chunk, taken * item_size);
+        if (stride == item_size) {
+            memcpy(to, items, taken * item_size);
+        } else {
+            for (size_t i = 0; i < taken; i++) {
+                memcpy(to + i * item_size, items + i * stride, item_size);
+            }
+        }
+        stream->length += (int64_t)taken;
+        if (count >= room && !seal(writer, stream, error)) {
+            return false;
+        }
+        count -= (int64_t)taken;
+        items += count > 0 ? taken * stride : 0;
+    }
+    return true;
+}
+
+bool column_writer_append(ColumnWriter *writer, ColumnId id, const void *items, int64_t count,
+                          Error *error) {
+    Stream *stream = &writer->streams[id];
+    return append(writer, stream, items, column_item_size(&stream->column), count, error);
+}
+
+bool column_writer_append_targets(ColumnWriter *writer, const void *packed, int64_t count,
+                                  Error *error) {
+    bool ok = true;
+    for (ColumnId id = 0; ok && count > 0 && id < COLUMN_COUNT; id++) {
+        Stream *stream = &writer->streams[id];
+        if (stream->column.present && stream->column.axis == PER_TARGET) {
+            ok = append(writer, stream, (const char *)packed + stream->column.packed_offset,
+                        writer->packed_size, count, error);
+        }
+    }
+    return ok;
+}
+
+static bool finish_stream(ColumnWriter *writer, Stream *stream, Error *error) {
+    if (stream->length == 0) {
+        hdf5_enter();
+        return hdf5_leave(writer->file, create_dataset(writer->file->id, stream), error);
+    }
+    if (stream->length < stream->chunk_items) {
+        stream->chunk_items = stream->length;
+        stream->is_one_chunk = true;
+    }
+    return stream->open_chunk.size == 0 || seal(writer, stream, error);
+}
+
+bool column_writer_finish(ColumnWriter *writer, Error *error) {
+    for (ColumnId id = 0; id < COLUMN_COUNT; id++) {
+        Stream *stream = &writer->streams[id];
+        if (stream->column.present && !finish_stream(writer, stream, error)) {
+            return false;
+        }
+    }
+    return write_sealed(writer, error);
+}

@@ -1,0 +1,277 @@
+/* What holds for a folder, wherever a job is killed:
+ * 1. The manifest comes first and goes last, so parts always have the manifest of their job.
+ * 2. A part that exists is whole (see draft.h), so one listing says what is left to do.
+ * 3. _SUCCESS comes last and goes first. Its text follows from the parts alone, so it does not
+ *    matter which job publishes it.
+ * 4. Drafts are swept only from a complete folder, where none can be work that is still needed. */
+#include "llmbatch/store/folder.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <unistd.h>
+
+#include "draft.h"
+#include "json_output.h"
+#include "llmbatch/base/file.h"
+#include "llmbatch/store/part_reader.h"
+
+enum { PROBE_ATTEMPTS = 3 };
+
+typedef struct {
+    ARRAY(int64_t) parts;
+    ARRAY(char *) drafts; /* paths */
+    bool has_success;
+} Listing;
+
+static void listing_clear(Listing *listing) {
+    for (size_t i = 0; i < listing->drafts.count; i++) {
+        free(listing->drafts.items[i]);
+    }
+    free(listing->drafts.items);
+    free(listing->parts.items);
+    *listing = (Listing){0};
+}
+
+/* A folder that does not exist is empty. The caller clears the listing, also after a failure. */
+static bool list_folder(const char *folder, Listing *listing, Error *error) {
+    *listing = (Listing){0};
+    DIR *directory = opendir(folder);
+    if (!directory) {
+        return errno == ENOENT || FAIL_ERRNO(error, "cannot list %s", folder);
+    }
+    errno = 0;
+    for (const struct dirent *entry; (entry = readdir(directory)); errno = 0) {
+        int64_t part = part_from_name(entry->d_name);
+        if (part >= 0) {
+            ARRAY_PUSH(&listing->parts, part);
+        } else if (draft_is_name(entry->d_name)) {
+            ARRAY_PUSH(&listing->drafts, path_join(folder, entry->d_name));
+        }
+        listing->has_success |= strcmp(entry->d_name, SUCCESS_NAME) == 0;
+    }
+    bool ok = errno == 0 || FAIL_ERRNO(error, "cannot list %s", folder);
+    (void)closedir(directory); /* only read */
+    return ok;
+}
+
+static bool remove_file(const char *path, Error *error) {
+    return unlink(path) == 0 || errno == ENOENT || FAIL_ERRNO(error, "cannot remove %s", path);
+}
+
+/* A draft that stays, such as another user's, does no harm. */
+static bool sweep_drafts(const char *folder, Error *error) {
+    Listing listing;
+    bool ok = list_folder(folder, &listing, error);
+    for (size_t i = 0; i < listing.drafts.count; i++) {
+        (void)unlink(listing.drafts.items[i]);
+    }
+    listing_clear(&listing);
+    return ok;
+}
+
+bool folder_list_parts(const char *folder, const Manifest *manifest, bool *done, Error *error) {
+    Listing listing;
+    bool ok = list_folder(folder, &listing, error);
+    for (int64_t part = 0; part < manifest->part_count; part++) {
+        done[part] = false;
+    }
+    for (size_t i = 0; i < listing.parts.count; i++) {
+        if (listing.parts.items[i] < manifest->part_count) {
+            done[listing.parts.items[i]] = true;
+        }
+    }
+    listing_clear(&listing);
+    return ok;
+}
+
+bool folder_count_strays(const char *folder, const Manifest *manifest, int64_t *count,
+                         int64_t *first, Error *error) {
+    Listing listing;
+    bool ok = list_folder(folder, &listing, error);
+    *count = 0;
+    *first = INT64_MAX;
+    for (size_t i = 0; i < listing.parts.count; i++) {
+        if (listing.parts.items[i] >= manifest->part_count) {
+            *count += 1;
+            *first = MIN(*first, listing.parts.items[i]);
+        }
+    }
+    listing_clear(&listing);
+    return ok;
+}
+
+bool folder_has_output(const char *folder, bool *has_output, Error *error) {
+    Listing listing;
+    bool ok = list_folder(folder, &listing, error);
+    *has_output = listing.parts.count > 0 || listing.has_success;
+    listing_clear(&listing);
+    return ok;
+}
+
+static bool add_part(const char *folder, const Manifest *manifest, int64_t part, PartCounts *sum,
+                     Error *error) {
+    char *path = part_path(folder, part);
+    PartReader *reader = part_reader_open(path, manifest, part, error);
+    bool ok = reader || FAIL_WITHIN(error, "%s", path);
+    if (ok) {
+        part_counts_add(sum, part_reader_counts(reader));
+    }
+    part_reader_close(reader);
+    free(path);
+    return ok;
+}
+
+bool folder_count(const char *folder, const Manifest *manifest, int32_t shard, int32_t shard_count,
+                  PartCounts *counts, Error *error) {
+    *counts = (PartCounts){0};
+    bool *done = NEW_ARRAY(bool, manifest->part_count);
+    bool ok = folder_list_parts(folder, manifest, done, error);
+    for (int64_t part = shard; ok && part < manifest->part_count; part += shard_count) {
+        ok = !done[part] || add_part(folder, manifest, part, counts, error);
+    }
+    free(done);
+    return ok;
+}
+
+static json_t *with_counts(json_t *object, const PartCounts *counts) {
+    json_put(object, "records", json_integer(counts->records));
+    json_put(object, "rows", json_integer(counts->rows));
+    json_put(object, "tokens", json_integer(counts->tokens));
+    json_put(object, "targets", json_integer(counts->targets));
+    json_put(object, "rejects", json_integer(counts->rejects));
+    return object;
+}
+
+json_t *folder_success(const Manifest *manifest, const PartCounts *counts) {
+    PartCounts total = {0};
+    json_t *parts = json_array();
+    for (int64_t part = 0; part < manifest->part_count; part++) {
+        part_counts_add(&total, &counts[part]);
+        json_push(parts, with_counts(json_object(), &counts[part]));
+    }
+    json_t *success = with_counts(json_stamped_object(manifest->job_id), &total);
+    json_put(success, "parts", parts);
+    return success;
+}
+
+/* A file that is there with other figures is from before a part was removed and redone. */
+static bool publish_success(const char *folder, const Manifest *manifest, const char *path,
+                            Error *error) {
+    PartCounts *counts = NEW_ARRAY(PartCounts, manifest->part_count);
+    bool ok = true;
+    for (int64_t part = 0; ok && part < manifest->part_count; part++) {
+        ok = add_part(folder, manifest, part, &counts[part], error);
+    }
+    json_t *success = folder_success(manifest, counts);
+    Buffer text = {0};
+    Buffer present = {0};
+    json_write_line(&text, success, JSON_INDENT(2));
+    if (ok && !(file_read(path, &present, error) &&
+                text_equal(buffer_text(&present), buffer_text(&text)))) {
+        /* The sync keeps _SUCCESS from outlasting a part that another job has only just linked. */
+        ok = (!present.data || remove_file(path, error)) && folder_sync(folder, error) &&
+             draft_publish_text(folder, path, buffer_text(&text), error);
+    }
+    buffer_free(&present);
+    buffer_free(&text);
+    json_decref(success);
+    free(counts);
+    return ok;
+}
+
+static bool has_every_part(const char *folder, const Manifest *manifest, bool *complete,
+                           Error *error) {
+    bool *done = NEW_ARRAY(bool, manifest->part_count);
+    bool ok = folder_list_parts(folder, manifest, done, error);
+    *complete = ok && !memchr(done, false, (size_t)manifest->part_count);
+    free(done);
+    return ok;
+}
+
+bool folder_finish(const char *folder, const Manifest *manifest, bool *complete, Error *error) {
+    char *path = path_join(folder, SUCCESS_NAME);
+    bool was_complete = path_exists(path);
+    bool ok = has_every_part(folder, manifest, complete, error);
+    if (ok && was_complete && !*complete) {
+        /* Look again afterwards: another job may just have completed the folder. */
+        ok = remove_file(path, error) && has_every_part(folder, manifest, complete, error);
+    }
+    if (ok && *complete) {
+        ok = publish_success(folder, manifest, path, error) && sweep_drafts(folder, error);
+    }
+    free(path);
+    return ok;
+}
+
+static bool is_our_json(const char *path, Error *error) {
+    Buffer text = {0};
+    bool ours = file_read(path, &text, error) &&
+                (json_is_stamped(buffer_text(&text)) ||
+                 FAIL(error, "%s does not start as llmbatch writes it", path));
+    buffer_free(&text);
+    return ours;
+}
+
+/* Other programs use these names too. Our manifest vouches for all of them, also damaged ones. */
+static bool holds_only_our_files(const char *folder, const Listing *listing, const char *manifest,
+                                 const char *success, Error *error) {
+    if (path_exists(manifest)) {
+        return is_our_json(manifest, error);
+    }
+    bool ok = !listing->has_success || is_our_json(success, error);
+    for (size_t i = 0; ok && i < listing->parts.count; i++) {
+        ok = add_part(folder, NULL, listing->parts.items[i], &(PartCounts){0}, error);
+    }
+    return ok;
+}
+
+bool folder_clear(const char *folder, Error *error) {
+    if (!path_exists(folder)) {
+        return true;
+    }
+    char *manifest = path_join(folder, MANIFEST_NAME);
+    char *success = path_join(folder, SUCCESS_NAME);
+    Listing listing;
+    bool ok = list_folder(folder, &listing, error) &&
+              (holds_only_our_files(folder, &listing, manifest, success, error) ||
+               FAIL_WITHIN(error, "nothing was overwritten, because a file may be another "
+                                  "program's; remove it, or choose another folder")) &&
+              remove_file(success, error) && folder_sync(folder, error);
+    for (size_t i = 0; ok && i < listing.parts.count; i++) {
+        char *path = part_path(folder, listing.parts.items[i]);
+        ok = remove_file(path, error);
+        free(path);
+    }
+    ok = ok && sweep_drafts(folder, error) && folder_sync(folder, error) &&
+         remove_file(manifest, error) && folder_sync(folder, error);
+    listing_clear(&listing);
+    free(success);
+    free(manifest);
+    return ok;
+}
+
+bool folder_probe(const char *folder, Error *error) {
+    char *success = path_join(folder, SUCCESS_NAME);
+    bool ok = false;
+    /* A job that completes the folder sweeps the probe's files away. */
+    for (int attempt = 0; !ok && attempt < PROBE_ATTEMPTS && (attempt == 0 || path_exists(success));
+         attempt++) {
+        char *path = draft_new_path(folder);
+        ok = draft_publish_text(folder, path, text_of("probe\n"), error);
+        (void)unlink(path); /* or it is swept later */
+        free(path);
+    }
+    free(success);
+    return ok;
+}
+
+int folder_open_scratch(const char *folder, Error *error) {
+    Draft *draft = draft_create(folder, error);
+    if (!draft) {
+        return -1;
+    }
+    int descriptor = draft->descriptor;
+    draft->descriptor = -1;
+    draft_discard(draft);
+    return descriptor;
+}

@@ -1,0 +1,235 @@
+#include "llmbatch/store/manifest.h"
+
+#include <errno.h>
+#include <inttypes.h>
+
+#include "draft.h"
+#include "json_output.h"
+#include "llmbatch/backend/step.h"
+#include "llmbatch/base/file.h"
+#include "llmbatch/base/memory.h"
+#include "llmbatch/base/version.h"
+
+enum { HASH_DIGITS = 16 };
+
+/* Far above any job's, and exact in every reader of JSON. */
+static const int64_t number_limit = (int64_t)1 << 53;
+
+static json_t *describe_edges(const PartEdges *edges) {
+    char *hash = string_format("%0*" PRIx64, HASH_DIGITS, edges->hash);
+    json_t *object = json_pack(
+        "{sI sI sI sI sI ss}", "record_start", (json_int_t)edges->start.record, "record_end",
+        (json_int_t)edges->record_end, "file", (json_int_t)edges->start.file, "offset",
+        (json_int_t)edges->start.offset, "line", (json_int_t)edges->start.line, "hash", hash);
+    free(hash);
+    return object;
+}
+
+void manifest_format(const Manifest *manifest, Buffer *text) {
+    const TargetFormat *format = &manifest->format;
+    json_t *root = json_stamped_object(manifest->job_id);
+    json_put(root, "version", json_string(LLMBATCH_VERSION));
+    json_put(root, "date", json_string(manifest->date));
+    json_put(root, "inputs", json_incref(manifest->inputs));
+    json_put(root, "model", json_incref(manifest->model));
+    json_put(root, "tokenizer",
+             manifest->tokenizer ? json_incref(manifest->tokenizer) : json_null());
+    json_put(root, "settings", json_incref(manifest->settings));
+    json_put(root, "vocab_size", json_integer(format->vocab_size));
+    json_put(root, "logprobs",
+             format->top_count > 0 ? json_integer(format->top_count) : json_string("all"));
+    json_put(root, "store", json_string(number_type_name(format->stored_type)));
+    json_put(root, "tensor_parallel_size", json_integer(manifest->tensor_parallel_size));
+    json_put(root, "shard_count", json_integer(manifest->shard_count));
+    json_t *parts = json_array();
+    for (int64_t part = 0; part < manifest->part_count; part++) {
+        json_push(parts, describe_edges(&manifest->parts[part]));
+    }
+    json_put(root, "parts", parts);
+    json_write_line(text, root, JSON_INDENT(2));
+    json_decref(root);
+}
+
+static bool expect(bool condition, const char *key, Error *error) {
+    return condition || FAIL(error, "\"%s\" is missing or not valid", key);
+}
+
+static bool get_number(const json_t *object, const char *key, int64_t low, int64_t high,
+                       int64_t *number, Error *error) {
+    return expect(json_whole_number(json_object_get(object, key), low, high, number), key, error);
+}
+
+static bool get_size(const json_t *object, const char *key, int32_t high, int32_t *size,
+                     Error *error) {
+    int64_t number = 0;
+    bool ok = get_number(object, key, 1, high, &number, error);
+    *size = (int32_t)number;
+    return ok;
+}
+
+/* A string that fills `to` exactly, and has only the characters `allowed`. */
+static bool get_code(const json_t *object, const char *key, const char *allowed, char *to,
+                     size_t size, Error *error) {
+    Text text = json_text(json_object_get(object, key));
+    if (!expect(text.size + 1 == size && strspn(text.data, allowed) == text.size, key, error)) {
+        return false;
+    }
+    memcpy(to, text.data, size);
+    return true;
+}
+
+static bool get_hash(const json_t *object, const char *key, char *to, size_t size, Error *error) {
+    return get_code(object, key, "0123456789abcdef", to, size, error);
+}
+
+static bool member_is(const json_t *object, const char *key, const char *string) {
+    return text_equal(json_text(json_object_get(object, key)), text_of(string));
+}
+
+static bool parse_format(const json_t *root, TargetFormat *format, Error *error) {
+    format->stored_type = member_is(root, "store", "float16") ? TYPE_FLOAT16 : TYPE_FLOAT32;
+    return expect(member_is(root, "store", number_type_name(format->stored_type)), "store",
+                  error) &&
+           get_size(root, "vocab_size", INT32_MAX, &format->vocab_size, error) &&
+           (member_is(root, "logprobs", "all") ||
+            get_size(root, "logprobs", MAX_TOP_COUNT, &format->top_count, error));
+}
+
+static bool parse_sources(const json_t *root, Manifest *manifest, Error *error) {
+    manifest->inputs = json_incref(json_object_get(root, "inputs"));
+    manifest->model = json_incref(json_object_get(root, "model"));
+    manifest->tokenizer = json_incref(json_object_get(root, "tokenizer"));
+    manifest->settings = json_incref(json_object_get(root, "settings"));
+    bool inputs_ok = json_is_array(manifest->inputs);
+    for (size_t i = 0; i < json_array_size(manifest->inputs); i++) {
+        inputs_ok &= json_is_string(json_object_get(json_array_get(manifest->inputs, i), "path"));
+    }
+    return expect(inputs_ok, "inputs", error) &&
+           expect(json_is_string(json_object_get(manifest->model, "path")), "model", error) &&
+           expect(json_is_object(manifest->tokenizer) || json_is_null(manifest->tokenizer),
+                  "tokenizer", error) &&
+           expect(json_is_object(manifest->settings), "settings", error);
+}
+
+static bool parse_edges(const json_t *object, int64_t first_record, int64_t input_count,
+                        PartEdges *edges, Error *error) {
+    char hash[HASH_DIGITS + 1] = "";
+    InputPosition *start = &edges->start;
+    bool ok =
+        get_number(object, "record_start", first_record, first_record, &start->record, error) &&
+        get_number(object, "record_end", first_record + 1, number_limit, &edges->record_end,
+                   error) &&
+        get_number(object, "file", 0, input_count - 1, &start->file, error) &&
+        get_number(object, "offset", 0, number_limit, &start->offset, error) &&
+        get_number(object, "line", 1, number_limit, &start->line, error) &&
+        get_hash(object, "hash", hash, sizeof hash, error);
+    edges->hash = strtoull(hash, NULL, 16);
+    return ok;
+}
+
+static bool parse_parts(const json_t *root, Manifest *manifest, Error *error) {
+    const json_t *parts = json_object_get(root, "parts");
+    manifest->parts = NEW_ARRAY(PartEdges, json_array_size(parts));
+    for (size_t part = 0; part < json_array_size(parts); part++) {
+        if (!parse_edges(json_array_get(parts, part), manifest_record_count(manifest),
+                         (int64_t)json_array_size(manifest->inputs), &manifest->parts[part],
+                         error)) {
+            return FAIL_WITHIN(error, "part %zu", part);
+        }
+        manifest->part_count++;
+    }
+    return expect(json_is_array(parts), "parts", error);
+}
+
+static bool parse_root(const json_t *root, Manifest *manifest, Error *error) {
+    if (!member_is(root, "format", FORMAT_NAME)) {
+        return FAIL(error, "not a manifest of llmbatch");
+    }
+    json_int_t version = json_integer_value(json_object_get(root, "format_version"));
+    if (version > FORMAT_VERSION) {
+        return FAIL(error,
+                    "it has format_version %lld, and llmbatch " LLMBATCH_VERSION
+                    " knows only %d; use a later llmbatch",
+                    version, FORMAT_VERSION);
+    }
+    bool ok =
+        expect(version == FORMAT_VERSION, "format_version", error) &&
+        get_hash(root, "job_id", manifest->job_id, sizeof manifest->job_id, error) &&
+        get_code(root, "date", "0123456789-:TZ", manifest->date, sizeof manifest->date, error) &&
+        get_size(root, "tensor_parallel_size", INT32_MAX, &manifest->tensor_parallel_size, error) &&
+        get_size(root, "shard_count", INT32_MAX, &manifest->shard_count, error) &&
+        parse_format(root, &manifest->format, error) && parse_sources(root, manifest, error) &&
+        parse_parts(root, manifest, error);
+    return ok || FAIL_WITHIN(error, "the manifest is damaged");
+}
+
+Manifest *manifest_parse(Text text, Error *error) {
+    json_error_t syntax;
+    json_t *root = json_loadb(text.data, text.size, JSON_ALLOW_NUL, &syntax);
+    if (!root) {
+        error_set(error, "the manifest is damaged: line %d: %s", syntax.line, syntax.text);
+        return NULL;
+    }
+    Manifest *manifest = NEW(Manifest);
+    if (!parse_root(root, manifest, error)) {
+        manifest_free(manifest);
+        manifest = NULL;
+    }
+    json_decref(root);
+    return manifest;
+}
+
+bool manifest_read(const char *folder, Manifest **manifest, Error *error) {
+    *manifest = NULL;
+    char *path = path_join(folder, MANIFEST_NAME);
+    Buffer text = {0};
+    bool ok = true;
+    if (path_exists(path) || errno != ENOENT) {
+        ok = file_read_text(path, &text, error);
+        if (ok) {
+            *manifest = manifest_parse(buffer_text(&text), error);
+            ok = *manifest || FAIL_WITHIN(error, "%s", path);
+        }
+    }
+    buffer_free(&text);
+    free(path);
+    return ok;
+}
+
+Manifest *manifest_require(const char *folder, Error *error) {
+    Manifest *manifest = NULL;
+    if (!path_is_directory(folder)) {
+        error_set(error, "%s is not an output folder: %s", folder,
+                  path_exists(folder) ? "it is a file" : "it does not exist");
+    } else if (manifest_read(folder, &manifest, error) && !manifest) {
+        error_set(error, "%s is not an output folder: it has no " MANIFEST_NAME, folder);
+    }
+    return manifest;
+}
+
+bool manifest_publish(const char *folder, const Manifest *manifest, Error *error) {
+    char *path = path_join(folder, MANIFEST_NAME);
+    Buffer text = {0};
+    manifest_format(manifest, &text);
+    bool ok = make_directories(folder, error) &&
+              draft_publish_text(folder, path, buffer_text(&text), error);
+    buffer_free(&text);
+    free(path);
+    return ok;
+}
+
+int64_t manifest_record_count(const Manifest *manifest) {
+    return manifest->part_count > 0 ? manifest->parts[manifest->part_count - 1].record_end : 0;
+}
+
+void manifest_free(Manifest *manifest) {
+    if (!manifest) {
+        return;
+    }
+    json_decref(manifest->inputs);
+    json_decref(manifest->model);
+    json_decref(manifest->tokenizer);
+    json_decref(manifest->settings);
+    free(manifest->parts);
+    free(manifest);
+}

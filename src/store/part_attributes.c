@@ -1,0 +1,155 @@
+#include "part_attributes.h"
+
+#include <inttypes.h>
+
+#include "llmbatch/base/version.h"
+
+static const struct {
+    const char *name;
+    size_t offset;
+} count_attributes[] = {
+    {"row_count", offsetof(PartCounts, rows)},
+    {"token_count", offsetof(PartCounts, tokens)},
+    {"target_count", offsetof(PartCounts, targets)},
+    {"reject_count", offsetof(PartCounts, rejects)},
+    {"finish_stop", offsetof(PartCounts, finishes[FINISH_STOP])},
+    {"finish_length", offsetof(PartCounts, finishes[FINISH_LENGTH])},
+    {"finish_scored", offsetof(PartCounts, finishes[FINISH_SCORED])},
+    {"finish_truncated", offsetof(PartCounts, finishes[FINISH_TRUNCATED])},
+};
+
+/* Far above any part's, and low enough that sums over all parts cannot overflow. */
+static const int64_t count_limit = (int64_t)1 << 40;
+
+/* Takes over `space`. An empty attribute has no `value`. */
+static bool put(hid_t file, const char *name, hid_t type, hid_t space, const void *value) {
+    hid_t attribute = H5Aexists(file, name) > 0
+                          ? H5Aopen(file, name, H5P_DEFAULT)
+                          : H5Acreate2(file, name, type, space, H5P_DEFAULT, H5P_DEFAULT);
+    bool ok = attribute >= 0 && (!value || H5Awrite(attribute, type, value) >= 0);
+    hdf5_release(attribute);
+    hdf5_release(space);
+    return ok;
+}
+
+static bool put_integer(hid_t file, const char *name, int64_t value) {
+    return put(file, name, H5T_STD_I64LE, H5Screate(H5S_SCALAR), &value);
+}
+
+static bool put_string(hid_t file, const char *name, const char *value) {
+    hid_t type = H5Tcopy(H5T_C_S1);
+    bool ok = H5Tset_size(type, strlen(value) + 1) >= 0 &&
+              put(file, name, type, H5Screate(H5S_SCALAR), value);
+    hdf5_release(type);
+    return ok;
+}
+
+static bool put_counts(hid_t file, const PartCounts *counts) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(count_attributes); i++) {
+        int64_t count = 0;
+        memcpy(&count, (const char *)counts + count_attributes[i].offset, sizeof count);
+        ok = put_integer(file, count_attributes[i].name, count);
+    }
+    return ok;
+}
+
+bool part_attributes_create(Hdf5File *file, const Manifest *manifest, int64_t part,
+                            const PartOrigin *origin, Error *error) {
+    const hid_t id = file->id;
+    const hsize_t temperature_count = 0;
+    hdf5_enter();
+    bool ok = put_string(id, "format", FORMAT_NAME) &&
+              put_integer(id, "format_version", FORMAT_VERSION) &&
+              put_string(id, "job_id", manifest->job_id) &&
+              put_integer(id, "record_start", manifest->parts[part].start.record) &&
+              put_integer(id, "record_end", manifest->parts[part].record_end) &&
+              put_integer(id, "vocab_size", manifest->format.vocab_size) &&
+              put(id, "kd_temperatures", H5T_IEEE_F64LE,
+                  H5Screate_simple(1, &temperature_count, NULL), NULL) &&
+              put_string(id, "version", LLMBATCH_VERSION) &&
+              put_string(id, "device", origin->device) &&
+              put_integer(id, "tensor_parallel_size", origin->tensor_parallel_size) &&
+              put_counts(id, &(PartCounts){0});
+    return hdf5_leave(file, ok, error);
+}
+
+bool part_attributes_set_counts(Hdf5File *file, const PartCounts *counts, Error *error) {
+    hdf5_enter();
+    return hdf5_leave(file, put_counts(file->id, counts), error);
+}
+
+/* Reads a single value of the same class as `type`, converted to it. */
+static bool get(hid_t file, const char *name, hid_t type, void *value, Error *error) {
+    if (H5Aexists(file, name) <= 0) {
+        return FAIL(error, "it lacks the attribute %s", name);
+    }
+    hid_t attribute = H5Aopen(file, name, H5P_DEFAULT);
+    hid_t space = H5Aget_space(attribute);
+    hid_t stored = H5Aget_type(attribute);
+    bool ok = H5Sget_simple_extent_npoints(space) == 1 &&
+              H5Tget_class(stored) == H5Tget_class(type) && H5Tis_variable_str(stored) == 0 &&
+              H5Aread(attribute, type, value) >= 0;
+    hdf5_release(stored);
+    hdf5_release(space);
+    hdf5_release(attribute);
+    return ok || FAIL(error, "the attribute %s has the wrong type", name);
+}
+
+static bool expect_integer(hid_t file, const char *name, int64_t expected, Error *error) {
+    int64_t value = 0;
+    return get(file, name, H5T_STD_I64LE, &value, error) &&
+           (value == expected ||
+            FAIL(error, "its %s is %" PRId64 ", not %" PRId64, name, value, expected));
+}
+
+static bool expect_string(hid_t file, const char *name, const char *expected, Error *error) {
+    char value[64] = "";
+    hid_t type = H5Tcopy(H5T_C_S1);
+    bool ok = H5Tset_size(type, sizeof value) >= 0 && get(file, name, type, value, error);
+    hdf5_release(type);
+    return ok && (strcmp(value, expected) == 0 ||
+                  FAIL(error, "its %s is %s, not %s", name, value, expected));
+}
+
+static bool expect_place(hid_t file, const Manifest *manifest, int64_t part, Error *error) {
+    const PartEdges *edges = &manifest->parts[part];
+    if (!expect_string(file, "job_id", manifest->job_id, error)) {
+        return FAIL_WITHIN(error, "it belongs to another job");
+    }
+    if (!expect_integer(file, "record_start", edges->start.record, error) ||
+        !expect_integer(file, "record_end", edges->record_end, error)) {
+        return FAIL_WITHIN(error, "it holds other records than its name says");
+    }
+    return expect_integer(file, "vocab_size", manifest->format.vocab_size, error) &&
+           (H5Aexists(file, "kd_temperatures") > 0 ||
+            FAIL(error, "it lacks the attribute kd_temperatures"));
+}
+
+static bool get_counts(hid_t file, PartCounts *counts, Error *error) {
+    for (size_t i = 0; i < COUNT_OF(count_attributes); i++) {
+        int64_t count = 0;
+        if (!get(file, count_attributes[i].name, H5T_STD_I64LE, &count, error)) {
+            return false;
+        }
+        if (count < 0 || count > count_limit) {
+            return FAIL(error, "its %s is %" PRId64, count_attributes[i].name, count);
+        }
+        memcpy((char *)counts + count_attributes[i].offset, &count, sizeof count);
+    }
+    return true;
+}
+
+bool part_attributes_read(Hdf5File *file, const Manifest *manifest, int64_t part,
+                          PartCounts *counts, Error *error) {
+    *counts = (PartCounts){.parts = 1, .file_bytes = (int64_t)file->io.size};
+    if (manifest) {
+        counts->records = manifest->parts[part].record_end - manifest->parts[part].start.record;
+    }
+    hdf5_enter();
+    bool ok = expect_string(file->id, "format", FORMAT_NAME, error) &&
+              expect_integer(file->id, "format_version", FORMAT_VERSION, error) &&
+              (!manifest || expect_place(file->id, manifest, part, error)) &&
+              get_counts(file->id, counts, error);
+    return hdf5_leave(file, ok, error);
+}
