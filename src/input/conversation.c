@@ -62,7 +62,7 @@ static bool read_messages(Conversation *chat, Fields *fields, Error *reason) {
         return true;
     }
     json_t *answer = json_array_get(fields_peek(fields, fields->shape), last);
-    fields_give_back(fields, fields->shape, json_pack("[O]", answer));
+    fields->set_aside = json_pack("[O]", answer);
     REQUIRE(json_array_remove(chat->messages, last) == 0);
     return last > 0 || FAIL(reason, "the chat is only an answer, so --regenerate leaves no prompt");
 }
@@ -108,8 +108,11 @@ static bool read_alpaca(Conversation *chat, Fields *fields, Error *reason) {
     return add_answer(chat, fields, FIELD_OUTPUT, reason);
 }
 
+/* ShareGPT and Alpaca have this field by convention. Elsewhere it could mean anything. */
 static bool add_system(Conversation *chat, Fields *fields, Error *reason) {
-    if (message_is_from(json_array_get(chat->messages, 0), "system")) {
+    bool is_meant = fields->names->chosen[FIELD_SYSTEM] || fields->shape == FIELD_CONVERSATIONS ||
+                    fields->shape == FIELD_INSTRUCTION;
+    if (!is_meant || message_is_from(json_array_get(chat->messages, 0), "system")) {
         return true;
     }
     Text system;

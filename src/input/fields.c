@@ -105,14 +105,15 @@ json_t *fields_take(Fields *fields, Field field) {
     return fields_peek(fields, field);
 }
 
-void fields_give_back(Fields *fields, Field field, json_t *unused) {
-    json_put(holder_of(fields, field), fields_name(fields, field), unused);
-    fields->used[field] = false;
-}
-
+/* Datasets use names like "seed" and "labels" for other things too. */
 bool fields_refuse(const Fields *fields, Field field, const char *wanted, Error *reason) {
-    return FAIL(reason, "\"%s\" must be %s, not %s", fields_name(fields, field), wanted,
-                record_excerpt(fields_peek(fields, field)).text);
+    error_set(reason, "\"%s\" must be %s, not %s", fields_name(fields, field), wanted,
+              record_excerpt(fields_peek(fields, field)).text);
+    if (!is_in_body(fields, field) && !fields->names->chosen[field]) {
+        error_set(reason, "%s (if it means something else, --field %s=none leaves it unread)",
+                  reason->message, keys[field]);
+    }
+    return false;
 }
 
 bool fields_take_text(Fields *fields, Field field, Text *text, Error *reason) {
@@ -186,6 +187,7 @@ bool fields_read(Fields *fields, const FieldNames *names, Text text, Error *reas
 void fields_free(Fields *fields) {
     json_decref(fields->record);
     json_decref(fields->originals);
+    json_decref(fields->set_aside);
     *fields = (Fields){0};
 }
 
@@ -212,7 +214,9 @@ bool fields_finish(Fields *fields, json_t **id, json_t **extra, Error *reason) {
     }
     for (Field field = 0; field < FIELD_COUNT; field++) {
         const char *name = fields_name(fields, field);
-        if (name && (fields->used[field] || !fields_peek(fields, field))) {
+        if (field == fields->shape && fields->set_aside) {
+            json_put(holder_of(fields, field), name, json_incref(fields->set_aside));
+        } else if (name && (fields->used[field] || !fields_peek(fields, field))) {
             (void)json_object_del(holder_of(fields, field), name); /* it may be absent */
         }
     }

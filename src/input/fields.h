@@ -56,6 +56,7 @@ typedef struct {
     json_t *body;               /* of an OpenAI batch line, within `record`; else NULL */
     Field shape;
     bool used[FIELD_COUNT];
+    json_t *set_aside; /* owned, or NULL: what `extra` keeps of the shape's own field */
 } Fields;
 
 /* Decodes a record and finds its shape. Call fields_free() whatever the result. */
@@ -68,9 +69,6 @@ json_t *fields_take(Fields *fields, Field field);
 
 /* The name that a field has in this record. */
 const char *fields_name(const Fields *fields, Field field);
-
-/* Keeps `unused`, a new reference, in `extra` under the name of a field that was taken. */
-void fields_give_back(Fields *fields, Field field, json_t *unused);
 
 /* Fails with the reason that the field is not `wanted`, such as "a string". */
 MUST_CHECK bool fields_refuse(const Fields *fields, Field field, const char *wanted, Error *reason);

@@ -147,9 +147,8 @@ static bool settle_content(json_t *message, const json_t *turn, bool keep_parts,
     }
     for (size_t i = 0; i < COUNT_OF(other_contents); i++) {
         if (json_object_get(message, other_contents[i])) {
-            if (json_object_get(turn, "content")) { /* templates test this null for a tool call */
-                json_put(message, "content", json_null());
-            }
+            json_put(message, "content",
+                     json_string("")); /* templates fail on null, or print None */
             return true;
         }
     }

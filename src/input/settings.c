@@ -2,18 +2,11 @@
 
 #include <float.h>
 
-/* Datasets use names like "seed" and "n" for other things too. */
-static bool refuse_setting(const Fields *fields, Field field, const char *wanted, Error *reason) {
-    return fields_refuse(fields, field, wanted, reason) ||
-           FAIL(reason, "%s; if it is no setting, --field %s=none leaves it unread",
-                reason->message, field_key(field));
-}
-
 static bool take_whole(Fields *fields, Field field, int64_t low, int64_t high, const char *wanted,
                        int64_t *setting, Error *reason) {
     const json_t *value = fields_take(fields, field);
     return !value || json_whole_number(value, low, high, setting) ||
-           refuse_setting(fields, field, wanted, reason);
+           fields_refuse(fields, field, wanted, reason);
 }
 
 static bool take_real(Fields *fields, Field field, double low, double high, const char *wanted,
@@ -24,7 +17,7 @@ static bool take_real(Fields *fields, Field field, double low, double high, cons
     }
     *setting = json_number_value(value);
     return (json_is_number(value) && *setting >= low && *setting <= high) ||
-           refuse_setting(fields, field, wanted, reason);
+           fields_refuse(fields, field, wanted, reason);
 }
 
 static bool take_stop(Fields *fields, const json_t *usual, json_t **stop, Error *reason) {
@@ -38,8 +31,8 @@ static bool take_stop(Fields *fields, const json_t *usual, json_t **stop, Error 
     for (size_t i = 0; i < count; i++) {
         json_t *text = json_is_array(value) ? json_array_get(value, i) : value;
         if (json_text(text).size == 0) {
-            return refuse_setting(fields, FIELD_STOP, "a non-empty string or a list of them",
-                                  reason);
+            return fields_refuse(fields, FIELD_STOP, "a non-empty string or a list of them",
+                                 reason);
         }
         json_push(*stop, json_incref(text));
     }
