@@ -44,7 +44,9 @@ void encoder_free(Encoder *encoder); /* accepts NULL */
 
 /* Replaces `ids` with the tokens of valid UTF-8 `text`. With `add_special`, the tokenizer's own
  * BOS and EOS surround them, but text that starts with the BOS token gets no second one. `sources`,
- * unless NULL, gets the bytes of `text` that each token came from; for one that was added, none. */
+ * unless NULL, gets the bytes of `text` that each token came from, in order and in whole
+ * characters: tokens that share a character all have it. The tokenizer's own BOS has the empty
+ * range at the start of the text, and its EOS the one at the end. */
 MUST_CHECK bool encoder_encode(Encoder *encoder, Text text, bool add_special, TokenList *ids,
                                ByteRangeList *sources, Error *error);
 

@@ -1,0 +1,25 @@
+/* Transformers' tokenizer classes. Most keep only the vocabulary, the merges and the post-processor
+ * of tokenizer.json, and build the other steps themselves. */
+#ifndef LLMBATCH_TOKENIZER_TOKENIZER_CLASS_H
+#define LLMBATCH_TOKENIZER_TOKENIZER_CLASS_H
+
+#include "llmbatch/base/json.h"
+
+typedef struct {
+    const char *name;
+    const char *defaults; /* for tokenizer_config.json, as JSON */
+    /* Replaces the steps in tokenizer.json; NULL for the class that takes the file as it is. */
+    void (*rebuild)(json_t *root, const json_t *config);
+    bool resets_special_tokens; /* to the default options */
+} TokenizerClass;
+
+/* The class that AutoTokenizer picks, from tokenizer_config.json, config.json and tokenizer.json.
+ * NULL for one that we lack. */
+const TokenizerClass *tokenizer_class_choose(const json_t *config, const json_t *model_config,
+                                             const json_t *root, Error *error);
+
+/* Follows "fix_mistral_regex" in tokenizer_config.json. */
+MUST_CHECK bool tokenizer_fix_mistral_regex(json_t *root, const json_t *model_config,
+                                            size_t vocabulary_size, Error *error);
+
+#endif

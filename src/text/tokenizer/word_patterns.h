@@ -1,0 +1,19 @@
+/* The patterns by which well-known models cut text into words. */
+#ifndef LLMBATCH_TOKENIZER_WORD_PATTERNS_H
+#define LLMBATCH_TOKENIZER_WORD_PATTERNS_H
+
+#define WORDS_OF_GPT2                                                                              \
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+
+#define WORDS_WITH_NUMBERS(number)                                                                 \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" number                           \
+    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define WORDS_OF_LLAMA3 WORDS_WITH_NUMBERS("\\p{N}{1,3}")
+#define WORDS_OF_QWEN2 WORDS_WITH_NUMBERS("\\p{N}")
+
+#define WORDS_OF_TEKKEN                                                                            \
+    "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]*[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]+|"   \
+    "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]+[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]*|"   \
+    "\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+#endif
