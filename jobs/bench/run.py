@@ -1,0 +1,97 @@
+"""Times whole llmbatch jobs on one GPU, beside the limit and two peers, and prints the ratios.
+
+Needs PyTorch and Transformers. Options after -- go to llmbatch.
+"""
+
+import argparse
+import gc
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import compiled_peer
+import limit
+import transformers_peer
+import whole_job
+from workloads import DEFAULT_WORKLOADS, WORKLOADS
+
+PEERS = {"limit": limit, "compiled": compiled_peer, "transformers": transformers_peer}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--program", type=Path, default=Path("build/llmbatch"), help="default: %(default)s")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
+    add("--dry-run", action="store_true", help="tiny sizes on the CPU; the figures mean nothing")
+    add("options", nargs="*", help="for llmbatch")
+    return parser.parse_args()
+
+
+def print_table(results: dict[str, dict[str, dict[str, float]]]) -> None:
+    """A ratio is llmbatch's rate over its line's: in its time of work, and in its whole process."""
+    for workload, figures in results.items():
+        print(f"\n{workload:20}{'tokens/s':>10}{'ratio, work':>14}{'ratio, wall':>14}")
+        ours = figures.get("llmbatch")
+        for name, theirs in figures.items():
+            line = f"  {name:18}{theirs['rate']:10,.0f}"
+            if ours and theirs is not ours:
+                line += "".join(f"{ours[k] / theirs['rate']:14.3f}" for k in ("rate", "wall_rate"))
+            print(line + (f"  ({theirs['rows']} rows at once)" if "rows" in theirs else ""))
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    device = "cpu" if arguments.dry_run else "cuda"
+    workloads = {name: WORKLOADS[name] for name in arguments.workloads}
+    if arguments.dry_run:
+        workloads = {name: workload.shrunk() for name, workload in workloads.items()}
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if arguments.dry_run else first_gpu
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in workloads}
+    report: dict[str, Any] = {"options": arguments.options, "results": results, "failed": []}
+
+    def record(workload: str, name: str, measure: Callable[[], dict[str, float]]) -> None:
+        """GPU time is dear, so one failure does not cost the other figures."""
+        try:
+            results[workload][name] = measure()
+            print(f"{workload}, {name}: {results[workload][name]['rate']:,.0f}/s", flush=True)
+        except Exception:
+            traceback.print_exc()
+            report["failed"].append(f"{workload}, {name}")
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
+    # llmbatch goes first, before PyTorch holds any of the GPU's memory.
+    program, options = arguments.program.resolve(), [f"--device={device}", *arguments.options]
+    for name, workload in workloads.items():
+        record(name, "llmbatch", partial(whole_job.measure, program, workload, options))
+
+    torch.set_grad_enabled(False)
+    report["device"] = "CPU, dry run" if arguments.dry_run else torch.cuda.get_device_name()
+    report["torch"] = torch.__version__
+    for peer in arguments.peers:
+        for name, workload in workloads.items():
+            record(name, peer, partial(PEERS[peer].measure, workload))
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    print(f"\n{report['device']}")
+    print_table(results)
+    for failure in report["failed"]:
+        print(f"failed: {failure}")
+    return 1 if report["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
