@@ -1,0 +1,35 @@
+import pytest
+import torch
+import transformers
+
+from gpu_jobs import DEVICE, DRY_RUN
+
+# cuDNN's attention spends longer planning for each length than these tests spend computing.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+@pytest.fixture(scope="session")
+def wide_model(tmp_path_factory):
+    """Four random layers of Llama-3-8B's width, with its vocabulary."""
+    hidden, mlp, vocab = (128, 448, 1500) if DRY_RUN else (4096, 14336, 128256)
+    config = transformers.LlamaConfig(
+        hidden_size=hidden,
+        intermediate_size=mlp,
+        vocab_size=vocab,
+        num_hidden_layers=4,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=16 if DRY_RUN else 128,
+        max_position_embeddings=256 if DRY_RUN else 2048,
+        rms_norm_eps=1e-5,
+        rope_parameters={"rope_type": "default", "rope_theta": 5e5},
+        eos_token_id=None,
+    )
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    folder = tmp_path_factory.mktemp("wide")
+    model.save_pretrained(folder)
+    yield folder
+    for weights in folder.glob("*.safetensors"):
+        weights.unlink()

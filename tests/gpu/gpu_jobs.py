@@ -1,0 +1,37 @@
+"""Runs the GPU tests' jobs, several at once, since most of a small job's time is its start.
+
+With TEST_DRY_RUN=1 they run on the CPU at tiny sizes, which tries the tests rather than the GPU.
+"""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from harness import llmbatch, read_rows, write_jsonl
+
+DRY_RUN = os.environ.get("TEST_DRY_RUN") == "1"
+DEVICE = "cpu" if DRY_RUN else "cuda"
+ONE_GPU = Path(__file__).with_name("one-gpu")
+# Of a GPU of 80 GB. Five workers at once leave room for PyTorch's copies of the models.
+AT_ONCE, MEMORY_SHARE = 2 if DRY_RUN else 5, 0.12
+
+
+def run_job(model, records, *options, ranks=None, wrapper=()):
+    """The rows of a job, once its output has passed `llmbatch verify`."""
+    common = [f"--device={DEVICE}", f"--gpu-memory-utilization={MEMORY_SHARE}", "--threads=2"]
+    if ranks:
+        common, wrapper = [*common, "--allow-shared-gpu"], [ONE_GPU, *wrapper]
+    with tempfile.TemporaryDirectory() as folder:
+        job = ["--model", model, *common, "--store=float32", *options]
+        inputs = write_jsonl(Path(folder, "in.jsonl"), records)
+        llmbatch(*job, inputs, ranks=ranks, wrapper=wrapper, cwd=folder, timeout=90)
+        llmbatch("verify", "in.logprobs", cwd=folder)
+        return read_rows(Path(folder, "in.logprobs"))
+
+
+def run_jobs(jobs):
+    """Takes each job's arguments to run_job() by name. Returns finished futures by name, so that
+    a job's failure is that of the test which asks for its result."""
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        return {name: pool.submit(run_job, *arguments) for name, arguments in jobs.items()}
