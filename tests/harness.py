@@ -97,9 +97,8 @@ def run(words, *, status=0, timeout=TIME_LIMIT, **options):
             said = (late.stderr or b"").decode(errors="replace")
             raise AssertionError(f"{shlex.join(process.args)} ran out of time:\n{said}") from None
     if status not in (None, process.returncode):
-        raise AssertionError(
-            f"{shlex.join(process.args)} gave {process.returncode}, not {status}:\n{stderr}"
-        )
+        outcome = f"{shlex.join(process.args)} gave {process.returncode}, not {status}"
+        raise AssertionError(f"{outcome}:\n{stdout[:4000]}{stderr}")
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 

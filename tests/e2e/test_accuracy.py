@@ -1,12 +1,13 @@
 """Every stored value, for every family and feature, against values that Transformers gave."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from accuracy import Expected, assert_accurate
-from checkpoints import VARIANTS, random_tokens, write_checkpoint
+from checkpoints import FIRST_BYTE, VARIANTS, random_tokens, write_checkpoint
 from harness import llmbatch, read_rows, write_jsonl
 
 EXPECTED = Path(__file__).with_name("expected") / "logprobs.npz"
@@ -63,3 +64,26 @@ def test_float16_storage_only_rounds():
         rounded = {"top_logprobs": exact_row.targets["top_logprobs"].astype(np.float16)}
         for name, values in (exact_row.targets | rounded).items():
             np.testing.assert_array_equal(row.targets[name], values, name, strict=True)
+
+
+def test_a_chat_and_its_rendered_text_both_start_with_one_bos():
+    """As in Llama 3, both the template and the tokenizer would add it."""
+    model, bos = write_checkpoint("model"), "<|endoftext|>"
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    add_bos = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": bos, "type_id": 0}}, text],
+        "pair": [text],
+        "special_tokens": {bos: {"id": bos, "ids": [0], "tokens": [bos]}},
+    }
+    for name, members in [
+        ("tokenizer.json", {"post_processor": add_bos}),
+        ("tokenizer_config.json", {"bos_token": bos}),
+    ]:
+        (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | members))
+    (model / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+    records = [
+        {"prompt": prompt} for prompt in ([{"role": "user", "content": "!"}], bos + "!", "!")
+    ]
+    llmbatch("--model", model, "--device=cpu", "--max-tokens=1", write_jsonl("in.jsonl", records))
+    assert [row.tokens[:-1].tolist() for row in read_rows("in.logprobs")] == [[0, FIRST_BYTE]] * 3
