@@ -2,6 +2,7 @@
 
 #include "llmbatch/base/error.h"
 #include "llmbatch/base/memory.h"
+#include "llmbatch/base/pulse.h"
 #include "llmbatch/base/thread.h"
 
 typedef struct Entry {
@@ -31,12 +32,18 @@ void queue_free(Queue *queue) {
     free(queue);
 }
 
+static void await_change(Queue *queue) {
+    PulseState before = pulse_enter(PULSE_RESTING);
+    condition_wait(&queue->changed, &queue->mutex);
+    pulse_enter(before);
+}
+
 void queue_push(Queue *queue, void *item, int64_t weight) {
     Entry *entry = NEW(Entry);
     *entry = (Entry){.item = item, .weight = weight};
     mutex_lock(&queue->mutex);
     while (queue->first && queue->weight + weight > queue->capacity) {
-        condition_wait(&queue->changed, &queue->mutex);
+        await_change(queue);
     }
     *(queue->first ? &queue->last->next : &queue->first) = entry;
     queue->last = entry;
@@ -55,7 +62,7 @@ void queue_close(Queue *queue) {
 void *queue_pop(Queue *queue) {
     mutex_lock(&queue->mutex);
     while (!queue->first && !queue->closed) {
-        condition_wait(&queue->changed, &queue->mutex);
+        await_change(queue);
     }
     Entry *entry = queue->first;
     void *item = NULL;

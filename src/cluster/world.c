@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "llmbatch/base/memory.h"
+#include "llmbatch/base/pulse.h"
 #include "llmbatch/base/thread.h"
 #include "transfer.h"
 
@@ -135,12 +136,18 @@ void world_transfer(const Transfer *transfers, size_t count) {
             }
         }
     }
+    PulseState before = pulse_enter(PULSE_EXCHANGING);
+    if (before == PULSE_RESTING) {
+        pulse_enter(before);
+    }
     await(requests, (size_t)(request - requests));
+    pulse_enter(before);
     free(requests);
 }
 
 /* A message ends with its first piece that is not full. */
 void world_send(int32_t rank, int channel, const void *data, size_t size) {
+    PulseState before = pulse_enter(PULSE_RESTING);
     for (size_t at = 0; at <= size; at += piece_bytes) {
         MPI_Request request;
         LOCKED_MPI(MPI_Isend, size > 0 ? (const char *)data + at : "",
@@ -148,6 +155,7 @@ void world_send(int32_t rank, int channel, const void *data, size_t size) {
                    &request);
         await(&request, 1);
     }
+    pulse_enter(before);
 }
 
 void world_post(int32_t rank, int channel, const void *data, size_t size) {
@@ -189,9 +197,11 @@ int32_t world_try_receive(int32_t rank, int channel, Buffer *message) {
 }
 
 int32_t world_receive(int32_t rank, int channel, Buffer *message) {
+    PulseState before = pulse_enter(PULSE_RESTING);
     for (double since = clock_seconds();; poll_pause(since)) {
         int32_t sender = world_try_receive(rank, channel, message);
         if (sender != ANY_RANK) {
+            pulse_enter(before);
             return sender;
         }
     }

@@ -31,6 +31,15 @@ static inline bool text_starts_with(Text text, Text prefix) {
     return text_equal(head, prefix);
 }
 
+/* Copies a string into an array of char, cutting it to fit. */
+#define STRING_STORE(array, string) string_store(array, sizeof(array), string)
+
+static inline void string_store(char *to, size_t capacity, const char *string) {
+    size_t length = MIN(strlen(string), capacity - 1);
+    memcpy(to, string, length);
+    to[length] = '\0';
+}
+
 /* Valid until the buffer next changes; `data` is never NULL. */
 static inline Text buffer_text(const Buffer *buffer) {
     Text text = {buffer->data ? buffer->data : "", buffer->size};
