@@ -1,10 +1,34 @@
-/* Finding the model that --model names, and the rules by which its rows are read. */
+/* The model that --model names, as every command sees it before any weight is read.
+ * A Teacher owns what it points to; once loaded it never changes, and threads share it. */
 #ifndef LLMBATCH_JOB_TEACHER_H
 #define LLMBATCH_JOB_TEACHER_H
 
 #include "llmbatch/job/options.h"
+#include "llmbatch/model/checkpoint.h"
+#include "llmbatch/model/config.h"
+
+/* What must be there. The rest is used where it is. */
+typedef enum { NEED_TOKENIZER, NEED_CONFIG, NEED_WEIGHTS } TeacherNeed;
+
+typedef struct {
+    char *directory;
+    ModelConfig *config;
+    Tokenizer *tokenizer;   /* NULL: only rows of token ids can be used */
+    ChatTemplate *chat;     /* or NULL */
+    Checkpoint *checkpoint; /* NULL with --load-format dummy */
+    int32_t vocab_size;
+    int32_t max_length;    /* after --max-model-len */
+    TokenList stop_tokens; /* ascending; after --ignore-eos and --stop-token-ids */
+    NumberType gpu_type;   /* after --dtype */
+} Teacher;
 
 /* The folder for a path, or for a repo id in the local hub cache. The caller frees it. */
 char *teacher_locate(const char *model, Error *error);
+
+Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error);
+void teacher_free(Teacher *teacher); /* accepts NULL */
+
+/* The rules borrow from both arguments. `date` is what templates take for now. */
+ExampleRules teacher_rules(const Teacher *teacher, const Options *options, time_t date);
 
 #endif

@@ -1,0 +1,44 @@
+/* One worker's shard of a model on its device, and the one forward pass. */
+#ifndef LLMBATCH_MODEL_MODEL_H
+#define LLMBATCH_MODEL_MODEL_H
+
+#include "llmbatch/model/checkpoint.h"
+#include "llmbatch/model/shard.h"
+
+typedef struct Model Model;
+
+/* Everything is borrowed; the config and the device must outlive the model. */
+typedef struct {
+    const Backend *backend;
+    Device *device;
+    const ModelConfig *config;
+    const Checkpoint *checkpoint; /* NULL: seeded random weights */
+    ModelShard shard;
+    Geometry geometry;
+    NumberType activation_type;
+    int32_t cache_blocks;
+} ModelSetup;
+
+/* Checks that the checkpoint holds just the tensors that the config calls for, in their shapes.
+ * As in Transformers, a stored output head is used even where the config ties it. */
+MUST_CHECK bool model_match_checkpoint(ModelConfig *config, const Checkpoint *checkpoint,
+                                       Error *error);
+
+/* A shard's device memory, by kind. */
+int64_t model_weight_bytes(const ModelConfig *config, const ModelShard *shard, NumberType type);
+int64_t model_activation_bytes(const Geometry *geometry, NumberType type);
+int64_t model_block_bytes(const ModelConfig *config, const ModelShard *shard, NumberType type);
+
+/* The arithmetic of one token that sees `context` others, over all shards. */
+double model_token_flops(const ModelConfig *config, double context);
+
+/* Collective. Takes all of the worker's device memory and reads its slice of the weights. */
+Model *model_load(const ModelSetup *setup, Error *error);
+
+/* The device memory stays the device's. Accepts NULL. */
+void model_free(Model *model);
+
+/* A ForwardPass; its context is the Model. */
+void model_forward(void *context, const DeviceStep *step);
+
+#endif

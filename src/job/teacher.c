@@ -1,0 +1,131 @@
+#include "llmbatch/job/teacher.h"
+
+#include <inttypes.h>
+
+#include "llmbatch/base/file.h"
+#include "llmbatch/model/model.h"
+
+/* Stands in for the model's length where there is no config to give one. */
+enum { ANY_LENGTH = 1 << 29 };
+
+static bool load_config(Teacher *teacher, TeacherNeed need, Error *error) {
+    teacher->config = model_config_load(teacher->directory, error);
+    return teacher->config || need == NEED_TOKENIZER;
+}
+
+static bool load_text(Teacher *teacher, const Options *options, TeacherNeed need, Error *error) {
+    char *path = path_join(teacher->directory, "tokenizer.json");
+    bool wanted = path_exists(path) || !teacher->config;
+    free(path);
+    if (!wanted && need != NEED_TOKENIZER) {
+        return json_array_size(options->generation.stop) == 0 ||
+               FAIL(error, "--stop needs a tokenizer, and %s has no tokenizer.json",
+                    teacher->directory);
+    }
+    teacher->tokenizer = tokenizer_load(teacher->directory, error);
+    return teacher->tokenizer &&
+           chat_template_load(teacher->directory, options->chat_template, &teacher->chat, error);
+}
+
+static bool load_checkpoint(Teacher *teacher, const Options *options, TeacherNeed need,
+                            Error *error) {
+    if (options->load_format == LOAD_DUMMY || need == NEED_TOKENIZER ||
+        (need == NEED_CONFIG && !checkpoint_exists(teacher->directory))) {
+        return true;
+    }
+    teacher->checkpoint = checkpoint_open(teacher->directory, error);
+    return teacher->checkpoint &&
+           (model_match_checkpoint(teacher->config, teacher->checkpoint, error) ||
+            FAIL_WITHIN(error, "%s", teacher->directory));
+}
+
+static bool settle_sizes(Teacher *teacher, const Options *options, Error *error) {
+    const ModelConfig *config = teacher->config;
+    teacher->vocab_size = config ? config->vocab_size : tokenizer_size(teacher->tokenizer);
+    teacher->max_length = config ? config->max_length : ANY_LENGTH;
+    if (options->max_model_len > teacher->max_length) {
+        return FAIL(error, "--max-model-len %" PRId64 " is more than the model's %d positions",
+                    options->max_model_len, teacher->max_length);
+    }
+    if (options->max_model_len > 0) {
+        teacher->max_length = (int32_t)options->max_model_len;
+    }
+    bool half = options->dtype == DTYPE_AUTO ? config && config->weight_type == TYPE_FLOAT16
+                                             : options->dtype == DTYPE_FLOAT16;
+    teacher->gpu_type = half ? TYPE_FLOAT16 : TYPE_BFLOAT16;
+    return true;
+}
+
+static void insert_sorted(TokenList *list, int32_t id) {
+    size_t at = 0;
+    while (at < list->count && list->items[at] < id) {
+        at++;
+    }
+    if (at == list->count || list->items[at] != id) {
+        ARRAY_PUSH(list, id);
+        memmove(list->items + at + 1, list->items + at, (list->count - 1 - at) * sizeof id);
+        list->items[at] = id;
+    }
+}
+
+static bool settle_stop_tokens(Teacher *teacher, const Options *options, Error *error) {
+    const ModelConfig *config = teacher->config;
+    for (size_t i = 0; config && !options->ignore_eos && i < config->end_tokens.count; i++) {
+        insert_sorted(&teacher->stop_tokens, config->end_tokens.items[i]);
+    }
+    for (size_t i = 0; i < json_array_size(options->stop_token_ids); i++) {
+        int64_t id = 0;
+        if (!json_whole_number(json_array_get(options->stop_token_ids, i), 0,
+                               teacher->vocab_size - 1, &id)) {
+            return FAIL(error, "--stop-token-ids must be below the vocabulary's size, %d",
+                        teacher->vocab_size);
+        }
+        insert_sorted(&teacher->stop_tokens, (int32_t)id);
+    }
+    return true;
+}
+
+Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error) {
+    Teacher *teacher = NEW(Teacher);
+    teacher->directory = teacher_locate(options->model, error);
+    if (!teacher->directory || !load_config(teacher, need, error) ||
+        !load_checkpoint(teacher, options, need, error) ||
+        !load_text(teacher, options, need, error) || !settle_sizes(teacher, options, error) ||
+        !settle_stop_tokens(teacher, options, error)) {
+        teacher_free(teacher);
+        return NULL;
+    }
+    return teacher;
+}
+
+void teacher_free(Teacher *teacher) {
+    if (teacher) {
+        free(teacher->directory);
+        model_config_free(teacher->config);
+        tokenizer_free(teacher->tokenizer);
+        chat_template_free(teacher->chat);
+        checkpoint_close(teacher->checkpoint);
+        free(teacher->stop_tokens.items);
+        free(teacher);
+    }
+}
+
+ExampleRules teacher_rules(const Teacher *teacher, const Options *options, time_t date) {
+    ExampleRules rules = {
+        .tokenizer = teacher->tokenizer,
+        .chat = teacher->chat,
+        .chat_variables = options->chat_template_kwargs,
+        .fields = options->fields,
+        .task = (Task)options->task,
+        .target_all = options->targets == TARGETS_ALL,
+        .prompts_are_chat = options->chat,
+        .regenerate = options->regenerate,
+        .truncate = options->truncate,
+        .vocab_size = teacher->vocab_size,
+        .max_length = teacher->max_length,
+        .generation = options->generation,
+    };
+    /* In UTC, so that a resume from a shell with another time zone renders the same text. */
+    REQUIRE(gmtime_r(&date, &rules.date));
+    return rules;
+}

@@ -1,0 +1,169 @@
+#include "llmbatch/model/checkpoint.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "llmbatch/base/file.h"
+#include "llmbatch/base/hash.h"
+#include "llmbatch/base/json.h"
+#include "llmbatch/base/pulse.h"
+
+static const char single_name[] = "model.safetensors";
+static const char index_name[] = "model.safetensors.index.json";
+
+typedef struct {
+    void *memory;
+    size_t size;
+} Mapping;
+
+struct Checkpoint {
+    ARRAY(Mapping) files;
+    TensorList tensors;
+    uint64_t header_hashes; /* summed, so that the index's order does not count */
+};
+
+static bool has_file(const char *directory, const char *name) {
+    char *path = path_join(directory, name);
+    bool exists = path_exists(path);
+    free(path);
+    return exists;
+}
+
+bool checkpoint_exists(const char *directory) {
+    return has_file(directory, single_name) || has_file(directory, index_name);
+}
+
+static bool map_file(const char *path, Mapping *mapping, Error *error) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) {
+        return FAIL_ERRNO(error, "cannot open it");
+    }
+    struct stat status;
+    bool ok = fstat(descriptor, &status) == 0 || FAIL_ERRNO(error, "cannot examine it");
+    ok = ok && (status.st_size > 0 || FAIL(error, "it is empty"));
+    if (ok) {
+        mapping->size = (size_t)status.st_size;
+        mapping->memory = mmap(NULL, mapping->size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+        ok = mapping->memory != MAP_FAILED || FAIL_ERRNO(error, "cannot map it");
+    }
+    REQUIRE(close(descriptor) == 0);
+    return ok;
+}
+
+static bool add_file(Checkpoint *checkpoint, const char *directory, const char *name,
+                     Error *error) {
+    char *path = path_join(directory, name);
+    Mapping mapping = {0};
+    Text header = {0};
+    bool ok = map_file(path, &mapping, error);
+    if (ok) {
+        ARRAY_PUSH(&checkpoint->files, mapping);
+        ok = safetensors_parse((Text){mapping.memory, mapping.size}, &checkpoint->tensors, &header,
+                               error);
+    }
+    if (ok) {
+        checkpoint->header_hashes += hash_more(0, header);
+    } else {
+        error_add_context(error, "%s", path);
+    }
+    free(path);
+    pulse_beat();
+    return ok;
+}
+
+static bool add_indexed_files(Checkpoint *checkpoint, const char *directory, Error *error) {
+    json_t *index = json_read_model_file(directory, index_name, true, error);
+    json_t *map = json_object_get(index, "weight_map");
+    bool ok = index && (json_object_size(map) > 0 ||
+                        FAIL(error, "%s/%s has no weight_map", directory, index_name));
+    json_t *opened = json_object();
+    const char *tensor = NULL;
+    json_t *file = NULL;
+    json_object_foreach (map, tensor, file) {
+        const char *name = json_string_value(file);
+        ok = ok &&
+             (name || FAIL(error, "%s/%s names no file for %s", directory, index_name, tensor));
+        if (ok && !json_object_get(opened, name)) {
+            json_put(opened, name, json_true());
+            ok = add_file(checkpoint, directory, name, error);
+        }
+    }
+    json_decref(opened);
+    json_decref(index);
+    return ok;
+}
+
+static int compare_names(const void *left, const void *right) {
+    return strcmp(((const Tensor *)left)->name, ((const Tensor *)right)->name);
+}
+
+static bool sort_by_name(TensorList *tensors, const char *directory, Error *error) {
+    if (tensors->count == 0) {
+        return FAIL(error, "the checkpoint in %s holds no tensors", directory);
+    }
+    qsort(tensors->items, tensors->count, sizeof(Tensor), compare_names);
+    for (size_t i = 1; i < tensors->count; i++) {
+        if (compare_names(&tensors->items[i - 1], &tensors->items[i]) == 0) {
+            return FAIL(error, "the tensor %s is in two files of %s", tensors->items[i].name,
+                        directory);
+        }
+    }
+    return true;
+}
+
+Checkpoint *checkpoint_open(const char *directory, Error *error) {
+    if (!checkpoint_exists(directory)) {
+        error_set(error,
+                  "%s has neither %s nor %s; other formats must first be saved as safetensors",
+                  directory, single_name, index_name);
+        return NULL;
+    }
+    Checkpoint *checkpoint = NEW(Checkpoint);
+    bool ok = has_file(directory, single_name) ? add_file(checkpoint, directory, single_name, error)
+                                               : add_indexed_files(checkpoint, directory, error);
+    if (!ok || !sort_by_name(&checkpoint->tensors, directory, error)) {
+        checkpoint_close(checkpoint);
+        return NULL;
+    }
+    return checkpoint;
+}
+
+void checkpoint_close(Checkpoint *checkpoint) {
+    if (!checkpoint) {
+        return;
+    }
+    for (size_t i = 0; i < checkpoint->files.count; i++) {
+        REQUIRE(munmap(checkpoint->files.items[i].memory, checkpoint->files.items[i].size) == 0);
+    }
+    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
+        free(checkpoint->tensors.items[i].name);
+    }
+    free(checkpoint->files.items);
+    free(checkpoint->tensors.items);
+    free(checkpoint);
+}
+
+const TensorList *checkpoint_tensors(const Checkpoint *checkpoint) {
+    return &checkpoint->tensors;
+}
+
+static int compare_name_with_tensor(const void *name, const void *tensor) {
+    return strcmp(name, ((const Tensor *)tensor)->name);
+}
+
+const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name) {
+    return bsearch(name, checkpoint->tensors.items, checkpoint->tensors.count, sizeof(Tensor),
+                   compare_name_with_tensor);
+}
+
+uint64_t checkpoint_hash(const Checkpoint *checkpoint) {
+    uint64_t hash = checkpoint->header_hashes;
+    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
+        Text bytes = checkpoint->tensors.items[i].bytes;
+        hash = hash_more(hash, (Text){bytes.data, MIN(bytes.size, (size_t)(4 * KIB))});
+        pulse_beat();
+    }
+    return hash;
+}
