@@ -46,10 +46,28 @@ void condition_wake_all(pthread_cond_t *condition) {
     REQUIRE(pthread_cond_broadcast(condition) == 0);
 }
 
+typedef struct {
+    cpu_set_t sets[8]; /* room for 8,192 */
+} CpuMask;
+
+static CpuMask usable_cpus(void) {
+    CpuMask mask;
+    REQUIRE(sched_getaffinity(0, sizeof mask, mask.sets) == 0);
+    return mask;
+}
+
 int usable_cpu_count(void) {
-    cpu_set_t cpus[8]; /* room for 8,192 */
-    REQUIRE(sched_getaffinity(0, sizeof cpus, cpus) == 0);
-    return CPU_COUNT_S(sizeof cpus, cpus);
+    CpuMask mask = usable_cpus();
+    return CPU_COUNT_S(sizeof mask, mask.sets);
+}
+
+int first_usable_cpu(void) {
+    CpuMask mask = usable_cpus();
+    size_t cpu = 0;
+    while (!CPU_ISSET_S(cpu, sizeof mask, mask.sets)) {
+        cpu++;
+    }
+    return (int)cpu;
 }
 
 double clock_seconds(void) {

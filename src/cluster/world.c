@@ -7,6 +7,7 @@
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/base/thread.h"
+#include "llmbatch/cluster/launch.h"
 #include "transfer.h"
 
 /* MPI counts in int, so longer data goes in pieces. */
@@ -17,10 +18,12 @@ typedef struct {
     void *data;
 } Posted;
 
+typedef char HostName[HOST_NAME_MAX + 1];
+
 static pthread_mutex_t mpi_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
     int rank, size;
-    char host[HOST_NAME_MAX + 1];
+    HostName *hosts;
     ARRAY(Posted) posted;
 } world = {.size = 1};
 
@@ -45,10 +48,8 @@ static void check(int code, const char *call) {
     } while (0)
 
 bool world_start(Error *error) {
-    /* Without a launcher, Open MPI 4 would fork a daemon. */
-    if (setenv("OMPI_MCA_ess_singleton_isolated", "1", 0) != 0 ||
-        gethostname(world.host, sizeof world.host - 1) != 0) {
-        return FAIL_ERRNO(error, "cannot prepare MPI");
+    if (!launch_prepare(error)) {
+        return false;
     }
     int granted = 0;
     if (MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &granted) != MPI_SUCCESS) {
@@ -60,6 +61,9 @@ bool world_start(Error *error) {
     LOCKED_MPI(MPI_Comm_set_errhandler, MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     LOCKED_MPI(MPI_Comm_rank, MPI_COMM_WORLD, &world.rank);
     LOCKED_MPI(MPI_Comm_size, MPI_COMM_WORLD, &world.size);
+    HostName host = "";
+    REQUIRE(gethostname(host, sizeof host - 1) == 0);
+    world.hosts = world_all_gather(host, sizeof host);
     return true;
 }
 
@@ -103,8 +107,8 @@ int32_t world_size(void) {
     return world.size;
 }
 
-const char *world_host(void) {
-    return world.host;
+const char *world_host(int32_t rank) {
+    return world.hosts[rank];
 }
 
 static void await(MPI_Request *requests, size_t count) {

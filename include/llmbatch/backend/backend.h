@@ -21,19 +21,12 @@
 #include "llmbatch/backend/step.h"
 #include "llmbatch/base/error.h"
 #include "llmbatch/base/number_type.h"
+#include "llmbatch/cluster/device_info.h"
 #include "llmbatch/cluster/group.h"
 
 typedef struct Device Device;
 typedef struct DeviceStep DeviceStep; /* a Step as the device's kernels read it */
 typedef struct Matrix Matrix;         /* weights [rows, columns], in the back end's own layout */
-
-typedef struct {
-    int32_t ordinal; /* as this process counts */
-    char uuid[48];
-    char name[96];
-    int64_t memory_bytes;
-    double flops; /* a rough rate of matrix products, for sizing parts */
-} DeviceInfo;
 
 typedef struct {
     int32_t ordinal;

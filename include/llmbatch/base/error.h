@@ -37,7 +37,7 @@ void error_add_context(Error *error, const char *format, ...) PRINTF_LIKE(2);
  * that ran out, a failed lock, a broken invariant. */
 NO_RETURN void die(const char *format, ...) PRINTF_LIKE(1);
 
-/* Has die() call `handler`, which must not return, so that a job can end its other ranks. */
+/* Has die() call `handler` first, so that a job can end its other ranks. */
 void die_through(void (*handler)(const char *message));
 
 /* An invariant. The condition is evaluated once, in every build. */

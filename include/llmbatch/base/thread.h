@@ -18,6 +18,7 @@ void condition_wake_all(pthread_cond_t *condition);
 
 /* The CPUs that this process may run on. */
 int usable_cpu_count(void);
+int first_usable_cpu(void);
 
 /* Monotonic. */
 double clock_seconds(void);

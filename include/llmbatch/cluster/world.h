@@ -41,7 +41,7 @@ NO_RETURN void world_abort(ExitCode code);
 
 int32_t world_rank(void);
 int32_t world_size(void);
-const char *world_host(void);
+const char *world_host(int32_t rank);
 
 /* Waits until the bytes have left, which may be when the receiver takes them. */
 void world_send(int32_t rank, int channel, const void *data, size_t size);

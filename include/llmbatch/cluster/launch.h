@@ -1,0 +1,27 @@
+/* What the launcher's environment says, and the host's network. Nothing here is collective. */
+#ifndef LLMBATCH_CLUSTER_LAUNCH_H
+#define LLMBATCH_CLUSTER_LAUNCH_H
+
+#include "llmbatch/base/buffer.h"
+#include "llmbatch/base/error.h"
+
+/* A variable that holds a number from 0 up; -1 where it is unset or holds anything else. */
+int32_t launch_number(const char *variable);
+
+/* Whether mpirun or srun started this process as a rank. */
+bool launch_is_parallel(void);
+
+/* Whether this process speaks for the launch while MPI is not up. */
+bool launch_is_first_task(void);
+
+/* Before MPI starts and before any thread: readies the environment, or fails on a launch in which
+ * MPI would abort. */
+MUST_CHECK bool launch_prepare(Error *error);
+
+/* The nodes that Slurm gave to this step or, outside a step, to this job; -1 without Slurm. */
+int32_t launch_allocated_nodes(void);
+
+/* Appends the interfaces that are up, with their addresses. */
+void launch_describe_network(Buffer *text);
+
+#endif

@@ -1,0 +1,89 @@
+#include "llmbatch/cluster/launch.h"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <stdlib.h>
+
+#include "llmbatch/base/log.h"
+
+int32_t launch_number(const char *variable) {
+    const char *text = getenv(variable);
+    char *end = NULL;
+    long number = text ? strtol(text, &end, 10) : -1;
+    return number >= 0 && number <= INT32_MAX && end != text && *end == '\0' ? (int32_t)number : -1;
+}
+
+static bool has_pmix(void) {
+    return getenv("PMIX_RANK") != NULL;
+}
+
+/* A batch script also sees SLURM_PROCID and SLURM_NTASKS, but has no step of its own. */
+static int32_t step_tasks(void) {
+    return launch_number("SLURM_STEP_NUM_TASKS");
+}
+
+bool launch_is_parallel(void) {
+    return has_pmix() || step_tasks() > 1;
+}
+
+bool launch_is_first_task(void) {
+    return !launch_is_parallel() || launch_number(has_pmix() ? "PMIX_RANK" : "SLURM_PROCID") <= 0;
+}
+
+bool launch_prepare(Error *error) {
+    /* Without a launcher, Open MPI 4 would fork a daemon. */
+    REQUIRE(setenv("OMPI_MCA_ess_singleton_isolated", "1", 0) == 0);
+    if (has_pmix() || step_tasks() < 0) {
+        return true;
+    }
+    const char *cure = "add --mpi=pmix to srun, or start llmbatch with mpirun";
+    if (step_tasks() == 1) {
+        log_warning("srun gave this task no PMIx, so it runs alone; for more ranks, %s", cure);
+        /* Open MPI aborts if it finds itself in a step without PMIx. */
+        REQUIRE(unsetenv("SLURM_STEP_ID") == 0 && unsetenv("SLURM_STEPID") == 0);
+        return true;
+    }
+    if (!getenv("PMI_FD")) {
+        return FAIL(error, "srun started %d tasks without PMIx, so they cannot find each other; %s",
+                    step_tasks(), cure);
+    }
+    if (launch_is_first_task()) {
+        log_warning("srun gave PMI-2 and no PMIx, which most builds of Open MPI cannot use; if MPI "
+                    "aborts now, %s",
+                    cure);
+    }
+    return true;
+}
+
+int32_t launch_allocated_nodes(void) {
+    /* mpirun's own step holds only the nodes that run its daemons. */
+    bool in_own_step = step_tasks() > 0 && !getenv("OMPI_COMM_WORLD_SIZE");
+    return launch_number(in_own_step ? "SLURM_STEP_NUM_NODES" : "SLURM_JOB_NUM_NODES");
+}
+
+void launch_describe_network(Buffer *text) {
+    struct ifaddrs *interfaces = NULL;
+    size_t start = text->size;
+    if (getifaddrs(&interfaces) == 0) {
+        for (const struct ifaddrs *next = interfaces; next; next = next->ifa_next) {
+            const struct sockaddr *socket = next->ifa_addr;
+            if (!socket || !(next->ifa_flags & IFF_UP)) {
+                continue;
+            }
+            const void *address =
+                socket->sa_family == AF_INET
+                    ? (const void *)&((const struct sockaddr_in *)socket)->sin_addr
+                    : (const void *)&((const struct sockaddr_in6 *)socket)->sin6_addr;
+            char name[INET6_ADDRSTRLEN];
+            if (inet_ntop(socket->sa_family, address, name, sizeof name)) {
+                buffer_printf(text, "%s%s %s", text->size > start ? ", " : "", next->ifa_name,
+                              name);
+            }
+        }
+        freeifaddrs(interfaces);
+    }
+    if (text->size == start) {
+        buffer_printf(text, "none");
+    }
+}

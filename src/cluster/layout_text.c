@@ -1,0 +1,140 @@
+/* A layout in words: what it is, and what it wastes. */
+#include "llmbatch/base/log.h"
+#include "llmbatch/cluster/layout.h"
+
+/* A GPU's worker, its reader and its writer are all busy at times. */
+enum { LEAST_CPUS_PER_GPU = 2, ADVISED_CPUS_PER_GPU = 4 };
+
+void layout_describe_worker(const Layout *layout, const WorkerPlace *worker, Buffer *text) {
+    if (layout->rules.on_gpu) {
+        buffer_printf(text, "GPU %d (%s, %s)", worker->device->ordinal, worker->device->name,
+                      worker->device->uuid);
+    } else {
+        buffer_printf(text, "CPU worker %d", worker->address.worker);
+    }
+}
+
+static bool starts_host(const Layout *layout, size_t worker) {
+    return worker == 0 || strcmp(layout->workers.items[worker].rank->host,
+                                 layout->workers.items[worker - 1].rank->host) != 0;
+}
+
+static size_t end_of_host(const Layout *layout, size_t first) {
+    size_t end = first + 1;
+    while (end < layout->workers.count && !starts_host(layout, end)) {
+        end++;
+    }
+    return end;
+}
+
+static void describe_host(const Layout *layout, size_t first, size_t end, int32_t shards,
+                          Buffer *text) {
+    const WorkerPlace *workers = layout->workers.items;
+    buffer_printf(text, "\n  %s, %s:", workers[first].rank->host, workers[first].device->name);
+    for (size_t i = first; i < end; i++) {
+        const WorkerPlace *worker = &workers[i];
+        bool starts_rank = worker->address.worker == 0;
+        if (starts_rank) {
+            buffer_printf(text, "%s rank %d has ", i > first ? ";" : "", worker->address.rank);
+        }
+        if (layout->rules.on_gpu) {
+            buffer_printf(text, "%s%d", starts_rank ? "GPU " : ",", worker->device->ordinal);
+        } else if (i + 1 == end || workers[i + 1].address.worker == 0) {
+            int32_t count = worker->address.worker + 1;
+            buffer_printf(text, "%d worker%s", count, plural(count));
+        }
+    }
+    size_t first_replica = first / (size_t)shards;
+    size_t last_replica = (end - 1) / (size_t)shards;
+    if (first_replica == last_replica) {
+        buffer_printf(text, " (replica %zu)", first_replica);
+    } else {
+        buffer_printf(text, " (replicas %zu-%zu)", first_replica, last_replica);
+    }
+}
+
+void layout_describe(const Layout *layout, int32_t shards, Buffer *text) {
+    int32_t workers = (int32_t)layout->workers.count;
+    int32_t devices = layout->rules.on_gpu ? layout->device_count : workers;
+    buffer_printf(text, "%d %s%s, %d rank%s, %d node%s: %d replica%s of %d shard%s", devices,
+                  layout->rules.on_gpu ? "GPU" : "CPU worker", plural(devices), layout->rank_count,
+                  plural(layout->rank_count), layout->host_count, plural(layout->host_count),
+                  workers / shards, plural(workers / shards), shards, plural(shards));
+    for (size_t first = 0; first < layout->workers.count; first = end_of_host(layout, first)) {
+        describe_host(layout, first, end_of_host(layout, first), shards, text);
+    }
+}
+
+static void advise_on_idle_gpus(const Layout *layout, Buffer *lines) {
+    for (size_t first = 0; first < layout->workers.count; first = end_of_host(layout, first)) {
+        const RankInfo *rank = layout->workers.items[first].rank;
+        double used = 0;
+        for (size_t i = first; i < end_of_host(layout, first) && layout->rules.on_gpu; i++) {
+            used += 1.0 / layout->workers.items[i].device_sharers;
+        }
+        int32_t idle = rank->allocated_gpus - (int32_t)(used + 0.5);
+        if (idle > 0) {
+            buffer_printf(lines, "%d of the %d GPUs allocated on %s are idle; %s\n", idle,
+                          rank->allocated_gpus, rank->host,
+                          layout->rules.on_gpu
+                              ? "launch with --ntasks-per-node=1 and without --ntasks-per-gpu or "
+                                "--gpu-bind, so that the rank sees them all"
+                              : "drop --device cpu to use them");
+            return;
+        }
+    }
+}
+
+static void advise_on_cpus(const Layout *layout, Buffer *lines) {
+    for (size_t first = 0; first < layout->workers.count; first = end_of_host(layout, first)) {
+        size_t end = end_of_host(layout, first);
+        for (size_t i = first; i < end; i++) {
+            const WorkerPlace *worker = &layout->workers.items[i];
+            const RankInfo *rank = worker->rank;
+            if (layout->rules.on_gpu && worker->threads < LEAST_CPUS_PER_GPU) {
+                buffer_printf(lines,
+                              "rank %d on %s has only %d CPU%s, too few to keep its GPUs fed; add "
+                              "--cpus-per-gpu=%d to srun, or --bind-to none to mpirun\n",
+                              worker->address.rank, rank->host, rank->cpu_count,
+                              plural(rank->cpu_count), ADVISED_CPUS_PER_GPU);
+                return;
+            }
+            if (!layout->rules.on_gpu && rank->cpu_count == 1 &&
+                (size_t)rank->host_cpu_count >= 2 * (end - first)) {
+                buffer_printf(
+                    lines,
+                    "rank %d on %s is bound to 1 of %d CPUs; add --cpus-per-task to srun, "
+                    "or --bind-to none to mpirun\n",
+                    worker->address.rank, rank->host, rank->host_cpu_count);
+                return;
+            }
+        }
+    }
+}
+
+static void advise_on_hidden_peers(const Layout *layout, int32_t shards, Buffer *lines) {
+    for (size_t i = 0; i < layout->workers.count && layout->rules.on_gpu; i++) {
+        const WorkerPlace *worker = &layout->workers.items[i];
+        if (i % (size_t)shards > 0 && !starts_host(layout, i) &&
+            rank_find_device(worker->rank, worker[-1].device) < 0) {
+            buffer_printf(
+                lines,
+                "ranks %d and %d on %s hold shards of one replica but cannot see each "
+                "other's GPUs, which can break NCCL's direct path; add --gpu-bind=none to "
+                "srun, or run one rank a node\n",
+                worker[-1].address.rank, worker->address.rank, worker->rank->host);
+            return;
+        }
+    }
+}
+
+void layout_advise(const Layout *layout, int32_t shards, int32_t allocated_nodes, Buffer *lines) {
+    if (allocated_nodes > layout->host_count) {
+        buffer_printf(lines,
+                      "%d of the %d nodes allocated are idle; start llmbatch with `srun -N%d`\n",
+                      allocated_nodes - layout->host_count, allocated_nodes, allocated_nodes);
+    }
+    advise_on_idle_gpus(layout, lines);
+    advise_on_cpus(layout, lines);
+    advise_on_hidden_peers(layout, shards, lines);
+}

@@ -1,0 +1,344 @@
+#include "llmbatch/cluster/supervisor.h"
+
+#include <math.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "llmbatch/base/log.h"
+#include "llmbatch/base/memory.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/base/thread.h"
+#include "llmbatch/cluster/launch.h"
+#include "llmbatch/cluster/world.h"
+
+static const double tick_seconds = 0.005;
+static const double exit_seconds = 5; /* for an orderly end, before the process just exits */
+
+/* What a rank tells rank 0. */
+typedef struct {
+    double gauges[GAUGE_COUNT];
+    Stall stall;
+    double longest_stall;
+    int signal;
+    ExitCode failure; /* EXIT_DONE: none. Then the message is not sent */
+    Error error;
+} Report;
+
+typedef enum {
+    VERDICT_NONE, /* a sign of life */
+    VERDICT_FINISHED,
+    VERDICT_ABANDON,
+    VERDICT_ABORT, /* a rank does not answer, so only the launcher can end it */
+} VerdictKind;
+
+typedef struct {
+    VerdictKind kind;
+    ExitCode code;
+} Verdict;
+
+typedef struct {
+    const SupervisedJob *job;
+    double report_interval;
+    double since_report;
+    Buffer message;
+    /* Rank 0 has one of each for every rank; the others, only the silence of rank 0. */
+    Report *reports;
+    double *silences;
+    ExitCode result;
+    atomic_bool work_is_done;
+} Supervisor;
+
+/* Process-wide, because signals and die() are. */
+static atomic_int stop_signal;
+static atomic_int deadline_code;
+static _Atomic(const char *) deadline_message;
+static atomic_bool failure_is_claimed;
+static atomic_int failure_code;
+static Error failure;
+static _Thread_local bool is_main_thread;
+
+static void note_signal(int number) {
+    atomic_store(&stop_signal, number);
+}
+
+static void miss_deadline(int number) {
+    (void)number;
+    const char *message = atomic_load(&deadline_message);
+    bool written = write(STDERR_FILENO, message, strlen(message)) >= 0;
+    (void)written;
+    _exit(atomic_load(&deadline_code));
+}
+
+/* For the calls that can hang outside the supervisor's sight. */
+static void set_deadline(double seconds, ExitCode code, const char *message) {
+    atomic_store(&deadline_code, (int)code);
+    atomic_store(&deadline_message, message);
+    alarm((unsigned)ceil(fmin(seconds, 1e9)));
+}
+
+static void handle(int number, void (*handler)(int)) {
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+    REQUIRE(sigaction(number, &action, NULL) == 0);
+}
+
+NO_RETURN static void await_exit(void) {
+    pulse_enter(PULSE_RESTING);
+    for (;;) {
+        sleep_seconds(3600);
+    }
+}
+
+NO_RETURN static void fail_with(ExitCode code, const Error *error) {
+    if (!atomic_exchange(&failure_is_claimed, true)) {
+        failure = *error;
+        atomic_store(&failure_code, (int)code);
+    }
+    await_exit();
+}
+
+void supervisor_fail(ExitCode code, const char *place, const Error *error) {
+    Error located = *error;
+    if (*place || world_size() > 1) {
+        error_add_context(&located, "rank %d on %s%s%s", world_rank(), world_host(world_rank()),
+                          *place ? ", " : "", place);
+    }
+    fail_with(code, &located);
+}
+
+static void fail_fatally(const char *message) {
+    if (is_main_thread) {
+        return; /* nobody is left to report it, so die() exits by itself */
+    }
+    Error error;
+    error_set(&error, "%s", message);
+    supervisor_fail(EXIT_FAILED, "", &error);
+}
+
+void supervisor_agree(bool ok, const Error *error) {
+    bool *all = world_all_gather(&ok, sizeof ok);
+    int32_t failed = 0;
+    int32_t first = 0;
+    for (int32_t rank = world_size() - 1; rank >= 0; rank--) {
+        failed += !all[rank];
+        first = all[rank] ? first : rank;
+    }
+    free(all);
+    if (failed == 0) {
+        return;
+    }
+    if (world_rank() != first) {
+        await_exit();
+    }
+    if (failed == world_size()) {
+        fail_with(EXIT_REFUSED, error);
+    }
+    supervisor_fail(EXIT_REFUSED, "", error);
+}
+
+static void *run_work(void *argument) {
+    Supervisor *supervisor = argument;
+    pulse_start("", "starting");
+    supervisor->result = supervisor->job->work(supervisor->job->context);
+    pulse_stop();
+    atomic_store(&supervisor->work_is_done, true);
+    return NULL;
+}
+
+static void write_report(const Supervisor *supervisor, double elapsed, Report *report) {
+    const SupervisedJob *job = supervisor->job;
+    if (job->read_gauges) {
+        job->read_gauges(job->context, report->gauges);
+    }
+    report->stall = pulse_watch(elapsed, job->timeout, &report->longest_stall);
+    report->signal = atomic_load(&stop_signal);
+    report->failure = (ExitCode)atomic_load(&failure_code);
+    if (report->failure != EXIT_DONE) {
+        report->error = failure;
+    }
+}
+
+static Verdict name_silent_rank(int32_t rank, double seconds) {
+    log_error("rank %d on %s has not answered for %.0f s: it was killed or stopped, or its node or "
+              "network is down. Finished parts are safe; the same command resumes",
+              rank, world_host(rank), seconds);
+    return (Verdict){VERDICT_ABORT, EXIT_FAILED};
+}
+
+/* A silent rank stalls its peers, and so does a hung thread, so the first to reach the limit is
+ * often a victim. Look at all of them. */
+static Verdict name_stall(const Supervisor *supervisor) {
+    double timeout = supervisor->job->timeout;
+    int32_t quietest = 0;
+    int32_t worst = 0;
+    for (int32_t rank = 1; rank < world_size(); rank++) {
+        if (supervisor->silences[rank] > supervisor->silences[quietest]) {
+            quietest = rank;
+        }
+        if (stall_is_worse(&supervisor->reports[rank].stall, &supervisor->reports[worst].stall,
+                           timeout)) {
+            worst = rank;
+        }
+    }
+    if (supervisor->silences[quietest] > timeout / 2) {
+        return name_silent_rank(quietest, supervisor->silences[quietest]);
+    }
+    const Report *report = &supervisor->reports[worst];
+    log_error("rank %d on %s%s%s has stalled for %.0f s while %s%s. If it is only slow, raise "
+              "--timeout. Finished parts are safe; the same command resumes",
+              worst, world_host(worst), *report->stall.place ? ", " : "", report->stall.place,
+              report->stall.seconds, report->stall.activity,
+              report->stall.exchanging ? ", or waits for another worker of its replica" : "");
+    return (Verdict){VERDICT_ABANDON, EXIT_FAILED};
+}
+
+static Verdict judge(const Supervisor *supervisor) {
+    if (atomic_load(&supervisor->work_is_done)) {
+        return (Verdict){VERDICT_FINISHED, supervisor->result};
+    }
+    for (int32_t rank = 0; rank < world_size(); rank++) {
+        const Report *report = &supervisor->reports[rank];
+        if (report->signal != 0) {
+            log_info("stopped by SIG%s. Finished parts are safe; the same command resumes",
+                     report->signal == SIGINT    ? "INT"
+                     : report->signal == SIGTERM ? "TERM"
+                                                 : "USR1");
+            return (Verdict){VERDICT_ABANDON, EXIT_STOPPED};
+        }
+        if (report->failure != EXIT_DONE) {
+            log_error("%s", report->error.message);
+            return (Verdict){VERDICT_ABANDON, report->failure};
+        }
+        if (fmax(supervisor->silences[rank], report->longest_stall) >= supervisor->job->timeout) {
+            return name_stall(supervisor);
+        }
+    }
+    return (Verdict){VERDICT_NONE, EXIT_DONE};
+}
+
+static void show_gauges(const Supervisor *supervisor) {
+    double sums[GAUGE_COUNT] = {0};
+    for (int32_t rank = 0; rank < world_size(); rank++) {
+        for (int gauge = 0; gauge < GAUGE_COUNT; gauge++) {
+            sums[gauge] += supervisor->reports[rank].gauges[gauge];
+        }
+    }
+    supervisor->job->show_gauges(supervisor->job->context, sums);
+}
+
+static Verdict tick_as_judge(Supervisor *supervisor, double elapsed, bool report_is_due) {
+    write_report(supervisor, elapsed, &supervisor->reports[0]);
+    for (int32_t rank = 1; rank < world_size(); rank++) {
+        supervisor->silences[rank] += elapsed;
+    }
+    Buffer *message = &supervisor->message;
+    for (int32_t rank; (rank = world_try_receive(ANY_RANK, CHANNEL_REPORT, message)) != ANY_RANK;) {
+        memcpy(&supervisor->reports[rank], message->data, MIN(message->size, sizeof(Report)));
+        supervisor->silences[rank] = 0;
+    }
+    Verdict verdict = judge(supervisor);
+    for (int32_t rank = 1; rank < world_size() && (report_is_due || verdict.kind); rank++) {
+        world_post(rank, CHANNEL_VERDICT, &verdict, sizeof verdict);
+    }
+    if (report_is_due && verdict.kind == VERDICT_NONE && supervisor->job->show_gauges) {
+        show_gauges(supervisor);
+    }
+    return verdict;
+}
+
+static Verdict tick_as_witness(Supervisor *supervisor, double elapsed, bool report_is_due) {
+    Report *report = &supervisor->reports[0];
+    bool was_urgent = report->signal != 0 || report->failure != EXIT_DONE;
+    write_report(supervisor, elapsed, report);
+    if (report_is_due || (!was_urgent && (report->signal != 0 || report->failure != EXIT_DONE))) {
+        world_post(0, CHANNEL_REPORT, report,
+                   report->failure != EXIT_DONE ? sizeof *report : offsetof(Report, error));
+    }
+    Verdict verdict = {VERDICT_NONE, EXIT_DONE};
+    supervisor->silences[0] += elapsed;
+    while (verdict.kind == VERDICT_NONE &&
+           world_try_receive(0, CHANNEL_VERDICT, &supervisor->message) != ANY_RANK) {
+        memcpy(&verdict, supervisor->message.data, MIN(supervisor->message.size, sizeof verdict));
+        supervisor->silences[0] = 0;
+    }
+    /* Rank 1 speaks first, so that the message comes once. */
+    double patience = supervisor->job->timeout + (world_rank() > 1 ? exit_seconds : 0);
+    return supervisor->silences[0] < patience ? verdict
+                                              : name_silent_rank(0, supervisor->silences[0]);
+}
+
+static Verdict await_verdict(Supervisor *supervisor) {
+    Verdict verdict = {VERDICT_NONE, EXIT_DONE};
+    supervisor->since_report = supervisor->report_interval;
+    for (double before = clock_seconds(); verdict.kind == VERDICT_NONE;) {
+        sleep_seconds(tick_seconds);
+        /* Time that the whole job spent suspended is nobody's stall. */
+        double now = clock_seconds();
+        double elapsed = fmin(now - before, 2 * supervisor->report_interval);
+        before = now;
+        supervisor->since_report += elapsed;
+        bool due = supervisor->since_report >= supervisor->report_interval;
+        supervisor->since_report = due ? 0 : supervisor->since_report;
+        verdict = world_rank() == 0 ? tick_as_judge(supervisor, elapsed, due)
+                                    : tick_as_witness(supervisor, elapsed, due);
+    }
+    return verdict;
+}
+
+NO_RETURN static void abandon(const SupervisedJob *job, Verdict verdict) {
+    set_deadline(exit_seconds, verdict.code, "");
+    if (job->abandon) {
+        job->abandon(job->context);
+    }
+    if (verdict.kind == VERDICT_ABORT) {
+        world_abort(verdict.code);
+    }
+    world_stop();
+    _exit((int)verdict.code);
+}
+
+static bool start_world(double timeout) {
+    handle(SIGTERM, note_signal);
+    handle(SIGINT, note_signal);
+    handle(SIGUSR1, note_signal);
+    handle(SIGALRM, miss_deadline);
+    handle(SIGPIPE, SIG_IGN); /* a closed log must not end the job */
+    handle(SIGXFSZ, SIG_IGN); /* a write past `ulimit -f` then fails like any other */
+    set_deadline(
+        fmax(timeout, 30), EXIT_FAILED,
+        "llmbatch: error: the ranks did not reach each other through MPI within --timeout. "
+        "Check that every rank started, and name an interface that joins the nodes in "
+        "OMPI_MCA_btl_tcp_if_include\n");
+    Error error;
+    bool ok = world_start(&error);
+    alarm(0);
+    if (!ok && launch_is_first_task()) {
+        log_error("%s", error.message);
+    }
+    return ok;
+}
+
+ExitCode supervise(const SupervisedJob *job) {
+    is_main_thread = true;
+    if (!start_world(job->timeout)) {
+        return EXIT_REFUSED;
+    }
+    int32_t watched = world_rank() == 0 ? world_size() : 1;
+    Supervisor supervisor = {.job = job,
+                             .report_interval = fmin(0.25, job->timeout / 8),
+                             .reports = NEW_ARRAY(Report, watched),
+                             .silences = NEW_ARRAY(double, watched)};
+    die_through(fail_fatally);
+    pthread_t work = thread_start("job", run_work, &supervisor);
+    Verdict verdict = await_verdict(&supervisor);
+    if (verdict.kind != VERDICT_FINISHED) {
+        abandon(job, verdict);
+    }
+    set_deadline(fmin(job->timeout, 60), verdict.code, "");
+    thread_join(work);
+    world_stop();
+    free(supervisor.reports);
+    free(supervisor.silences);
+    buffer_free(&supervisor.message);
+    return verdict.code;
+}
