@@ -1,0 +1,38 @@
+/* One row, as the engine sees it: integers only. */
+#ifndef LLMBATCH_ENGINE_SEQUENCE_H
+#define LLMBATCH_ENGINE_SEQUENCE_H
+
+#include "llmbatch/backend/step.h"
+
+typedef enum {
+    SEQUENCE_RUNNING,
+    SEQUENCE_COMPLETE, /* it has all the targets that it asked for */
+    SEQUENCE_STOPPED,
+    SEQUENCE_NOT_FINITE,
+} SequenceState;
+
+/* The caller fills in the first group, zeroes the rest, and keeps it all alive while the engine
+ * holds the sequence. */
+typedef struct {
+    const int32_t *tokens; /* given */
+    const bool *is_target; /* for each given token */
+    int32_t token_count;
+    int32_t max_new_tokens; /* 0: score only */
+    Sampling sampling;
+    uint64_t key; /* the draw at position p takes random_key(key, p) */
+
+    SequenceState state;
+    int32_t slot; /* -1 once the scheduler is done with it */
+    int32_t steps_in_flight;
+} Sequence;
+
+/* The tokens that pass through the model: all before the last target. */
+static inline int32_t sequence_fed_tokens(const Sequence *sequence) {
+    int32_t last = sequence->token_count + sequence->max_new_tokens - 1;
+    while (sequence->max_new_tokens == 0 && last > 0 && !sequence->is_target[last]) {
+        last--;
+    }
+    return last;
+}
+
+#endif

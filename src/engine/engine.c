@@ -1,0 +1,160 @@
+/* The leader stays a step ahead of the device: it schedules step n + 1 before it has seen the
+ * tokens of step n, which reach n + 1 through their slots on the device. A row that stops therefore
+ * runs one step too many, whose result is dropped. */
+#include "llmbatch/engine/engine.h"
+
+#include "llmbatch/base/pulse.h"
+
+typedef struct {
+    int32_t tokens, spans, decodes, blocks, targets;
+    int32_t is_last; /* and then empty */
+} StepHeader;
+
+/* Collective: from the leader's `step` into the followers'. Returns whether it is the last. */
+static bool share_step(Group *group, Step *step, bool is_last) {
+    StepHeader header = {step->token_count, step->span_count,   step->decode_count,
+                         step->block_count, step->target_count, is_last};
+    /* A follower waits here for as long as the leader waits for input. */
+    PulseState before = pulse_enter(group_index(group) == 0 ? PULSE_WORKING : PULSE_RESTING);
+    group_broadcast(group, &header, sizeof header);
+    pulse_enter(before);
+    step->token_count = header.tokens;
+    step->span_count = header.spans;
+    step->decode_count = header.decodes;
+    step->block_count = header.blocks;
+    step->target_count = header.targets;
+    group_broadcast(group, step->tokens, (size_t)header.tokens * sizeof *step->tokens);
+    group_broadcast(group, step->spans, (size_t)header.spans * sizeof *step->spans);
+    group_broadcast(group, step->blocks, (size_t)header.blocks * sizeof *step->blocks);
+    group_broadcast(group, step->targets, (size_t)header.targets * sizeof *step->targets);
+    return header.is_last;
+}
+
+static bool await_step(const Engine *engine, StepResults *results, Error *error) {
+    /* With shards, the device may be held up in a collective by any of them. */
+    PulseState before = pulse_enter(engine->group ? PULSE_EXCHANGING : PULSE_WORKING);
+    bool ok = engine->backend->wait(engine->device, results, error);
+    pulse_enter(before);
+    pulse_beat();
+    return ok;
+}
+
+bool engine_follow(const Engine *engine, Error *error) {
+    ScheduledStep received;
+    scheduled_step_init(&received, &engine->options.geometry);
+    bool ok = true;
+    int in_flight = 0;
+    for (bool is_last = false; ok && !is_last;) {
+        is_last = share_step(engine->group, &received.step, false);
+        if (!is_last) {
+            engine->backend->submit(engine->device, &received.step, engine->pass, engine->model);
+            in_flight++;
+        }
+        for (; ok && in_flight > (is_last ? 0 : STEPS_IN_FLIGHT - 1); in_flight--) {
+            StepResults unused;
+            ok = await_step(engine, &unused, error);
+        }
+    }
+    scheduled_step_free(&received);
+    return ok;
+}
+
+typedef struct {
+    const Engine *engine;
+    const EngineClient *client;
+    Scheduler *scheduler;
+    ScheduledStep steps[STEPS_IN_FLIGHT];
+    int64_t submitted, delivered;
+} Leader;
+
+/* A sequence's targets stand together in a step. */
+static bool is_last_of_its_sequence(const ScheduledStep *scheduled, int32_t target) {
+    return target + 1 == scheduled->step.target_count ||
+           scheduled->owners[target + 1].sequence != scheduled->owners[target].sequence;
+}
+
+static void submit(Leader *leader, ScheduledStep *scheduled) {
+    const Engine *engine = leader->engine;
+    for (int32_t i = 0; i < scheduled->step.target_count; i++) {
+        scheduled->owners[i].sequence->steps_in_flight += is_last_of_its_sequence(scheduled, i);
+    }
+    (void)share_step(engine->group, &scheduled->step, false);
+    engine->backend->submit(engine->device, &scheduled->step, engine->pass, engine->model);
+    leader->submitted++;
+    pulse_beat();
+}
+
+static SequenceState deliver_target(const Leader *leader, TargetOwner owner,
+                                    const StepResults *results, int64_t index) {
+    const Geometry *geometry = &leader->engine->options.geometry;
+    int64_t width = geometry->top_count > 0 ? geometry->top_count : geometry->vocab_size;
+    Target target = {
+        .position = owner.position,
+        .summary = results->summaries[index],
+        .top_ids = geometry->top_count > 0 ? results->top_ids + index * width : NULL,
+        .logprobs = results->logprobs + index * width,
+    };
+    if (target.summary.token == NO_TOKEN) {
+        return SEQUENCE_NOT_FINITE;
+    }
+    return leader->client->take_target(leader->client->context, owner.sequence, &target)
+               ? SEQUENCE_STOPPED
+               : SEQUENCE_RUNNING;
+}
+
+static bool deliver_oldest(Leader *leader, Error *error) {
+    const EngineClient *client = leader->client;
+    const ScheduledStep *scheduled = &leader->steps[leader->delivered++ % STEPS_IN_FLIGHT];
+    StepResults results;
+    if (!await_step(leader->engine, &results, error)) {
+        return false;
+    }
+    client->count_step(client->context, scheduled);
+    for (int32_t i = 0; i < scheduled->step.target_count; i++) {
+        Sequence *sequence = scheduled->owners[i].sequence;
+        if (sequence->state == SEQUENCE_RUNNING) {
+            sequence->state = deliver_target(leader, scheduled->owners[i], &results, i);
+        }
+        if (sequence->state != SEQUENCE_RUNNING) {
+            scheduler_remove(leader->scheduler, sequence);
+        }
+        if (is_last_of_its_sequence(scheduled, i) && --sequence->steps_in_flight == 0 &&
+            sequence->slot < 0) {
+            if (sequence->state == SEQUENCE_RUNNING) {
+                sequence->state = SEQUENCE_COMPLETE;
+            }
+            client->release(client->context, sequence);
+        }
+    }
+    return true;
+}
+
+bool engine_lead(const Engine *engine, const EngineClient *client, Error *error) {
+    Leader leader = {.engine = engine,
+                     .client = client,
+                     .scheduler =
+                         scheduler_create(&engine->options, client->supply, client->context)};
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
+        scheduled_step_init(&leader.steps[i], &engine->options.geometry);
+    }
+    bool ok = true;
+    while (ok) {
+        ScheduledStep *next = &leader.steps[leader.submitted % STEPS_IN_FLIGHT];
+        scheduler_next(leader.scheduler, next);
+        bool has_work = next->step.token_count > 0;
+        if (has_work) {
+            submit(&leader, next);
+        } else if (leader.delivered == leader.submitted) {
+            (void)share_step(engine->group, &next->step, true);
+            break;
+        }
+        if (!has_work || leader.submitted - leader.delivered == STEPS_IN_FLIGHT) {
+            ok = deliver_oldest(&leader, error);
+        }
+    }
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
+        scheduled_step_free(&leader.steps[i]);
+    }
+    scheduler_free(leader.scheduler);
+    return ok;
+}
