@@ -38,6 +38,7 @@ include cuda/cuda.mk
 else
 sources += cuda/absent.c
 endif
+include src/store/plugin.mk
 objects := $(sources:%=$(BUILD)/%.o)
 archive := $(BUILD)/libllmbatch.a
 

@@ -108,8 +108,8 @@ bool folder_has_output(const char *folder, bool *has_output, Error *error) {
     return ok;
 }
 
-static bool add_part(const char *folder, const Manifest *manifest, int64_t part, PartCounts *sum,
-                     Error *error) {
+bool folder_count_part(const char *folder, const Manifest *manifest, int64_t part, PartCounts *sum,
+                       Error *error) {
     char *path = part_path(folder, part);
     PartReader *reader = part_reader_open(path, manifest, part, error);
     bool ok = reader || FAIL_WITHIN(error, "%s", path);
@@ -127,7 +127,7 @@ bool folder_count(const char *folder, const Manifest *manifest, int32_t shard, i
     bool *done = NEW_ARRAY(bool, manifest->part_count);
     bool ok = folder_list_parts(folder, manifest, done, error);
     for (int64_t part = shard; ok && part < manifest->part_count; part += shard_count) {
-        ok = !done[part] || add_part(folder, manifest, part, counts, error);
+        ok = !done[part] || folder_count_part(folder, manifest, part, counts, error);
     }
     free(done);
     return ok;
@@ -160,7 +160,7 @@ static bool publish_success(const char *folder, const Manifest *manifest, const 
     PartCounts *counts = NEW_ARRAY(PartCounts, manifest->part_count);
     bool ok = true;
     for (int64_t part = 0; ok && part < manifest->part_count; part++) {
-        ok = add_part(folder, manifest, part, &counts[part], error);
+        ok = folder_count_part(folder, manifest, part, &counts[part], error);
     }
     json_t *success = folder_success(manifest, counts);
     Buffer text = {0};
@@ -220,7 +220,7 @@ static bool holds_only_our_files(const char *folder, const Listing *listing, con
     }
     bool ok = !listing->has_success || is_our_json(success, error);
     for (size_t i = 0; ok && i < listing->parts.count; i++) {
-        ok = add_part(folder, NULL, listing->parts.items[i], &(PartCounts){0}, error);
+        ok = folder_count_part(folder, NULL, listing->parts.items[i], &(PartCounts){0}, error);
     }
     return ok;
 }

@@ -11,16 +11,18 @@
 static const char *copy_string(Buffer *buffer, const char *at) {
     static const struct {
         const char *bytes, *escape;
-    } line_breaks[] = {
-        {"\xc2\x85", "\\u0085"}, {"\xe2\x80\xa8", "\\u2028"}, {"\xe2\x80\xa9", "\\u2029"}};
+    } escaped[] = {{"\x7f", "\\u007f"},
+                   {"\xc2\x85", "\\u0085"},
+                   {"\xe2\x80\xa8", "\\u2028"},
+                   {"\xe2\x80\xa9", "\\u2029"}};
     const char *copied = at++;
-    while (*(at += strcspn(at, "\"\\\xc2\xe2")) != '"') {
+    while (*(at += strcspn(at, "\"\\\x7f\xc2\xe2")) != '"') {
         size_t step = *at == '\\' ? 2 : 1;
-        for (size_t i = 0; i < COUNT_OF(line_breaks); i++) {
-            if (strncmp(at, line_breaks[i].bytes, strlen(line_breaks[i].bytes)) == 0) {
-                step = strlen(line_breaks[i].bytes);
+        for (size_t i = 0; i < COUNT_OF(escaped); i++) {
+            if (strncmp(at, escaped[i].bytes, strlen(escaped[i].bytes)) == 0) {
+                step = strlen(escaped[i].bytes);
                 buffer_append(buffer, copied, (size_t)(at - copied));
-                buffer_append_text(buffer, text_of(line_breaks[i].escape));
+                buffer_append_text(buffer, text_of(escaped[i].escape));
                 copied = at + step;
             }
         }

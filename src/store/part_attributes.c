@@ -79,10 +79,14 @@ bool part_attributes_set_counts(Hdf5File *file, const PartCounts *counts, Error 
     return hdf5_leave(file, put_counts(file->id, counts), error);
 }
 
+static bool has(hid_t file, const char *name, Error *error) {
+    return H5Aexists(file, name) > 0 || FAIL(error, "it lacks the attribute %s", name);
+}
+
 /* Reads a single value of the same class as `type`, converted to it. */
 static bool get(hid_t file, const char *name, hid_t type, void *value, Error *error) {
-    if (H5Aexists(file, name) <= 0) {
-        return FAIL(error, "it lacks the attribute %s", name);
+    if (!has(file, name, error)) {
+        return false;
     }
     hid_t attribute = H5Aopen(file, name, H5P_DEFAULT);
     hid_t space = H5Aget_space(attribute);
@@ -122,8 +126,8 @@ static bool expect_place(hid_t file, const Manifest *manifest, int64_t part, Err
         return FAIL_WITHIN(error, "it holds other records than its name says");
     }
     return expect_integer(file, "vocab_size", manifest->format.vocab_size, error) &&
-           (H5Aexists(file, "kd_temperatures") > 0 ||
-            FAIL(error, "it lacks the attribute kd_temperatures"));
+           has(file, "kd_temperatures", error) && has(file, "version", error) &&
+           has(file, "device", error) && has(file, "tensor_parallel_size", error);
 }
 
 static bool get_counts(hid_t file, PartCounts *counts, Error *error) {

@@ -93,6 +93,39 @@ static ColumnReader *open_column(PartReader *reader, ColumnId id, Error *error) 
     return source->is_open ? opened : NULL;
 }
 
+typedef struct {
+    const TargetFormat *format;
+    Error *error;
+} MemberCheck;
+
+/* Ends HDF5's walk at a member that is neither a column nor the group of one. */
+static herr_t stop_at_stranger(hid_t root, const char *name, const H5L_info_t *link,
+                               void *context) {
+    (void)root;
+    const MemberCheck *check = context;
+    for (ColumnId id = 0; link->type == H5L_TYPE_HARD && id < COLUMN_COUNT; id++) {
+        Column column = column_describe(id, check->format);
+        Text group = {column.name, strcspn(column.name, "/")};
+        if (column.present &&
+            (strcmp(name, column.name) == 0 || text_equal(text_of(name), group))) {
+            return H5_ITER_CONT;
+        }
+    }
+    error_set(check->error, "%s does not belong in a part of this job", name);
+    return H5_ITER_STOP;
+}
+
+bool part_reader_check_layout(PartReader *reader, Error *error) {
+    MemberCheck check = {&reader->manifest->format, error};
+    hdf5_enter();
+    bool ok = H5Lvisit(reader->file.id, H5_INDEX_NAME, H5_ITER_INC, stop_at_stranger, &check) == 0;
+    ok = hdf5_leave(&reader->file, ok, error);
+    for (ColumnId id = 0; ok && id < COLUMN_COUNT; id++) {
+        ok = !column_describe(id, check.format).present || open_column(reader, id, error);
+    }
+    return ok;
+}
+
 bool part_reader_read(PartReader *reader, ColumnId id, int64_t first, int64_t count, void *items,
                       Error *error) {
     ColumnReader *column = open_column(reader, id, error);

@@ -14,6 +14,10 @@ MUST_CHECK bool folder_list_parts(const char *folder, const Manifest *manifest, 
 /* Whether the folder holds a part or _SUCCESS. False for one that does not exist. */
 MUST_CHECK bool folder_has_output(const char *folder, bool *has_output, Error *error);
 
+/* Adds the counts of one part to `sum`, reading only its metadata. */
+MUST_CHECK bool folder_count_part(const char *folder, const Manifest *manifest, int64_t part,
+                                  PartCounts *sum, Error *error);
+
 /* Adds up the parts that exist and whose index mod `shard_count` is `shard`, reading only their
  * metadata. Fails on a part of another job. */
 MUST_CHECK bool folder_count(const char *folder, const Manifest *manifest, int32_t shard,

@@ -19,7 +19,10 @@ void part_reader_close(PartReader *reader); /* accepts NULL */
 /* As the attributes give them. A column whose length disagrees cannot be read. */
 const PartCounts *part_reader_counts(const PartReader *reader);
 
-/* Copies items as they are stored. With none, it only checks the column's type and shape. */
+/* Checks that the file has its format's datasets, in their types and shapes, and nothing else. */
+MUST_CHECK bool part_reader_check_layout(PartReader *reader, Error *error);
+
+/* Copies items as they are stored. */
 MUST_CHECK bool part_reader_read(PartReader *reader, ColumnId id, int64_t first, int64_t count,
                                  void *items, Error *error);
 

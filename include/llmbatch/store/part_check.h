@@ -1,0 +1,12 @@
+/* Reads all of a part and checks all that the format promises of it. Memory grows with the part's
+ * longest row and by 16 bytes a row, not with its targets. Several threads may check at once. */
+#ifndef LLMBATCH_STORE_PART_CHECK_H
+#define LLMBATCH_STORE_PART_CHECK_H
+
+#include "llmbatch/store/part.h"
+
+/* The error is the first fault, after the part's path. */
+MUST_CHECK bool part_check(const char *folder, const Manifest *manifest, int64_t part,
+                           PartCounts *counts, Error *error);
+
+#endif

@@ -1,0 +1,189 @@
+/* llmbatch status: how far a job is, from the parts' attributes alone. */
+#include "llmbatch/base/log.h"
+#include "llmbatch/cli/commands.h"
+#include "llmbatch/store/part_reader.h"
+#include "output_folder.h"
+
+enum { RANGES_SHOWN = 20 };
+
+typedef struct {
+    const OutputFolder *folder;
+    PartCounts counts;
+    bool complete;
+    bool *shard_done;
+    int64_t shard_count; /* of those that have a part */
+    Buffer resubmit;     /* the shards that are not done, for sbatch --array */
+} Status;
+
+static void find_unfinished_shards(Status *status) {
+    const OutputFolder *folder = status->folder;
+    const Manifest *manifest = folder->manifest;
+    status->shard_count = MIN(manifest->shard_count, manifest->part_count);
+    status->shard_done = duplicate(folder->done, (size_t)status->shard_count * sizeof(bool));
+    for (int64_t part = 0; part < manifest->part_count; part++) {
+        status->shard_done[part % manifest->shard_count] &= folder->done[part];
+    }
+    append_missing(&status->resubmit, status->shard_done, status->shard_count, INT64_MAX);
+}
+
+static json_t *list_missing(const bool *done, int64_t count) {
+    json_t *missing = json_array();
+    for (int64_t i = 0; i < count; i++) {
+        if (!done[i]) {
+            json_push(missing, json_integer(i));
+        }
+    }
+    return missing;
+}
+
+static void describe_as_json(const Status *status, Buffer *text) {
+    const Manifest *manifest = status->folder->manifest;
+    const PartCounts *counts = &status->counts;
+    json_t *finishes = json_object();
+    for (Finish finish = 0; finish < FINISH_COUNT; finish++) {
+        json_put(finishes, finish_name(finish), json_integer(counts->finishes[finish]));
+    }
+    json_t *root = json_object();
+    json_put(root, "job_id", json_string(manifest->job_id));
+    json_put(root, "complete", json_boolean(status->complete));
+    json_put(root, "parts", json_integer(manifest->part_count));
+    json_put(root, "parts_done", json_integer(counts->parts));
+    json_put(root, "missing_parts", list_missing(status->folder->done, manifest->part_count));
+    json_put(root, "shard_count", json_integer(manifest->shard_count));
+    json_put(root, "missing_shards", list_missing(status->shard_done, status->shard_count));
+    json_put(root, "resubmit", json_string(buffer_text(&status->resubmit).data));
+    json_put(root, "records", json_integer(manifest_record_count(manifest)));
+    json_put(root, "records_done", json_integer(counts->records));
+    json_put(root, "rows", json_integer(counts->rows));
+    json_put(root, "tokens", json_integer(counts->tokens));
+    json_put(root, "targets", json_integer(counts->targets));
+    json_put(root, "rejects", json_integer(counts->rejects));
+    json_put(root, "finish", finishes);
+    json_put(root, "bytes", json_integer(counts->file_bytes));
+    json_write(text, root, 0);
+    buffer_printf(text, "\n");
+    json_decref(root);
+}
+
+static void describe_progress(const Status *status, Buffer *text) {
+    const OutputFolder *folder = status->folder;
+    const Manifest *manifest = folder->manifest;
+    const char *state = status->complete ? "complete" : "unfinished";
+    if (!status->complete && folder->missing_count == 0) {
+        state = "unfinished: only " SUCCESS_NAME " is missing; the job's command writes it";
+    }
+    buffer_printf(text, "state     %s\nmodel     ", state);
+    buffer_append_visible(text, json_text(json_object_get(manifest->model, "path")));
+    buffer_printf(text, "%s\nstarted   %s\nparts     %s of %s\n",
+                  json_is_true(json_object_get(manifest->model, "dummy")) ? " (dummy weights)" : "",
+                  manifest->date, readable_count(status->counts.parts).text,
+                  readable_count(manifest->part_count).text);
+    if (folder->missing_count > 0) {
+        buffer_printf(text, "missing   ");
+        append_missing(text, folder->done, manifest->part_count, RANGES_SHOWN);
+        buffer_printf(text, "\n");
+    }
+    if (folder->missing_count > 0 && manifest->shard_count > 1) {
+        buffer_printf(text, "resubmit  --array=%s with --shard $SLURM_ARRAY_TASK_ID/%d\n",
+                      status->resubmit.data, manifest->shard_count);
+    }
+}
+
+static void describe_counts(const Status *status, Buffer *text) {
+    const PartCounts *counts = &status->counts;
+    buffer_printf(text, "records   %s of %s\nrejects   %s%s\nrows      %s\n",
+                  readable_count(counts->records).text,
+                  readable_count(manifest_record_count(status->folder->manifest)).text,
+                  readable_count(counts->rejects).text,
+                  counts->rejects > 0 ? " (--rejects lists them)" : "",
+                  readable_count(counts->rows).text);
+    const char *label = "finish";
+    for (Finish finish = 0; finish < FINISH_COUNT; finish++) {
+        int64_t rows = counts->finishes[finish];
+        if (rows > 0) {
+            buffer_printf(text, "%-9s %s %s (%.1f%%)\n", label, readable_count(rows).text,
+                          finish_name(finish), 100.0 * (double)rows / (double)counts->rows);
+            label = "";
+        }
+    }
+    buffer_printf(text, "tokens    %s\ntargets   %s\nsize      %s",
+                  readable_count(counts->tokens).text, readable_count(counts->targets).text,
+                  readable_bytes(counts->file_bytes).text);
+    if (counts->targets > 0) {
+        buffer_printf(text, " (%.0f bytes a target)",
+                      (double)counts->file_bytes / (double)counts->targets);
+    }
+    buffer_printf(text, "\n");
+}
+
+static bool print_status(const OutputFolder *folder, bool as_json, Error *error) {
+    Status status = {.folder = folder,
+                     .complete = folder->has_success && folder->missing_count == 0};
+    for (int64_t part = 0; part < folder->manifest->part_count; part++) {
+        if (folder->done[part] &&
+            !folder_count_part(folder->path, folder->manifest, part, &status.counts, error)) {
+            return false;
+        }
+    }
+    find_unfinished_shards(&status);
+    Buffer text = {0};
+    if (as_json) {
+        describe_as_json(&status, &text);
+    } else {
+        describe_progress(&status, &text);
+        describe_counts(&status, &text);
+    }
+    print_buffer(&text);
+    buffer_free(&text);
+    buffer_free(&status.resubmit);
+    free(status.shard_done);
+    return true;
+}
+
+static bool print_rejects_of_part(PartReader *reader, Error *error) {
+    Buffer text = {0};
+    bool ok = true;
+    for (int64_t i = 0; ok && i < part_reader_counts(reader)->rejects; i++) {
+        json_t *reject = NULL;
+        Text line;
+        ok = part_reader_next_json(reader, COLUMN_REJECT_JSON, &reject, &line, error) &&
+             (reject || FAIL(error, "rejects/json has too few lines"));
+        if (ok) {
+            /* What a stored line still needs escaped becomes \uXXXX, so it stays JSON. */
+            buffer_append_visible(&text, (Text){line.data, line.size - 1});
+            buffer_printf(&text, "\n");
+            print_buffer(&text);
+        }
+        json_decref(reject);
+    }
+    buffer_free(&text);
+    return ok;
+}
+
+static bool print_rejects(const OutputFolder *folder, Error *error) {
+    bool ok = true;
+    for (int64_t part = 0; ok && part < folder->manifest->part_count; part++) {
+        if (folder->done[part]) {
+            char *path = part_path(folder->path, part);
+            PartReader *reader = part_reader_open(path, folder->manifest, part, error);
+            ok = (reader && print_rejects_of_part(reader, error)) || FAIL_WITHIN(error, "%s", path);
+            part_reader_close(reader);
+            free(path);
+        }
+    }
+    return ok;
+}
+
+static ExitCode report(const OutputFolder *folder, const Options *options) {
+    Error error;
+    if (options->rejects ? print_rejects(folder, &error)
+                         : print_status(folder, options->json, &error)) {
+        return EXIT_DONE;
+    }
+    log_error("%s\nllmbatch verify lists every faulty part", error.message);
+    return EXIT_FAILED;
+}
+
+ExitCode command_status(const Options *options) {
+    return output_folder_run(options, report);
+}

@@ -1,0 +1,249 @@
+#include "llmbatch/store/part_check.h"
+
+#include <inttypes.h>
+
+#include "target_check.h"
+
+enum { REJECTED = -1 };
+
+/* What became of a record: one of its rows, or its reject. */
+typedef struct {
+    int64_t record;
+    int32_t sample; /* or REJECTED */
+} Outcome;
+
+typedef struct {
+    const Manifest *manifest;
+    int64_t part;
+    PartReader *reader;
+    PartRow row;
+    bool *seen;
+    ARRAY(Outcome) outcomes;
+    PartCounts found;
+} Check;
+
+static bool expect_member(bool is_valid, const char *key, Error *error) {
+    return is_valid || FAIL(error, "its JSON has no valid \"%s\"", key);
+}
+
+/* The file must be one of the inputs that the part's records can come from. */
+static bool check_source(const Check *check, const json_t *object, Error *error) {
+    const Manifest *manifest = check->manifest;
+    size_t end = check->part + 1 < manifest->part_count
+                     ? (size_t)manifest->parts[check->part + 1].start.file + 1
+                     : json_array_size(manifest->inputs);
+    bool is_input = false;
+    for (size_t i = (size_t)manifest->parts[check->part].start.file; !is_input && i < end; i++) {
+        is_input = json_equal(json_object_get(object, "file"),
+                              json_object_get(json_array_get(manifest->inputs, i), "path"));
+    }
+    return expect_member(is_input, "file", error) &&
+           expect_member(json_integer_value(json_object_get(object, "line")) >= 1, "line", error);
+}
+
+static bool is_generated(Finish finish) {
+    return finish == FINISH_STOP || finish == FINISH_LENGTH;
+}
+
+static bool check_details(const Check *check, const json_t *details, Finish *finish, Error *error) {
+    Text name = json_text(json_object_get(details, "finish"));
+    *finish = 0;
+    while (*finish < FINISH_COUNT && !text_equal(name, text_of(finish_name(*finish)))) {
+        ++*finish;
+    }
+    const json_t *text = json_member(details, "text");
+    const json_t *messages = json_member(details, "messages");
+    return expect_member(*finish < FINISH_COUNT, "finish", error) &&
+           expect_member(json_object_get(details, "id"), "id", error) &&
+           check_source(check, details, error) &&
+           expect_member(!text || json_is_string(text), "text", error) &&
+           expect_member(!messages || json_is_array(messages), "messages", error) &&
+           expect_member(json_is_object(json_object_get(details, "extra")), "extra", error);
+}
+
+static bool check_targets(Check *check, Finish finish, Error *error) {
+    const PartRow *row = &check->row;
+    int32_t previous = 0;
+    int64_t past_prompt = 0;
+    for (int64_t i = 0; i < row->target_count; i++) {
+        PartTarget target;
+        if (!part_reader_target(check->reader, row, i, &target, error)) {
+            return false;
+        }
+        if (target.position <= previous) {
+            return FAIL(error, "position %d follows %d; they must ascend", target.position,
+                        previous);
+        }
+        if (!target_check(&target, &check->manifest->format, check->seen, error)) {
+            return FAIL_WITHIN(error, "position %d", target.position);
+        }
+        previous = target.position;
+        past_prompt += target.position >= row->prompt_length;
+    }
+    if (is_generated(finish) && past_prompt != (int64_t)row->tokens.count - row->prompt_length) {
+        return FAIL(error, "a generated token is not a target");
+    }
+    return row->target_count > 0 || FAIL(error, "it has no targets");
+}
+
+static bool check_row(Check *check, const json_t *details, Error *error) {
+    const PartRow *row = &check->row;
+    Finish finish = FINISH_COUNT;
+    if (!check_details(check, details, &finish, error)) {
+        return false;
+    }
+    if (row->sample < 0 || (row->sample > 0 && !is_generated(finish))) {
+        return FAIL(error, "its sample is %d, and its finish %s", row->sample, finish_name(finish));
+    }
+    if (row->prompt_length < 0 || (size_t)row->prompt_length > row->tokens.count) {
+        return FAIL(error, "its prompt_length is %d, of %zu tokens", row->prompt_length,
+                    row->tokens.count);
+    }
+    ARRAY_PUSH(&check->outcomes, (Outcome){row->record, row->sample});
+    check->found.tokens += (int64_t)row->tokens.count;
+    check->found.targets += row->target_count;
+    check->found.finishes[finish]++;
+    return check_targets(check, finish, error);
+}
+
+static bool check_next_row(Check *check, const json_t *details, Error *error) {
+    int64_t index = check->found.rows++;
+    if (index == part_reader_counts(check->reader)->rows) {
+        return FAIL(error, "rows/json has more lines than there are rows");
+    }
+    return part_reader_row(check->reader, index, &check->row, error) &&
+           (check_row(check, details, error) ||
+            FAIL_WITHIN(error, "row %" PRId64 " (record %" PRId64 ")", index, check->row.record));
+}
+
+static bool check_next_reject(Check *check, const json_t *reject, Error *error) {
+    const json_t *record = json_object_get(reject, "record");
+    ARRAY_PUSH(&check->outcomes, (Outcome){json_integer_value(record), REJECTED});
+    check->found.rejects++;
+    return (expect_member(json_is_integer(record), "record", error) &&
+            check_source(check, reject, error) &&
+            expect_member(json_is_string(json_object_get(reject, "reason")), "reason", error)) ||
+           FAIL_WITHIN(error, "rejects/json, line %" PRId64, check->found.rejects);
+}
+
+static bool check_lines(Check *check, ColumnId id,
+                        bool (*check_line)(Check *, const json_t *, Error *), Error *error) {
+    for (;;) {
+        json_t *object = NULL;
+        bool ok = part_reader_next_json(check->reader, id, &object, NULL, error);
+        if (!object) {
+            return ok;
+        }
+        ok = check_line(check, object, error);
+        json_decref(object);
+        if (!ok) {
+            return false;
+        }
+    }
+}
+
+static bool expect_count(const char *what, int64_t found, int64_t stated, Error *error) {
+    return found == stated || FAIL(error, "it has %" PRId64 " %s, but its attributes say %" PRId64,
+                                   found, what, stated);
+}
+
+/* Rows follow each other without gaps, so with these sums they start at 0 and own everything. */
+static bool check_counts(const Check *check, Error *error) {
+    const PartCounts *found = &check->found;
+    const PartCounts *stated = part_reader_counts(check->reader);
+    bool ok = expect_count("lines in rows/json", found->rows, stated->rows, error) &&
+              expect_count("tokens in its rows", found->tokens, stated->tokens, error) &&
+              expect_count("targets in its rows", found->targets, stated->targets, error) &&
+              expect_count("rejects", found->rejects, stated->rejects, error);
+    for (Finish finish = 0; ok && finish < FINISH_COUNT; finish++) {
+        ok = expect_count("rows", found->finishes[finish], stated->finishes[finish], error) ||
+             FAIL_WITHIN(error, "finish \"%s\"", finish_name(finish));
+    }
+    return ok;
+}
+
+/* Without rows, nothing else reads these two. */
+static bool check_first_edges(const Check *check, Error *error) {
+    int64_t token = 0;
+    int64_t target = 0;
+    return part_reader_read(check->reader, COLUMN_TOKEN_START, 0, 1, &token, error) &&
+           part_reader_read(check->reader, COLUMN_TARGET_START, 0, 1, &target, error) &&
+           ((token == 0 && target == 0) ||
+            FAIL(error, "rows/token_start and rows/target_start must start at 0"));
+}
+
+static int compare_outcomes(const void *left, const void *right) {
+    const Outcome *a = left;
+    const Outcome *b = right;
+    if (a->record != b->record) {
+        return a->record < b->record ? -1 : 1;
+    }
+    return (a->sample > b->sample) - (a->sample < b->sample);
+}
+
+/* The outcomes of one record, sorted, must be one reject or the samples from 0 on. */
+static bool check_record(const Outcome *outcomes, size_t count, Error *error) {
+    if (count == 0) {
+        return FAIL(error, "has neither a row nor a reject");
+    }
+    if (outcomes[0].sample == REJECTED) {
+        return count == 1 || FAIL(error, "is a reject, and is there again");
+    }
+    for (size_t i = 0; i < count; i++) {
+        if ((size_t)outcomes[i].sample != i) {
+            return (size_t)outcomes[i].sample < i
+                       ? FAIL(error, "has sample %d twice", outcomes[i].sample)
+                       : FAIL(error, "lacks sample %zu", i);
+        }
+    }
+    return true;
+}
+
+static bool check_each_record_once(Check *check, Error *error) {
+    const PartEdges *edges = &check->manifest->parts[check->part];
+    ARRAY_RESERVE(&check->outcomes, 1);
+    Outcome *outcomes = check->outcomes.items;
+    size_t count = check->outcomes.count;
+    for (size_t i = 0; i < count; i++) {
+        if (outcomes[i].record < edges->start.record || outcomes[i].record >= edges->record_end) {
+            return FAIL(error, "record %" PRId64 " belongs in another part", outcomes[i].record);
+        }
+    }
+    qsort(outcomes, count, sizeof *outcomes, compare_outcomes);
+    size_t end = 0;
+    for (int64_t record = edges->start.record; record < edges->record_end; record++) {
+        size_t first = end;
+        while (end < count && outcomes[end].record == record) {
+            end++;
+        }
+        if (!check_record(outcomes + first, end - first, error)) {
+            return FAIL(error, "record %" PRId64 " %s", record, error->message);
+        }
+    }
+    return true;
+}
+
+bool part_check(const char *folder, const Manifest *manifest, int64_t part, PartCounts *counts,
+                Error *error) {
+    char *path = part_path(folder, part);
+    Check check = {.manifest = manifest,
+                   .part = part,
+                   .reader = part_reader_open(path, manifest, part, error),
+                   .seen = NEW_ARRAY(bool, manifest->format.vocab_size)};
+    bool ok = check.reader && part_reader_check_layout(check.reader, error) &&
+              check_first_edges(&check, error) &&
+              check_lines(&check, COLUMN_ROW_JSON, check_next_row, error) &&
+              check_lines(&check, COLUMN_REJECT_JSON, check_next_reject, error) &&
+              check_counts(&check, error) && check_each_record_once(&check, error);
+    if (ok) {
+        *counts = *part_reader_counts(check.reader);
+    } else {
+        error_add_context(error, "%s", path);
+    }
+    part_reader_close(check.reader);
+    free(check.row.tokens.items);
+    free(check.outcomes.items);
+    free(check.seen);
+    free(path);
+    return ok;
+}
