@@ -1,0 +1,228 @@
+"""verify names each kind of fault. Part 0 of the folder has the rows (record, sample) (0, 0),
+(1, 0), (1, 1) and (3, 0), each with 8 tokens and targets at 2 to 7, and rejects record 2."""
+
+import ctypes
+import importlib
+import json
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import BUILD, h5py, llmbatch
+from made_up_output import write_output
+
+PART = Path("out/part-000000.h5")
+
+
+@pytest.fixture(scope="module")
+def sound_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("verify") / "out"
+    write_output(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _own_copy(sound_folder, tmp_path):
+    shutil.copytree(sound_folder, tmp_path / "out")
+
+
+def fault(status=1):
+    result = llmbatch("verify", "out", "--max-reject-fraction", 1, status=status)
+    assert result.stdout == ""
+    assert all(line.startswith("llmbatch: ") for line in result.stderr.splitlines())
+    return result.stderr
+
+
+@contextmanager
+def edited(path=PART):
+    """The part, open for writing through our own filter, so that the checksums stay right."""
+    plugin = ctypes.CDLL(str(BUILD / "plugin/libh5zstd.so"))
+    plugin.H5PLget_plugin_info.restype = ctypes.c_void_p
+    h5py.h5z.register_filter(plugin.H5PLget_plugin_info())
+    try:
+        with h5py.File(path, "r+") as part:
+            yield part
+    finally:
+        importlib.import_module("hdf5plugin").register("zstd", force=True)
+
+
+def recreate(part, name, values=None, **options):
+    del part[name]
+    options = {"chunks": True, "shuffle": True, "compression": 32015} | options
+    return part.create_dataset(name, data=values, **options)
+
+
+def test_a_sound_folder_passes_up_to_its_share_of_rejects():
+    with edited() as part:
+        recreate(part, "tokens/id", part["tokens/id"][:], chunks=(5,))
+    passed = llmbatch("verify", "out", "--max-reject-fraction", 0.2)
+    assert "10 records, 11 rows, 66 targets, 2 rejects" in passed.stdout
+    assert passed.stderr == ""
+    assert "rejects" in llmbatch("verify", "out", "--max-reject-fraction", 0.19, status=3).stderr
+    llmbatch("verify", "out", status=3)
+
+
+# Target 0's token is its best entry; target 1's is in the tail.
+@pytest.mark.parametrize(
+    ("name", "index", "value", "message"),
+    [
+        ("rows/record", 3, 0, "record 0 has sample 0 twice"),
+        ("rows/record", 0, 3, "record 0 has neither a row nor a reject"),
+        ("rows/record", 3, 2, "record 2 is a reject, and is there again"),
+        ("rows/record", 3, 4, "record 4 belongs in another part"),
+        ("rows/sample", 2, 2, "record 1 lacks sample 1"),
+        ("rows/sample", 0, 1, "its sample is 1"),
+        ("rows/prompt_length", 0, 9, "prompt_length is 9"),
+        ("rows/prompt_length", 1, 1, "a generated token is not a target"),
+        ("rows/token_start", 0, 1, "must start at 0"),
+        ("rows/token_start", 1, 33, "rows/token_start gives it 0 to 33 of 32"),
+        ("rows/target_start", 2, 5, "rows/target_start gives it 6 to 5"),
+        ("rows/target_start", 4, 23, "23 targets in its rows"),
+        ("rows/json", 0, ord("x"), "rows/json, line 1: not valid JSON"),
+        ("rows/json", -1, ord(" "), "its last line has no end"),
+        ("tokens/id", 0, 50, "outside the vocabulary"),
+        ("targets/position", 0, 0, "position 0 is not among"),
+        ("targets/position", 5, 8, "position 8 is not among"),
+        ("targets/position", 1, 2, "must ascend"),
+        ("targets/logprob", 0, -1, "but the token's entry is"),
+        ("targets/logprob", 1, -0.5, "too high for a token that is not in top_ids"),
+        ("targets/logprob", 1, np.nan, "its logprob is nan"),
+        ("targets/entropy", 0, 3, "its entropy is 3"),
+        ("targets/entropy", 1, np.nan, "its entropy is nan"),
+        ("targets/top_ids", 0, [1, 2, 3, 4, 2], "top_ids has 2 twice"),
+        ("targets/top_ids", (0, 4), -1, "top_ids has -1, which is outside"),
+        ("targets/top_logprobs", (0, 4), -0.01, "not best first"),
+        ("targets/top_logprobs", (0, 4), np.nan, "entry 4 has the logprob nan"),
+        ("targets/top_logprobs", 0, 0, "add up to 5"),
+        ("targets/tail_logprob", 0, -4, "add up to 1.01"),
+    ],
+)
+def test_a_broken_invariant_is_named(name, index, value, message):
+    with edited() as part:
+        part[name][index] = value
+    said = fault()
+    assert message in said
+    assert PART.name in said
+
+
+def test_a_whole_distribution_must_add_up():
+    shutil.rmtree("out")
+    write_output("out", top="all")
+    with edited() as part:
+        part["targets/logprobs"][3] -= np.float16(0.01)
+    assert "position 5: its probabilities add up to 0.9" in fault()
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("rows/json", b'"scored"', b'"scared"', 'no valid "finish"'),
+        ("rows/json", b'"scored"', b'"length"', 'finish "length": it has 2 rows'),
+        ("rows/json", b"in.jsonl", b"other.jsonl", 'no valid "file"'),
+        ("rows/json", b'"extra"', b'"other"', 'no valid "extra"'),
+        ("rejects/json", b'"reason"', b'"season"', 'no valid "reason"'),
+    ],
+)
+def test_wrong_json_is_named(name, old, new, message):
+    with edited() as part:
+        text = part[name][:].tobytes().replace(old, new, 1)
+        recreate(part, name, np.frombuffer(text, "u1"))
+    assert message in fault()
+
+
+ENTROPY = "targets/entropy"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda p: recreate(p, ENTROPY, shape=(24,), dtype="f4"), "chunk 0: never written"),
+        (lambda p: recreate(p, ENTROPY, p[ENTROPY][:].astype("f8")), "wrong type"),
+        (lambda p: recreate(p, ENTROPY, p[ENTROPY][:].reshape(-1, 1)), "wrong shape"),
+        (lambda p: recreate(p, ENTROPY, p[ENTROPY][1:]), "its length is 23, not 24"),
+        (lambda p: recreate(p, ENTROPY, p[ENTROPY][:], compression="gzip"), "filters"),
+        (lambda p: p.pop(ENTROPY), ENTROPY),
+        (lambda p: p.create_group("notes"), "notes does not belong"),
+        (lambda p: p.attrs.modify("format_version", 2), "format_version is 2"),
+        (lambda p: p.attrs.modify("vocab_size", 51), "vocab_size is 51"),
+        (lambda p: p.attrs.modify("reject_count", 0), "1 rejects, but its attributes say 0"),
+        (lambda p: p.attrs.pop("kd_temperatures"), "lacks the attribute kd_temperatures"),
+    ],
+)
+def test_a_wrong_layout_is_named(change, message):
+    with edited() as part:
+        change(part)
+    assert message in fault()
+
+
+def test_a_chunk_without_a_checksum_is_a_fault():
+    with h5py.File(PART, "r+") as part:
+        recreate(part, ENTROPY, part[ENTROPY][:])
+    assert "no checksum" in fault()
+
+
+def flip(content, offset):
+    return content[:offset] + bytes([content[offset] ^ 4]) + content[offset + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: flip(content, 100), "checksum"),
+        (lambda content: flip(content, len(content) - 2), "checksum"),
+        (lambda content: content[:-1], "truncated"),
+        (lambda content: content + b"\0", "bytes past its end"),
+        (lambda content: content[:0], "cannot read it as HDF5"),
+    ],
+)
+def test_a_damaged_file_is_named(damage, message):
+    PART.write_bytes(damage(PART.read_bytes()))
+    assert message in fault()
+
+
+def test_every_faulty_part_is_named():
+    other = Path("out/part-000001.h5")
+    first, second = PART.read_bytes(), other.read_bytes()
+    PART.write_bytes(second)
+    other.write_bytes(first)
+    write_output("other", job_id="b" * 32)
+    shutil.copy("other/part-000002.h5", "out")
+    said = fault()
+    assert "part-000000.h5: it holds other records" in said
+    assert "part-000001.h5: it holds other records" in said
+    assert "part-000002.h5: it belongs to another job" in said
+
+
+def test_missing_and_stray_parts_are_named():
+    PART.rename("out/part-000003.h5")
+    said = fault()
+    assert "missing 1 of its 3 parts, though it has _SUCCESS: 0;" in said
+    assert "part-000003.h5 is not a part of this job" in said
+
+
+def test_success_must_exist_and_agree():
+    path = Path("out/_SUCCESS")
+    success = json.loads(path.read_text())
+    success["parts"][1]["targets"] += 1
+    path.write_text(json.dumps(success))
+    assert "_SUCCESS does not agree" in fault()
+    path.unlink()
+    assert "_SUCCESS: No such file" in fault()
+
+
+@pytest.mark.parametrize("command", ["verify", "status", "show"])
+def test_what_is_no_output_folder_is_refused(command):
+    def refusal(folder):
+        return llmbatch(command, folder, status=2).stderr
+
+    assert "does not exist" in refusal("nowhere")
+    assert "has no manifest.json" in refusal(".")
+    path = Path("out/manifest.json")
+    text = path.read_text()
+    path.write_text(text.replace('"format_version": 1', '"format_version": 2'))
+    assert "out/manifest.json: it has format_version 2" in refusal("out")
+    path.write_text(text[:200])
+    assert "out/manifest.json: the manifest is damaged" in refusal("out")
