@@ -67,6 +67,10 @@ static bool name_ends_with(const char *path, const char *suffix) {
     return dot && strcmp(dot, suffix) == 0;
 }
 
+static bool could_start_json(uint8_t byte) {
+    return byte != 0 && strchr("{[ \t\r\n\xef", byte); /* the last is of a byte order mark */
+}
+
 /* The content decides, because browsers unpack a download and keep its name. */
 static bool choose_codec(InputStream *stream, Error *error) {
     uint8_t magic[4] = {0};
@@ -87,7 +91,7 @@ static bool choose_codec(InputStream *stream, Error *error) {
         int longest = ZSTD_dParam_getBounds(ZSTD_d_windowLogMax).upperBound; /* zstd --long=31 */
         REQUIRE(!ZSTD_isError(ZSTD_DCtx_setParameter(stream->zstd, ZSTD_d_windowLogMax, longest)));
     } else if ((name_ends_with(stream->path, ".gz") || name_ends_with(stream->path, ".zst")) &&
-               !memchr("{[ \t\r\n\xef", magic[0], 7)) {
+               !could_start_json(magic[0])) {
         return FAIL(error, "%s is cut or corrupt: it does not start as an archive; copy it again",
                     stream->path);
     }
