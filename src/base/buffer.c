@@ -42,7 +42,8 @@ void buffer_printf(Buffer *buffer, const char *format, ...) {
 }
 
 static bool reorders_or_breaks_lines(int32_t code) {
-    return (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+    return code == 0x061c || code == 0x200e || code == 0x200f ||
+           (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
 }
 
 void buffer_append_visible(Buffer *buffer, Text text) {

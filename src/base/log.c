@@ -67,27 +67,27 @@ PRINTF_LIKE(1) static Readable readable(const char *format, ...) {
 }
 
 Readable readable_count(int64_t count) {
-    if (count < 1000) {
+    if (count > -1000 && count < 1000) {
         return readable("%" PRId64, count);
     }
-    return readable("%s,%03d", readable_count(count / 1000).text, (int)(count % 1000));
+    return readable("%s,%03d", readable_count(count / 1000).text, abs((int)(count % 1000)));
 }
 
 Readable readable_bytes(int64_t bytes) {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
     double amount = (double)bytes;
     size_t unit = 0;
-    for (; fabs(amount) >= 1024 && unit + 1 < COUNT_OF(units); unit++) {
+    for (; fabs(amount) >= 1023.95 && unit + 1 < COUNT_OF(units); unit++) {
         amount /= 1024;
     }
     return readable("%.*f %s", unit > 0 ? 1 : 0, amount, units[unit]);
 }
 
 Readable readable_seconds(double seconds) {
-    if (seconds < 60) {
+    if (seconds < 59.95) {
         return readable("%.1f s", seconds);
     }
-    int64_t whole = (int64_t)fmin(seconds, 1e15);
+    int64_t whole = (int64_t)fmin(round(seconds), 1e15);
     if (whole < 3600) {
         return readable("%dm%02ds", (int)(whole / 60), (int)(whole % 60));
     }

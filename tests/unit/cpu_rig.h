@@ -3,8 +3,6 @@
 #ifndef LLMBATCH_TESTS_CPU_RIG_H
 #define LLMBATCH_TESTS_CPU_RIG_H
 
-#include <math.h>
-
 #include "../../src/cpu/device.h"
 #include "unit.h"
 
@@ -31,14 +29,6 @@ void rig_run_tokens(Device *device, const int32_t *tokens, int32_t count, Forwar
 
 /* The expected value of an RMS norm, in place. */
 void rig_norm(double *row, const float *weight, int64_t size, double epsilon);
-
-/* Unlike Check's own, these cost nothing while they hold, so that loops can afford them. */
-#define assert_that(condition) ((condition) ? (void)0 : ck_abort_msg("not so: %s", #condition))
-
-#define assert_near(value, expected, tolerance)                                                    \
-    ((value) == (expected) || fabs((double)(value) - (expected)) <= (tolerance)                    \
-         ? (void)0                                                                                 \
-         : ck_abort_msg("%s is %.9g, not %.9g", #value, (double)(value), (double)(expected)))
 
 static inline bool same_bits(const void *a, const void *b, int64_t words) {
     return memcmp(a, b, (size_t)words * 4) == 0;

@@ -3,6 +3,7 @@
 #define LLMBATCH_TESTS_UNIT_H
 
 #include <check.h>
+#include <math.h>
 
 #include "llmbatch/base/buffer.h"
 #include "llmbatch/base/error.h"
@@ -18,5 +19,13 @@ char *unit_write_file(const char *name, Text content);
 
 #define assert_ok(call, error) ck_assert_msg(call, "%s", (error).message)
 #define assert_contains(text, part) ck_assert_msg(strstr(text, part), "'%s' lacks '%s'", text, part)
+
+/* Unlike Check's own, these cost nothing while they hold, so that loops can afford them. */
+#define assert_that(condition) ((condition) ? (void)0 : ck_abort_msg("not so: %s", #condition))
+
+#define assert_near(value, expected, tolerance)                                                    \
+    ((value) == (expected) || fabs((double)(value) - (expected)) <= (tolerance)                    \
+         ? (void)0                                                                                 \
+         : ck_abort_msg("%s is %.9g, not %.9g", #value, (double)(value), (double)(expected)))
 
 #endif

@@ -23,11 +23,13 @@ PORTABLE uint32_t random_scramble(uint32_t bits) {
     return bits ^ bits >> 16;
 }
 
+PORTABLE uint32_t random_bits(uint64_t key, uint32_t index) {
+    return random_scramble(random_scramble(index ^ (uint32_t)key) + (uint32_t)(key >> 32));
+}
+
 /* In (0, 1), with steps of 2^-32 near 0, which is where an unlikely token wins a draw. */
 PORTABLE float random_uniform(uint64_t key, uint32_t index) {
-    uint32_t bits = random_scramble(random_scramble(index ^ (uint32_t)key) + (uint32_t)(key >> 32));
-    /* Capped as an integer, which the host can vectorise, so that it cannot round up to 1. */
-    return ((float)MIN(bits, 0xffffff00U) + 0.5F) * 2.3283064365386963e-10F;
+    return fminf(((float)random_bits(key, index) + 0.5F) * 2.3283064365386963e-10F, 0.99999994F);
 }
 
 /* Gumbel noise, which falls as `uniform` rises and never exceeds -log(uniform). The token with the

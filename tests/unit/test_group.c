@@ -1,0 +1,88 @@
+#include "llmbatch/base/memory.h"
+#include "llmbatch/base/random.h"
+#include "members.h"
+#include "unit.h"
+
+/* None, fewer than the members, uneven slices, and more than MPI sends eagerly. */
+static const size_t counts[] = {0, 1, 2, 7, 100003, 5};
+
+/* Of such different sizes that the order of additions shows in the sum. */
+static float addend(int member, size_t index) {
+    return ldexpf(random_uniform((uint64_t)member, (uint32_t)index) - 0.5F, member * 7 % 11);
+}
+
+static void sum_floats(Group *group, void *context) {
+    (void)context;
+    for (size_t c = 0; c < COUNT_OF(counts); c++) {
+        float *values = NEW_ARRAY(float, counts[c]);
+        for (size_t i = 0; i < counts[c]; i++) {
+            values[i] = addend(group_index(group), i);
+        }
+        group_sum_floats(group, values, counts[c]);
+        for (size_t i = 0; i < counts[c]; i++) {
+            float expected = 0;
+            for (int member = 0; member < group_size(group); member++) {
+                expected += addend(member, i);
+            }
+            assert_that(values[i] == expected);
+        }
+        free(values);
+    }
+}
+
+static void sum_integers(Group *group, void *context) {
+    (void)context;
+    uint64_t size = (uint64_t)group_size(group);
+    for (size_t c = 0; c < COUNT_OF(counts); c++) {
+        uint64_t *values = NEW_ARRAY(uint64_t, counts[c]);
+        for (size_t i = 0; i < counts[c]; i++) {
+            values[i] = ((uint64_t)group_index(group) << 58) + UINT32_MAX + i;
+        }
+        group_sum_integers(group, values, counts[c]);
+        for (size_t i = 0; i < counts[c]; i++) {
+            assert_that(values[i] == (size * (size - 1) / 2 << 58) + size * (UINT32_MAX + i));
+        }
+        free(values);
+    }
+}
+
+static void share_bytes(Group *group, void *context) {
+    (void)context;
+    size_t size = (size_t)group_size(group);
+    for (size_t c = 0; c < COUNT_OF(counts); c++) {
+        size_t bytes = counts[c];
+        uint8_t *mine = allocate(bytes, 1);
+        uint8_t *all = allocate(bytes, size);
+        for (size_t i = 0; i < bytes; i++) {
+            mine[i] = (uint8_t)(((size_t)group_index(group) * bytes + i) % 251);
+        }
+        group_all_gather(group, mine, all, bytes);
+        for (size_t i = 0; i < size * bytes; i++) {
+            assert_that(all[i] == i % 251);
+        }
+        group_broadcast(group, mine, bytes);
+        assert_that(memcmp(mine, all, bytes) == 0);
+        free(all), free(mine);
+    }
+}
+
+static void find_minimum(Group *group, void *context) {
+    ck_assert_int_eq(group_size(group), *(int *)context);
+    for (int least = 0; least < group_size(group); least++) {
+        int64_t value = group_index(group) == least ? INT64_MIN + least : group_index(group);
+        ck_assert_int_eq(group_minimum(group, value), INT64_MIN + least);
+    }
+}
+
+START_TEST(groups_of_one_to_five_threads) {
+    MemberMain *const checks[] = {sum_floats, sum_integers, share_bytes, find_minimum};
+    for (int size = 1; size <= 5; size++) {
+        members_run(size, checks[_i], &size);
+    }
+}
+END_TEST
+
+const char *unit_suite(TCase *tests) {
+    tcase_add_loop_test(tests, groups_of_one_to_five_threads, 0, 4);
+    return "group";
+}

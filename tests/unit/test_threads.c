@@ -1,0 +1,119 @@
+/* The queue and the thread pool. */
+#include <stdatomic.h>
+
+#include "llmbatch/base/queue.h"
+#include "llmbatch/base/thread.h"
+#include "llmbatch/base/thread_pool.h"
+#include "unit.h"
+
+START_TEST(a_queue_takes_one_heavy_item_and_drains_after_closing) {
+    int item = 0;
+    Queue *queue = queue_create(10);
+    ck_assert(!queue_is_ready(queue));
+    queue_push(queue, &item, 1000);
+    ck_assert(queue_is_ready(queue));
+    queue_close(queue);
+    ck_assert_ptr_eq(queue_pop(queue), &item);
+    ck_assert(queue_is_ready(queue));
+    ck_assert_ptr_null(queue_pop(queue));
+    queue_free(queue);
+}
+END_TEST
+
+enum { ITEMS = 2000, WEIGHT = 3, ROOM = 4 };
+
+typedef struct {
+    Queue *queue;
+    char items[ITEMS];
+    atomic_int pushed;
+} Flow;
+
+static void *produce(void *argument) {
+    Flow *flow = argument;
+    for (int i = 0; i < ITEMS; i++) {
+        queue_push(flow->queue, &flow->items[i], WEIGHT);
+        flow->pushed++;
+    }
+    queue_close(flow->queue);
+    return NULL;
+}
+
+START_TEST(a_queue_keeps_order_and_holds_the_producer_back) {
+    Flow flow = {.queue = queue_create(WEIGHT * ROOM)};
+    pthread_t producer = thread_start("producer", produce, &flow);
+    for (double since = clock_seconds(); flow.pushed < ROOM;) {
+        poll_pause(since);
+    }
+    sleep_seconds(0.02); /* time to overrun, if it could */
+    for (int i = 0; i < ITEMS; i++) {
+        assert_that(flow.pushed <= i + ROOM);
+        assert_that(queue_pop(flow.queue) == &flow.items[i]);
+    }
+    ck_assert_ptr_null(queue_pop(flow.queue));
+    thread_join(producer);
+    queue_free(flow.queue);
+}
+END_TEST
+
+enum { MAX_TASKS = 40, MAX_THREADS = 5 };
+
+typedef struct {
+    int size;
+    int runs[MAX_TASKS];
+    atomic_int busy[MAX_THREADS];
+    atomic_int arrived;
+} Loop;
+
+static void count_run(void *context, int64_t task, int thread) {
+    Loop *loop = context;
+    assert_that(thread >= 0 && thread < loop->size && loop->busy[thread]++ == 0);
+    loop->runs[task]++;
+    loop->busy[thread]--;
+}
+
+START_TEST(a_pool_runs_every_task_once) {
+    ThreadPool *pool = thread_pool_create(_i);
+    ck_assert_int_eq(thread_pool_size(pool), MAX(_i, 1));
+    for (int round = 0; round < 3000; round++) {
+        Loop loop = {.size = thread_pool_size(pool)};
+        thread_pool_run(pool, round % MAX_TASKS, count_run, &loop);
+        for (int task = 0; task < MAX_TASKS; task++) {
+            assert_that(loop.runs[task] == (task < round % MAX_TASKS));
+        }
+    }
+    thread_pool_free(pool);
+}
+END_TEST
+
+/* Ends only if every thread of the pool takes a task. The helpers finish last. */
+static void meet(void *context, int64_t task, int thread) {
+    Loop *loop = context;
+    loop->arrived++;
+    for (double since = clock_seconds(); loop->arrived < loop->size;) {
+        poll_pause(since);
+    }
+    sleep_seconds(thread * 0.002);
+    loop->runs[task]++;
+}
+
+START_TEST(a_pool_wakes_its_helpers_and_waits_for_them) {
+    ThreadPool *pool = thread_pool_create(MAX_THREADS);
+    for (int round = 0; round < 3; round++) {
+        Loop loop = {.size = MAX_THREADS};
+        sleep_seconds(0.01);
+        thread_pool_run(pool, MAX_THREADS, meet, &loop);
+        for (int task = 0; task < MAX_THREADS; task++) {
+            ck_assert_int_eq(loop.runs[task], 1);
+        }
+    }
+    thread_pool_free(pool);
+}
+END_TEST
+
+const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, a_queue_takes_one_heavy_item_and_drains_after_closing);
+    tcase_add_test(tests, a_queue_keeps_order_and_holds_the_producer_back);
+    tcase_add_loop_test(tests, a_pool_runs_every_task_once, 0, MAX_THREADS + 1);
+    tcase_add_test(tests, a_pool_wakes_its_helpers_and_waits_for_them);
+    return "threads";
+}
