@@ -24,6 +24,7 @@ typedef struct {
     float *scores;  /* [rows, STAGE_STRIDE] */
     float *outputs; /* [rows, padded_size], not yet divided by the softmax's sum */
     RunningSoftmax *softmaxes;
+    CachedHead block, next_block; /* the same at the last */
 } Tile;
 
 /* Places in a block. */
@@ -61,7 +62,7 @@ static Range range_seen(const Tile *tile, int32_t token, int32_t block) {
     return (Range){MAX(first, 0), MIN(end, BLOCK_TOKENS)};
 }
 
-static void score_keys(const Tile *tile, const float *keys, Range range) {
+static void score_keys(const Tile *tile, Range range) {
     int64_t rows = tile->piece->token_count * tile->group;
     for (int64_t place = range.first - range.first % PANEL_WIDTH; place < range.end;
          place += PANEL_WIDTH) {
@@ -70,19 +71,19 @@ static void score_keys(const Tile *tile, const float *keys, Range range) {
                 &(PanelProduct){.input = tile->queries + cpu_staged_count(rows, k),
                                 .rows = rows,
                                 .depth = MIN(STAGE_DEPTH, tile->head_size - k),
-                                .weights = keys + k * BLOCK_TOKENS + place,
+                                .weights = tile->block.keys + k * BLOCK_TOKENS + place,
                                 .type = TYPE_FLOAT32,
                                 .weight_stride = BLOCK_TOKENS,
                                 .output = tile->scores + place,
                                 .output_stride = STAGE_STRIDE,
-                                .accumulate = k > 0});
+                                .accumulate = k > 0,
+                                .upcoming = tile->block.values + place * tile->head_size});
         }
     }
 }
 
 /* For tokens that all see the same range. */
-static void add_values(const Tile *tile, int32_t first_token, int32_t tokens, const float *values,
-                       Range range) {
+static void add_values(const Tile *tile, int32_t first_token, int32_t tokens, Range range) {
     int64_t first_row = first_token * tile->group;
     int64_t rows = tokens * tile->group;
     for (int64_t row = first_row; row < first_row + rows; row++) {
@@ -95,28 +96,29 @@ static void add_values(const Tile *tile, int32_t first_token, int32_t tokens, co
             &(PanelProduct){.input = tile->scores + first_row * STAGE_STRIDE + range.first,
                             .rows = rows,
                             .depth = range.end - range.first,
-                            .weights = values + range.first * tile->head_size + column,
+                            .weights = tile->block.values + range.first * tile->head_size + column,
                             .type = TYPE_FLOAT32,
                             .weight_stride = tile->head_size,
                             .output = tile->outputs + first_row * tile->padded_size + column,
                             .output_stride = tile->padded_size,
-                            .accumulate = true});
+                            .accumulate = true,
+                            .upcoming = tile->next_block.keys + column * BLOCK_TOKENS});
     }
 }
 
-static void attend_block(const Tile *tile, int32_t block, CachedHead cached) {
+static void attend_block(const Tile *tile, int32_t block) {
     int32_t tokens = tile->piece->token_count;
     Range earliest = range_seen(tile, 0, block);
     Range latest = range_seen(tile, tokens - 1, block);
-    score_keys(tile, cached.keys, (Range){earliest.first, latest.end});
+    score_keys(tile, (Range){earliest.first, latest.end});
     if (earliest.first == latest.first && earliest.end == latest.end) {
-        add_values(tile, 0, tokens, cached.values, earliest);
+        add_values(tile, 0, tokens, earliest);
         return;
     }
     for (int32_t token = 0; token < tokens; token++) {
         Range range = range_seen(tile, token, block);
         if (range.first < range.end) {
-            add_values(tile, token, 1, cached.values, range);
+            add_values(tile, token, 1, range);
         }
     }
 }
@@ -167,7 +169,9 @@ static void attend_tile(void *context, int64_t task, int thread) {
     int32_t last_block = (piece->first_position + piece->token_count - 1) / BLOCK_TOKENS;
     for (int32_t block = first_position_seen(&tile, 0) / BLOCK_TOKENS; block <= last_block;
          block++) {
-        attend_block(&tile, block, cached_head(device, attention, piece, block, head));
+        tile.block = cached_head(device, attention, piece, block, head);
+        tile.next_block = cached_head(device, attention, piece, MIN(block + 1, last_block), head);
+        attend_block(&tile, block);
     }
     stride = geometry->query_heads * tile.head_size;
     finish_tile(&tile, attending->output + piece->first_token * stride + column, stride);

@@ -117,6 +117,7 @@ void *cpu_allocate(Device *device, int64_t bytes) {
         device->failed = true;
         return NULL;
     }
+    (void)madvise(mapping.start, mapping.bytes, MADV_HUGEPAGE); /* only faster, where allowed */
     ARRAY_PUSH(&device->mappings, mapping);
     device->free_bytes -= bytes;
     return mapping.start;

@@ -17,9 +17,9 @@ static void draw_row(void *context, int64_t row, int thread) {
         int32_t count = MIN(LOGIT_RUN, device->id_count - first);
         device->kernels->bound_draws(bounds, logits + first, count, device->first_id + first,
                                      target);
-        int32_t found = device->kernels->find_at_least(
+        int32_t found = device->kernels->find_between(
             bounds, count, draw.winner == NO_RANKED ? -INFINITY : ranked_score(draw.winner),
-            places);
+            INFINITY, places);
         for (int32_t i = 0; i < found; i++) {
             float logit = logits[first + places[i]];
             if (logit >= verdict->floor) {
@@ -33,11 +33,10 @@ static void draw_row(void *context, int64_t row, int thread) {
     chunk->memory->own_draws[row] = draw;
 }
 
-void cpu_draw(const Chunk *chunk) {
+void cpu_draw(Chunk *chunk) {
     const Device *device = chunk->device;
     const SelectMemory *memory = chunk->memory;
-    Chunk context = *chunk;
-    thread_pool_run(device->pool, chunk->count, draw_row, &context);
+    thread_pool_run(device->pool, chunk->count, draw_row, chunk);
     group_all_gather(device->group, memory->own_draws, memory->draws,
                      (size_t)chunk->count * sizeof(Draw));
     for (int64_t row = 0; row < chunk->count; row++) {

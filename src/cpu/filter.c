@@ -37,12 +37,13 @@ static void fill_histogram(void *context, int64_t task, int thread) {
 
     float floor = order_value(MAX(verdict->prefix, order_of(verdict->floor)));
     uint32_t unknown = UINT32_MAX >> search->known_bits;
+    float ceiling = order_value(MIN(verdict->prefix | unknown, order_of(verdict->mass.maximum)));
     int shift = digit_shift(search);
     float weights[LOGIT_RUN] = {0};
     for (int32_t first = 0; first < device->id_count; first += LOGIT_RUN) {
         int32_t places[LOGIT_RUN];
-        int32_t found = device->kernels->find_at_least(
-            logits + first, MIN(LOGIT_RUN, device->id_count - first), floor, places);
+        int32_t found = device->kernels->find_between(
+            logits + first, MIN(LOGIT_RUN, device->id_count - first), floor, ceiling, places);
         if (search->filter == TOP_P) {
             for (int32_t i = 0; i < found; i++) {
                 weights[i] = logits[first + places[i]];
@@ -52,7 +53,7 @@ static void fill_histogram(void *context, int64_t task, int thread) {
         }
         for (int32_t i = 0; i < found; i++) {
             uint32_t above_prefix = order_of(logits[first + places[i]]) - verdict->prefix;
-            if (above_prefix <= unknown) {
+            if (above_prefix <= unknown) { /* a ceiling of -0 lets +0 through */
                 histogram[above_prefix >> shift] +=
                     search->filter == TOP_P ? (uint64_t)(int64_t)(weights[i] * weight_unit) : 1;
             }
@@ -115,10 +116,18 @@ static void apply(const Chunk *chunk, Filter filter) {
     }
 }
 
+/* The k-th best of all is at least this shard's k-th best, which spares the search the rest. */
+static float first_floor(const Chunk *chunk, int64_t row) {
+    int32_t top_k = chunk->targets[row].sampling.top_k;
+    bool is_known = chunk->memory->verdicts[row].sampled && top_k > 0 &&
+                    top_k <= MIN(chunk->memory->best_count, chunk->device->id_count);
+    return is_known ? ranked_score(own_survey(chunk, row)->best[top_k - 1]) : -FLT_MAX;
+}
+
 void cpu_filter(const Chunk *chunk) {
     Verdict *verdicts = chunk->memory->verdicts;
     for (int64_t row = 0; row < chunk->count; row++) {
-        verdicts[row].floor = -FLT_MAX;
+        verdicts[row].floor = first_floor(chunk, row);
     }
     apply(chunk, TOP_K);
     apply(chunk, TOP_P);

@@ -30,6 +30,8 @@ typedef struct {
     float *output; /* [rows, output_stride] */
     int64_t output_stride;
     bool accumulate; /* adds the finished sum to what `output` holds */
+    /* As many bytes as the weights have are fetched from here meanwhile, for a later product. */
+    const void *upcoming;
 } PanelProduct;
 
 /* Outputs j and j + 16 of bfloat16 share 32 bits, so that a shift and a mask widen both. */
@@ -68,8 +70,9 @@ typedef struct {
     bool (*all_finite)(const float *values, int64_t count);
     /* `count` is a multiple of SUM_LANES. Logits of -inf count for nothing. */
     LogitMass (*measure_mass)(const float *logits, int64_t count);
-    /* Lists in order where the values are at or above `floor`, and returns how many are. */
-    int32_t (*find_at_least)(const float *values, int32_t count, float floor, int32_t *places);
+    /* Lists in order where the values are within [floor, ceiling], and returns how many are. */
+    int32_t (*find_between)(const float *values, int32_t count, float floor, float ceiling,
+                            int32_t *places);
     /* Replaces each x <= maximum with exp((x - maximum) / temperature). Works on whole SUM_LANES,
      * also past `count`. */
     void (*exponentiate)(float *logits, int32_t count, float maximum, float temperature);

@@ -1,5 +1,6 @@
 /* The matrix product. An output is the sum, in order, of chains of STAGE_DEPTH multiply-adds, and
  * one thread makes all of it, so its bits depend on its own row and weights alone. */
+#include "llmbatch/base/pulse.h"
 #include "matrix.h"
 
 enum {
@@ -8,6 +9,7 @@ enum {
     TASKS_PER_THREAD = 8,
     MAX_TASK_PANELS = 16,
     STAGING_ROWS = 16,
+    PREFETCH_BYTES = 4096,
 };
 
 typedef struct {
@@ -22,7 +24,7 @@ typedef struct {
     int64_t rows;
     float *output;
     int64_t output_stride;
-    int64_t task_rows, task_columns, tasks_across;
+    int64_t task_columns, tasks_across;
 } Product;
 
 void cpu_stage_row(float *staged, int64_t rows, int64_t row, const float *values, int64_t depth) {
@@ -51,16 +53,18 @@ static void multiply_panel(const Product *product, int64_t first_row, int64_t ro
     _Alignas(64) float overhang[TASK_ROWS][PANEL_WIDTH];
     bool fits = column + PANEL_WIDTH <= weights->rows;
     for (int64_t k = 0; k < weights->columns; k += STAGE_DEPTH) {
+        const char *panel = weights->panels + matrix_offset(weights, column, k);
         product->device->kernels->multiply(
             &(PanelProduct){.input = staged + cpu_staged_count(product->rows, k),
                             .rows = rows,
                             .depth = MIN(STAGE_DEPTH, weights->columns - k),
-                            .weights = weights->panels + matrix_offset(weights, column, k),
+                            .weights = panel,
                             .type = weights->type,
                             .weight_stride = PANEL_WIDTH,
                             .output = fits ? output : overhang[0],
                             .output_stride = fits ? product->output_stride : PANEL_WIDTH,
-                            .accumulate = k > 0});
+                            .accumulate = k > 0,
+                            .upcoming = panel + PREFETCH_BYTES});
     }
     for (int64_t row = 0; !fits && row < rows; row++) {
         memcpy(output + row * product->output_stride, overhang[row],
@@ -71,8 +75,8 @@ static void multiply_panel(const Product *product, int64_t first_row, int64_t ro
 static void multiply_task(void *context, int64_t task, int thread) {
     (void)thread;
     const Product *product = context;
-    int64_t first_row = task / product->tasks_across * product->task_rows;
-    int64_t rows = MIN(product->task_rows, product->rows - first_row);
+    int64_t first_row = task / product->tasks_across * TASK_ROWS;
+    int64_t rows = MIN(TASK_ROWS, product->rows - first_row);
     int64_t column = task % product->tasks_across * product->task_columns;
     int64_t end = MIN(column + product->task_columns, product->weights->rows);
     for (; column < end; column += PANEL_WIDTH) {
@@ -89,11 +93,11 @@ void cpu_multiply_staged(Device *device, int64_t rows, const Matrix *weights, fl
                        .weights = weights,
                        .rows = rows,
                        .output_stride = output_stride,
-                       .task_rows = TASK_ROWS,
                        .task_columns = MIN(panels, MAX_TASK_PANELS) * PANEL_WIDTH};
     product.output = output;
     product.tasks_across = divide_up(weights->rows, product.task_columns);
     thread_pool_run(device->pool, tasks_down * product.tasks_across, multiply_task, &product);
+    pulse_beat(); /* a large model's step may outlast the job's time limit */
 }
 
 void cpu_multiply(Device *device, const float *input, int64_t rows, const Matrix *weights,

@@ -1,8 +1,6 @@
 /* Weights into panels, and rows back out of them. */
 #include "matrix.h"
 
-#include <sys/mman.h>
-
 #include "llmbatch/base/random.h"
 
 /* The columns that are converted at a time. A panel's part of them fits the first-level cache. */
@@ -19,7 +17,6 @@ Matrix *cpu_matrix_create(Device *device, int64_t rows, int64_t columns, NumberT
                     round_up(rows, PANEL_WIDTH) * columns * number_type_size(stored_type);
     Matrix *matrix = cpu_allocate(device, bytes);
     if (matrix) {
-        (void)madvise(matrix, (size_t)bytes, MADV_HUGEPAGE); /* only faster, where it is allowed */
         matrix->rows = rows;
         matrix->columns = columns;
         matrix->type = stored_type;

@@ -37,13 +37,6 @@ static const Survey *survey_of(const Chunk *chunk, int64_t shard, int64_t row) {
     return (const void *)(memory->surveys + (shard * chunk->count + row) * memory->survey_bytes);
 }
 
-static void survey_row(void *context, int64_t row, int thread) {
-    (void)thread;
-    const Chunk *chunk = context;
-    const SelectMemory *memory = chunk->memory;
-    cpu_survey(chunk, row, (void *)(memory->own_surveys + row * memory->survey_bytes));
-}
-
 static LogitMass join_masses(LogitMass a, LogitMass b) {
     if (a.sum == 0 || b.sum == 0) {
         return a.sum == 0 ? b : a;
@@ -169,7 +162,7 @@ static void report_row(void *context, int64_t row, int thread) {
 static void select_chunk(Chunk *chunk) {
     const Device *device = chunk->device;
     const SelectMemory *memory = chunk->memory;
-    thread_pool_run(device->pool, chunk->count, survey_row, chunk);
+    cpu_survey(chunk);
     group_all_gather(device->group, memory->own_surveys, memory->surveys,
                      (size_t)(chunk->count * memory->survey_bytes));
     bool any_sampled = false;

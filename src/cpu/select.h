@@ -89,13 +89,17 @@ static inline float *chunk_logits(const Chunk *chunk, int64_t row) {
     return chunk->memory->logits + row * chunk->memory->logit_stride;
 }
 
-/* Fills a row's survey from its logits, which it leaves as they were. */
-void cpu_survey(const Chunk *chunk, int64_t row, Survey *survey);
+static inline Survey *own_survey(const Chunk *chunk, int64_t row) {
+    return (void *)(chunk->memory->own_surveys + row * chunk->memory->survey_bytes);
+}
+
+/* Fills the rows' own surveys from their logits, which it leaves as they were. */
+void cpu_survey(Chunk *chunk);
 
 /* Collective. Sets the floor of the sampled rows' verdicts. */
 void cpu_filter(const Chunk *chunk);
 
 /* Collective. Sets their token and its logit. */
-void cpu_draw(const Chunk *chunk);
+void cpu_draw(Chunk *chunk);
 
 #endif

@@ -23,9 +23,9 @@ static void find_best(const Device *device, const float *logits, Ranked *best, i
     }
     for (int32_t first = 0; first < device->id_count; first += LOGIT_RUN) {
         int32_t places[LOGIT_RUN];
-        int32_t found = device->kernels->find_at_least(
+        int32_t found = device->kernels->find_between(
             logits + first, MIN(LOGIT_RUN, device->id_count - first),
-            best[0] == NO_RANKED ? -INFINITY : ranked_score(best[0]), places);
+            best[0] == NO_RANKED ? -INFINITY : ranked_score(best[0]), INFINITY, places);
         for (int32_t i = 0; i < found; i++) {
             int32_t place = first + places[i];
             Ranked token = ranked(logits[place], device->first_id + place);
@@ -41,7 +41,10 @@ static void find_best(const Device *device, const float *logits, Ranked *best, i
     }
 }
 
-void cpu_survey(const Chunk *chunk, int64_t row, Survey *survey) {
+static void survey_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const Chunk *chunk = context;
+    Survey *survey = own_survey(chunk, row);
     const Device *device = chunk->device;
     float *logits = chunk_logits(chunk, row);
     survey->finite = device->kernels->all_finite(logits, device->id_count);
@@ -69,4 +72,8 @@ void cpu_survey(const Chunk *chunk, int64_t row, Survey *survey) {
     for (int32_t i = 0; i < count; i++) {
         logits[ranked_id(survey->best[i]) - device->first_id] = ranked_score(survey->best[i]);
     }
+}
+
+void cpu_survey(Chunk *chunk) {
+    thread_pool_run(chunk->device->pool, chunk->count, survey_row, chunk);
 }

@@ -58,17 +58,19 @@ KERNEL LogitMass measure_mass(const float *logits, int64_t count) {
     return mass;
 }
 
-KERNEL int32_t find_at_least(const float *values, int32_t count, float floor, int32_t *places) {
+KERNEL int32_t find_between(const float *values, int32_t count, float floor, float ceiling,
+                            int32_t *places) {
     int32_t found = 0;
     int32_t i = 0;
     for (; i + LANES <= count; i += LANES) {
-        uint32_t lanes = lanes_at_least(load(values + i), splat(floor));
+        Floats x = load(values + i);
+        uint32_t lanes = lanes_at_least(x, splat(floor)) & lanes_at_least(splat(ceiling), x);
         for (; lanes != 0; lanes &= lanes - 1) {
             places[found++] = i + __builtin_ctz(lanes);
         }
     }
     for (; i < count; i++) {
-        if (values[i] >= floor) {
+        if (values[i] >= floor && values[i] <= ceiling) {
             places[found++] = i;
         }
     }
@@ -87,7 +89,9 @@ KERNEL void bound_draws(float *bounds, const float *logits, int32_t count, int32
     uint64_t key = target->key;
     float temperature = target->sampling.temperature;
     for (int32_t i = 0; i < count; i++) {
-        float uniform = random_uniform(key, (uint32_t)(first_id + i));
+        /* The uniform rounded down to 24 bits, which unlike the real one vectorises. */
+        float uniform =
+            (float)(int32_t)(random_bits(key, (uint32_t)(first_id + i)) >> 8) * 0x1p-24F;
         int32_t halvings = 127 - (int32_t)(float_to_bits(uniform) >> 23);
         bounds[i] = logits[i] / temperature + (float)halvings * 0.7F;
     }

@@ -4,7 +4,7 @@
 
 #include "vector.h"
 
-enum { HALF_PANEL = PANEL_WIDTH / 2, PREFETCH_BYTES = 4096 };
+enum { HALF_PANEL = PANEL_WIDTH / 2 };
 
 /* The weights of the outputs from `lane` on, and of those half a panel further. */
 typedef struct {
@@ -37,9 +37,11 @@ INLINE void multiply_tile(const PanelProduct *product, NumberType type, int64_t 
     const char *panel_row = product->weights;
     int64_t row_bytes = product->weight_stride * number_type_size(type);
     for (int64_t k = 0; k < product->depth; k++, panel_row += row_bytes) {
-        __builtin_prefetch(panel_row + PREFETCH_BYTES);
+        const char *upcoming =
+            (const char *)product->upcoming + k * PANEL_WIDTH * number_type_size(type);
+        __builtin_prefetch(upcoming, 0, 2);
         if (type == TYPE_FLOAT32) {
-            __builtin_prefetch(panel_row + PREFETCH_BYTES + HALF_PANEL * sizeof(float));
+            __builtin_prefetch(upcoming + HALF_PANEL * sizeof(float), 0, 2);
         }
         Halves weights = load_weights(panel_row, type, lane);
         UNROLLED

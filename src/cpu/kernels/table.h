@@ -10,8 +10,8 @@
     {                                                                                              \
         .name = (set_name), .is_supported = is_supported, .thread_flops = (flops),                 \
         .multiply = multiply, .gate = gate, .fold_scores = fold_scores, .all_finite = all_finite,  \
-        .measure_mass = measure_mass, .find_at_least = find_at_least,                              \
-        .exponentiate = exponentiate, .bound_draws = bound_draws,                                  \
+        .measure_mass = measure_mass, .find_between = find_between, .exponentiate = exponentiate,  \
+        .bound_draws = bound_draws,                                                                \
     }
 
 #endif
