@@ -158,6 +158,7 @@ static void attend_tile(void *context, int64_t task, int thread) {
     int64_t head = task / attending->step->piece_count;
     const StepSpan *piece = &attending->step->pieces[task % attending->step->piece_count];
     Arena arena = {.memory = device->thread_memory + thread * cpu_attend_bytes(geometry)};
+    REQUIRE(arena.memory);
     Tile tile = take_tile(&arena, geometry);
     tile.kernels = device->kernels;
     tile.attention = attention;

@@ -99,6 +99,24 @@ START_TEST(linear_gives_a_row_the_same_bits_in_any_company) {
 }
 END_TEST
 
+START_TEST(linear_widens_every_16_bit_weight_exactly) {
+    enum { COUNT = 65536 };
+    static uint16_t stored[COUNT];
+    static float weights[COUNT];
+    for (int bits = 0; bits < COUNT; bits++) {
+        stored[bits] = (uint16_t)bits;
+    }
+    for (NumberType type = TYPE_FLOAT16; type <= TYPE_BFLOAT16; type++) {
+        numbers_to_float(weights, stored, type, COUNT);
+        float *output = multiply(_i, 1, (Shape){1, COUNT, 1}, &(float){1}, weights, type);
+        for (int i = 0; i < COUNT; i++) {
+            assert_that(isnan(weights[i]) ? isnan(output[i]) : output[i] == weights[i]);
+        }
+        free(output);
+    }
+}
+END_TEST
+
 /* Rows 3 to 37 come from a tensor at an odd address, 38 to 47 are random, and the rest stay 0. */
 START_TEST(matrix_write_takes_rectangles_of_any_type) {
     enum { ROWS = 70, COLUMNS = 150, WRITTEN = 140, STRIDE = 163 };
@@ -247,6 +265,7 @@ END_TEST
 const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, linear_matches_double_precision, 0, rig_set_count());
     tcase_add_loop_test(tests, linear_gives_a_row_the_same_bits_in_any_company, 0, rig_set_count());
+    tcase_add_loop_test(tests, linear_widens_every_16_bit_weight_exactly, 0, rig_set_count());
     tcase_add_loop_test(tests, matrix_write_takes_rectangles_of_any_type, 0, 9);
     tcase_add_loop_test(tests, gated_linear_matches_double_precision, 0, rig_set_count());
     tcase_add_test(tests, shards_embed_and_add_to_the_residual_stream);

@@ -30,10 +30,12 @@ INLINE uint32_t lanes_at_least(Floats values, Floats floor) {
     return (uint32_t)(bits[0] | bits[1] | bits[2] | bits[3]);
 }
 
+/* A product moves the exponent's bias, and makes subnormals normal. */
 INLINE Floats load_float16(const uint16_t *from) {
-    float values[LANES];
-    numbers_to_float(values, from, TYPE_FLOAT16, LANES);
-    return load(values);
+    Words halves = {from[0], from[1], from[2], from[3]};
+    Words magnitudes = (Words)((Floats)((halves & 0x7fff) << 13) * 0x1p112F);
+    Words not_finite = (Words)((halves & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (Floats)(magnitudes | not_finite | (halves & 0x8000) << 16);
 }
 
 static bool is_supported(void) {
