@@ -29,8 +29,8 @@ def _own_copy(sound_folder, tmp_path):
     shutil.copytree(sound_folder, tmp_path / "out")
 
 
-def fault(status=1):
-    result = llmbatch("verify", "out", "--max-reject-fraction", 1, status=status)
+def fault(env=None):
+    result = llmbatch("verify", "out", "--max-reject-fraction", 1, status=1, env=env)
     assert result.stdout == ""
     assert all(line.startswith("llmbatch: ") for line in result.stderr.splitlines())
     return result.stderr
@@ -180,7 +180,8 @@ def flip(content, offset):
 )
 def test_a_damaged_file_is_named(damage, message):
     PART.write_bytes(damage(PART.read_bytes()))
-    assert message in fault()
+    # HDF5 1.10 leaks a header whose checksum is wrong.
+    assert message in fault({"LSAN_OPTIONS": "detect_leaks=0"})
 
 
 def test_every_faulty_part_is_named():

@@ -1,4 +1,5 @@
 #include <dirent.h>
+#include <fcntl.h>
 #include <math.h>
 #include <signal.h>
 #include <sys/resource.h>
@@ -27,6 +28,12 @@ static const char manifest_text[] =
     "\"hash\": \"0000000000000001\"},"
     "{\"record_start\": 2, \"record_end\": 3, \"file\": 0, \"offset\": 6000000000, \"line\": 3,"
     "\"hash\": \"0000000000000002\"}]}";
+
+/* HDF5 1.10 leaks a header whose checksum is wrong. */
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void);
+const char *__lsan_default_suppressions(void) {
+    return "leak:libhdf5";
+}
 
 static const char *folder;
 static Manifest *manifest;
@@ -357,18 +364,19 @@ START_TEST(no_flipped_bit_changes_a_value_unnoticed) {
     Buffer sound = {0};
     assert_ok(file_read(path, &file, &error), error);
     read_everything(path, &sound);
+    int descriptor = open(path, O_WRONLY);
     for (size_t offset = 0; offset < file.size; offset += strides[_i]) {
-        char original = file.data[offset];
-        file.data[offset] = (char)(original ^ 1 << offset % 8);
-        free(unit_write_file(path_name(path), buffer_text(&file)));
-        file.data[offset] = original;
+        char flipped = (char)(file.data[offset] ^ 1 << offset % 8);
+        REQUIRE(file_write_at(descriptor, &flipped, 1, (int64_t)offset));
         if (part_check(folder, manifest, 0, &(PartCounts){0}, &error)) {
             Buffer content = {0};
             read_everything(path, &content);
             ck_assert(text_equal(buffer_text(&content), buffer_text(&sound)));
             buffer_free(&content);
         }
+        REQUIRE(file_write_at(descriptor, &file.data[offset], 1, (int64_t)offset));
     }
+    ck_assert_int_eq(close(descriptor), 0);
     buffer_free(&sound);
     buffer_free(&file);
     free(path);
