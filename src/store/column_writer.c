@@ -70,7 +70,24 @@ void column_writer_free(ColumnWriter *writer) {
     free(writer);
 }
 
-/* Needs HDF5's lock. */
+/* These two need HDF5's lock. They record no times, so the same rows give the same bytes. */
+
+static bool provide_group(hid_t file, const Column *column) {
+    char *name = string_format("%.*s", (int)strcspn(column->name, "/"), column->name);
+    bool ok = H5Lexists(file, name, H5P_DEFAULT) > 0;
+    if (!ok) {
+        hid_t creation = H5Pcreate(H5P_GROUP_CREATE);
+        hid_t group = H5Pset_obj_track_times(creation, false) >= 0
+                          ? H5Gcreate2(file, name, H5P_DEFAULT, creation, H5P_DEFAULT)
+                          : H5I_INVALID_HID;
+        ok = group >= 0;
+        hdf5_release(group);
+        hdf5_release(creation);
+    }
+    free(name);
+    return ok;
+}
+
 static bool create_dataset(hid_t file, Stream *stream) {
     const Column *column = &stream->column;
     const int rank = column->width > 0 ? 2 : 1;
@@ -81,17 +98,14 @@ static bool create_dataset(hid_t file, Stream *stream) {
     const unsigned level = FILTER_ZSTD_LEVEL;
     hid_t space = stream->is_one_chunk ? H5Screate_simple(rank, chunk, NULL)
                                        : H5Screate_simple(rank, empty, unlimited);
-    hid_t linking = H5Pcreate(H5P_LINK_CREATE);
     hid_t creation = H5Pcreate(H5P_DATASET_CREATE);
-    if (H5Pset_create_intermediate_group(linking, 1) >= 0 &&
-        H5Pset_obj_track_times(creation, false) >= 0 && H5Pset_chunk(creation, rank, chunk) >= 0 &&
-        H5Pset_shuffle(creation) >= 0 &&
+    if (provide_group(file, column) && H5Pset_obj_track_times(creation, false) >= 0 &&
+        H5Pset_chunk(creation, rank, chunk) >= 0 && H5Pset_shuffle(creation) >= 0 &&
         H5Pset_filter(creation, FILTER_ZSTD, H5Z_FLAG_MANDATORY, 1, &level) >= 0) {
         stream->dataset = H5Dcreate2(file, column->name, hdf5_element_type(column->type), space,
-                                     linking, creation, H5P_DEFAULT);
+                                     H5P_DEFAULT, creation, H5P_DEFAULT);
     }
     hdf5_release(creation);
-    hdf5_release(linking);
     hdf5_release(space);
     return stream->dataset > 0;
 }

@@ -101,6 +101,13 @@ def test_attributes_and_success_give_the_counts():
     assert read_rejects("out")[0] == {"record": 2, "file": INPUT, "line": 3, "reason": REASON}
 
 
+def test_parts_record_no_times():
+    write_output("out")
+    with h5py.File("out/part-000000.h5") as part:
+        for member in (part, *part.values(), *datasets(part).values()):
+            assert h5py.h5g.get_objinfo(member.id).mtime == 0, member.name
+
+
 def test_chunks_hold_a_quarter_mebibyte():
     write_output("out", **SHAPES["many chunks"])
     with h5py.File("out/part-000000.h5") as part:
