@@ -3,6 +3,8 @@
 /* A frame's fifth byte has this bit set where a checksum ends the frame (RFC 8878). */
 enum { FRAME_DESCRIPTOR = 4, FRAME_HAS_CHECKSUM = 1 << 2 };
 
+enum { MIN_BLOCK_BYTES = 4096 };
+
 /* Shuffled, a chunk is one plane for each byte of an element. */
 static inline void move_bytes(char *restrict to, const char *restrict from, size_t size,
                               size_t planes, bool into_planes) {
@@ -35,6 +37,13 @@ static char *resize(Buffer *buffer, size_t size) {
     return buffer_extend(buffer, size);
 }
 
+/* With room for the worst case, zstd fails only for lack of memory. */
+static void require_done(size_t result) {
+    if (result != 0) {
+        die("cannot compress: %s", ZSTD_getErrorName(result));
+    }
+}
+
 void chunk_encode(ChunkCodec *codec, Text chunk, size_t element_size, Buffer *frame) {
     if (!codec->compressor) {
         codec->compressor = zstd_filter_compressor(FILTER_ZSTD_LEVEL);
@@ -43,12 +52,18 @@ void chunk_encode(ChunkCodec *codec, Text chunk, size_t element_size, Buffer *fr
     char *shuffled = resize(&codec->shuffled, chunk.size);
     transpose(shuffled, chunk.data, chunk.size, element_size, true);
     size_t capacity = ZSTD_compressBound(chunk.size);
-    size_t size =
-        ZSTD_compress2(codec->compressor, resize(frame, capacity), capacity, shuffled, chunk.size);
-    if (ZSTD_isError(size)) {
-        die("cannot compress: %s", ZSTD_getErrorName(size));
+    ZSTD_outBuffer output = {resize(frame, capacity), capacity, 0};
+    require_done(ZSTD_CCtx_setPledgedSrcSize(codec->compressor, chunk.size));
+    /* A zstd block has one code table, and the planes differ: a block for each makes ids smaller.
+     */
+    size_t plane_size = chunk.size / element_size;
+    size_t step = plane_size >= MIN_BLOCK_BYTES ? plane_size : chunk.size;
+    for (size_t done = 0; done < chunk.size; done += step) {
+        ZSTD_inBuffer input = {shuffled + done, step, 0};
+        require_done(ZSTD_compressStream2(codec->compressor, &output, &input,
+                                          done + step < chunk.size ? ZSTD_e_flush : ZSTD_e_end));
     }
-    buffer_truncate(frame, size);
+    buffer_truncate(frame, output.pos);
 }
 
 bool chunk_decode(ChunkCodec *codec, Text frame, size_t element_size, char *chunk, size_t size,
