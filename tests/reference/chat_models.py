@@ -1,0 +1,40 @@
+"""The templates that the installed trl package ships, each in a model folder of its own."""
+
+import importlib.util
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from unittest import mock
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.utils import chat_template_utils
+
+_FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+TEMPLATES = {path.stem: path for path in sorted(_FOLDER.glob("*.jinja"))}
+
+_TAG = re.compile(r"<[|\uff5c][^<>\s'\"]+>|</?[a-z_]+\|?>|\[/?[A-Z_]+\]|<SPECIAL_\d+>")
+_SPECIAL = re.compile(r"[|\uff5c[]|_of_|</assistant>")
+
+
+def fixed_date():
+    """While this is entered, Transformers' clock shows chat_probe's date."""
+    clock = mock.Mock(now=lambda: datetime(2026, 3, 5, 7, 8, 9))
+    return mock.patch.object(chat_template_utils, "datetime", clock)
+
+
+def write_model(folder, source):
+    """A tokenizer of single bytes and of the template's tags, special where they look so."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tags = sorted(set(_TAG.findall(source)) - {"<s>", "</s>"})
+    tokenizer.add_special_tokens(["<s>", "</s>", *filter(_SPECIAL.search, tags)])
+    tokenizer.add_tokens([tag for tag in tags if not _SPECIAL.search(tag)])
+    folder.mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(source)
+    return folder

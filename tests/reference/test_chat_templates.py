@@ -1,0 +1,66 @@
+"""Real templates render as in Transformers, byte for byte, and fail where they fail there."""
+
+import jinja2
+import pytest
+from chat_models import TEMPLATES, fixed_date, write_model
+from real_tokenizers import folder
+from transformers import AutoTokenizer
+
+import chats
+
+VARIABLES = [
+    {},
+    {"enable_thinking": False, "thinking": False, "reasoning_effort": "none"},
+    {
+        "enable_thinking": True,
+        "thinking": True,
+        "reasoning_effort": "high",
+        "preserve_thinking": True,
+        "clear_thinking": False,
+        "add_vision_id": True,
+        "builtin_tools": ["browser", "python", "code_interpreter"],
+        "tools_in_user_message": False,
+        "documents": [{"title": "Tides", "text": "Twice a day."}],
+    },
+]
+
+
+def requests():
+    for name, chat in chats.CHATS.items():
+        tools = chats.TOOLS if name in chats.USES_TOOLS or name == "parts" else None
+        for variables in VARIABLES:
+            common = {"tools": tools, "variables": variables}
+            yield common | {"messages": chat, "add_generation_prompt": False}
+            yield common | {"messages": chat[:-1], "add_generation_prompt": True}
+
+
+def assert_renders_as_transformers(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    asked = list(requests())
+    replies = chats.probe([{"model": str(model)}, *asked])[1:]
+    for request, reply in zip(asked, replies, strict=True):
+        try:
+            with fixed_date():
+                text = tokenizer.apply_chat_template(
+                    request["messages"],
+                    tools=request["tools"],
+                    add_generation_prompt=request["add_generation_prompt"],
+                    tokenize=False,
+                    **request["variables"],
+                )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            assert "error" in reply, (request, error)
+            if type(error) is jinja2.TemplateError:  # from raise_exception
+                assert str(error).split("\n")[0][:100] in reply["error"]
+        else:
+            assert reply == {"text": text}, request
+    assert any("text" in reply for reply in replies)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_template_from_trl(name, tmp_path):
+    assert_renders_as_transformers(write_model(tmp_path / "model", TEMPLATES[name].read_text()))
+
+
+def test_smollm2():
+    assert_renders_as_transformers(folder("smollm2"))
