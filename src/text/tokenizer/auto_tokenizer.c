@@ -203,8 +203,7 @@ static bool apply_files(const Files *files, json_t *root, bool *splits_special, 
     if (class->rebuild) {
         class->rebuild(root, config);
     }
-    size_t size = json_object_size(json_object_get(json_object_get(root, "model"), "vocab"));
-    return !fixes_regex || tokenizer_fix_mistral_regex(root, files->model_config, size, error);
+    return !fixes_regex || tokenizer_fix_mistral_regex(root, files->model_config, error);
 }
 
 bool auto_tokenizer_apply(const char *directory, json_t *root, bool *splits_special, Error *error) {

@@ -2,7 +2,7 @@
 #ifndef LLMBATCH_TOKENIZER_BPE_H
 #define LLMBATCH_TOKENIZER_BPE_H
 
-#include "llmbatch/base/json.h"
+#include "tokenizer_file.h"
 #include "vocabulary.h"
 
 typedef struct {
@@ -46,7 +46,7 @@ typedef struct {
 } BpeState;
 
 /* Fills a zeroed model, which needs freeing after a failure too. */
-MUST_CHECK bool bpe_read(BpeModel *model, const json_t *settings, bool byte_level, Error *error);
+MUST_CHECK bool bpe_read(BpeModel *model, const TokenizerFile *file, bool byte_level, Error *error);
 void bpe_free(BpeModel *model);
 
 /* The slot that holds the pair's merge, or else the free one where it would go. */

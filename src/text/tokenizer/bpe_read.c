@@ -1,86 +1,108 @@
 #include "bpe.h"
 #include "characters.h"
+#include "json_cursor.h"
 #include "settings.h"
 
-static bool read_vocabulary(Vocabulary *vocabulary, json_t *tokens, Error *error) {
-    if (json_object_size(tokens) == 0) {
-        return FAIL(error, "\"vocab\" must be an object of tokens and their ids");
-    }
+static bool read_vocabulary(Vocabulary *vocabulary, Text json, Error *error) {
     bool *taken = NEW_ARRAY(bool, TOKEN_ID_LIMIT);
-    bool ok = true;
-    const char *spelling = NULL;
-    json_t *value = NULL;
-    json_object_foreach (tokens, spelling, value) {
-        int64_t id = 0;
-        if (!json_whole_number(value, 0, TOKEN_ID_LIMIT - 1, &id) || taken[id]) {
-            ok = FAIL(error, "the token \"%s\" needs an id of its own below %d", spelling,
-                      TOKEN_ID_LIMIT);
-            break;
+    JsonCursor cursor = {.rest = json};
+    Buffer spelling = {0};
+    bool ok = json_cursor_take(&cursor, '{') || FAIL(error, "\"vocab\" must be an object");
+    for (bool more = ok; more; more = ok && json_cursor_take(&cursor, ',')) {
+        int32_t id = 0;
+        if (!json_cursor_string(&cursor, &spelling) || !json_cursor_take(&cursor, ':')) {
+            ok = FAIL(error, "\"vocab\" has no token at place %zu", vocabulary->entries.count + 1);
+        } else if (!json_cursor_count(&cursor, TOKEN_ID_LIMIT, &id) || taken[id] ||
+                   vocabulary_find(vocabulary, buffer_text(&spelling)) != NO_TOKEN) {
+            ok = FAIL(error, "the token \"%s\" must come once, with an id of its own below %d",
+                      buffer_text(&spelling).data, TOKEN_ID_LIMIT);
+        } else {
+            taken[id] = true;
+            vocabulary_add(vocabulary, buffer_text(&spelling), id);
         }
-        taken[id] = true;
-        vocabulary_add(vocabulary, text_of(spelling), (int32_t)id);
     }
+    ok = ok && (json_cursor_take(&cursor, '}') ||
+                FAIL(error, "\"vocab\" is not valid after \"%s\"", buffer_text(&spelling).data));
+    buffer_free(&spelling);
     free(taken);
     return ok;
 }
 
 /* A merge is ["a", "b"] or, in older files, "a b". */
-static bool read_pair(const json_t *merge, Text *left, Text *right) {
-    if (json_is_array(merge)) {
-        *left = json_text(json_array_get(merge, 0));
-        *right = json_text(json_array_get(merge, 1));
-        return json_array_size(merge) == 2 && left->size > 0 && right->size > 0;
+static bool read_pair(JsonCursor *cursor, Buffer *left, Buffer *right) {
+    if (json_cursor_take(cursor, '[')) {
+        return json_cursor_string(cursor, left) && json_cursor_take(cursor, ',') &&
+               json_cursor_string(cursor, right) && json_cursor_take(cursor, ']');
     }
-    Text both = json_text(merge);
-    const char *space = memchr(both.data, ' ', both.size);
+    const char *space =
+        json_cursor_string(cursor, left) ? memchr(buffer_text(left).data, ' ', left->size) : NULL;
     if (!space) {
         return false;
     }
-    *left = (Text){both.data, (size_t)(space - both.data)};
-    *right = (Text){space + 1, both.size - left->size - 1};
-    return left->size > 0 && right->size > 0 && !memchr(right->data, ' ', right->size);
+    size_t left_size = (size_t)(space - left->data);
+    buffer_truncate(right, 0);
+    buffer_append(right, space + 1, left->size - left_size - 1);
+    buffer_truncate(left, left_size);
+    return !memchr(right->data, ' ', right->size);
 }
 
-static bool add_merge(BpeModel *model, Text left, Text right, uint32_t rank, Buffer *joined) {
-    buffer_truncate(joined, 0);
-    buffer_append_text(joined, left);
-    buffer_append_text(joined, right);
-    const Vocabulary *vocabulary = &model->vocabulary;
-    BpeMerge merge = {vocabulary_find(vocabulary, left), vocabulary_find(vocabulary, right),
-                      vocabulary_find(vocabulary, buffer_text(joined)), rank};
-    if (merge.left == NO_TOKEN || merge.right == NO_TOKEN || merge.result == NO_TOKEN) {
-        return false;
-    }
-    *bpe_merge_slot(model, merge.left, merge.right) = merge;
+typedef ARRAY(BpeMerge) MergeList;
+
+static bool find_merge(const Vocabulary *vocabulary, Buffer *left, Text right, BpeMerge *merge) {
+    merge->left = vocabulary_find(vocabulary, buffer_text(left));
+    merge->right = vocabulary_find(vocabulary, right);
+    size_t left_size = left->size;
+    buffer_append_text(left, right);
+    merge->result = vocabulary_find(vocabulary, buffer_text(left));
+    buffer_truncate(left, left_size);
+    return merge->left != NO_TOKEN && merge->right != NO_TOKEN && merge->result != NO_TOKEN;
+}
+
+static void note_joined_words(BpeModel *model, Text left, Text right) {
     if (text_starts_with(right, text_of(SPACE_MARK))) {
         model->ends_word[(uint8_t)left.data[left.size - 1]] = false;
         if (memmem(left.data, left.size, "<0x", 3)) { /* it may stand for any byte */
             memset(model->ends_word, false, sizeof model->ends_word);
         }
     }
-    return true;
 }
 
-static bool read_merges(BpeModel *model, const json_t *merges, Error *error) {
+/* Of a pair that is listed twice, the later counts. */
+static void build_merge_table(BpeModel *model, const MergeList *merges) {
     size_t slots = 2;
-    while (slots < 2 * json_array_size(merges)) {
+    while (slots < 2 * merges->count) {
         slots *= 2;
     }
     model->merges = NEW_ARRAY(BpeMerge, slots);
     model->merge_mask = slots - 1;
-    Buffer joined = {0};
-    bool ok = true;
-    for (size_t i = 0; ok && i < json_array_size(merges); i++) {
-        Text left;
-        Text right;
-        if (!read_pair(json_array_get(merges, i), &left, &right)) {
-            ok = FAIL(error, "merge %zu is not a pair of tokens", i + 1);
-        } else if (!add_merge(model, left, right, (uint32_t)i + 1, &joined)) {
-            ok = FAIL(error, "merge %zu, for \"%s\", needs a token that \"vocab\" lacks", i + 1,
-                      joined.data);
+    for (size_t i = 0; i < merges->count; i++) {
+        *bpe_merge_slot(model, merges->items[i].left, merges->items[i].right) = merges->items[i];
+    }
+}
+
+static bool read_merges(BpeModel *model, Text json, Error *error) {
+    JsonCursor cursor = {.rest = json};
+    MergeList merges = {0};
+    Buffer left = {0};
+    Buffer right = {0};
+    bool ok = json_cursor_take(&cursor, '[') || FAIL(error, "\"merges\" must be a list");
+    while (ok && !json_cursor_take(&cursor, ']')) {
+        BpeMerge merge = {.rank = (uint32_t)merges.count + 1};
+        if ((merges.count > 0 && !json_cursor_take(&cursor, ',')) ||
+            !read_pair(&cursor, &left, &right) || left.size == 0 || right.size == 0) {
+            ok = FAIL(error, "merge %u is not a pair of tokens", merge.rank);
+        } else if (!find_merge(&model->vocabulary, &left, buffer_text(&right), &merge)) {
+            ok = FAIL(error, "merge %u, of \"%s\" and \"%s\", needs a token that \"vocab\" lacks",
+                      merge.rank, left.data, right.data);
+        } else {
+            ARRAY_PUSH(&merges, merge);
+            note_joined_words(model, buffer_text(&left), buffer_text(&right));
         }
     }
-    buffer_free(&joined);
+    build_merge_table(model, &merges);
+    free(merges.items);
+    buffer_free(&left);
+    buffer_free(&right);
     return ok;
 }
 
@@ -129,16 +151,15 @@ static bool check_options(const json_t *settings, Error *error) {
                           error);
 }
 
-bool bpe_read(BpeModel *model, const json_t *settings, bool byte_level, Error *error) {
+bool bpe_read(BpeModel *model, const TokenizerFile *file, bool byte_level, Error *error) {
+    const json_t *settings = json_member(file->root, "model");
     bool falls_back = false;
-    const json_t *merges = NULL;
     model->byte_level = byte_level;
     if (!check_options(settings, error) ||
         !setting_flag(settings, "byte_fallback", &falls_back, error) ||
         !setting_flag(settings, "fuse_unk", &model->fuse_unknown, error) ||
         !setting_flag(settings, "ignore_merges", &model->ignore_merges, error) ||
-        !setting_list(settings, "merges", &merges, error) ||
-        !read_vocabulary(&model->vocabulary, json_object_get(settings, "vocab"), error)) {
+        !read_vocabulary(&model->vocabulary, file->vocabulary, error)) {
         return false;
     }
     const json_t *unknown = json_member(settings, "unk_token");
@@ -150,7 +171,7 @@ bool bpe_read(BpeModel *model, const json_t *settings, bool byte_level, Error *e
     if (!spells_all && falls_back && byte_level) {
         return FAIL(error, "the option \"byte_fallback\" is not supported after ByteLevel");
     }
-    return read_merges(model, merges, error);
+    return read_merges(model, file->merges, error);
 }
 
 void bpe_free(BpeModel *model) {

@@ -53,7 +53,9 @@ int32_t character_stand_in(int32_t code) {
 }
 
 utf8proc_category_t character_category(int32_t code) {
-    return utf8proc_category(character_stand_in(code));
+    utf8proc_category_t category = utf8proc_category(code);
+    return category == UTF8PROC_CATEGORY_CN ? utf8proc_category(character_stand_in(code))
+                                            : category;
 }
 
 bool character_is_space(int32_t code) {

@@ -21,6 +21,11 @@ void pattern_set_literal(Pattern *pattern, Text literal) {
 }
 
 bool pattern_set_regex(Pattern *pattern, Text source, Error *error) {
+    pattern->match_word = word_matcher_for(source);
+    if (pattern->match_word) {
+        pattern->kind = PATTERN_WORD;
+        return true;
+    }
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     REQUIRE(pthread_once(&once, start_oniguruma) == 0);
     pattern->kind = PATTERN_REGEX;
@@ -118,6 +123,12 @@ bool pattern_search_next(PatternSearch *search, ByteRange *match, Error *error) 
         break;
     case PATTERN_DIGIT:
         found = find_digit(search->text, search->next, match);
+        break;
+    case PATTERN_WORD:
+        found = search->next < search->text.size;
+        if (found) {
+            *match = (ByteRange){search->next, pattern->match_word(search->text, search->next)};
+        }
         break;
     case PATTERN_REGEX:
         found = find_regex(search, search->next, match, error);

@@ -5,12 +5,14 @@
 #include <oniguruma.h>
 
 #include "llmbatch/text/tokenizer.h"
+#include "word_patterns.h"
 
-typedef enum { PATTERN_LITERAL, PATTERN_DIGIT, PATTERN_REGEX } PatternKind;
+typedef enum { PATTERN_LITERAL, PATTERN_DIGIT, PATTERN_WORD, PATTERN_REGEX } PatternKind;
 
 typedef struct {
     PatternKind kind;
     Buffer literal;
+    WordMatcher *match_word;
     OnigRegex regex;
 } Pattern;
 

@@ -1,7 +1,6 @@
 #include "llmbatch/text/tokenizer.h"
 
 #include "auto_tokenizer.h"
-#include "llmbatch/base/file.h"
 #include "parts.h"
 #include "settings.h"
 
@@ -51,7 +50,8 @@ static bool read_post_processor(void *tokenizer, const json_t *step, Error *erro
     return setting_has_type(step, "ByteLevel") || FAIL(error, "this step is not supported");
 }
 
-static bool read_parts(Tokenizer *tokenizer, const json_t *root, Error *error) {
+static bool read_parts(Tokenizer *tokenizer, const TokenizerFile *file, Error *error) {
+    const json_t *root = file->root;
     const Vocabulary *vocabulary = &tokenizer->model.vocabulary;
     /* Transformers pads and truncates only when a call asks for it. */
     if (!settings_known(root,
@@ -61,8 +61,7 @@ static bool read_parts(Tokenizer *tokenizer, const json_t *root, Error *error) {
         !text_steps_read(&tokenizer->steps, root, error)) {
         return false;
     }
-    if (!bpe_read(&tokenizer->model, json_member(root, "model"), tokenizer->steps.byte_level,
-                  error)) {
+    if (!bpe_read(&tokenizer->model, file, tokenizer->steps.byte_level, error)) {
         return FAIL_WITHIN(error, "model");
     }
     if (!added_tokens_read(&tokenizer->added, json_member(root, "added_tokens"), vocabulary,
@@ -78,34 +77,15 @@ static bool read_parts(Tokenizer *tokenizer, const json_t *root, Error *error) {
            FAIL_WITHIN(error, "post_processor");
 }
 
-/* Refuses a folder that has its tokenizer only in another format. */
-static bool check_format(const char *directory, const char *path, Error *error) {
-    static const char *const others[] = {"tokenizer.model", "tekken.json", "vocab.json"};
-    for (size_t i = 0; !path_exists(path) && i < COUNT_OF(others); i++) {
-        char *other = path_join(directory, others[i]);
-        bool found = path_exists(other);
-        free(other);
-        if (found) {
-            return FAIL(error,
-                        "%s has %s but no tokenizer.json; Transformers writes one with "
-                        "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)",
-                        directory, others[i]);
-        }
-    }
-    return true;
-}
-
 Tokenizer *tokenizer_load(const char *model_directory, Error *error) {
     Tokenizer *tokenizer = NEW(Tokenizer);
-    char *path = path_join(model_directory, "tokenizer.json");
-    json_t *root =
-        check_format(model_directory, path, error) ? json_read_object(path, 0, error) : NULL;
+    TokenizerFile file = {0};
     bool splits_special = false;
-    bool ok = root && auto_tokenizer_apply(model_directory, root, &splits_special, error) &&
-              (read_parts(tokenizer, root, error) || FAIL_WITHIN(error, "%s", path));
+    bool ok = tokenizer_file_read(&file, model_directory, error) &&
+              auto_tokenizer_apply(model_directory, file.root, &splits_special, error) &&
+              (read_parts(tokenizer, &file, error) || FAIL_WITHIN(error, "%s", file.path));
     tokenizer->added.raw.skips_special = tokenizer->added.normalized.skips_special = splits_special;
-    json_decref(root);
-    free(path);
+    tokenizer_file_free(&file);
     if (!ok) {
         tokenizer_free(tokenizer);
         return NULL;

@@ -153,13 +153,13 @@ const TokenizerClass *tokenizer_class_choose(const json_t *config, const json_t 
     return is_misnamed ? &plain : named;
 }
 
-bool tokenizer_fix_mistral_regex(json_t *root, const json_t *model_config, size_t vocabulary_size,
-                                 Error *error) {
+bool tokenizer_fix_mistral_regex(json_t *root, const json_t *model_config, Error *error) {
+    bool is_sentencepiece = !setting_has_type(json_object_get(root, "decoder"), "ByteLevel");
     const char *version = setting_name(model_config, "transformers_version");
     const char *type = setting_name(model_config, "model_type");
     bool is_mistral = strcmp(type, "mistral") == 0 || strcmp(type, "mistral3") == 0 ||
                       strcmp(type, "ministral") == 0;
-    if (vocabulary_size <= 100000 || json_object_size(model_config) == 0 ||
+    if (is_sentencepiece || json_object_size(model_config) == 0 ||
         (*version && (strtol(version, NULL, 10) >= 5 || !is_mistral))) {
         return true;
     }

@@ -19,7 +19,6 @@ const TokenizerClass *tokenizer_class_choose(const json_t *config, const json_t 
                                              const json_t *root, Error *error);
 
 /* Follows "fix_mistral_regex" in tokenizer_config.json. */
-MUST_CHECK bool tokenizer_fix_mistral_regex(json_t *root, const json_t *model_config,
-                                            size_t vocabulary_size, Error *error);
+MUST_CHECK bool tokenizer_fix_mistral_regex(json_t *root, const json_t *model_config, Error *error);
 
 #endif
