@@ -96,7 +96,9 @@ def of_bytes(*splits, last=None, added=SPECIAL, model=None, **steps):
 def of_pieces(added=SPECIAL, model=None, **steps):
     strip = step("Strip", content=" ", start=1, stop=0)
     usual = {
-        "normalizer": sequence("normalizers", step("Prepend", prepend="▁"), replace("▁", String=" ")),
+        "normalizer": sequence(
+            "normalizers", step("Prepend", prepend="▁"), replace("▁", String=" ")
+        ),
         "post_processor": template("<s>", "A"),
         "decoder": sequence(
             "decoders", replace(" ", String="▁"), step("ByteFallback"), step("Fuse"), strip
@@ -133,8 +135,12 @@ CASES = {
         post_processor=sequence("processors", byte_level(), template("<s>", "A")),
     ),
     "qwen2": of_bytes(split(Regex=PATTERNS["qwen2"]), normalizer=step("NFC")),
-    "tekken": of_bytes(split(Regex=PATTERNS["tekken"]), post_processor=template("<s>", "A", "</s>")),
-    "other-patterns": of_bytes(split(Regex=r"\p{N}{1,3}"), split(Regex=r"\p{Han}+| ?[\p{P}\p{S}]+")),
+    "tekken": of_bytes(
+        split(Regex=PATTERNS["tekken"]), post_processor=template("<s>", "A", "</s>")
+    ),
+    "other-patterns": of_bytes(
+        split(Regex=r"\p{N}{1,3}"), split(Regex=r"\p{Han}+| ?[\p{P}\p{S}]+")
+    ),
     "empty-matches": of_bytes(split("MergedWithNext", Regex=r"\d*|(?=e)")),
     "cut-and-padded": of_bytes(last=_GPT2, truncation=_CUT, padding=_PAD),
     "added-bytes": of_bytes(last=_GPT2, added=WITH_OPTIONS, normalizer=step("NFC")),

@@ -1,5 +1,6 @@
 """Ids, offsets and decoding against AutoTokenizer."""
 
+import gc
 import json
 import shutil
 import unicodedata
@@ -12,6 +13,14 @@ import real_tokenizers
 import tokenizer_cases as cases
 import varied_text
 from tokenizer_oracle import Oracle
+
+
+@pytest.fixture(autouse=True)
+def _without_garbage_collection():
+    """It would spend a third of the time on walking through the answers."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @cache
@@ -81,7 +90,9 @@ def assigned_planes(context):
 def one_token_a_word(**steps):
     """A tokenizer whose offsets show each cut, and whose tokens are few."""
     case = cases.of_pieces(model={"byte_fallback": False}, normalizer=None, **steps)
-    return cases.write_folder("cuts", case, {"pieces": {"vocab": {"<unk>": 0, "<s>": 1}, "merges": []}})
+    return cases.write_folder(
+        "cuts", case, {"pieces": {"vocab": {"<unk>": 0, "<s>": 1}, "merges": []}}
+    )
 
 
 @pytest.mark.parametrize(
