@@ -1,18 +1,34 @@
 # The CUDA back end's part of the build; the top Makefile includes it.
 
 cuda_root := $(or $(CUDA_HOME),$(abspath $(dir $(realpath $(NVCC)))/..))
-cuda_library_folders := $(wildcard $(cuda_root)/lib64 $(NCCL_HOME:%=%/lib))
-newest_arch := $(lastword $(CUDA_ARCHS))
-nvcc_flags := -std=c++17 -O3 -lineinfo -Iinclude $(NCCL_HOME:%=-I%/include) \
-              $(foreach arch,$(CUDA_ARCHS),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
-              -gencode=arch=compute_$(newest_arch),code=compute_$(newest_arch) \
-              -Xcompiler=-Wall,-Wextra $(if $(filter 1,$(WERROR)),-Werror=all-warnings -Xcompiler=-Werror)
+# NVIDIA's installer has lib64, conda has targets/*/lib, and a distribution's package needs neither.
+cuda_library_folders := $(wildcard $(NCCL_HOME:%=%/lib) $(cuda_root)/lib64 $(cuda_root)/targets/*/lib)
+cuda_archs := $(shell printf '%s\n' $(CUDA_ARCHS) | sort -n)
+newest_arch := $(lastword $(cuda_archs))
 
-sources += cuda/absent.c
+nvcc_flags := -std=c++17 -O3 -Iinclude $(NCCL_HOME:%=-I%/include) \
+              -DOLDEST_CUDA_ARCH=$(firstword $(cuda_archs)) -Xcompiler=-Wall,-Wextra \
+              $(if $(filter 1,$(WERROR)),-Werror=all-warnings -Xcompiler=-Werror) $(NVCCFLAGS)
+# As in the C code, a fused multiply-add is written out where it is wanted.
+kernel_flags := -fmad=false -lineinfo \
+                $(foreach arch,$(cuda_archs),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
+                -gencode=arch=compute_$(newest_arch),code=compute_$(newest_arch)
+
+# Host code without kernels is .cpp, which is compiled once and not for each architecture.
+sources += $(wildcard cuda/*.cu cuda/*.cpp)
 libraries += $(cuda_library_folders:%=-L%) $(cuda_library_folders:%=-Wl,-rpath,%) \
              -lcublasLt -lnccl -lcudart_static -lstdc++ -ldl -lrt
 
-$(BUILD)/%.cu.o: %.cu
+$(BUILD)/%.cu.o: %.cu $(BUILD)/cuda-archs
+	@mkdir -p $(@D)
+	@echo "NVCC $<"
+	@$(NVCC) $(nvcc_flags) $(kernel_flags) -MMD -MP -c -o $@ $<
+
+$(BUILD)/%.cpp.o: %.cpp $(BUILD)/cuda-archs
 	@mkdir -p $(@D)
 	@echo "NVCC $<"
 	@$(NVCC) $(nvcc_flags) -MMD -MP -c -o $@ $<
+
+$(BUILD)/cuda-archs: FORCE
+	@mkdir -p $(@D)
+	@echo $(cuda_archs) | cmp -s - $@ || echo $(cuda_archs) >$@

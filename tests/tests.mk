@@ -90,7 +90,7 @@ fuzz:
 	    $$program -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=$$program. $$program.corpus; \
 	done
 
-c_files = $(shell find include src cuda tests jobs -regex '.*\.\(c\|h\|cu\|cuh\)')
+c_files = $(shell find include src cuda tests jobs -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 shell_scripts = $(shell grep -rlsE '^.!.*\b(ba)?sh$$' .ci jobs slurm tests)
 .PHONY: lint lint-format lint-includes lint-python lint-shell lint-tidy
 

@@ -1,0 +1,231 @@
+/* One warp's share of attention, on tensor cores: 16 * ROW_TILES queries against KEYS keys at a
+ * time, with a running softmax. Prefill and decode differ only in what they give to which warp.
+ *
+ * A query's arithmetic never involves another query's, and keys that are all masked change
+ * nothing, so its bits depend only on the positions at which the keys are cut. */
+#ifndef LLMBATCH_CUDA_ATTENTION_TILE_CUH
+#define LLMBATCH_CUDA_ATTENTION_TILE_CUH
+
+#include "cache.cuh"
+
+namespace gpu {
+
+constexpr int MMA_ROWS = 16;
+constexpr int CHUNK_BYTES = 16;
+/* Finite, so that a query that has seen no key yet needs no special case. */
+constexpr float NO_SCORE = -1e30F;
+
+DEVICE_INLINE uint32_t shared_address(const void *pointer) {
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+/* Zeros come instead of a chunk that is not `wanted`, and it is not read. */
+DEVICE_INLINE void copy_chunk_async(uint32_t to, const void *from, bool wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(wanted ? CHUNK_BYTES : 0)
+                 : "memory");
+}
+
+DEVICE_INLINE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int STILL_PENDING> DEVICE_INLINE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+}
+
+DEVICE_INLINE void load_fragments(uint32_t (&to)[4], uint32_t from) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from));
+}
+
+DEVICE_INLINE void load_fragments_transposed(uint32_t (&to)[4], uint32_t from) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from));
+}
+
+#define MMA(type)                                                                                  \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                   \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+/* sum[16, 8] += a[16, 16] * b[16, 8]. Of `sum`, lane l has columns 2 * (l % 4) and the next, in
+ * row l / 4 and then in row l / 4 + 8. */
+template <class T>
+DEVICE_INLINE void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    if constexpr (IS_BFLOAT16<T>) {
+        MMA("bf16");
+    } else {
+        MMA("f16");
+    }
+}
+#undef MMA
+
+/* Rows of one head in shared memory. Each row's chunks are permuted by its number, so that the
+ * same chunk of eight rows lies in eight different sets of banks. */
+template <int HEAD_SIZE> struct SharedRows {
+    static constexpr int CHUNKS = HEAD_SIZE / VECTOR_VALUES;
+    static constexpr int ROW_BYTES = CHUNKS * CHUNK_BYTES;
+
+    static DEVICE_INLINE uint32_t offset(uint32_t row, uint32_t chunk) {
+        return row * ROW_BYTES + (chunk ^ row % 8) * CHUNK_BYTES;
+    }
+
+    /* offset(row + 16 * down, chunk + 2 * across) for chunk < 2, in a form where all but four
+     * cases differ by constants. */
+    static DEVICE_INLINE uint32_t moved(uint32_t offset, int down, int across) {
+        return (offset ^ across % 4 * 2 * CHUNK_BYTES) + across / 4 * 8 * CHUNK_BYTES +
+               down * MMA_ROWS * ROW_BYTES;
+    }
+
+    /* ROWS contiguous rows, by THREADS threads. Those from `valid` on may be NaN in the cache. */
+    template <int ROWS, int THREADS>
+    static DEVICE_INLINE void copy_async(uint32_t to, const void *from, int valid,
+                                         uint32_t thread) {
+        constexpr int STRIDE = THREADS / CHUNKS;
+        uint32_t first_row = thread / CHUNKS;
+#pragma unroll
+        for (int row = 0; row < ROWS; row += STRIDE) {
+            copy_chunk_async(
+                to + offset(first_row + row % 8, thread % CHUNKS) + row / 8 * 8 * ROW_BYTES,
+                static_cast<const char *>(from) + thread * CHUNK_BYTES + row * ROW_BYTES,
+                int(first_row) < valid - row);
+        }
+    }
+};
+
+template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS> struct WarpAttention {
+    using Rows = SharedRows<HEAD_SIZE>;
+    static constexpr int LANE_ROWS = 2 * ROW_TILES;
+
+    float output[ROW_TILES][HEAD_SIZE / 8][4] = {};
+    float scores[ROW_TILES][KEYS / 8][4];
+    float top[LANE_ROWS];       /* the greatest scaled score so far */
+    float mass[LANE_ROWS] = {}; /* of this lane's columns */
+    uint32_t lane = threadIdx.x % WARP;
+
+    DEVICE_INLINE WarpAttention() {
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++) {
+            top[r] = NO_SCORE;
+        }
+    }
+
+    /* Which of the warp's queries is this lane's r-th, and its first column of each eight. */
+    DEVICE_INLINE int row(int r) const {
+        return r * 8 + lane / 4;
+    }
+    DEVICE_INLINE int column() const {
+        return lane % 4 * 2;
+    }
+
+    DEVICE_INLINE void score(uint32_t queries, uint32_t keys) {
+        uint32_t query_offset = Rows::offset(lane % 16, lane / 16);
+        uint32_t key_offset = Rows::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+#pragma unroll
+        for (int i = 0; i < ROW_TILES * KEYS / 2; i++) {
+            scores[i / (KEYS / 2)][i / 4 % (KEYS / 8)][i % 4] = 0;
+        }
+#pragma unroll
+        for (int depth = 0; depth < HEAD_SIZE / 16; depth++) {
+            uint32_t query[ROW_TILES][4];
+#pragma unroll
+            for (int tile = 0; tile < ROW_TILES; tile++) {
+                load_fragments(query[tile], queries + Rows::moved(query_offset, tile, depth));
+            }
+#pragma unroll
+            for (int group = 0; group < KEYS / 16; group++) {
+                uint32_t key[4];
+                load_fragments(key, keys + Rows::moved(key_offset, group, depth));
+#pragma unroll
+                for (int tile = 0; tile < ROW_TILES; tile++) {
+                    multiply_add<T>(scores[tile][2 * group], query[tile], key[0], key[1]);
+                    multiply_add<T>(scores[tile][2 * group + 1], query[tile], key[2], key[3]);
+                }
+            }
+        }
+    }
+
+    /* Leaves this lane's r-th query the keys from `first` to `last`, counted within the tile. */
+    DEVICE_INLINE void mask(int r, int first, int last) {
+#pragma unroll
+        for (int i = 0; i < KEYS / 4; i++) {
+            int key = i / 2 * 8 + i % 2;
+            if (key < first - column() || key > last - column()) {
+                scores[r / 2][i / 2][r % 2 * 2 + i % 2] = -INFINITY;
+            }
+        }
+    }
+
+    /* Turns the scores into weights. `scale` includes log2(e). */
+    DEVICE_INLINE void soften(float scale) {
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++) {
+            auto score = [&](int i) -> float & {
+                return scores[r / 2][i / 2][r % 2 * 2 + i % 2];
+            };
+            float best = score(0);
+#pragma unroll
+            for (int i = 1; i < KEYS / 4; i++) {
+                best = fmaxf(best, score(i));
+            }
+            best = fmaxf(top[r], lanes_reduce(best, Maximum(), 4) * scale);
+            float fade = power_of_two(top[r] - best);
+            top[r] = best;
+            mass[r] *= fade;
+#pragma unroll
+            for (int i = 0; i < KEYS / 4; i++) {
+                score(i) = power_of_two(fmaf(score(i), scale, -best));
+                mass[r] += score(i);
+            }
+#pragma unroll
+            for (int i = 0; i < HEAD_SIZE / 4; i++) {
+                output[r / 2][i / 2][r % 2 * 2 + i % 2] *= fade;
+            }
+        }
+    }
+
+    DEVICE_INLINE void gather(uint32_t values) {
+        uint32_t value_offset = Rows::offset(lane % 16, lane / 16);
+#pragma unroll
+        for (int group = 0; group < KEYS / 16; group++) {
+            uint32_t weights[ROW_TILES][4];
+#pragma unroll
+            for (int i = 0; i < ROW_TILES * 4; i++) {
+                const float(&four)[4] = scores[i / 4][2 * group + i / 2 % 2];
+                weights[i / 4][i % 4] = pack_pair<T>(four[i % 2 * 2], four[i % 2 * 2 + 1]);
+            }
+#pragma unroll
+            for (int across = 0; across < HEAD_SIZE / 16; across++) {
+                uint32_t value[4];
+                load_fragments_transposed(value, values + Rows::moved(value_offset, group, across));
+#pragma unroll
+                for (int tile = 0; tile < ROW_TILES; tile++) {
+                    multiply_add<T>(output[tile][2 * across], weights[tile], value[0], value[1]);
+                    multiply_add<T>(output[tile][2 * across + 1], weights[tile], value[2],
+                                    value[3]);
+                }
+            }
+        }
+    }
+
+    DEVICE_INLINE float total_mass(int r) const {
+        return lanes_reduce(mass[r], Sum(), 4);
+    }
+
+    /* Of this lane's r-th query, the sums in columns 8 * chunk + column() and the next. */
+    DEVICE_INLINE float2 pair(int r, int chunk) const {
+        return {output[r / 2][chunk][r % 2 * 2], output[r / 2][chunk][r % 2 * 2 + 1]};
+    }
+};
+
+DEVICE_INLINE int first_visible(int position, int window) {
+    return window ? max(position - window + 1, 0) : 0;
+}
+
+} // namespace gpu
+
+#endif

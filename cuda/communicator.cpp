@@ -1,0 +1,179 @@
+/* The only user of NCCL. The communicator is non-blocking, so that no call can outwait a deadline
+ * or an abort(). */
+#include "communicator.h"
+
+#include <cuda_bf16.h> /* or nccl.h leaves out ncclBfloat16 */
+#include <nccl.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <mutex>
+
+namespace gpu {
+
+struct Communicator {
+    std::atomic<ncclComm_t> handle{nullptr};
+    std::atomic<bool> aborted{false};
+    std::timed_mutex in_use; /* keeps abort() from freeing the handle under the worker */
+    double deadline = INFINITY;
+    double allowed_seconds = 0;
+};
+
+Communicator *communicator_create() {
+    return new Communicator();
+}
+
+int64_t nccl_version() {
+    int version = 0;
+    return ncclGetVersion(&version) == ncclSuccess ? version : 0;
+}
+
+static void fail_in_nccl(Device *device, const char *cause) {
+    const char *last = ncclGetLastError(nullptr);
+    size_t length = last ? strcspn(last, "\n") : 0;
+    fail(device, "NCCL: %s%s%.*s", cause, length ? "; its last error: " : "",
+         static_cast<int>(length), length ? last : "");
+}
+
+/* Makes NCCL calls with the handle; true while they are still in progress. */
+template <class Calls> static bool attempt(Device *device, Calls calls) {
+    Communicator *communicator = device->communicator;
+    std::lock_guard<std::timed_mutex> guard(communicator->in_use);
+    if (communicator->aborted) {
+        fail(device, "the job was aborted");
+    }
+    if (device->failed) {
+        return false;
+    }
+    ncclResult_t result = calls(communicator->handle.load());
+    if (result != ncclSuccess && result != ncclInProgress) {
+        fail_in_nccl(device, ncclGetErrorString(result));
+    } else if (clock_seconds() > communicator->deadline) {
+        char cause[64];
+        (void)snprintf(cause, sizeof cause, "no answer within %g s", communicator->allowed_seconds);
+        fail_in_nccl(device, cause);
+    }
+    return !device->failed && result == ncclInProgress;
+}
+
+static ncclResult_t progress(ncclComm_t handle) {
+    ncclResult_t state = ncclSuccess;
+    ncclResult_t result = handle ? ncclCommGetAsyncError(handle, &state) : ncclSuccess;
+    return result == ncclSuccess ? state : result;
+}
+
+/* Returns once the calls' kernels are on the stream, so that ours follow them. */
+template <class Calls> static void enqueue(Device *device, Calls calls) {
+    if (!device->group) {
+        return;
+    }
+    double since = clock_seconds();
+    attempt(device, calls);
+    while (attempt(device, progress)) {
+        poll_pause(since);
+    }
+}
+
+void check_peers(Device *device) {
+    attempt(device, progress);
+}
+
+void communicator_join(Device *device, double seconds) {
+    Communicator *communicator = device->communicator;
+    communicator->allowed_seconds = seconds;
+    communicator->deadline = clock_seconds() + seconds;
+    ncclUniqueId id = {};
+    if (device->shard == 0) {
+        attempt(device, [&](ncclComm_t) { return ncclGetUniqueId(&id); });
+    }
+    if (!group_minimum(device->group, !device->failed)) {
+        fail(device, "another shard could not start NCCL");
+        return;
+    }
+    group_broadcast(device->group, &id, sizeof id);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    enqueue(device, [&](ncclComm_t handle) {
+        ncclResult_t result =
+            ncclCommInitRankConfig(&handle, group_size(device->group), id, device->shard, &config);
+        communicator->handle = handle;
+        return result;
+    });
+}
+
+void lift_deadline(Device *device) {
+    device->communicator->deadline = INFINITY;
+}
+
+/* Unlike ncclCommDestroy(), this waits for no peer. */
+static void drop_handle(Communicator *communicator) {
+    if (ncclComm_t handle = communicator->handle.exchange(nullptr)) {
+        (void)ncclCommAbort(handle);
+    }
+}
+
+void abort(Device *device) {
+    Communicator *communicator = device->communicator;
+    communicator->aborted = true;
+    /* A worker that keeps the lock is stuck behind a full launch queue, which only this frees. */
+    std::unique_lock<std::timed_mutex> guard(communicator->in_use, std::chrono::seconds(1));
+    drop_handle(communicator);
+}
+
+void communicator_free(Device *device) {
+    if (!device->communicator->aborted) {
+        meet_peers(device); /* a peer may still be receiving from us */
+    }
+    drop_handle(device->communicator);
+    delete device->communicator;
+}
+
+void all_gather(Device *device, void *all, int64_t bytes) {
+    enqueue(device, [&](ncclComm_t handle) {
+        return ncclAllGather(static_cast<char *>(all) + device->shard * bytes, all, bytes, ncclChar,
+                             handle, device->stream);
+    });
+}
+
+static void reduce(Device *device, void *values, int64_t count, ncclDataType_t type,
+                   ncclRedOp_t operation) {
+    enqueue(device, [&](ncclComm_t handle) {
+        return ncclAllReduce(values, values, count, type, operation, handle, device->stream);
+    });
+}
+
+void all_maximum(Device *device, float *values, int64_t count) {
+    reduce(device, values, count, ncclFloat32, ncclMax);
+}
+
+void all_sum_integers(Device *device, uint64_t *values, int64_t count) {
+    reduce(device, values, count, ncclUint64, ncclSum);
+}
+
+void all_sum_unordered(Device *device, void *activations, int64_t count) {
+    bool is_bfloat16 = device->options.activation_type == TYPE_BFLOAT16;
+    reduce(device, activations, count, is_bfloat16 ? ncclBfloat16 : ncclFloat16, ncclSum);
+}
+
+void all_to_all(Device *device, const void *from, void *to, int64_t slice_bytes) {
+    enqueue(device, [&](ncclComm_t handle) {
+        ncclResult_t failure = ncclSuccess;
+        auto note = [&](ncclResult_t result) {
+            if (failure == ncclSuccess && result != ncclInProgress) {
+                failure = result;
+            }
+        };
+        note(ncclGroupStart());
+        for (int peer = 0; peer < group_size(device->group); peer++) {
+            note(ncclSend(static_cast<const char *>(from) + peer * slice_bytes, slice_bytes,
+                          ncclChar, peer, handle, device->stream));
+            note(ncclRecv(static_cast<char *>(to) + peer * slice_bytes, slice_bytes, ncclChar, peer,
+                          handle, device->stream));
+        }
+        note(ncclGroupEnd());
+        return failure;
+    });
+}
+
+} // namespace gpu

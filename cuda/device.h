@@ -1,0 +1,137 @@
+/* The CUDA back end's own view of a Device, and its parts' functions. backend.h has the contract
+ * of those that it names. */
+#ifndef LLMBATCH_CUDA_DEVICE_H
+#define LLMBATCH_CUDA_DEVICE_H
+
+#include <cuda_runtime_api.h>
+
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+extern "C" {
+#include "llmbatch/backend/backend.h"
+#include "llmbatch/base/thread.h"
+#include "llmbatch/base/thread_pool.h"
+#include "packed_step.h"
+#include "requirements.h"
+}
+
+namespace gpu {
+struct Communicator;
+struct Products;
+struct Pipeline;
+struct Loader;
+} // namespace gpu
+
+struct Device {
+    DeviceOptions options;
+    cudaStream_t stream;
+    bool failed;
+    Error failure;
+    std::vector<void *> allocations, pinned_allocations;
+    std::vector<cudaEvent_t> events;
+    std::vector<Matrix *> matrices;
+
+    Group *group;
+    int32_t shard;
+    const char *graph_obstacle;
+    gpu::Communicator *communicator;
+    gpu::Products *products;
+    gpu::Loader *loader;
+
+    /* From prepare() on. */
+    Geometry geometry;
+    WorkingLayout layout;
+    char *arena;
+    gpu::Pipeline *pipeline;
+};
+
+/* Row-major, in the activation type, with zero rows up to a multiple of VECTOR_VALUES. */
+struct Matrix {
+    void *data;
+    int64_t rows, columns;
+};
+
+/* The pointers lead into AREA_STEP. */
+struct DeviceStep {
+    StepShape shape;
+    char *const *results;
+    const StepTarget *targets;
+    const TokenPlace *places;
+    const PrefillTile *tiles;
+    const DecodeSplit *splits;
+    const int32_t *blocks;
+};
+
+namespace gpu {
+
+constexpr int64_t ACTIVATION_BYTES = 2;
+
+/* The ids that this shard has of the vocabulary. */
+struct VocabRange {
+    int32_t first, count;
+};
+
+inline VocabRange vocab_range(const Device *device) {
+    const Geometry &geometry = device->geometry;
+    int32_t first = device->shard * geometry.vocab_stride;
+    return {first, MIN(geometry.vocab_stride, geometry.vocab_size - first)};
+}
+
+template <class T = void> T *area(const Device *device, Area which) {
+    return reinterpret_cast<T *>(device->arena + device->layout.offsets[which]);
+}
+
+/* device.cpp. fail() and check() keep the first failure; check() is true while there is none. */
+void fail(Device *device, const char *format, ...) PRINTF_LIKE(2);
+bool check(Device *device, cudaError_t status, const char *action);
+bool report(const Device *device, Error *error);
+bool list_devices(DeviceInfo **devices, int32_t *count, Error *error);
+Device *open(const DeviceOptions *options, Error *error);
+void close(Device *device);
+void prepare(Device *device, const Geometry *geometry);
+bool synchronize(Device *device, Error *error);
+/* Waits for an event, or for all that the stream holds. A dead peer ends the wait in a failure. */
+bool await(Device *device, cudaEvent_t event);
+bool drain(Device *device);
+
+/* memory.cpp. The device owns what these return, which is NULL after a failure. */
+void *allocate(Device *device, int64_t bytes);
+void *allocate_pinned(Device *device, int64_t bytes);
+cudaEvent_t create_event(Device *device, unsigned flags = cudaEventDisableTiming);
+void release_memory(Device *device);
+int64_t free_bytes(Device *device);
+void upload(Device *device, void *to, const void *from, int64_t bytes);
+void download(Device *device, void *to, const void *from, int64_t bytes);
+
+/* weights.cu */
+Matrix *matrix_create(Device *device, int64_t rows, int64_t columns, NumberType stored_type);
+void matrix_write(Device *device, Matrix *matrix, int64_t first_row, const WeightSlice *slice);
+void loader_free(Loader *loader);
+
+/* pipeline.cpp */
+Pipeline *pipeline_create(Device *device);
+void pipeline_free(Device *device);
+void submit(Device *device, const Step *step, ForwardPass *pass, void *context);
+bool wait(Device *device, StepResults *results, Error *error);
+
+/* The operations. */
+void embed_norm(Device *device, const DeviceStep *step, const Matrix *table,
+                const ResidualNorm *stream);
+void linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
+            void *output);
+void rope_store(Device *device, const DeviceStep *step, const Attention *attention);
+void attend_prefill(Device *device, const DeviceStep *step, const Attention *attention,
+                    void *output);
+void attend_decode(Device *device, const DeviceStep *step, const Attention *attention,
+                   void *output);
+void gated_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
+                  const float *bias, void *output);
+void linear_add_norm(Device *device, const DeviceStep *step, const void *input,
+                     const Matrix *weights, const float *bias, const ResidualNorm *stream);
+void select(Device *device, const DeviceStep *step, const void *normed, const Matrix *head);
+
+} // namespace gpu
+
+#endif

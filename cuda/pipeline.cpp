@@ -1,0 +1,189 @@
+/* Steps on their way to the GPU and results on their way back. Each step in flight has its own
+ * staging and its own results, and a second stream brings those home while the next step runs. */
+#include "communicator.h"
+
+namespace gpu {
+
+/* Each holds some memory of the driver's, so the one longest unused makes way. */
+constexpr int MAX_GRAPHS = 48;
+
+struct Flight {
+    void *packed;
+    char *device_results, *host_results;
+    cudaEvent_t computed, returned;
+};
+
+struct Graph {
+    StepShape shape;
+    cudaGraphExec_t executable;
+    int64_t last_step;
+};
+
+struct Pipeline {
+    cudaStream_t return_stream;
+    Flight flights[STEPS_IN_FLIGHT];
+    int64_t submitted, awaited;
+    Graph graphs[MAX_GRAPHS];
+};
+
+Pipeline *pipeline_create(Device *device) {
+    auto *pipeline = new Pipeline();
+    check(device, cudaStreamCreateWithFlags(&pipeline->return_stream, cudaStreamNonBlocking),
+          "create a stream");
+    int64_t results_bytes = device->layout.results_bytes;
+    for (int i = 0; i < STEPS_IN_FLIGHT && !device->failed; i++) {
+        Flight &flight = pipeline->flights[i];
+        flight.packed = allocate_pinned(device, area_bytes(&device->layout, AREA_STEP));
+        flight.device_results = area<char>(device, AREA_RESULTS) + i * results_bytes;
+        if (device->shard == 0) {
+            flight.host_results = static_cast<char *>(allocate_pinned(device, results_bytes));
+        }
+        flight.computed = create_event(device);
+        flight.returned = create_event(device);
+    }
+    return pipeline;
+}
+
+static void drop_graph(Device *device, Graph &graph) {
+    if (graph.executable) {
+        check(device, cudaGraphExecDestroy(graph.executable), "destroy a graph");
+    }
+    graph = {};
+}
+
+void pipeline_free(Device *device) {
+    Pipeline *pipeline = device->pipeline;
+    if (!pipeline) {
+        return;
+    }
+    for (Graph &graph : pipeline->graphs) {
+        drop_graph(device, graph);
+    }
+    if (pipeline->return_stream) {
+        check(device, cudaStreamDestroy(pipeline->return_stream), "destroy a stream");
+    }
+    delete pipeline;
+}
+
+static DeviceStep device_step(const Device *device, const StepShape &shape) {
+    StepOffsets offsets = step_offsets(&shape);
+    const char *packed = area<char>(device, AREA_STEP);
+    return {shape,
+            reinterpret_cast<char *const *>(packed),
+            reinterpret_cast<const StepTarget *>(packed + offsets.targets),
+            reinterpret_cast<const TokenPlace *>(packed + offsets.places),
+            reinterpret_cast<const PrefillTile *>(packed + offsets.tiles),
+            reinterpret_cast<const DecodeSplit *>(packed + offsets.splits),
+            reinterpret_cast<const int32_t *>(packed + offsets.blocks)};
+}
+
+static cudaGraphExec_t record(Device *device, const DeviceStep &step, ForwardPass *pass,
+                              void *context) {
+    if (!check(device, cudaStreamBeginCapture(device->stream, cudaStreamCaptureModeThreadLocal),
+               "begin a graph")) {
+        return nullptr;
+    }
+    pass(context, &step);
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    if (check(device, cudaStreamEndCapture(device->stream, &graph),
+              "record a graph (--enforce-eager needs none)")) {
+        check(device, cudaGraphInstantiateWithFlags(&executable, graph, 0),
+              "build a graph (--enforce-eager needs none)");
+    }
+    if (graph) {
+        check(device, cudaGraphDestroy(graph), "destroy a graph");
+    }
+    return executable;
+}
+
+static Graph &find_graph(Device *device, const StepShape &shape) {
+    Graph *oldest = device->pipeline->graphs;
+    for (Graph &graph : device->pipeline->graphs) {
+        if (memcmp(&graph.shape, &shape, sizeof shape) == 0) {
+            return graph;
+        }
+        if (graph.last_step < oldest->last_step) {
+            oldest = &graph;
+        }
+    }
+    drop_graph(device, *oldest);
+    oldest->shape = shape;
+    return *oldest;
+}
+
+static void replay(Device *device, const DeviceStep &step, ForwardPass *pass, void *context) {
+    Graph &graph = find_graph(device, step.shape);
+    graph.last_step = device->pipeline->submitted;
+    if (!graph.executable) {
+        graph.executable = record(device, step, pass, context);
+    }
+    if (!device->failed) {
+        check(device, cudaGraphLaunch(graph.executable, device->stream), "launch a graph");
+    }
+}
+
+static void return_results(Device *device, const Flight &flight, int64_t targets) {
+    cudaStream_t stream = device->pipeline->return_stream;
+    check(device, cudaEventRecord(flight.computed, device->stream), "record an event");
+    check(device, cudaStreamWaitEvent(stream, flight.computed, 0), "wait for an event");
+    auto copy = [&](int64_t offset, int64_t bytes) {
+        if (bytes > 0 && flight.host_results) {
+            check(device,
+                  cudaMemcpyAsync(flight.host_results + offset, flight.device_results + offset,
+                                  bytes, cudaMemcpyDeviceToHost, stream),
+                  "copy results");
+        }
+    };
+    copy(0, targets * sizeof(TargetSummary));
+    copy(device->layout.ids_offset, targets * device->geometry.top_count * sizeof(int32_t));
+    copy(device->layout.logprobs_offset,
+         targets * logprobs_per_target(&device->geometry) * sizeof(float));
+    check(device, cudaEventRecord(flight.returned, stream), "record an event");
+}
+
+void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
+    Pipeline *pipeline = device->pipeline;
+    const Geometry *geometry = &device->geometry;
+    REQUIRE(pipeline->submitted - pipeline->awaited < STEPS_IN_FLIGHT);
+    REQUIRE(step->token_count > 0 && step->token_count <= geometry->max_tokens &&
+            step->span_count <= geometry->max_spans && step->block_count <= geometry->max_blocks &&
+            step->target_count <= geometry->max_targets);
+    if (pipeline->submitted == 0) {
+        meet_peers(device);
+    }
+    const Flight &flight = pipeline->flights[pipeline->submitted++ % STEPS_IN_FLIGHT];
+    if (device->failed) {
+        return;
+    }
+    StepShape shape = step_shape(geometry, step);
+    bool as_graph = device->options.use_graphs && step_shape_pad(geometry, &shape);
+    int64_t bytes = step_pack(geometry, step, &shape, flight.device_results, flight.packed);
+    check(device,
+          cudaMemcpyAsync(area(device, AREA_STEP), flight.packed, bytes, cudaMemcpyHostToDevice,
+                          device->stream),
+          "copy a step");
+    DeviceStep on_device = device_step(device, shape);
+    if (as_graph) {
+        replay(device, on_device, pass, context);
+    } else {
+        pass(context, &on_device);
+    }
+    return_results(device, flight, step->target_count);
+}
+
+bool wait(Device *device, StepResults *results, Error *error) {
+    Pipeline *pipeline = device->pipeline;
+    REQUIRE(pipeline->awaited < pipeline->submitted);
+    const Flight &flight = pipeline->flights[pipeline->awaited++ % STEPS_IN_FLIGHT];
+    *results = {};
+    if (await(device, flight.returned) && flight.host_results) {
+        const char *bytes = flight.host_results;
+        *results = {reinterpret_cast<const TargetSummary *>(bytes),
+                    reinterpret_cast<const int32_t *>(bytes + device->layout.ids_offset),
+                    reinterpret_cast<const float *>(bytes + device->layout.logprobs_offset)};
+    }
+    return report(device, error);
+}
+
+} // namespace gpu

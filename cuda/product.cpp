@@ -1,0 +1,311 @@
+/* Each shape has one reference algorithm, which depends on the card, the library and the shape
+ * alone, and it defines the bits. Split-K is ruled out for it and for all others. Another algorithm
+ * takes over a range of row counts only if it is faster there and a probe shows the reference's
+ * bits in every row, at both ends of the range. Timing thus decides speed, never results. */
+#include "product.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+
+namespace gpu {
+
+constexpr int64_t BUCKET_ROWS[] = {16,  32,  64,   128,  192,  256,  384,  512,      640,
+                                   768, 896, 1024, 1536, 2048, 4096, 8192, INT32_MAX};
+constexpr int BUCKETS = COUNT_OF(BUCKET_ROWS);
+constexpr int64_t REFERENCE_ROWS = 4096;      /* that the reference is chosen for */
+constexpr int64_t REFERENCE_PROBE_ROWS = 333; /* whole and partial tiles of any size */
+constexpr int CANDIDATES = 8;
+constexpr int TIMED_CANDIDATES = 4;
+constexpr float WORTHWHILE_TIME = 0.97F; /* of the best so far; less is noise */
+
+using Algorithm = cublasLtMatmulAlgo_t;
+
+struct Plan {
+    ProductShape shape;
+    Algorithm algorithms[BUCKETS];
+};
+
+struct Products {
+    cublasLtHandle_t library;
+    cublasLtMatmulDesc_t operation;
+    cublasLtMatmulPreference_t preference;
+    cudaEvent_t start, stop;
+    std::vector<Plan> plans;
+};
+
+static bool check(Device *device, cublasStatus_t status, const char *action) {
+    if (status != CUBLAS_STATUS_SUCCESS) {
+        fail(device, "cuBLASLt failed to %s: %s", action, cublasLtGetStatusString(status));
+    }
+    return !device->failed;
+}
+
+Products *products_create(Device *device) {
+    auto *products = new Products();
+    products->start = create_event(device, cudaEventDefault);
+    products->stop = create_event(device, cudaEventDefault);
+    check(device, cublasLtCreate(&products->library), "start");
+    check(device, cublasLtMatmulDescCreate(&products->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+          "start");
+    if (!check(device, cublasLtMatmulPreferenceCreate(&products->preference), "start")) {
+        return products;
+    }
+    cublasOperation_t transposed = CUBLAS_OP_T;
+    check(device,
+          cublasLtMatmulDescSetAttribute(products->operation, CUBLASLT_MATMUL_DESC_TRANSA,
+                                         &transposed, sizeof transposed),
+          "start");
+    auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+        check(
+            device,
+            cublasLtMatmulPreferenceSetAttribute(products->preference, name, &value, sizeof value),
+            "start");
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{PRODUCT_WORKSPACE_BYTES});
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t{16});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, uint32_t{16});
+    return products;
+}
+
+void products_free(Products *products) {
+    if (products->preference) {
+        (void)cublasLtMatmulPreferenceDestroy(products->preference);
+    }
+    if (products->operation) {
+        (void)cublasLtMatmulDescDestroy(products->operation);
+    }
+    if (products->library) {
+        (void)cublasLtDestroy(products->library);
+    }
+    delete products;
+}
+
+/* cuBLAS is column-major, so it computes output' = weights * input'. */
+struct Layouts {
+    cublasLtMatrixLayoutOpaque_t weights, input, output;
+
+    Layouts(Device *device, const ProductShape &shape, int64_t rows) {
+        cudaDataType type =
+            device->options.activation_type == TYPE_BFLOAT16 ? CUDA_R_16BF : CUDA_R_16F;
+        cudaDataType output_type = shape.kind == Output::ACTIVATIONS ? type : CUDA_R_32F;
+        for (cublasStatus_t status :
+             {cublasLtMatrixLayoutInit(&weights, type, shape.inputs, shape.outputs, shape.inputs),
+              cublasLtMatrixLayoutInit(&input, type, shape.inputs, rows, shape.inputs),
+              cublasLtMatrixLayoutInit(&output, output_type, shape.outputs, rows,
+                                       shape.output_stride)}) {
+            check(device, status, "describe a matrix");
+        }
+    }
+};
+
+static cublasStatus_t run(Device *device, const ProductShape &shape, const Algorithm &algorithm,
+                          int64_t rows, const void *input, const void *weights, void *output,
+                          void *workspace) {
+    Layouts layouts(device, shape, rows);
+    float alpha = 1;
+    float beta = shape.kind == Output::ADDED_TO_FLOATS ? 1 : 0;
+    return cublasLtMatmul(device->products->library, device->products->operation, &alpha, weights,
+                          &layouts.weights, input, &layouts.input, &beta, output, &layouts.output,
+                          output, &layouts.output, &algorithm, workspace, PRODUCT_WORKSPACE_BYTES,
+                          device->stream);
+}
+
+static bool splits_sums(const Algorithm &algorithm) {
+    int32_t splits = 0;
+    size_t written = 0;
+    return cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                &splits, sizeof splits,
+                                                &written) != CUBLAS_STATUS_SUCCESS ||
+           (splits != 0 && splits != 1);
+}
+
+/* The library's suggestions, best first. */
+static std::vector<Algorithm> candidates(Device *device, const ProductShape &shape, int64_t rows) {
+    Products *products = device->products;
+    Layouts layouts(device, shape, rows);
+    cublasLtMatmulHeuristicResult_t results[CANDIDATES];
+    int count = 0;
+    cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        products->library, products->operation, &layouts.weights, &layouts.input, &layouts.output,
+        &layouts.output, products->preference, CANDIDATES, results, &count);
+    std::vector<Algorithm> found;
+    for (int i = 0; status == CUBLAS_STATUS_SUCCESS && i < count; i++) {
+        if (results[i].state == CUBLAS_STATUS_SUCCESS && !splits_sums(results[i].algo)) {
+            found.push_back(results[i].algo);
+        }
+    }
+    return found;
+}
+
+/* Tries algorithms of one shape on a probe, in borrowed memory. */
+class Trial {
+  public:
+    Trial(Device *device, const ProductShape &shape, int64_t rows) : device(device), shape(shape) {
+        int64_t row_bytes = shape.output_stride * output_value_bytes(shape);
+        int64_t total = 0;
+        auto place = [&](int64_t bytes) {
+            int64_t offset = total;
+            total += round_up(bytes, DEVICE_ALIGNMENT);
+            return offset;
+        };
+        int64_t weights = place(shape.outputs * shape.inputs * ACTIVATION_BYTES);
+        int64_t input = place(rows * shape.inputs * ACTIVATION_BYTES);
+        int64_t output = place(rows * row_bytes);
+        int64_t expected_row = place(row_bytes);
+        int64_t workspace = place(PRODUCT_WORKSPACE_BYTES);
+        int64_t differs = place(sizeof(int32_t));
+        if (cudaMalloc(&memory, total) != cudaSuccess) {
+            memory = nullptr;
+            (void)cudaGetLastError(); /* or NCCL would take it for its own */
+            return;
+        }
+        auto *base = static_cast<char *>(memory);
+        probe = {base + weights,   base + input,
+                 base + output,    base + expected_row,
+                 base + workspace, reinterpret_cast<int32_t *>(base + differs)};
+        probe_fill_operands(device, probe, shape, rows);
+    }
+
+    ~Trial() {
+        check(device, cudaFree(memory), "free memory");
+    }
+
+    bool has_memory() const {
+        return memory;
+    }
+
+    /* Makes its bits the expected ones, and tells whether it keeps them itself. */
+    bool adopt(const Algorithm &algorithm) {
+        probe_reset_output(device, probe, shape, REFERENCE_PROBE_ROWS);
+        return launch(algorithm, REFERENCE_PROBE_ROWS) &&
+               check(device,
+                     cudaMemcpyAsync(probe.expected_row, probe.output,
+                                     shape.outputs * output_value_bytes(shape),
+                                     cudaMemcpyDeviceToDevice, device->stream),
+                     "copy memory") &&
+               probe_matches(device, probe, shape, REFERENCE_PROBE_ROWS) && agrees(algorithm, 1);
+    }
+
+    bool agrees(const Algorithm &algorithm, int64_t rows) {
+        probe_reset_output(device, probe, shape, rows);
+        return launch(algorithm, rows) && probe_matches(device, probe, shape, rows);
+    }
+
+    float milliseconds(const Algorithm &algorithm, int64_t rows) {
+        Products *products = device->products;
+        launch(algorithm, rows); /* keeps the GPU busy while the timed one is enqueued */
+        check(device, cudaEventRecord(products->start, device->stream), "record an event");
+        launch(algorithm, rows);
+        check(device, cudaEventRecord(products->stop, device->stream), "record an event");
+        float elapsed = 0;
+        if (check(device, cudaEventSynchronize(products->stop), "try a product")) {
+            check(device, cudaEventElapsedTime(&elapsed, products->start, products->stop),
+                  "time a product");
+        }
+        return elapsed;
+    }
+
+  private:
+    bool launch(const Algorithm &algorithm, int64_t rows) {
+        return !device->failed && run(device, shape, algorithm, rows, probe.input, probe.weights,
+                                      probe.output, probe.workspace) == CUBLAS_STATUS_SUCCESS;
+    }
+
+    Device *device;
+    ProductShape shape;
+    void *memory = nullptr;
+    Probe probe = {};
+};
+
+/* Without a trial, the first suggestion is taken on trust. */
+static Plan *add_plan(Device *device, const ProductShape &shape, Trial *trial) {
+    for (const Algorithm &reference : candidates(device, shape, REFERENCE_ROWS)) {
+        if (!trial || trial->adopt(reference)) {
+            Plan &plan = device->products->plans.emplace_back();
+            plan.shape = shape;
+            std::fill_n(plan.algorithms, BUCKETS, reference);
+            return &plan;
+        }
+    }
+    fail(device, "cuBLASLt %zu has no reproducible product for weights of %ld by %ld",
+         cublasLtGetVersion(), shape.outputs, shape.inputs);
+    return nullptr;
+}
+
+static Plan *find_plan(Device *device, const ProductShape &shape) {
+    for (Plan &plan : device->products->plans) {
+        if (plan.shape.outputs == shape.outputs && plan.shape.inputs == shape.inputs &&
+            plan.shape.output_stride == shape.output_stride && plan.shape.kind == shape.kind) {
+            return &plan;
+        }
+    }
+    return nullptr;
+}
+
+static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, int64_t max_rows) {
+    int64_t fewest = bucket == 0 ? 1 : BUCKET_ROWS[bucket - 1] + 1;
+    int64_t most = MIN(BUCKET_ROWS[bucket], max_rows);
+    float best = INFINITY;
+    int timed = 0;
+    for (const Algorithm &algorithm : candidates(device, plan.shape, most)) {
+        if (timed < TIMED_CANDIDATES && trial.agrees(algorithm, fewest)) {
+            timed++;
+            float time = trial.milliseconds(algorithm, most);
+            if (time < best * WORTHWHILE_TIME && trial.agrees(algorithm, most)) {
+                best = time;
+                plan.algorithms[bucket] = algorithm;
+            }
+        }
+    }
+}
+
+static void plan_product(Device *device, const ProductShape &shape, int64_t max_rows) {
+    if (device->failed || find_plan(device, shape)) {
+        return;
+    }
+    Trial trial(device, shape, MAX(max_rows, REFERENCE_PROBE_ROWS));
+    Plan *plan = trial.has_memory() ? add_plan(device, shape, &trial) : nullptr;
+    for (int bucket = 0; plan && (bucket == 0 || BUCKET_ROWS[bucket - 1] < max_rows); bucket++) {
+        tune_bucket(device, trial, *plan, bucket, max_rows);
+    }
+}
+
+void products_plan(Device *device) {
+    const Geometry &geometry = device->geometry;
+    int64_t hidden = geometry.hidden_size;
+    int64_t query_width = int64_t{geometry.query_heads} * geometry.head_size;
+    int64_t qkv_width = query_width + int64_t{2} * geometry.kv_heads * geometry.head_size;
+    for (const ProductShape &shape :
+         {dense_shape(qkv_width, hidden, Output::ACTIVATIONS),
+          dense_shape(hidden, query_width, residual_output(device)),
+          dense_shape(int64_t{2} * geometry.mlp_size, hidden, Output::ACTIVATIONS),
+          dense_shape(hidden, geometry.mlp_size, residual_output(device))}) {
+        plan_product(device, shape, geometry.max_tokens);
+    }
+    plan_product(device, head_shape(device), device->layout.chunk_targets);
+}
+
+void multiply(Device *device, const ProductShape &shape, int64_t rows, const void *input,
+              const void *weights, void *output) {
+    if (device->failed) {
+        return;
+    }
+    const Plan *plan = find_plan(device, shape);
+    if (plan || (plan = add_plan(device, shape, nullptr))) {
+        auto bucket = std::lower_bound(BUCKET_ROWS, BUCKET_ROWS + BUCKETS, rows) - BUCKET_ROWS;
+        check(device,
+              run(device, shape, plan->algorithms[bucket], rows, input, weights, output,
+                  area(device, AREA_PRODUCT)),
+              "multiply");
+    }
+}
+
+void linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
+            void *output) {
+    multiply(device, dense_shape(weights->rows, weights->columns, Output::ACTIVATIONS),
+             step->shape.tokens, input, weights->data, output);
+}
+
+} // namespace gpu

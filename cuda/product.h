@@ -1,0 +1,62 @@
+/* Matrix products through cuBLASLt, with bits that do not depend on the number of rows. */
+#ifndef LLMBATCH_CUDA_PRODUCT_H
+#define LLMBATCH_CUDA_PRODUCT_H
+
+#include "device.h"
+
+namespace gpu {
+
+enum class Output { ACTIVATIONS, FLOATS, ADDED_TO_FLOATS };
+
+/* output[rows, outputs] = input[rows, inputs] * weights[outputs, inputs]' */
+struct ProductShape {
+    int64_t outputs, inputs;
+    int64_t output_stride;
+    Output kind;
+};
+
+inline ProductShape dense_shape(int64_t outputs, int64_t inputs, Output kind) {
+    return {outputs, inputs, outputs, kind};
+}
+
+/* A single shard adds straight to the residual, which spares the norm half of its traffic. */
+inline Output residual_output(const Device *device) {
+    return device->geometry.shards == 1 ? Output::ADDED_TO_FLOATS : Output::ACTIVATIONS;
+}
+
+inline ProductShape head_shape(const Device *device) {
+    return {round_up(vocab_range(device).count, VECTOR_VALUES), device->geometry.hidden_size,
+            device->geometry.vocab_stride, Output::FLOATS};
+}
+
+Products *products_create(Device *device);
+void products_free(Products *products);
+
+/* Finds fast algorithms for the shapes that the Geometry implies. It borrows the memory of the
+ * largest product; without that, and for other shapes, one algorithm serves every row count. */
+void products_plan(Device *device);
+
+void multiply(Device *device, const ProductShape &shape, int64_t rows, const void *input,
+              const void *weights, void *output);
+
+/* product_probe.cu. Operands whose product is nothing but rounding error, so that any change in
+ * the order of a sum shows. All rows of the input are alike. */
+struct Probe {
+    void *weights, *input, *output, *expected_row, *workspace;
+    int32_t *differs;
+};
+
+void probe_fill_operands(Device *device, const Probe &probe, const ProductShape &shape,
+                         int64_t rows);
+void probe_reset_output(Device *device, const Probe &probe, const ProductShape &shape,
+                        int64_t rows);
+/* Waits. Whether each of the output's rows has the expected bits. */
+bool probe_matches(Device *device, const Probe &probe, const ProductShape &shape, int64_t rows);
+
+inline int64_t output_value_bytes(const ProductShape &shape) {
+    return shape.kind == Output::ACTIVATIONS ? ACTIVATION_BYTES : sizeof(float);
+}
+
+} // namespace gpu
+
+#endif

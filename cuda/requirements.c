@@ -1,0 +1,103 @@
+#include "requirements.h"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <stdio.h>
+
+#include "layout.h"
+
+enum { FIRST_DRIVER_WITH_NCCL_GRAPHS = 11030, FIRST_NCCL_WITH_GRAPHS = 20906 };
+
+bool cuda_supports(const Geometry *geometry, Error *error) {
+    if (geometry->head_size != 64 && geometry->head_size != 128) {
+        return FAIL(error, "the GPU's attention takes heads of 64 or 128, not %d; use --device cpu",
+                    geometry->head_size);
+    }
+    if (geometry->hidden_size % VECTOR_VALUES != 0) {
+        return FAIL(error,
+                    "the GPU takes hidden sizes that are multiples of %d, not %d; use --device cpu",
+                    VECTOR_VALUES, geometry->hidden_size);
+    }
+    return true;
+}
+
+/* A driver runs every build of its own major version and older. */
+bool cuda_driver_suffices(int driver_version, int build_version, Error *error) {
+    if (driver_version / 1000 >= build_version / 1000) {
+        return true;
+    }
+    return FAIL(error,
+                "the NVIDIA driver supports CUDA %d.%d, but llmbatch was built with CUDA %d.%d; "
+                "update the driver, or rebuild with CUDA_HOME at a CUDA %d toolkit",
+                driver_version / 1000, driver_version % 1000 / 10, build_version / 1000,
+                build_version % 1000 / 10, driver_version / 1000);
+}
+
+bool cuda_card_suffices(const char *name, int capability, int oldest_built, Error *error) {
+    if (capability < 80) {
+        return FAIL(error,
+                    "%s has compute capability %d.%d, and llmbatch needs 8.0 (Ampere) or later; "
+                    "use a newer GPU or --device cpu",
+                    name, capability / 10, capability % 10);
+    }
+    if (capability < oldest_built) {
+        return FAIL(error, "this build has no code for %s; rebuild with CUDA_ARCHS=%d", name,
+                    capability);
+    }
+    return true;
+}
+
+void cuda_explain_no_context(int32_t ordinal, ComputeMode mode, const char *cause, Error *error) {
+    if (mode == COMPUTE_EXCLUSIVE) {
+        error_set(error,
+                  "GPU %d is busy: it is in exclusive-process mode and another process holds it "
+                  "(%s); end that process, which nvidia-smi lists, or use another GPU",
+                  ordinal, cause);
+    } else if (mode == COMPUTE_PROHIBITED) {
+        error_set(error, "GPU %d is in prohibited mode, so no process may use it; use another GPU",
+                  ordinal);
+    } else {
+        error_set(error, "cannot open GPU %d: %s; nvidia-smi shows its state and what else uses it",
+                  ordinal, cause);
+    }
+}
+
+const char *cuda_graph_obstacle(int64_t driver_version, int64_t nccl_version) {
+    if (driver_version < FIRST_DRIVER_WITH_NCCL_GRAPHS) {
+        return "a shard's NVIDIA driver is older than R465 (CUDA 11.3), which NCCL needs in graphs";
+    }
+    if (nccl_version < FIRST_NCCL_WITH_GRAPHS) {
+        return "a shard's NCCL is older than 2.9.6, the first to run in graphs";
+    }
+    return NULL;
+}
+
+static void describe_interfaces(char *text, size_t capacity) {
+    struct ifaddrs *all = NULL;
+    if (getifaddrs(&all) != 0) {
+        return;
+    }
+    size_t used = 0;
+    for (const struct ifaddrs *one = all; one && used < capacity; one = one->ifa_next) {
+        char address[INET_ADDRSTRLEN];
+        if (one->ifa_addr && one->ifa_addr->sa_family == AF_INET && (one->ifa_flags & IFF_UP) &&
+            inet_ntop(AF_INET, &((const struct sockaddr_in *)one->ifa_addr)->sin_addr, address,
+                      sizeof address)) {
+            used += (size_t)snprintf(text + used, capacity - used, "%s%s %s", used ? ", " : "",
+                                     one->ifa_name, address);
+        }
+    }
+    freeifaddrs(all);
+}
+
+void cuda_explain_no_connection(Error *error) {
+    char interfaces[512] = "none";
+    describe_interfaces(interfaces, sizeof interfaces);
+    Error cause = *error;
+    error_set(error,
+              "the shards cannot reach each other: %s; this host's IPv4 interfaces: %s; set "
+              "NCCL_SOCKET_IFNAME to one that every node can reach, and NCCL_DEBUG=INFO to see "
+              "what NCCL tries",
+              cause.message, interfaces);
+}

@@ -1,0 +1,112 @@
+/* What the stages of select() share. In each, a block takes one target of a chunk. */
+#ifndef LLMBATCH_CUDA_SELECT_CUH
+#define LLMBATCH_CUDA_SELECT_CUH
+
+#include "kernel.cuh"
+
+namespace gpu {
+
+struct Chunk {
+    int32_t first, count; /* of the step's targets */
+    const StepTarget *targets;
+    int32_t shards, shard, vocab_size, vocab_stride, top_count;
+    VocabRange vocab;
+    float *logits;   /* this shard's, [count, vocab_stride] */
+    char *summaries; /* [shards, count] */
+    int64_t summary_bytes;
+    float *maxima; /* over all shards; only for the filters */
+    FilterSearch *searches;
+    uint64_t *histograms;
+
+    DEVICE_INLINE ShardSummary *summary(int of_shard) const {
+        return reinterpret_cast<ShardSummary *>(
+            summaries + (int64_t(of_shard) * count + blockIdx.x) * summary_bytes);
+    }
+
+    DEVICE_INLINE uint64_t *top_keys(int of_shard) const {
+        return reinterpret_cast<uint64_t *>(summary(of_shard) + 1);
+    }
+
+    DEVICE_INLINE const float *row() const {
+        return logits + int64_t(blockIdx.x) * vocab_stride;
+    }
+};
+
+/* Collective. Leaves the maxima, and the floors of top-k and top-p, for the targets with filters.
+ */
+void find_filter_floors(Device *device, const Chunk &chunk, int32_t filters);
+/* This shard's summaries. */
+void scan_logits(Device *device, const Chunk &chunk);
+/* From all shards' summaries, the results and the slots. */
+void merge_summaries(Device *device, const DeviceStep *step, const Chunk &chunk);
+
+/* Integers in the order of the floats, with the two zeros as one. */
+DEVICE_INLINE uint32_t ordered(float value) {
+    uint32_t bits = __float_as_uint(value + 0.0F);
+    return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000U);
+}
+
+DEVICE_INLINE float from_ordered(uint32_t order) {
+    return __uint_as_float(order & 0x80000000U ? order ^ 0x80000000U : ~order);
+}
+
+/* A key is greater for a greater value, and then for a lower id. No two are equal, and none is 0.
+ */
+DEVICE_INLINE uint64_t make_key(float value, uint32_t id) {
+    return uint64_t(ordered(value)) << 32 | ~id;
+}
+
+DEVICE_INLINE float key_value(uint64_t key) {
+    return from_ordered(uint32_t(key >> 32));
+}
+
+DEVICE_INLINE int32_t key_id(uint64_t key) {
+    return int32_t(~uint32_t(key));
+}
+
+DEVICE_INLINE float exponential(float exponent) {
+    return power_of_two(exponent * LOG2_E);
+}
+
+constexpr int PASS_THREADS = 512;
+constexpr int PASS_BATCH = 16; /* logits that a thread has in flight */
+
+/* One pass of a block over its row: visit(logit, id, place in the batch), and after each batch
+ * between(), which all threads reach together. */
+template <class Visit, class Between>
+DEVICE_INLINE void pass_over_logits(const Chunk &chunk, Visit visit, Between between) {
+    constexpr int STRIDE = PASS_THREADS * 4;
+    constexpr int SWEEP = PASS_THREADS * PASS_BATCH;
+    const float *row = chunk.row();
+    auto sweep = [&](int first, auto is_whole) {
+        Floats<4> batch[PASS_BATCH / 4];
+#pragma unroll
+        for (int i = 0; i < PASS_BATCH / 4; i++) {
+            if (is_whole.value || first + i * STRIDE < chunk.vocab.count) {
+                batch[i] = Floats<4>::load(row + first + i * STRIDE);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < PASS_BATCH; i++) {
+            int at = first + i / 4 * STRIDE + i % 4;
+            if (is_whole.value || at < chunk.vocab.count) {
+                visit(batch[i / 4][i % 4], chunk.vocab.first + at, i);
+            }
+        }
+        between();
+    };
+    int start = 0;
+#pragma unroll 1
+    for (; start + SWEEP <= chunk.vocab.count; start += SWEEP) {
+        sweep(start + threadIdx.x * 4, std::true_type());
+    }
+    sweep(start + threadIdx.x * 4, std::false_type());
+}
+
+template <class Visit> DEVICE_INLINE void pass_over_logits(const Chunk &chunk, Visit visit) {
+    pass_over_logits(chunk, visit, [] {});
+}
+
+} // namespace gpu
+
+#endif

@@ -1,0 +1,151 @@
+/* Weights on their way into a Matrix. Several threads copy pieces of a checkpoint's tensor into
+ * pinned buffers, since one alone cannot fault pages in as fast as the bus takes them. */
+#include "kernel.cuh"
+
+extern "C" {
+#include "llmbatch/base/random.h"
+}
+
+namespace gpu {
+
+constexpr int THREADS = 256;
+constexpr int MAX_LOADER_THREADS = 8;
+constexpr int64_t PIECE_BYTES = 2 * MIB;
+
+/* A thread fills one of its buffers while the other is read. */
+struct Lane {
+    char *buffers[2];
+    cudaEvent_t emptied[2];
+    int turn;
+    cudaError_t status;
+};
+
+struct Loader {
+    ThreadPool *pool;
+    Lane lanes[MAX_LOADER_THREADS];
+};
+
+struct Transfer {
+    const Device *device;
+    const WeightSlice *slice;
+    char *to;
+    int64_t to_stride;
+    int64_t piece_rows;
+};
+
+/* A block takes a row. `from.data`, if any, is pinned. */
+template <class T> static __global__ void fill_rows(WeightSlice from, T *to, int64_t to_stride) {
+    for (int64_t column = threadIdx.x; column < from.columns; column += THREADS) {
+        int64_t at = blockIdx.x * from.row_stride + column;
+        float value;
+        if (!from.data) {
+            value = random_weight(from.random_key, from.random_start + at);
+        } else if (from.type == TYPE_FLOAT32) {
+            value = static_cast<const float *>(from.data)[at];
+        } else if (from.type == TYPE_FLOAT16) {
+            value = __half2float(static_cast<const __half *>(from.data)[at]);
+        } else {
+            value = __bfloat162float(static_cast<const __nv_bfloat16 *>(from.data)[at]);
+        }
+        to[blockIdx.x * to_stride + column] = T(value);
+    }
+}
+
+/* For any thread, so it leaves the device's failure alone. */
+static cudaError_t enqueue_rows(const Device *device, WeightSlice from, void *to,
+                                int64_t to_stride) {
+    if (from.data && from.type == device->options.activation_type) {
+        int64_t row_bytes = from.columns * ACTIVATION_BYTES;
+        return cudaMemcpy2DAsync(to, to_stride * ACTIVATION_BYTES, from.data, row_bytes, row_bytes,
+                                 from.rows, cudaMemcpyHostToDevice, device->stream);
+    }
+    cudaError_t status = cudaSuccess;
+    with_activation_type(device, [&](auto type) {
+        void *arguments[] = {&from, &to, &to_stride};
+        status = cudaLaunchKernel(fill_rows<decltype(type)>, from.rows, THREADS, arguments, 0,
+                                  device->stream);
+    });
+    return status;
+}
+
+static void transfer_piece(void *context, int64_t task, int thread) {
+    const Transfer &transfer = *static_cast<const Transfer *>(context);
+    const Device *device = transfer.device;
+    const WeightSlice &slice = *transfer.slice;
+    Lane &lane = device->loader->lanes[thread];
+    auto succeeds = [&](cudaError_t status) {
+        return (lane.status = status) == cudaSuccess;
+    };
+    lane.turn ^= 1;
+    if (!succeeds(lane.status) || !succeeds(cudaSetDevice(device->options.ordinal)) ||
+        !succeeds(cudaEventSynchronize(lane.emptied[lane.turn]))) {
+        return;
+    }
+
+    int64_t first_row = task * transfer.piece_rows;
+    int64_t size = number_type_size(slice.type);
+    WeightSlice piece = slice;
+    piece.data = lane.buffers[lane.turn];
+    piece.rows = MIN(transfer.piece_rows, slice.rows - first_row);
+    piece.row_stride = slice.columns;
+    for (int64_t row = 0; row < piece.rows; row++) {
+        memcpy(lane.buffers[lane.turn] + row * slice.columns * size,
+               static_cast<const char *>(slice.data) + (first_row + row) * slice.row_stride * size,
+               slice.columns * size);
+    }
+    char *to = transfer.to + first_row * transfer.to_stride * ACTIVATION_BYTES;
+    if (succeeds(enqueue_rows(device, piece, to, transfer.to_stride))) {
+        succeeds(cudaEventRecord(lane.emptied[lane.turn], device->stream));
+    }
+}
+
+static Loader *loader_create(Device *device) {
+    auto *loader = new Loader();
+    int threads = MIN(MAX(device->options.threads, 1), MAX_LOADER_THREADS);
+    loader->pool = thread_pool_create(threads);
+    auto *pinned = static_cast<char *>(allocate_pinned(device, 2 * threads * PIECE_BYTES));
+    for (int i = 0; i < 2 * threads && pinned; i++) {
+        loader->lanes[i / 2].buffers[i % 2] = pinned + i * PIECE_BYTES;
+        loader->lanes[i / 2].emptied[i % 2] = create_event(device);
+    }
+    return loader;
+}
+
+void loader_free(Loader *loader) {
+    if (loader) {
+        thread_pool_free(loader->pool);
+        delete loader;
+    }
+}
+
+Matrix *matrix_create(Device *device, int64_t rows, int64_t columns, NumberType) {
+    REQUIRE(columns % VECTOR_VALUES == 0);
+    void *data = allocate(device, round_up(rows, VECTOR_VALUES) * columns * ACTIVATION_BYTES);
+    device->matrices.push_back(new Matrix{data, rows, columns});
+    return device->matrices.back();
+}
+
+void matrix_write(Device *device, Matrix *matrix, int64_t first_row, const WeightSlice *slice) {
+    REQUIRE(first_row + slice->rows <= matrix->rows && slice->columns <= matrix->columns);
+    if (slice->data && !device->loader) {
+        device->loader = loader_create(device);
+    }
+    if (device->failed || slice->rows == 0 || slice->columns == 0) {
+        return;
+    }
+    char *to = static_cast<char *>(matrix->data) + first_row * matrix->columns * ACTIVATION_BYTES;
+    if (!slice->data) {
+        check(device, enqueue_rows(device, *slice, to, matrix->columns), "make weights");
+        return;
+    }
+    int64_t piece_rows = PIECE_BYTES / (slice->columns * number_type_size(slice->type));
+    REQUIRE(piece_rows > 0);
+    Transfer transfer = {device, slice, to, matrix->columns, piece_rows};
+    thread_pool_run(device->loader->pool, divide_up(slice->rows, piece_rows), transfer_piece,
+                    &transfer);
+    for (const Lane &lane : device->loader->lanes) {
+        check(device, lane.status, "copy weights");
+    }
+}
+
+} // namespace gpu
