@@ -1,0 +1,84 @@
+/* What the GPU's test programs share. Each defines rig_suite(); rig.c has their main().
+ *
+ * Under mpirun the ranks are the shards of one replica, on both back ends alike. With --on-cpu, the
+ * CPU stands in for the GPU, which tests the tests. A comparison that fails is printed and fails
+ * the test at its end, so that one run shows every fault and the shards stay in step. */
+#ifndef LLMBATCH_TESTS_GPU_RIG_H
+#define LLMBATCH_TESTS_GPU_RIG_H
+
+#include <check.h>
+
+#include "llmbatch/backend/backend.h"
+#include "llmbatch/base/memory.h"
+#include "llmbatch/base/random.h"
+
+/* Adds the program's tests, and returns its name. */
+const char *rig_suite(TCase *tests);
+
+typedef enum { REFERENCE, TESTED, SIDES } Side;
+
+typedef struct {
+    const Backend *backend;
+    Device *device;
+    Geometry geometry;
+    NumberType type; /* of its activations */
+} Rig;
+
+/* Device memory between guard bytes. */
+typedef struct {
+    void *data;
+    int64_t count;
+    NumberType type;
+} Tensor;
+
+int32_t rig_shards(void);
+int32_t rig_shard(void);
+bool rig_has_gpu(void);
+void rig_broadcast(void *data, size_t bytes); /* from shard 0 */
+
+/* With --few, a program runs only its first, small cases: for compute-sanitizer. */
+bool rig_runs_all(void);
+
+/* Connected and prepared. Sizes that `geometry` leaves at 0 get small values, except top_count. */
+Rig rig_open(Side side, NumberType type, Geometry geometry, bool use_graphs);
+void rig_close(Rig *rig);
+int32_t rig_first_id(const Rig *rig);
+int32_t rig_id_count(const Rig *rig);
+
+/* Near normal, and exact in both 16-bit types. The caller frees them. */
+float *rig_random(uint64_t key, int64_t count, float deviation);
+
+/* With `values` NULL, it is full of NaN. */
+Tensor rig_tensor(const Rig *rig, NumberType type, int64_t count, const float *values);
+Tensor rig_random_tensor(const Rig *rig, NumberType type, uint64_t key, int64_t count,
+                         float deviation);
+/* Also checks the guards. The caller frees the values. */
+float *rig_read(const Rig *rig, Tensor tensor);
+
+Matrix *rig_matrix(const Rig *rig, int64_t rows, int64_t columns, const float *values);
+/* As --load-format dummy makes them. */
+Matrix *rig_random_matrix(const Rig *rig, uint64_t key, int64_t rows, int64_t columns);
+
+StepResults rig_wait(const Rig *rig);
+StepResults rig_run(const Rig *rig, const Step *step, ForwardPass *pass, void *context);
+
+/* A step that grows within a Geometry's limits. */
+Step step_create(const Geometry *geometry);
+void step_clear(Step *step);
+void step_free(Step *step);
+/* `tokens` may be NULL for zeros, and `blocks` for block 0. Returns the span's first token. */
+int32_t step_add_span(Step *step, int32_t first_position, int32_t count, const int32_t *tokens,
+                      const int32_t *blocks);
+
+void expect(bool holds, const char *format, ...) PRINTF_LIKE(2);
+
+/* The most that rounding to `type` changes a value, as a share of it. */
+double rounding_of(NumberType type);
+
+/* Each value may be off by `tolerance` times the sum of its size and its row's root mean square. */
+void expect_close(const char *name, const float *values, const float *expected, int64_t rows,
+                  int64_t width, double tolerance);
+
+void expect_same_bits(const char *name, const void *values, const void *expected, int64_t words);
+
+#endif

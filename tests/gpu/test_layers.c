@@ -1,0 +1,170 @@
+/* The operations around attention, and the loading of weights, against the CPU's. */
+#include "rig.h"
+
+typedef struct {
+    NumberType type;
+    int32_t tokens, hidden_size, mlp_size;
+    bool has_bias;
+} Case;
+
+static const Case cases[] = {
+    {TYPE_BFLOAT16, 1, 72, 16, true},
+    {TYPE_BFLOAT16, 333, 576, 1552, false},
+    {TYPE_FLOAT16, 70, 4360, 2064, true},
+};
+
+enum { EMBEDDED, EMBEDDED_NORM, LINEAR, GATED, ADDED, ADDED_NORM, OUTPUTS };
+
+typedef struct {
+    Rig rig;
+    Matrix *table, *qkv, *gate_up, *down;
+    Tensor input, wide_input, norm_weight, gate_bias, down_bias;
+    Tensor outputs[OUTPUTS];
+} Layers;
+
+/* Each operation has inputs of its own, so that no error is passed on. */
+static void run_operations(void *context, const DeviceStep *step) {
+    const Layers *layers = context;
+    const Backend *backend = layers->rig.backend;
+    Device *device = layers->rig.device;
+    const Tensor *outputs = layers->outputs;
+    ResidualNorm embedded = {outputs[EMBEDDED].data, outputs[EMBEDDED_NORM].data,
+                             layers->norm_weight.data, 1e-5F};
+    ResidualNorm added = {outputs[ADDED].data, outputs[ADDED_NORM].data, layers->norm_weight.data,
+                          0.25F};
+    backend->embed_norm(device, step, layers->table, &embedded);
+    backend->linear(device, step, layers->input.data, layers->qkv, outputs[LINEAR].data);
+    backend->gated_linear(device, step, layers->input.data, layers->gate_up, layers->gate_bias.data,
+                          outputs[GATED].data);
+    backend->linear_add_norm(device, step, layers->wide_input.data, layers->down,
+                             layers->down_bias.data, &added);
+}
+
+static void compute(Side side, const Case *one, float *values[OUTPUTS]) {
+    int64_t tokens = one->tokens;
+    int64_t hidden = one->hidden_size;
+    int64_t mlp = one->mlp_size;
+    Geometry geometry = {.hidden_size = one->hidden_size,
+                         .mlp_size = one->mlp_size,
+                         .vocab_size = 101,
+                         .max_tokens = one->tokens};
+    Layers layers = {.rig = rig_open(side, one->type, geometry, false)};
+    Rig *rig = &layers.rig;
+    layers.table = rig_random_matrix(rig, 1, rig_id_count(rig), hidden);
+    layers.qkv = rig_random_matrix(rig, 2, 3 * 64, hidden);
+    layers.gate_up = rig_random_matrix(rig, 3, 2 * mlp, hidden);
+    layers.down = rig_random_matrix(rig, 4, hidden, mlp);
+    layers.input = rig_random_tensor(rig, rig->type, 5, tokens * hidden, 1);
+    layers.wide_input = rig_random_tensor(rig, rig->type, 6, tokens * mlp, 1);
+    layers.norm_weight = rig_random_tensor(rig, TYPE_FLOAT32, 7, hidden, 1);
+    if (one->has_bias) {
+        layers.gate_bias = rig_random_tensor(rig, TYPE_FLOAT32, 8, 2 * mlp, 0.25F);
+        layers.down_bias = rig_random_tensor(rig, TYPE_FLOAT32, 9, hidden, 0.25F);
+    }
+    layers.outputs[EMBEDDED] = rig_tensor(rig, TYPE_FLOAT32, tokens * hidden, NULL);
+    layers.outputs[EMBEDDED_NORM] = rig_tensor(rig, rig->type, tokens * hidden, NULL);
+    layers.outputs[LINEAR] = rig_tensor(rig, rig->type, tokens * 3 * 64, NULL);
+    layers.outputs[GATED] = rig_tensor(rig, rig->type, tokens * mlp, NULL);
+    layers.outputs[ADDED] = rig_random_tensor(rig, TYPE_FLOAT32, 10, tokens * hidden, 1);
+    layers.outputs[ADDED_NORM] = rig_tensor(rig, rig->type, tokens * hidden, NULL);
+
+    Step step = step_create(&rig->geometry);
+    step_add_span(&step, 0, one->tokens, NULL, NULL);
+    for (int32_t i = 0; i < one->tokens; i++) {
+        step.tokens[i] = 100 - i * 7 % 101;
+    }
+    rig_run(rig, &step, run_operations, &layers);
+    for (int i = 0; i < OUTPUTS; i++) {
+        values[i] = rig_read(rig, layers.outputs[i]);
+    }
+    step_free(&step);
+    rig_close(rig);
+}
+
+START_TEST(operations_match_the_cpu) {
+    const Case *one = &cases[_i];
+    float *values[SIDES][OUTPUTS];
+    compute(REFERENCE, one, values[REFERENCE]);
+    compute(TESTED, one, values[TESTED]);
+    /* A single shard adds in float32; several round each addend and the sum. The gate is rounded
+     * before silu, whose slope may double that error. The norm's weights reach 3.5. */
+    double sum_roundings = rig_shards() == 1 ? 0.05 : 1 + rig_shards();
+    const struct {
+        const char *name;
+        int64_t width;
+        double roundings;
+    } checks[OUTPUTS] = {
+        {"embedded", one->hidden_size, 0.01},
+        {"embedded and normed", one->hidden_size, 1},
+        {"linear", 3 * 64, 1},
+        {"gated", one->mlp_size, 4},
+        {"added", one->hidden_size, sum_roundings},
+        {"added and normed", one->hidden_size, 1 + 3.5 * sum_roundings},
+    };
+    for (int i = 0; i < OUTPUTS; i++) {
+        expect_close(checks[i].name, values[TESTED][i], values[REFERENCE][i], one->tokens,
+                     checks[i].width, checks[i].roundings * rounding_of(one->type));
+        free(values[REFERENCE][i]);
+        free(values[TESTED][i]);
+    }
+}
+END_TEST
+
+typedef struct {
+    Rig rig;
+    Matrix *table;
+    ResidualNorm stream;
+} Lookup;
+
+static void look_up(void *context, const DeviceStep *step) {
+    const Lookup *lookup = context;
+    lookup->rig.backend->embed_norm(lookup->rig.device, step, lookup->table, &lookup->stream);
+}
+
+/* An unaligned rectangle of many pieces, with a row and some columns left at zero. */
+START_TEST(weights_arrive_exactly) {
+    enum { ROWS = 2500, WIDTH = 2048, COLUMNS = 2041, STRIDE = 2051 };
+    NumberType stored = (NumberType)(_i % 3);
+    Geometry geometry = {.hidden_size = WIDTH,
+                         .vocab_stride = ROWS + 4,
+                         .vocab_size = (ROWS + 4) * rig_shards(),
+                         .max_tokens = ROWS + 1};
+    Lookup lookup = {
+        rig_open(TESTED, _i < 3 ? TYPE_BFLOAT16 : TYPE_FLOAT16, geometry, false), 0, {0}};
+    Rig *rig = &lookup.rig;
+    float *values = rig_random(1, ROWS * STRIDE, 1);
+    char *bytes = NEW_ARRAY(char, 1 + ROWS * STRIDE * sizeof(float));
+    numbers_from_float(bytes + 1, stored, values, ROWS * STRIDE);
+    lookup.table = rig->backend->matrix_create(rig->device, ROWS + 4, WIDTH, stored);
+    rig->backend->matrix_write(rig->device, lookup.table, 1,
+                               &(WeightSlice){bytes + 1, stored, ROWS, COLUMNS, STRIDE, 0, 0});
+    free(bytes);
+
+    Tensor residual = rig_tensor(rig, TYPE_FLOAT32, (ROWS + 1) * WIDTH, NULL);
+    lookup.stream =
+        (ResidualNorm){residual.data, rig_tensor(rig, rig->type, residual.count, NULL).data,
+                       rig_tensor(rig, TYPE_FLOAT32, WIDTH, values).data, 1};
+    Step step = step_create(&rig->geometry);
+    step_add_span(&step, 0, ROWS + 1, NULL, NULL);
+    float *expected = NEW_ARRAY(float, residual.count);
+    for (int64_t row = 1; row <= ROWS; row++) {
+        step.tokens[row] = (int32_t)row;
+        memcpy(expected + row * WIDTH, values + (row - 1) * STRIDE, COLUMNS * sizeof(float));
+    }
+    rig_run(rig, &step, look_up, &lookup);
+    float *found = rig_read(rig, residual);
+    expect_same_bits("weights", found, expected, residual.count);
+    free(found);
+    free(expected);
+    free(values);
+    step_free(&step);
+    rig_close(rig);
+}
+END_TEST
+
+const char *rig_suite(TCase *tests) {
+    tcase_add_loop_test(tests, operations_match_the_cpu, 0, COUNT_OF(cases));
+    tcase_add_loop_test(tests, weights_arrive_exactly, 0,
+                        rig_runs_all() && rig_shards() == 1 ? 6 : 1);
+    return "layers";
+}
