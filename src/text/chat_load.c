@@ -3,6 +3,7 @@
 
 #include "chat_private.h"
 #include "llmbatch/base/file.h"
+#include "tokenizer/tokenizer_class.h"
 
 /* A template's lines end the same however they were saved, so its hash does too. */
 static uint64_t hash_source(Text source, uint64_t seed) {
@@ -121,12 +122,28 @@ static void collect_tokens(json_t *tokens, json_t *source, bool takes_any_name) 
             continue;
         }
         json_t *content = json_is_object(value) ? json_object_get(value, "content") : value;
-        if (json_is_string(content)) {
+        if (json_string_length(content) > 0) {
             json_put(tokens, name, json_incref(content));
         } else {
             json_object_del(tokens, name);
         }
     }
+}
+
+/* The tokens that the tokenizer's class has where the files name none. */
+static bool collect_default_tokens(json_t *tokens, const char *directory, const json_t *config,
+                                   Error *error) {
+    json_t *model_config = json_read_model_file(directory, "config.json", false, error);
+    if (!model_config) {
+        return false;
+    }
+    Error refusal; /* the tokenizer's to report */
+    const TokenizerClass *class = tokenizer_class_choose(config, model_config, NULL, &refusal);
+    json_t *defaults = class ? json_loads(class->defaults, 0, NULL) : NULL;
+    collect_tokens(tokens, defaults, false);
+    json_decref(defaults);
+    json_decref(model_config);
+    return true;
 }
 
 static bool load_special_tokens(ChatTemplate *chat, const char *directory, json_t *config,
@@ -156,7 +173,9 @@ bool chat_template_load(const char *model_directory, const char *override_path, 
     ChatTemplate *made = NEW(ChatTemplate);
     made->special_tokens = json_object();
     json_t *config = json_read_model_file(model_directory, "tokenizer_config.json", false, error);
-    bool loaded = config && load_special_tokens(made, model_directory, config, error) &&
+    bool loaded = config &&
+                  collect_default_tokens(made->special_tokens, model_directory, config, error) &&
+                  load_special_tokens(made, model_directory, config, error) &&
                   (override_path ? load_override(made, override_path, error)
                                  : load_own(made, model_directory, config, error));
     json_decref(config);
