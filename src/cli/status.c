@@ -23,7 +23,15 @@ static void find_unfinished_shards(Status *status) {
     for (int64_t part = 0; part < manifest->part_count; part++) {
         status->shard_done[part % manifest->shard_count] &= folder->done[part];
     }
-    append_missing(&status->resubmit, status->shard_done, status->shard_count, INT64_MAX);
+    /* In the numbering of the array that began the job, if one did. */
+    int64_t step = MAX(manifest->task_step, 1);
+    int64_t task_count = manifest->first_task + status->shard_count * step;
+    bool *task_done = memset(NEW_ARRAY(bool, task_count), true, (size_t)task_count * sizeof(bool));
+    for (int64_t shard = 0; shard < status->shard_count; shard++) {
+        task_done[manifest->first_task + shard * step] = status->shard_done[shard];
+    }
+    append_missing(&status->resubmit, task_done, task_count, INT64_MAX);
+    free(task_done);
 }
 
 static json_t *list_missing(const bool *done, int64_t count) {
@@ -83,7 +91,9 @@ static void describe_progress(const Status *status, Buffer *text) {
         append_missing(text, folder->done, manifest->part_count, RANGES_SHOWN);
         buffer_printf(text, "\n");
     }
-    if (folder->missing_count > 0 && manifest->shard_count > 1) {
+    if (folder->missing_count > 0 && manifest->task_step > 0) {
+        buffer_printf(text, "resubmit  --array=%s with --shard array\n", status->resubmit.data);
+    } else if (folder->missing_count > 0 && manifest->shard_count > 1) {
         buffer_printf(text, "resubmit  --array=%s with --shard $SLURM_ARRAY_TASK_ID/%d\n",
                       status->resubmit.data, manifest->shard_count);
     }

@@ -45,6 +45,7 @@ typedef struct {
     /* Rank 0 has one of each for every rank; the others, only the silence of rank 0. */
     Report *reports;
     double *silences;
+    Error cause; /* of the verdict, on the rank that gave it */
     ExitCode result;
     atomic_bool work_is_done;
 } Supervisor;
@@ -106,6 +107,10 @@ void supervisor_fail(ExitCode code, const char *place, const Error *error) {
     fail_with(code, &located);
 }
 
+void supervisor_refuse(const Error *error) {
+    fail_with(EXIT_REFUSED, error);
+}
+
 static void fail_fatally(const char *message) {
     if (is_main_thread) {
         return; /* nobody is left to report it, so die() exits by itself */
@@ -131,7 +136,7 @@ void supervisor_agree(bool ok, const Error *error) {
         await_exit();
     }
     if (failed == world_size()) {
-        fail_with(EXIT_REFUSED, error);
+        supervisor_refuse(error);
     }
     supervisor_fail(EXIT_REFUSED, "", error);
 }
@@ -158,8 +163,9 @@ static void write_report(const Supervisor *supervisor, double elapsed, Report *r
     }
 }
 
-static Verdict name_silent_rank(int32_t rank, double seconds) {
-    log_error("rank %d on %s has not answered for %.0f s: it was killed or stopped, or its node or "
+static Verdict name_silent_rank(Supervisor *supervisor, int32_t rank, double seconds) {
+    error_set(&supervisor->cause,
+              "rank %d on %s has not answered for %.0f s: it was killed or stopped, or its node or "
               "network is down. Finished parts are safe; the same command resumes",
               rank, world_host(rank), seconds);
     return (Verdict){VERDICT_ABORT, EXIT_FAILED};
@@ -167,7 +173,7 @@ static Verdict name_silent_rank(int32_t rank, double seconds) {
 
 /* A silent rank stalls its peers, and so does a hung thread, so the first to reach the limit is
  * often a victim. Look at all of them. */
-static Verdict name_stall(const Supervisor *supervisor) {
+static Verdict name_stall(Supervisor *supervisor) {
     double timeout = supervisor->job->timeout;
     int32_t quietest = 0;
     int32_t worst = 0;
@@ -181,10 +187,11 @@ static Verdict name_stall(const Supervisor *supervisor) {
         }
     }
     if (supervisor->silences[quietest] > timeout / 2) {
-        return name_silent_rank(quietest, supervisor->silences[quietest]);
+        return name_silent_rank(supervisor, quietest, supervisor->silences[quietest]);
     }
     const Report *report = &supervisor->reports[worst];
-    log_error("rank %d on %s%s%s has stalled for %.0f s while %s%s. If it is only slow, raise "
+    error_set(&supervisor->cause,
+              "rank %d on %s%s%s has stalled for %.0f s while %s%s. If it is only slow, raise "
               "--timeout. Finished parts are safe; the same command resumes",
               worst, world_host(worst), *report->stall.place ? ", " : "", report->stall.place,
               report->stall.seconds, report->stall.activity,
@@ -192,22 +199,25 @@ static Verdict name_stall(const Supervisor *supervisor) {
     return (Verdict){VERDICT_ABANDON, EXIT_FAILED};
 }
 
-static Verdict judge(const Supervisor *supervisor) {
+static Verdict judge(Supervisor *supervisor) {
     if (atomic_load(&supervisor->work_is_done)) {
         return (Verdict){VERDICT_FINISHED, supervisor->result};
     }
     for (int32_t rank = 0; rank < world_size(); rank++) {
         const Report *report = &supervisor->reports[rank];
         if (report->signal != 0) {
-            log_info("stopped by SIG%s. Finished parts are safe; the same command resumes",
-                     report->signal == SIGINT    ? "INT"
-                     : report->signal == SIGTERM ? "TERM"
-                                                 : "USR1");
+            error_set(&supervisor->cause,
+                      "stopped by SIG%s. Finished parts are safe; the same command resumes",
+                      report->signal == SIGINT    ? "INT"
+                      : report->signal == SIGTERM ? "TERM"
+                                                  : "USR1");
             return (Verdict){VERDICT_ABANDON, EXIT_STOPPED};
         }
         if (report->failure != EXIT_DONE) {
-            log_error("%s", report->error.message);
-            return (Verdict){VERDICT_ABANDON, report->failure};
+            supervisor->cause = report->error;
+            return (Verdict){VERDICT_ABANDON, report->failure == EXIT_REFUSED
+                                                  ? supervisor->job->refusal
+                                                  : report->failure};
         }
         if (fmax(supervisor->silences[rank], report->longest_stall) >= supervisor->job->timeout) {
             return name_stall(supervisor);
@@ -263,8 +273,9 @@ static Verdict tick_as_witness(Supervisor *supervisor, double elapsed, bool repo
     }
     /* Rank 1 speaks first, so that the message comes once. */
     double patience = supervisor->job->timeout + (world_rank() > 1 ? exit_seconds : 0);
-    return supervisor->silences[0] < patience ? verdict
-                                              : name_silent_rank(0, supervisor->silences[0]);
+    return supervisor->silences[0] < patience
+               ? verdict
+               : name_silent_rank(supervisor, 0, supervisor->silences[0]);
 }
 
 static Verdict await_verdict(Supervisor *supervisor) {
@@ -285,10 +296,13 @@ static Verdict await_verdict(Supervisor *supervisor) {
     return verdict;
 }
 
-NO_RETURN static void abandon(const SupervisedJob *job, Verdict verdict) {
+NO_RETURN static void abandon(const SupervisedJob *job, Verdict verdict, const char *cause) {
     set_deadline(exit_seconds, verdict.code, "");
+    if (*cause) {
+        (verdict.code == EXIT_STOPPED ? log_info : log_error)("%s", cause);
+    }
     if (job->abandon) {
-        job->abandon(job->context);
+        job->abandon(job->context, cause);
     }
     if (verdict.kind == VERDICT_ABORT) {
         world_abort(verdict.code);
@@ -321,7 +335,7 @@ static bool start_world(double timeout) {
 ExitCode supervise(const SupervisedJob *job) {
     is_main_thread = true;
     if (!start_world(job->timeout)) {
-        return EXIT_REFUSED;
+        return job->refusal;
     }
     int32_t watched = world_rank() == 0 ? world_size() : 1;
     Supervisor supervisor = {.job = job,
@@ -332,7 +346,7 @@ ExitCode supervise(const SupervisedJob *job) {
     pthread_t work = thread_start("job", run_work, &supervisor);
     Verdict verdict = await_verdict(&supervisor);
     if (verdict.kind != VERDICT_FINISHED) {
-        abandon(job, verdict);
+        abandon(job, verdict, supervisor.cause.message);
     }
     set_deadline(fmin(job->timeout, 60), verdict.code, "");
     thread_join(work);

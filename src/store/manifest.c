@@ -39,8 +39,11 @@ void manifest_format(const Manifest *manifest, Buffer *text) {
     json_put(root, "logprobs",
              format->top_count > 0 ? json_integer(format->top_count) : json_string("all"));
     json_put(root, "store", json_string(number_type_name(format->stored_type)));
+    json_put(root, "device", json_string_lossy(text_of(manifest->device)));
     json_put(root, "tensor_parallel_size", json_integer(manifest->tensor_parallel_size));
     json_put(root, "shard_count", json_integer(manifest->shard_count));
+    json_put(root, "first_task", json_integer(manifest->first_task));
+    json_put(root, "task_step", json_integer(manifest->task_step));
     json_t *parts = json_array();
     for (int64_t part = 0; part < manifest->part_count; part++) {
         json_push(parts, describe_edges(&manifest->parts[part]));
@@ -141,6 +144,22 @@ static bool parse_parts(const json_t *root, Manifest *manifest, Error *error) {
     return expect(json_is_array(parts), "parts", error);
 }
 
+static bool parse_first_job(const json_t *root, Manifest *manifest, Error *error) {
+    const int64_t greatest_task = 1 << 22; /* Slurm's own limit is four million */
+    int64_t first_task = 0;
+    int64_t task_step = 0;
+    STRING_STORE(manifest->device, json_text(json_object_get(root, "device")).data);
+    bool ok =
+        get_size(root, "tensor_parallel_size", INT32_MAX, &manifest->tensor_parallel_size, error) &&
+        get_size(root, "shard_count", INT32_MAX, &manifest->shard_count, error) &&
+        get_number(root, "first_task", 0, greatest_task, &first_task, error) &&
+        get_number(root, "task_step", 0, greatest_task / MAX(manifest->shard_count - 1, 1),
+                   &task_step, error);
+    manifest->first_task = (int32_t)first_task;
+    manifest->task_step = (int32_t)task_step;
+    return ok;
+}
+
 static bool parse_root(const json_t *root, Manifest *manifest, Error *error) {
     if (!member_is(root, "format", FORMAT_NAME)) {
         return FAIL(error, "not a manifest of llmbatch");
@@ -156,10 +175,8 @@ static bool parse_root(const json_t *root, Manifest *manifest, Error *error) {
         expect(version == FORMAT_VERSION, "format_version", error) &&
         get_hash(root, "job_id", manifest->job_id, sizeof manifest->job_id, error) &&
         get_code(root, "date", "0123456789-:TZ", manifest->date, sizeof manifest->date, error) &&
-        get_size(root, "tensor_parallel_size", INT32_MAX, &manifest->tensor_parallel_size, error) &&
-        get_size(root, "shard_count", INT32_MAX, &manifest->shard_count, error) &&
-        parse_format(root, &manifest->format, error) && parse_sources(root, manifest, error) &&
-        parse_parts(root, manifest, error);
+        parse_first_job(root, manifest, error) && parse_format(root, &manifest->format, error) &&
+        parse_sources(root, manifest, error) && parse_parts(root, manifest, error);
     return ok || FAIL_WITHIN(error, "the manifest is damaged");
 }
 

@@ -4,6 +4,9 @@
 
 #include "llmbatch/job/options.h"
 
+/* The whole program. */
+ExitCode cli_main(int argc, char **argv);
+
 ExitCode command_plan(const Options *options);
 ExitCode command_tokenize(const Options *options);
 

@@ -12,7 +12,8 @@
 enum { GAUGE_COUNT = 24 };
 
 typedef struct {
-    double timeout; /* seconds */
+    double timeout;   /* seconds */
+    ExitCode refusal; /* of a failure before any work */
     void *context;
     /* Runs in its own thread on every rank. Rank 0's result is the exit code, and must not come
      * before the other ranks are done with it. */
@@ -20,17 +21,21 @@ typedef struct {
     /* The rest is called from the main thread and may be NULL. */
     void (*read_gauges)(void *context, double *gauges);     /* this rank's */
     void (*show_gauges)(void *context, const double *sums); /* on rank 0 */
-    void (*abandon)(void *context); /* before an exit that leaves the work unfinished */
+    /* Before an exit that leaves the work unfinished. `cause` is empty except on one rank. */
+    void (*abandon)(void *context, const char *cause);
 } SupervisedJob;
 
 /* Collective; from main(), once. Starts and stops MPI, and takes over TERM, INT, USR1 and ALRM. */
 ExitCode supervise(const SupervisedJob *job);
 
 /* From any thread of the work. The first failure is printed, once, and ends every rank. `place`
- * names the thread's device, or is empty. */
+ * names the thread's device, or is empty. EXIT_REFUSED stands for the job's `refusal`. */
 NO_RETURN void supervisor_fail(ExitCode code, const char *place, const Error *error);
 
-/* Collective, for the work's own thread. Returns only if every rank is `ok`; otherwise the job is
+/* The same with EXIT_REFUSED, for a cause that has nothing to do with the rank that found it. */
+NO_RETURN void supervisor_refuse(const Error *error);
+
+/* Collective, for one thread of each rank. Returns only if every rank is `ok`; otherwise the job is
  * refused with the error of the first that is not. */
 void supervisor_agree(bool ok, const Error *error);
 

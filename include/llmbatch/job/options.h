@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     ARRAY(char *) operands; /* the inputs, with each @LIST expanded, or the output folder */
     char *model;
-    char *output;
+    char *output; /* for a job, never NULL */
     char *config;
 
     int64_t logprobs; /* 0: all */
@@ -45,8 +45,7 @@ typedef struct {
 
     int64_t part_rows, limit;
     bool overwrite;
-    char *shard_request;
-    Shard shard;
+    Shard shard; /* a count of 0: from the Slurm array */
     double timeout, max_reject_fraction;
 
     int64_t gpus;      /* plan */
@@ -56,5 +55,9 @@ typedef struct {
     bool rejects;      /* status */
     int64_t record;    /* show; -1: the first few */
 } Options;
+
+static inline bool rejects_are_allowed(const Options *options, int64_t rejects, int64_t records) {
+    return rejects == 0 || (double)rejects / (double)records <= options->max_reject_fraction;
+}
 
 #endif

@@ -32,9 +32,12 @@ typedef struct {
     json_t *tokenizer; /* an object, or null */
     json_t *settings;  /* an object */
     TargetFormat format;
+    char device[96]; /* of the first job, like the three below */
     int32_t tensor_parallel_size;
     int32_t shard_count; /* N of the first job's --shard I/N; else 1 */
-    PartEdges *parts;    /* they tile the records from 0 */
+    /* If it took them from a Slurm array, shard I was its task first_task + I * task_step. */
+    int32_t first_task, task_step; /* else both are 0 */
+    PartEdges *parts;              /* they tile the records from 0 */
     int64_t part_count;
 } Manifest;
 

@@ -1,0 +1,72 @@
+#include "input_census.h"
+
+#include "llmbatch/backend/step.h"
+
+enum { REJECTS_KEPT = 10 };
+
+typedef struct {
+    const Options *options;
+    Census *census;
+} Counter;
+
+static void count_shape(json_t *tasks, const Example *example) {
+    const char *task = example->task == TASK_SCORE ? "score" : "generate";
+    if (!json_object_get(tasks, task)) {
+        json_put(tasks, task, json_object());
+    }
+    json_t *shapes = json_object_get(tasks, task);
+    json_put(shapes, example->shape,
+             json_integer(json_integer_value(json_object_get(shapes, example->shape)) + 1));
+}
+
+static void count_example(Census *census, const Example *example) {
+    int64_t copies = example->generation.completions;
+    int64_t given = (int64_t)example->tokens.count;
+    int64_t generated = example->task == TASK_GENERATE ? example->generation.max_tokens : 0;
+    int64_t targets = generated;
+    for (int64_t i = 0; i < given; i++) {
+        targets += example->is_target[i];
+    }
+    census->rows += copies;
+    census->truncated += example->truncated;
+    census->given_tokens += copies * given;
+    census->generated_tokens += copies * generated;
+    census->targets += copies * targets;
+    census->longest_row = MAX(census->longest_row, given + generated);
+    census->cache_blocks += copies * divide_up(given + generated - 1, BLOCK_TOKENS);
+    count_shape(census->shapes, example);
+}
+
+static bool count(void *context, InputPosition at, const Example *example, const char *reason) {
+    const Counter *counter = context;
+    if (example) {
+        count_example(counter->census, example);
+    } else if (json_array_size(counter->census->first_rejects) < REJECTS_KEPT) {
+        json_t *reject = json_object();
+        json_put(reject, "record", json_integer(at.record));
+        json_put(reject, "file",
+                 json_string_lossy(text_of(counter->options->operands.items[at.file])));
+        json_put(reject, "line", json_integer(at.line));
+        json_put(reject, "reason", json_string_lossy(text_of(reason)));
+        json_push(counter->census->first_rejects, reject);
+    }
+    return true;
+}
+
+bool census_take(const Options *options, const Teacher *teacher, Census *census, Error *error) {
+    *census = (Census){.shapes = json_object(), .first_rejects = json_array()};
+    Counter counter = {options, census};
+    return input_walk(options, teacher, count, &counter, &census->counts, error);
+}
+
+void census_free(Census *census) {
+    json_decref(census->shapes);
+    json_decref(census->first_rejects);
+}
+
+void census_describe_reject(const json_t *reject, Buffer *line) {
+    buffer_append_visible(line, json_text(json_object_get(reject, "file")));
+    buffer_printf(line, ", line %" JSON_INTEGER_FORMAT ": ",
+                  json_integer_value(json_object_get(reject, "line")));
+    buffer_append_visible(line, json_text(json_object_get(reject, "reason")));
+}

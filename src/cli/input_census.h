@@ -1,0 +1,24 @@
+/* An input's rows and tokens, counted by tokenising all of it. */
+#ifndef LLMBATCH_CLI_INPUT_CENSUS_H
+#define LLMBATCH_CLI_INPUT_CENSUS_H
+
+#include "input_walk.h"
+
+/* Generated tokens, and what follows from them, count as if no answer stopped early. */
+typedef struct {
+    WalkCounts counts;
+    int64_t rows, truncated;
+    int64_t given_tokens, generated_tokens, targets, longest_row, cache_blocks;
+    json_t *shapes;        /* records, as {task: {shape: count}} */
+    json_t *first_rejects; /* a few objects with record, file, line and reason */
+} Census;
+
+/* The caller frees it after a failure too. */
+MUST_CHECK bool census_take(const Options *options, const Teacher *teacher, Census *census,
+                            Error *error);
+void census_free(Census *census);
+
+/* Appends one of `first_rejects`, safe for a terminal. */
+void census_describe_reject(const json_t *reject, Buffer *line);
+
+#endif

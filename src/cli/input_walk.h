@@ -1,0 +1,19 @@
+/* The whole input as a job would see it, for the commands that run no model. */
+#ifndef LLMBATCH_CLI_INPUT_WALK_H
+#define LLMBATCH_CLI_INPUT_WALK_H
+
+#include "llmbatch/job/teacher.h"
+
+/* `example` is NULL for a reject, and `reason` then says why. Returning false ends the walk. */
+typedef bool RecordVisitor(void *context, InputPosition at, const Example *example,
+                           const char *reason);
+
+typedef struct {
+    int64_t records, rejects;
+} WalkCounts;
+
+/* Fails on an input that cannot be read, or that has no usable record. */
+MUST_CHECK bool input_walk(const Options *options, const Teacher *teacher, RecordVisitor *visit,
+                           void *context, WalkCounts *counts, Error *error);
+
+#endif

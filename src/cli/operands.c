@@ -1,0 +1,63 @@
+/* The words that are not options: inputs, lists of inputs, or an output folder. */
+#include "command_line.h"
+#include "llmbatch/base/file.h"
+
+/* A path a line. Paths count from the working folder, as on the command line. */
+static bool read_list(const char *path, Options *options, Error *error) {
+    Buffer content = {0};
+    size_t before = options->operands.count;
+    bool ok = file_read_text(path, &content, error) &&
+              (strlen(content.data) == content.size ||
+               FAIL(error, "the list %s holds NUL bytes; save it as UTF-8, a path a line", path));
+    char *rest = NULL;
+    for (char *line = ok ? strtok_r(content.data, "\r\n", &rest) : NULL; line;
+         line = strtok_r(NULL, "\r\n", &rest)) {
+        if (line[strspn(line, " \t")] != '\0') {
+            ARRAY_PUSH(&options->operands, string_copy(line));
+        }
+    }
+    buffer_free(&content);
+    return ok && (options->operands.count > before || FAIL(error, "the list %s is empty", path));
+}
+
+static char *default_output(const char *input) {
+    static const char *const endings[] = {".gz", ".zst", ".zstd", ".jsonl", ".json", ".ndjson"};
+    const char *name = path_name(input);
+    size_t length = strlen(name);
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        size_t ending = strlen(endings[i]);
+        if (length > ending && strncasecmp(name + length - ending, endings[i], ending) == 0) {
+            length -= ending;
+        }
+    }
+    return string_format("./%.*s.logprobs", (int)length, name);
+}
+
+bool operands_read(char *const *words, int count, CommandLine *line, Error *error) {
+    Options *options = &line->options;
+    const Command *command = line->command;
+    if (command->id & FOLDER_COMMANDS) {
+        if (count != 1) {
+            return FAIL(error, "`llmbatch %s` takes one output folder", command->name);
+        }
+        ARRAY_PUSH(&options->operands, string_copy(words[0]));
+        return true;
+    }
+    for (int i = 0; i < count; i++) {
+        if (words[i][0] != '@') {
+            ARRAY_PUSH(&options->operands, string_copy(words[i]));
+        } else if (!read_list(words[i] + 1, options, error)) {
+            return false;
+        }
+    }
+    if (!options->output && options->operands.count > 0) {
+        options->output = default_output(options->operands.items[0]);
+    }
+    if (command->id == COMMAND_DOCTOR) {
+        return true;
+    }
+    if (count == 0) {
+        return FAIL(error, "no input was given; see `llmbatch --help`");
+    }
+    return options->model || FAIL(error, "no model was given; use --model or set LLMBATCH_MODEL");
+}

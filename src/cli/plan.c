@@ -1,0 +1,186 @@
+/* `llmbatch plan`: what a job would read, take and write, worked out without a GPU. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "input_census.h"
+#include "llmbatch/base/log.h"
+#include "llmbatch/cli/commands.h"
+#include "llmbatch/job/sizing.h"
+#include "llmbatch/store/part_writer.h"
+
+enum { GPUS_PER_NODE = 8, MOST_GPUS_TRIED = 128 };
+
+/* About what zstd leaves of a real teacher's targets. */
+static const double compressed_share = 0.6;
+
+typedef struct {
+    Census census;
+    int32_t gpus, shards;
+    MemoryPlan memory;
+    int64_t budget, rows_at_once, disk_bytes;
+} Plan;
+
+/* For one rank a node, as `srun --gpus-per-node=8` starts them. */
+static bool choose_layout(const Options *options, const PlanRequest *request, Plan *plan,
+                          Error *error) {
+    int32_t nodes = (int32_t)divide_up(plan->gpus, GPUS_PER_NODE);
+    RankInfo *ranks = NEW_ARRAY(RankInfo, nodes);
+    for (int32_t gpu = 0; gpu < plan->gpus; gpu++) {
+        RankInfo *rank = &ranks[gpu / GPUS_PER_NODE];
+        DeviceInfo *device = &rank->devices[rank->device_count++];
+        device->memory_bytes = (int64_t)(options->gpu_memory * GIB);
+        REQUIRE(snprintf(rank->host, sizeof rank->host, "%d", gpu / GPUS_PER_NODE) > 0 &&
+                snprintf(device->uuid, sizeof device->uuid, "%d", gpu) > 0);
+    }
+    LayoutRules rules = {.on_gpu = true,
+                         .workers_per_device = (int32_t)options->workers_per_device};
+    Layout layout;
+    bool ok = layout_create(ranks, nodes, rules, &layout, error) &&
+              sizing_choose_shards(request, options, &layout, 0, &plan->shards, error);
+    if (ok) {
+        plan->budget = sizing_expected_budget(options, &layout);
+        plan->memory = memory_plan_tightest(request, plan->shards, plan->budget);
+    }
+    layout_free(&layout);
+    free(ranks);
+    return ok;
+}
+
+/* Without --gpus, plans for the fewest that do well. */
+static bool plan_gpus(const Options *options, const Teacher *teacher, Plan *plan, Error *error) {
+    PlanRequest request = sizing_request(teacher, options, true);
+    int64_t given = options->gpus > 0 ? options->gpus : options->tensor_parallel_size;
+    bool ok = false;
+    for (plan->gpus = given > 0 ? (int32_t)given : 1;; plan->gpus *= 2) {
+        ok = choose_layout(options, &request, plan, error);
+        if (given > 0 || plan->gpus >= MOST_GPUS_TRIED ||
+            (ok && memory_plan_is_roomy(&plan->memory))) {
+            break;
+        }
+    }
+    const Backend *cuda = cuda_backend();
+    Error unsupported;
+    if (ok && cuda && !cuda->supports(&plan->memory.geometry, &unsupported)) {
+        log_warning("%s", unsupported.message);
+    }
+    return ok;
+}
+
+static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
+    const Census *census = &plan->census;
+    int64_t blocks_per_row = divide_up(census->cache_blocks, census->rows);
+    plan->rows_at_once =
+        MIN(plan->memory.geometry.slots, (plan->memory.cache_blocks - 1) / blocks_per_row);
+    TargetFormat format = sizing_target_format(teacher, options);
+    plan->disk_bytes = (int64_t)(compressed_share *
+                                 ((double)census->targets * (double)packed_target_size(&format) +
+                                  (double)(census->given_tokens + census->generated_tokens) * 4));
+    if (census->longest_row > memory_plan_cache_tokens(&plan->memory) + 1) {
+        log_warning("the longest row would not fit in the cache, and would fail the job; lower "
+                    "--max-model-len or raise --tensor-parallel-size");
+    }
+}
+
+static void print_json(const Options *options, const Teacher *teacher, const Plan *plan) {
+    const Census *census = &plan->census;
+    const MemoryPlan *memory = &plan->memory;
+    const struct {
+        const char *key;
+        int64_t value;
+    } figures[] = {
+        {"records", census->counts.records},
+        {"rows", census->rows},
+        {"rejects", census->counts.rejects},
+        {"truncated", census->truncated},
+        {"tokens", census->given_tokens},
+        {"max_generated_tokens", census->generated_tokens},
+        {"max_targets", census->targets},
+        {"longest_row", census->longest_row},
+        {"gpus", plan->gpus},
+        {"tensor_parallel_size", plan->shards},
+        {"replicas", plan->gpus * options->workers_per_device / plan->shards},
+        {"budget_bytes", plan->budget},
+        {"weight_bytes", memory->weight_bytes},
+        {"working_bytes", memory->working_bytes},
+        {"cache_bytes", memory->cache_blocks * memory->block_bytes},
+        {"cache_tokens", memory_plan_cache_tokens(memory)},
+        {"rows_at_once", plan->rows_at_once},
+        {"step_tokens", memory->geometry.max_tokens},
+        {"estimated_disk_bytes", plan->disk_bytes},
+    };
+    json_t *report = json_object();
+    json_put(report, "architecture", json_string(teacher->config->architecture));
+    for (size_t i = 0; i < COUNT_OF(figures); i++) {
+        json_put(report, figures[i].key, json_integer(figures[i].value));
+    }
+    json_put(report, "shapes", json_incref(census->shapes));
+    json_put(report, "first_rejects", json_incref(census->first_rejects));
+    Buffer text = {0};
+    json_write(&text, report, JSON_INDENT(2));
+    printf("%s\n", text.data);
+    buffer_free(&text);
+    json_decref(report);
+}
+
+static void print_input(const Census *census) {
+    printf("Input    %s records: %s rows, %s rejects, %s truncated\n",
+           readable_count(census->counts.records).text, readable_count(census->rows).text,
+           readable_count(census->counts.rejects).text, readable_count(census->truncated).text);
+    const char *task = NULL;
+    json_t *shapes = NULL;
+    json_object_foreach (census->shapes, task, shapes) {
+        const char *shape = NULL;
+        json_t *count = NULL;
+        json_object_foreach (shapes, shape, count) {
+            printf("         %s to %s, as %s\n", readable_count(json_integer_value(count)).text,
+                   task, shape);
+        }
+    }
+    for (size_t i = 0; i < json_array_size(census->first_rejects); i++) {
+        Buffer line = {0};
+        census_describe_reject(json_array_get(census->first_rejects, i), &line);
+        printf("         rejected %s\n", line.data);
+        buffer_free(&line);
+    }
+    printf("Tokens   %s given, up to %s generated, up to %s targets; the longest row has %s\n",
+           readable_count(census->given_tokens).text, readable_count(census->generated_tokens).text,
+           readable_count(census->targets).text, readable_count(census->longest_row).text);
+}
+
+static void print_text(const Options *options, const Teacher *teacher, const Plan *plan) {
+    print_input(&plan->census);
+    int64_t replicas = plan->gpus * options->workers_per_device / plan->shards;
+    printf("Model    %s, %d layers, in %s\n", teacher->config->architecture,
+           teacher->config->layer_count, number_type_name(teacher->gpu_type));
+    printf("Layout   %d GPU%s of %g GiB: %" PRId64 " replica%s of %d shard%s\n", plan->gpus,
+           plural(plan->gpus), options->gpu_memory, replicas, plural(replicas), plan->shards,
+           plural(plan->shards));
+    Buffer memory = {0};
+    sizing_describe(&plan->memory, &memory);
+    printf("Memory   per GPU, %s\n", memory.data);
+    buffer_free(&memory);
+    printf("Batch    %s rows of the mean length fit at once\n",
+           readable_count(plan->rows_at_once).text);
+    printf("Disk     an estimated %s%s\n", readable_bytes(plan->disk_bytes).text,
+           plan->census.generated_tokens > 0 ? ", if every answer runs to --max-tokens" : "");
+}
+
+ExitCode command_plan(const Options *options) {
+    Error error;
+    Plan plan = {0};
+    Teacher *teacher = teacher_load(options, NEED_CONFIG, &error);
+    ExitCode code = EXIT_REFUSED;
+    if (teacher && plan_gpus(options, teacher, &plan, &error) &&
+        census_take(options, teacher, &plan.census, &error)) {
+        derive(options, teacher, &plan);
+        (options->json ? print_json : print_text)(options, teacher, &plan);
+        code = rejects_are_allowed(options, plan.census.counts.rejects, plan.census.counts.records)
+                   ? EXIT_DONE
+                   : EXIT_REJECTS;
+    } else {
+        log_error("%s", error.message);
+    }
+    census_free(&plan.census);
+    teacher_free(teacher);
+    return code;
+}

@@ -1,0 +1,42 @@
+#include "array_share.h"
+
+#include "llmbatch/cluster/launch.h"
+
+static bool find_in_manifest(const Manifest *manifest, int32_t task, Share *share) {
+    if (!manifest || manifest->task_step <= 0) {
+        return false;
+    }
+    int32_t offset = task - manifest->first_task;
+    *share = (Share){{offset / manifest->task_step, manifest->shard_count},
+                     manifest->first_task,
+                     manifest->task_step};
+    return offset >= 0 && offset % manifest->task_step == 0 &&
+           share->shard.index < share->shard.count;
+}
+
+bool share_resolve(const Options *options, const Manifest *manifest, Share *share, Error *error) {
+    if (options->shard.count > 0) {
+        *share = (Share){.shard = options->shard};
+        return true;
+    }
+    int32_t task = launch_number("SLURM_ARRAY_TASK_ID");
+    int32_t first = launch_number("SLURM_ARRAY_TASK_MIN");
+    int32_t last = launch_number("SLURM_ARRAY_TASK_MAX");
+    int32_t count = launch_number("SLURM_ARRAY_TASK_COUNT");
+    int32_t step = MAX(launch_number("SLURM_ARRAY_TASK_STEP"), 1);
+    if (first < 0 || task < first || last < task || count < 1) {
+        return FAIL(error, "--shard array works only in a task of a Slurm array (sbatch --array); "
+                           "elsewhere give --shard I/N");
+    }
+    bool is_even = (last - first) / step + 1 == count && (task - first) % step == 0;
+    if ((!is_even || count == 1) && find_in_manifest(manifest, task, share)) {
+        return true;
+    }
+    *share = (Share){{(task - first) / step, count}, first, step};
+    return is_even ||
+           FAIL(
+               error,
+               "the array's %d indices from %d to %d are not evenly spaced, and task %d is not one "
+               "of an array that began %s; use --array=0-%d, or give each task --shard I/N",
+               count, first, last, task, options->output, count - 1);
+}

@@ -1,0 +1,163 @@
+#include "crew.h"
+
+#include <math.h>
+
+#include "llmbatch/base/log.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/base/thread.h"
+#include "llmbatch/cluster/launch.h"
+#include "llmbatch/cluster/supervisor.h"
+
+struct Crew {
+    const CrewOrders *orders;
+    pthread_barrier_t barrier;
+};
+
+/* The devices that an abort must reach. It keeps the lock, so that none closes under it. */
+static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
+static const Worker *open_workers[MAX_WORKERS_PER_RANK];
+
+static void set_open(const Worker *worker, bool is_open) {
+    mutex_lock(&open_lock);
+    open_workers[worker->place->address.worker] = is_open ? worker : NULL;
+    mutex_unlock(&open_lock);
+}
+
+void crew_abort(void) {
+    mutex_lock(&open_lock);
+    for (size_t i = 0; i < COUNT_OF(open_workers); i++) {
+        if (open_workers[i]) {
+            open_workers[i]->crew->orders->site->backend->abort(open_workers[i]->device);
+        }
+    }
+}
+
+static void meet_in_rank(Crew *crew) {
+    int result = pthread_barrier_wait(&crew->barrier);
+    REQUIRE(result == 0 || result == PTHREAD_BARRIER_SERIAL_THREAD);
+}
+
+void crew_meet(Worker *worker) {
+    PulseState before = pulse_enter(PULSE_RESTING);
+    meet_in_rank(worker->crew);
+    if (worker->place->address.worker == 0) {
+        supervisor_agree(true, NULL);
+    }
+    meet_in_rank(worker->crew);
+    pulse_enter(before);
+}
+
+static Group *join_replica(const CrewOrders *orders, int32_t index) {
+    int32_t shard = index % orders->shards;
+    WorkerAddress *members = NEW_ARRAY(WorkerAddress, orders->shards);
+    for (int32_t i = 0; i < orders->shards; i++) {
+        members[i] = orders->site->layout.workers.items[index - shard + i].address;
+    }
+    Group *group = group_create(members, orders->shards, shard);
+    free(members);
+    return group;
+}
+
+NO_RETURN static void refuse_links(const Worker *worker, const Error *cause) {
+    Buffer network = {0};
+    launch_describe_network(&network);
+    Error error;
+    error_set(
+        &error,
+        "replica %d could not connect: %s. This host's interfaces are: %s. If the nodes reach "
+        "each other through only some, name those in NCCL_SOCKET_IFNAME; NCCL_DEBUG=INFO "
+        "shows which it chose",
+        worker->index / worker->crew->orders->shards, cause->message, network.data);
+    buffer_free(&network);
+    supervisor_fail(EXIT_REFUSED, worker->name, &error);
+}
+
+static void connect_device(Worker *worker) {
+    const CrewOrders *orders = worker->crew->orders;
+    const Backend *backend = orders->site->backend;
+    /* Before the supervisor's limit, because this message says more. */
+    double timeout = orders->options->timeout;
+    double seconds = fmax(timeout / 5, fmin(timeout * 0.8, 120));
+    pulse_activity("connecting to its replica");
+    Error error;
+    if (!backend->connect(worker->device, worker->group, seconds, &error)) {
+        if (!worker->group) {
+            supervisor_fail(EXIT_REFUSED, worker->name, &error);
+        }
+        refuse_links(worker, &error);
+    }
+    const char *obstacle = backend->graph_obstacle(worker->device);
+    if (obstacle && group_index(worker->group) == 0) {
+        log_warning("replica %d runs without CUDA graphs: %s", worker->index / orders->shards,
+                    obstacle);
+    }
+}
+
+static void *run_worker(void *argument) {
+    Worker *worker = argument;
+    const CrewOrders *orders = worker->crew->orders;
+    const Backend *backend = orders->site->backend;
+    Buffer name = {0};
+    layout_describe_worker(&orders->site->layout, worker->place, &name);
+    worker->name = name.data;
+    pulse_start(worker->name, "opening its device");
+
+    DeviceOptions options = {.ordinal = worker->place->device->ordinal,
+                             .threads = worker->threads,
+                             .activation_type = orders->activation_type,
+                             .use_graphs = !orders->options->enforce_eager};
+    Error error;
+    worker->device = backend->open(&options, &error);
+    if (!worker->device) {
+        supervisor_fail(EXIT_REFUSED, worker->name, &error);
+    }
+    set_open(worker, true);
+    worker->group = join_replica(orders, worker->index);
+    /* So that a busy device is what gets named, and not the peers that could not reach it. */
+    crew_meet(worker);
+    connect_device(worker);
+    crew_meet(worker);
+
+    orders->work(orders->context, worker);
+
+    /* Freeing device memory can wait for kernels of another worker on the same GPU. */
+    PulseState before = pulse_enter(PULSE_RESTING);
+    meet_in_rank(worker->crew);
+    (void)group_minimum(worker->group, 0);
+    pulse_enter(before);
+    pulse_activity("closing its device");
+    set_open(worker, false);
+    backend->close(worker->device);
+    group_free(worker->group);
+    pulse_stop();
+    buffer_free(&name);
+    return NULL;
+}
+
+void crew_run(const CrewOrders *orders) {
+    const Layout *layout = &orders->site->layout;
+    Crew crew = {.orders = orders};
+    Worker workers[MAX_WORKERS_PER_RANK];
+    pthread_t threads[MAX_WORKERS_PER_RANK];
+    unsigned count = 0;
+    for (size_t i = 0; i < layout->workers.count; i++) {
+        const WorkerPlace *place = &layout->workers.items[i];
+        if (place->address.rank == world_rank()) {
+            int64_t asked = orders->options->threads;
+            workers[count++] = (Worker){.crew = &crew,
+                                        .place = place,
+                                        .index = (int32_t)i,
+                                        .threads = asked > 0 ? (int32_t)asked : place->threads};
+        }
+    }
+    REQUIRE(pthread_barrier_init(&crew.barrier, NULL, count) == 0);
+    PulseState before = pulse_enter(PULSE_RESTING);
+    for (unsigned i = 0; i < count; i++) {
+        threads[i] = thread_start("worker", run_worker, &workers[i]);
+    }
+    for (unsigned i = 0; i < count; i++) {
+        thread_join(threads[i]);
+    }
+    pulse_enter(before);
+    REQUIRE(pthread_barrier_destroy(&crew.barrier) == 0);
+}

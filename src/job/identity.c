@@ -1,0 +1,223 @@
+#include "identity.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "llmbatch/base/file.h"
+#include "llmbatch/base/hash.h"
+#include "llmbatch/job/sizing.h"
+
+static json_t *json_hash(uint64_t hash) {
+    return json_sprintf("%016" PRIx64, hash);
+}
+
+static uint64_t hash_json(uint64_t hash, const json_t *value) {
+    Buffer text = {0};
+    json_write(&text, value, JSON_COMPACT | JSON_SORT_KEYS);
+    hash = hash_more(hash, buffer_text(&text));
+    buffer_free(&text);
+    return hash;
+}
+
+static json_t *copy_or_null(const json_t *value) {
+    return json_array_size(value) + json_object_size(value) > 0 ? json_deep_copy(value)
+                                                                : json_null();
+}
+
+static json_t *describe_model(const Teacher *teacher) {
+    json_t *model = json_object();
+    char *absolute = realpath(teacher->directory, NULL);
+    json_put(model, "path", json_string_lossy(text_of(absolute ? absolute : teacher->directory)));
+    free(absolute);
+    json_put(model, "architecture", json_string(teacher->config->architecture));
+    json_put(model, "dummy", json_boolean(!teacher->checkpoint));
+    json_put(model, "config", json_hash(hash_json(0, teacher->config->source)));
+    json_put(model, "weights",
+             teacher->checkpoint ? json_hash(checkpoint_hash(teacher->checkpoint)) : json_null());
+    return model;
+}
+
+static json_t *describe_tokenizer(const Teacher *teacher, Error *error) {
+    static const char *const names[] = {"tokenizer.json", "tokenizer_config.json",
+                                        "special_tokens_map.json", "added_tokens.json"};
+    if (!teacher->tokenizer) {
+        return json_null();
+    }
+    uint64_t hash = 0;
+    Buffer content = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
+        char *path = path_join(teacher->directory, names[i]);
+        if (path_exists(path)) {
+            ok = file_read_text(path, &content, error);
+            hash = hash_more(hash, buffer_text(&content));
+        }
+        free(path);
+    }
+    buffer_free(&content);
+    if (!ok) {
+        return NULL;
+    }
+    json_t *tokenizer = json_object();
+    json_put(tokenizer, "files", json_hash(hash));
+    json_put(tokenizer, "size", json_integer(tokenizer_size(teacher->tokenizer)));
+    json_put(tokenizer, "chat_template",
+             teacher->chat ? json_hash(chat_template_hash(teacher->chat)) : json_null());
+    return tokenizer;
+}
+
+/* The keys are the options' names. */
+static json_t *describe_settings(const Teacher *teacher, const Options *options,
+                                 const TargetFormat *format) {
+    static const char *const tasks[] = {"auto", "score", "generate"};
+    const GenerationSettings *generation = &options->generation;
+    json_t *stop_tokens = json_array();
+    for (size_t i = 0; i < teacher->stop_tokens.count; i++) {
+        json_push(stop_tokens, json_integer(teacher->stop_tokens.items[i]));
+    }
+    json_t *settings = json_object();
+    json_put(settings, "logprobs",
+             format->top_count > 0 ? json_integer(format->top_count) : json_string("all"));
+    json_put(settings, "store", json_string(number_type_name(format->stored_type)));
+    json_put(settings, "dtype", json_string(number_type_name(teacher->gpu_type)));
+    json_put(settings, "task", json_string(tasks[options->task]));
+    json_put(settings, "targets",
+             json_string(options->targets == TARGETS_ALL ? "all" : "response"));
+    json_put(settings, "chat", json_boolean(options->chat));
+    json_put(settings, "regenerate", json_boolean(options->regenerate));
+    json_put(settings, "chat-template-kwargs", copy_or_null(options->chat_template_kwargs));
+    json_put(settings, "field", copy_or_null(options->fields));
+    json_put(settings, "max-model-len", json_integer(teacher->max_length));
+    json_put(settings, "truncate", json_boolean(options->truncate));
+    json_put(settings, "limit", options->limit > 0 ? json_integer(options->limit) : json_null());
+    json_put(settings, "max-tokens", json_integer(generation->max_tokens));
+    json_put(settings, "temperature", json_real(generation->temperature));
+    json_put(settings, "top-p", json_real(generation->top_p));
+    json_put(settings, "top-k", json_integer(generation->top_k));
+    json_put(settings, "min-p", json_real(generation->min_p));
+    json_put(settings, "seed", json_integer(generation->seed));
+    json_put(settings, "n", json_integer(generation->completions));
+    json_put(settings, "stop", copy_or_null(generation->stop));
+    json_put(settings, "ignore-eos", json_boolean(options->ignore_eos));
+    json_put(settings, "stop-token-ids", stop_tokens);
+    return settings;
+}
+
+Manifest *identity_describe(const Teacher *teacher, const Options *options, Error *error) {
+    json_t *tokenizer = describe_tokenizer(teacher, error);
+    if (!tokenizer) {
+        return NULL;
+    }
+    Manifest *manifest = NEW(Manifest);
+    manifest->format = sizing_target_format(teacher, options);
+    manifest->model = describe_model(teacher);
+    manifest->tokenizer = tokenizer;
+    manifest->settings = describe_settings(teacher, options, &manifest->format);
+    return manifest;
+}
+
+/* Where a thing lies is recorded beside what it is. */
+static json_t *without_places(const json_t *description) {
+    json_t *copy = json_deep_copy(description);
+    (void)json_object_del(copy, "path");
+    (void)json_object_del(copy, "stamp");
+    return copy;
+}
+
+void identity_seal(Manifest *manifest) {
+    json_t *identity = json_array();
+    for (size_t i = 0; i < json_array_size(manifest->inputs); i++) {
+        json_push(identity, without_places(json_array_get(manifest->inputs, i)));
+    }
+    json_push(identity, without_places(manifest->model));
+    json_push(identity, json_incref(manifest->tokenizer));
+    json_push(identity, json_incref(manifest->settings));
+    REQUIRE(snprintf(manifest->job_id, sizeof manifest->job_id, "%016" PRIx64 "%016" PRIx64,
+                     hash_json(0, identity), hash_json(1, identity)) > 0);
+    json_decref(identity);
+}
+
+static bool same_member(const json_t *ours, const json_t *theirs, const char *key) {
+    const json_t *a = json_member(ours, key);
+    const json_t *b = json_member(theirs, key);
+    return a && b ? json_equal(a, b) : a == b;
+}
+
+static void begin_difference(Buffer *differences) {
+    buffer_printf(differences, "%s", differences->size > 0 ? "; " : "");
+}
+
+static void write_setting(Buffer *text, const json_t *value) {
+    if (!value || json_is_boolean(value)) {
+        buffer_printf(text, "%s", json_is_true(value) ? "on" : "off");
+    } else {
+        json_write(text, value, JSON_REAL_PRECISION(15));
+    }
+}
+
+/* Absent is the same as null, so a later version's setting matches while it is off. */
+static void compare_settings(const json_t *ours, const json_t *theirs, Buffer *differences) {
+    json_t *both = json_deep_copy(ours);
+    json_t *others = json_deep_copy(theirs);
+    REQUIRE(json_object_update_missing(both, others) == 0);
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach (both, key, value) {
+        if (!same_member(ours, theirs, key)) {
+            begin_difference(differences);
+            buffer_printf(differences, "-%s%s is ", key[1] ? "-" : "", key);
+            write_setting(differences, json_member(ours, key));
+            buffer_printf(differences, " and was ");
+            write_setting(differences, json_member(theirs, key));
+        }
+    }
+    json_decref(both);
+    json_decref(others);
+}
+
+static void compare_inputs(const json_t *ours, const json_t *theirs, Buffer *differences) {
+    if (json_array_size(ours) != json_array_size(theirs)) {
+        buffer_printf(differences, "there are %zu inputs and were %zu", json_array_size(ours),
+                      json_array_size(theirs));
+        return;
+    }
+    for (size_t i = 0; i < json_array_size(ours) && differences->size == 0; i++) {
+        const json_t *input = json_array_get(ours, i);
+        const json_t *known = json_array_get(theirs, i);
+        if (!same_member(input, known, "hash") || !same_member(input, known, "records")) {
+            buffer_printf(differences,
+                          "the content of the input %s (%" JSON_INTEGER_FORMAT " records) is not "
+                          "what %s held (%" JSON_INTEGER_FORMAT ")",
+                          json_text(json_member(input, "path")).data,
+                          json_integer_value(json_member(input, "records")),
+                          json_text(json_member(known, "path")).data,
+                          json_integer_value(json_member(known, "records")));
+        }
+    }
+}
+
+bool identity_matches(const Manifest *ours, const Manifest *theirs, Error *difference) {
+    const struct {
+        const json_t *ours, *theirs;
+        const char *key, *subject;
+    } hashes[] = {
+        {ours->model, theirs->model, "config", "config.json differs"},
+        {ours->model, theirs->model, "weights", "weights differ"},
+        {ours->tokenizer, theirs->tokenizer, "files", "tokenizer differs"},
+        {ours->tokenizer, theirs->tokenizer, "chat_template", "chat template differs"},
+    };
+    Buffer differences = {0};
+    if (ours->inputs) {
+        compare_inputs(ours->inputs, theirs->inputs, &differences);
+    }
+    for (size_t i = 0; i < COUNT_OF(hashes); i++) {
+        if (!same_member(hashes[i].ours, hashes[i].theirs, hashes[i].key)) {
+            begin_difference(&differences);
+            buffer_printf(&differences, "the model's %s", hashes[i].subject);
+        }
+    }
+    compare_settings(ours->settings, theirs->settings, &differences);
+    bool same = differences.size == 0 || FAIL(difference, "%s", differences.data);
+    buffer_free(&differences);
+    return same;
+}

@@ -1,0 +1,52 @@
+#include "llmbatch/job/input_trial.h"
+
+#include <inttypes.h>
+
+#include "llmbatch/base/log.h"
+
+enum { HOPELESS_AFTER = 1000 };
+
+bool input_trial_init(InputTrial *trial, const ExampleRules *rules, Error *error) {
+    *trial = (InputTrial){.parser = example_parser_create(rules, error),
+                          .has_chat_template = rules->chat != NULL};
+    return trial->parser != NULL;
+}
+
+void input_trial_free(InputTrial *trial) {
+    example_parser_free(trial->parser);
+}
+
+bool input_trial_parse(InputTrial *trial, const Record *record, Example *example, Error *reason) {
+    bool usable = example_parse(trial->parser, record, example, reason);
+    if (!usable && trial->tried == 0) {
+        trial->first_reject = record->at;
+        trial->first_reason = *reason;
+    }
+    trial->tried++;
+    trial->usable += usable;
+    trial->has_raw_prompt = trial->has_raw_prompt || (usable && example->raw_prompt);
+    return usable;
+}
+
+bool input_trial_is_hopeless(const InputTrial *trial) {
+    return trial->usable == 0 && trial->tried >= HOPELESS_AFTER;
+}
+
+bool input_trial_check(const InputTrial *trial, const Options *options, Error *error) {
+    if (trial->tried == 0) {
+        return FAIL(error, "%s %s no record", options->operands.items[0],
+                    options->operands.count > 1 ? "and the other inputs have" : "has");
+    }
+    return trial->usable > 0 ||
+           FAIL(
+               error, "the input has no usable record among its first %s. %s, line %" PRId64 ": %s",
+               readable_count(trial->tried).text, options->operands.items[trial->first_reject.file],
+               trial->first_reject.line, trial->first_reason.message);
+}
+
+void input_trial_warn(const InputTrial *trial) {
+    if (trial->has_raw_prompt && trial->has_chat_template) {
+        log_warning("prompts are taken as raw text, though the model has a chat template: --chat "
+                    "makes each a user's turn");
+    }
+}

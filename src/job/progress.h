@@ -1,0 +1,26 @@
+/* The progress line and the closing summary, on standard error. For rank 0. */
+#ifndef LLMBATCH_JOB_PROGRESS_H
+#define LLMBATCH_JOB_PROGRESS_H
+
+#include "llmbatch/base/buffer.h"
+#include "llmbatch/job/options.h"
+#include "tally.h"
+
+/* Starts as all zeros but for the lock and `launched`. Any thread may call. */
+typedef struct {
+    pthread_mutex_t lock;
+    double launched, started; /* clock_seconds() */
+    double next_line;
+    int64_t records, parts; /* to do in this run */
+    bool has_ended;
+} Progress;
+
+/* The first call starts the clock of the work. */
+void progress_start(Progress *progress, int64_t records, int64_t parts);
+
+/* Redraws the bar on a terminal; in a log, adds a line now and then. */
+void progress_show(Progress *progress, const Tally *tally);
+
+void progress_summarize(Progress *progress, const Options *options, const Tally *tally);
+
+#endif

@@ -1,0 +1,65 @@
+#include "record_cost.h"
+
+#include <math.h>
+
+#include "llmbatch/model/model.h"
+#include "llmbatch/store/part_writer.h"
+
+enum { PARSED_AT_FILE_START = 16, PARSED_ONE_IN = 251, MEAN_SPAN = 32 };
+
+/* Decoding is bound by memory, and takes about this many times as long a token as a prompt. */
+static const double decode_slowdown = 3;
+/* Counting time for the output too keeps a small teacher's parts to a few GiB. */
+static const double output_bytes_per_second = 32 * MIB;
+
+bool cost_model_init(CostModel *model, const PartSizing *sizing, Error *error) {
+    *model = (CostModel){.sizing = sizing};
+    return input_trial_init(&model->trial, sizing->rules, error);
+}
+
+void cost_model_free(CostModel *model) {
+    input_trial_free(&model->trial);
+}
+
+static double token_seconds(const PartSizing *sizing, double context) {
+    return model_token_flops(sizing->config, context) / sizing->replica_flops;
+}
+
+static void learn(CostModel *model, const Record *record, const Example *example) {
+    const PartSizing *sizing = model->sizing;
+    double given = (double)example->tokens.count;
+    double generated = example->task == TASK_GENERATE ? (double)example->generation.max_tokens : 0;
+    double copies = (double)example->generation.completions;
+    double storing = (double)packed_target_size(&sizing->format) / output_bytes_per_second;
+    double given_seconds = copies * given * fmax(token_seconds(sizing, given / 2), storing);
+    double generated_seconds =
+        copies * generated *
+        fmax(decode_slowdown * token_seconds(sizing, given + generated / 2), storing);
+
+    double weight = 1 / fmin((double)MIN(model->trial.usable, model->seen_in_file + 1), MEAN_SPAN);
+    model->bytes += weight * ((double)record->json.size - model->bytes);
+    model->given_seconds += weight * (given_seconds - model->given_seconds);
+    model->generated_seconds += weight * (generated_seconds - model->generated_seconds);
+}
+
+double cost_model_estimate(CostModel *model, const Record *record) {
+    if (record->at.file != model->file) {
+        model->file = record->at.file;
+        model->seen_in_file = 0;
+    }
+    if (model->trial.usable == 0 || model->seen_in_file < PARSED_AT_FILE_START ||
+        record->at.record % PARSED_ONE_IN == 0) {
+        Example example;
+        Error reason;
+        if (input_trial_parse(&model->trial, record, &example, &reason)) {
+            learn(model, record, &example);
+            example_clear(&example);
+        }
+    }
+
+    model->seen_in_file++;
+    return model->trial.usable == 0
+               ? 0
+               : model->generated_seconds +
+                     model->given_seconds * (double)record->json.size / model->bytes;
+}

@@ -1,0 +1,180 @@
+/* A job from start to end. All that can refuse it comes before the first weight is read. */
+#include "run.h"
+
+#include "dispatcher.h"
+#include "identity.h"
+#include "llmbatch/base/file.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/base/thread.h"
+#include "llmbatch/cluster/supervisor.h"
+#include "llmbatch/job/job.h"
+#include "llmbatch/job/sizing.h"
+#include "llmbatch/store/folder.h"
+
+_Static_assert((int)TALLY_COUNT <= (int)GAUGE_COUNT, "a tally travels as the supervisor's gauges");
+
+/* What the other ranks learn from rank 0, before the manifest's text. */
+typedef struct {
+    int32_t shards;
+    bool has_work;
+} Briefing;
+
+static bool check_kernels(const Run *run, Error *error) {
+    PlanRequest request = sizing_request(run->teacher, run->options, run->site.layout.rules.on_gpu);
+    MemoryPlan plan = memory_plan(&request, 0, 1, 0);
+    return run->site.backend->supports(&plan.geometry, error);
+}
+
+/* Collective. Returns this rank's view of the job's identity. */
+static Manifest *meet_teacher(Run *run) {
+    pulse_activity("reading the model's files");
+    Error error;
+    run->teacher = teacher_load(run->options, NEED_WEIGHTS, &error);
+    Manifest *ours = run->teacher ? identity_describe(run->teacher, run->options, &error) : NULL;
+    supervisor_agree(ours != NULL, &error);
+    return ours;
+}
+
+/* A rank that wrote to a disk of its own would lose its parts. */
+static bool check_shared_folder(const Options *options, Error *error) {
+    char *path = path_join(options->output, MANIFEST_NAME);
+    /* NFS may take a while to show what another node has just made. */
+    double patience = MIN(options->timeout / 2, 90);
+    for (double since = clock_seconds();
+         !path_exists(path) && clock_seconds() - since < patience;) {
+        sleep_seconds(0.1);
+    }
+    bool ok =
+        path_exists(path) ||
+        FAIL(error, "%s, which rank 0 wrote, is not here; give -o a folder that all nodes share",
+             path);
+    free(path);
+    return ok;
+}
+
+/* Collective. */
+static bool share_claim(Run *run, const Manifest *ours, Error *error) {
+    Briefing briefing = {.shards = run->claim.shards, .has_work = run->claim.missing.count > 0};
+    Buffer message = {0};
+    if (world_rank() == 0) {
+        Buffer text = {0};
+        manifest_format(run->claim.manifest, &text);
+        buffer_append(&message, &briefing, sizeof briefing);
+        buffer_append_text(&message, buffer_text(&text));
+        buffer_free(&text);
+    }
+    world_broadcast(&message);
+    memcpy(&briefing, message.data, sizeof briefing);
+    run->claim.shards = briefing.shards;
+    run->has_work = briefing.has_work;
+    bool ok = true;
+    if (world_rank() != 0) {
+        run->claim.manifest = manifest_parse(
+            (Text){message.data + sizeof briefing, message.size - sizeof briefing}, error);
+        ok = run->claim.manifest &&
+             (identity_matches(ours, run->claim.manifest, error) ||
+              FAIL_WITHIN(error, "it was given another job than rank 0")) &&
+             check_shared_folder(run->options, error);
+    }
+    buffer_free(&message);
+    return ok && (!run->has_work || folder_probe(run->options->output, error));
+}
+
+static void set_up(Run *run) {
+    Manifest *ours = meet_teacher(run);
+    site_discover(run->options, &run->site);
+    Error error;
+    supervisor_agree(check_kernels(run, &error), &error);
+    if (world_rank() == 0 &&
+        !claim_output(run->options, run->teacher, &run->site.layout, ours, &run->claim, &error)) {
+        supervisor_refuse(&error);
+    }
+    supervisor_agree(share_claim(run, ours, &error), &error);
+    manifest_free(ours);
+}
+
+/* Collective. */
+static void work(Run *run) {
+    const Layout *layout = &run->site.layout;
+    Dispatcher *dispatcher =
+        world_rank() == 0 ? dispatcher_start(run->options, &run->claim, layout) : NULL;
+    CrewOrders orders = {
+        .options = run->options,
+        .site = &run->site,
+        .shards = run->claim.shards,
+        .activation_type =
+            sizing_request(run->teacher, run->options, layout->rules.on_gpu).activation_type,
+        .work = run_shard,
+        .context = run};
+    crew_run(&orders);
+
+    Tally mine = tally_read(&run->tally);
+    Tally *all = world_all_gather(&mine, sizeof mine);
+    dispatcher_finish(dispatcher);
+    if (world_rank() == 0) {
+        for (int32_t rank = 1; rank < world_size(); rank++) {
+            tally_add(&all[0], &all[rank]);
+        }
+        progress_summarize(&run->progress, run->options, &all[0]);
+    }
+    free(all);
+}
+
+static ExitCode run_job(void *context) {
+    Run *run = context;
+    set_up(run);
+    if (world_rank() == 0) {
+        run_announce(run);
+    }
+    if (run->has_work) {
+        work(run);
+    }
+    ExitCode code = world_rank() == 0 ? run_conclude(run) : EXIT_DONE;
+    claim_free(&run->claim);
+    site_free(&run->site);
+    teacher_free(run->teacher);
+    return code;
+}
+
+static void read_gauges(void *context, double *gauges) {
+    Tally tally = tally_read(&((Run *)context)->tally);
+    memcpy(gauges, tally.of, sizeof tally.of);
+}
+
+static void show_gauges(void *context, const double *sums) {
+    Tally tally;
+    memcpy(tally.of, sums, sizeof tally.of);
+    progress_show(&((Run *)context)->progress, &tally);
+}
+
+static void abandon(void *context, const char *cause) {
+    (void)context, (void)cause;
+    folder_abandon_drafts();
+    crew_abort();
+}
+
+ExitCode job_run(const Options *options) {
+    Run run = {.options = options,
+               .tally = {.lock = PTHREAD_MUTEX_INITIALIZER},
+               .progress = {.lock = PTHREAD_MUTEX_INITIALIZER, .launched = clock_seconds()}};
+    site_prepare_environment(options);
+    SupervisedJob job = {.timeout = options->timeout,
+                         .refusal = EXIT_REFUSED,
+                         .context = &run,
+                         .work = run_job,
+                         .read_gauges = read_gauges,
+                         .show_gauges = show_gauges,
+                         .abandon = abandon};
+    return supervise(&job);
+}
+
+static ExitCode refuse(void *context) {
+    supervisor_agree(false, context);
+    return EXIT_REFUSED;
+}
+
+ExitCode job_refuse(const Error *error) {
+    Error cause = *error;
+    SupervisedJob job = {.timeout = 60, .refusal = EXIT_REFUSED, .context = &cause, .work = refuse};
+    return supervise(&job);
+}

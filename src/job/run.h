@@ -1,0 +1,30 @@
+/* One rank's view of a running job, which its threads share. */
+#ifndef LLMBATCH_JOB_RUN_H
+#define LLMBATCH_JOB_RUN_H
+
+#include "claim.h"
+#include "crew.h"
+#include "progress.h"
+
+/* Once the workers run, only the tally and the progress change. */
+typedef struct {
+    const Options *options;
+    Teacher *teacher;
+    Site site;
+    Claim claim; /* other ranks have only its manifest and `shards` */
+    bool has_work;
+    SharedTally tally;
+    Progress progress;
+} Run;
+
+/* A crew's work: plans the device's memory, loads its shard, and runs steps until no part is left.
+ * Its context is the Run. */
+void run_shard(void *context, Worker *worker);
+
+/* On rank 0, before the work: logs the job, and the sampling that is in force. */
+void run_announce(const Run *run);
+
+/* On rank 0, when every rank's workers have ended: completes the folder, and judges the rejects. */
+ExitCode run_conclude(const Run *run);
+
+#endif

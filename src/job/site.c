@@ -1,0 +1,107 @@
+#include "site.h"
+
+#include <unistd.h>
+
+#include "llmbatch/base/file.h"
+#include "llmbatch/base/log.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/cluster/launch.h"
+#include "llmbatch/cluster/supervisor.h"
+
+void site_prepare_environment(const Options *options) {
+    if (options->allow_shared_gpu && launch_is_parallel()) {
+        /* NCCL refuses two ranks on one GPU of one host. As hosts of their own, sockets join them.
+         */
+        char *host =
+            string_format("llmbatch-%d-%jd", launch_number("PMIX_RANK"), (intmax_t)getpid());
+        REQUIRE(setenv("NCCL_HOSTID", host, 0) == 0);
+        free(host);
+    }
+}
+
+static bool list_into(const Backend *backend, RankInfo *rank, Error *error) {
+    DeviceInfo *devices = NULL;
+    int32_t count = 0;
+    bool ok = backend->list_devices(&devices, &count, error) &&
+              (count <= MAX_DEVICES_PER_RANK ||
+               FAIL(error,
+                    "a rank can drive %d GPUs and this one sees %d; start more ranks, each "
+                    "with its own GPUs",
+                    MAX_DEVICES_PER_RANK, count));
+    for (rank->device_count = 0; ok && rank->device_count < count; rank->device_count++) {
+        rank->devices[rank->device_count] = devices[rank->device_count];
+    }
+    free(devices);
+    return ok;
+}
+
+/* A GPU that is there but unusable must not turn into a night on the CPU. */
+static bool may_fall_back(const Options *options, const RankInfo *here, Error *error) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    bool hidden = visible && (!*visible || *visible == '-' || strcmp(visible, "NoDevFiles") == 0);
+    bool present = !hidden && !getenv("SLURM_JOB_ID") && path_exists("/dev/nvidia0");
+    if (options->device == DEVICE_AUTO && here->allocated_gpus == 0 && !present) {
+        return true;
+    }
+    return FAIL(error, "%s on %s, but %s; --device cpu runs on the CPU",
+                options->device == DEVICE_CUDA ? "--device cuda needs a GPU"
+                : present                      ? "there is a GPU"
+                                               : "Slurm allocated GPUs",
+                here->host,
+                cuda_backend() ? "CUDA finds none: check nvidia-smi and CUDA_VISIBLE_DEVICES there"
+                               : "this llmbatch was built without CUDA: run make where nvcc is");
+}
+
+/* Collective. Says whether any rank has a device. */
+static bool gather_devices(const Backend *backend, Site *site) {
+    RankInfo here = rank_info_here();
+    Error error;
+    bool ok = !backend || list_into(backend, &here, &error) || FAIL_WITHIN(&error, "%s", here.host);
+    supervisor_agree(ok, &error);
+    free(site->ranks);
+    site->ranks = world_all_gather(&here, sizeof here);
+    site->backend = backend;
+    for (int32_t rank = 0; rank < world_size(); rank++) {
+        if (site->ranks[rank].device_count > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void site_discover(const Options *options, Site *site) {
+    pulse_activity("looking for devices");
+    *site = (Site){0};
+    Error error;
+    bool on_gpu = gather_devices(options->device == DEVICE_CPU ? NULL : cuda_backend(), site);
+    if (!on_gpu) {
+        supervisor_agree(options->device == DEVICE_CPU ||
+                             may_fall_back(options, &site->ranks[world_rank()], &error),
+                         &error);
+        if (options->device == DEVICE_AUTO && world_rank() == 0) {
+            log_info("no GPU is present or allocated, so this runs on the CPU");
+        }
+        REQUIRE(gather_devices(cpu_backend(), site));
+    }
+    LayoutRules rules = {.on_gpu = on_gpu,
+                         .allow_shared_gpu = options->allow_shared_gpu,
+                         .workers_per_device = (int32_t)options->workers_per_device};
+    supervisor_agree(layout_create(site->ranks, world_size(), rules, &site->layout, &error),
+                     &error);
+}
+
+void site_free(Site *site) {
+    layout_free(&site->layout);
+    free(site->ranks);
+}
+
+void site_announce(const Site *site, int32_t shards, Buffer *advice) {
+    Buffer text = {0};
+    layout_describe(&site->layout, shards, &text);
+    log_info("layout: %s", text.data);
+    buffer_free(&text);
+    layout_advise(&site->layout, shards, launch_allocated_nodes(), advice);
+    for (const char *line = buffer_text(advice).data; *line; line += strcspn(line, "\n") + 1) {
+        log_warning("%.*s", (int)strcspn(line, "\n"), line);
+    }
+}

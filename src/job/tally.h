@@ -1,0 +1,46 @@
+/* What a rank has done in this run, counted by its threads and summed over the ranks. */
+#ifndef LLMBATCH_JOB_TALLY_H
+#define LLMBATCH_JOB_TALLY_H
+
+#include <pthread.h>
+
+#include "llmbatch/base/common.h"
+
+typedef enum {
+    TALLY_PROGRESS, /* in records, with fractions for those under way */
+    TALLY_GIVEN_TOKENS,
+    TALLY_SHARED_TOKENS, /* given, but found in the cache */
+    TALLY_GENERATED_TOKENS,
+    TALLY_ROWS,
+    TALLY_GENERATED_ROWS,
+    TALLY_CUT_ROWS, /* by --max-tokens or --max-model-len */
+    TALLY_REJECTS,
+    TALLY_TARGETS,
+    TALLY_TAIL_MASS,
+    TALLY_PARTS,
+    TALLY_FILE_BYTES,
+    /* Occupancy: what steps held, and what they could have. */
+    TALLY_PREFILL_TOKENS,
+    TALLY_PREFILL_ROOM,
+    TALLY_DECODE_ROWS,
+    TALLY_DECODE_ROOM,
+    TALLY_COUNT
+} TallyItem;
+
+typedef struct {
+    double of[TALLY_COUNT];
+} Tally;
+
+/* Starts as {.lock = PTHREAD_MUTEX_INITIALIZER}. */
+typedef struct {
+    pthread_mutex_t lock;
+    Tally tally;
+} SharedTally;
+
+void tally_add(Tally *sum, const Tally *more);
+
+/* Moves a thread's own counts into the rank's. */
+void tally_flush(SharedTally *shared, Tally *own);
+Tally tally_read(SharedTally *shared);
+
+#endif
