@@ -17,7 +17,7 @@ SPECIAL = [token["content"] for token in cases.SPECIAL]
 
 
 def train(tokenizer, **options):
-    """Each text is one word, so that some merges cross spaces and a wrong split shows in the ids."""
+    """Each text is one word, so that merges cross spaces and a wrong split shows in the ids."""
     trainer = trainers.BpeTrainer(max_token_length=6, show_progress=False, **options)
     tokenizer.train_from_iterator(varied_text.strings(3000, seed=1), trainer)
     model = json.loads(tokenizer.to_str())["model"]

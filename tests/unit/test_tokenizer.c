@@ -52,7 +52,9 @@ static void assert_encodes(const char *text, bool add_special, const int32_t *ex
     assert_ok(encoder_encode(encoder, text_of(text), add_special, &ids, &sources, &error), error);
     ck_assert_uint_eq(ids.count, count);
     ck_assert_uint_eq(sources.count, count);
-    ck_assert_mem_eq(ids.items, expected, count * sizeof(int32_t));
+    for (size_t i = 0; i < count; i++) {
+        ck_assert_int_eq(ids.items[i], expected[i]);
+    }
 }
 
 static void assert_decodes(unsigned flags, const char *expected) {

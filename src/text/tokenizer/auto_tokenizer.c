@@ -12,8 +12,8 @@ typedef struct {
 
 /* ---- Special tokens, which the settings name by their role ---- */
 
-static const char *const roles[] = {"bos_token", "eos_token", "unk_token", "sep_token",
-                                    "pad_token", "cls_token", "mask_token"};
+static const char *const roles[ROLE_COUNT] = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                              "pad_token", "cls_token", "mask_token"};
 
 /* A token is a string, or an object with its content and options. */
 static json_t *content_of(const json_t *token) {
@@ -38,7 +38,7 @@ static void push_token(json_t *list, json_t *token) {
 }
 
 static bool names_further_role(const char *key) {
-    for (size_t i = 0; i < COUNT_OF(roles); i++) {
+    for (size_t i = 0; i < ROLE_COUNT; i++) {
         if (strcmp(key, roles[i]) == 0) {
             return false;
         }
@@ -49,7 +49,7 @@ static bool names_further_role(const char *key) {
 
 static json_t *tokens_with_roles(json_t *config) {
     json_t *list = json_array();
-    for (size_t i = 0; i < COUNT_OF(roles); i++) {
+    for (size_t i = 0; i < ROLE_COUNT; i++) {
         push_token(list, json_object_get(config, roles[i]));
     }
     const char *key = NULL;
@@ -150,8 +150,8 @@ static void push_listed(json_t *list, Listing *listing) {
 }
 
 /* Every token in the order that Transformers adds it, some of them more than once. */
-static json_t *gather_tokens(const Files *files, json_t *in_file, const TokenizerClass *class) {
-    json_t *list = in_file && !class->rebuild ? json_copy(in_file) : json_array();
+static json_t *gather_tokens(const Files *files, json_t *in_file, const TokenizerClass *chosen) {
+    json_t *list = in_file && !chosen->rebuild ? json_copy(in_file) : json_array();
     size_t kept = json_array_size(list);
     json_t *with_roles = tokens_with_roles(files->config);
     json_t *special = all_special_tokens(files->config, with_roles);
@@ -169,7 +169,7 @@ static json_t *gather_tokens(const Files *files, json_t *in_file, const Tokenize
             json_put(token, "special", json_true());
         }
     }
-    for (size_t i = 0; class->resets_special_tokens && i < json_array_size(special); i++) {
+    for (size_t i = 0; chosen->resets_special_tokens && i < json_array_size(special); i++) {
         push_token(list, content_of(json_array_get(special, i)));
     }
     json_decref(with_roles);
@@ -181,9 +181,9 @@ static json_t *gather_tokens(const Files *files, json_t *in_file, const Tokenize
 
 static bool apply_files(const Files *files, json_t *root, bool *splits_special, Error *error) {
     json_t *config = files->config;
-    const TokenizerClass *class = tokenizer_class_choose(config, files->model_config, root, error);
+    const TokenizerClass *chosen = tokenizer_class_choose(config, files->model_config, root, error);
     bool fixes_regex = false;
-    if (!class || !setting_flag(config, "split_special_tokens", splits_special, error) ||
+    if (!chosen || !setting_flag(config, "split_special_tokens", splits_special, error) ||
         !setting_flag(config, "fix_mistral_regex", &fixes_regex, error)) {
         return false;
     }
@@ -196,12 +196,14 @@ static bool apply_files(const Files *files, json_t *root, bool *splits_special, 
     if (!by_id) {
         merge_old_special_tokens(files);
     }
-    json_t *defaults = json_loads(class->defaults, 0, NULL);
-    REQUIRE(json_object_update_missing(config, defaults) == 0);
-    json_decref(defaults);
-    json_put(root, "added_tokens", gather_tokens(files, in_file, class));
-    if (class->rebuild) {
-        class->rebuild(root, config);
+    for (size_t i = 0; i < ROLE_COUNT; i++) {
+        if (chosen->default_tokens[i] && !json_object_get(config, roles[i])) {
+            json_put(config, roles[i], json_string(chosen->default_tokens[i]));
+        }
+    }
+    json_put(root, "added_tokens", gather_tokens(files, in_file, chosen));
+    if (chosen->rebuild) {
+        chosen->rebuild(root, config);
     }
     return !fixes_regex || tokenizer_fix_mistral_regex(root, files->model_config, error);
 }

@@ -76,25 +76,30 @@ static void rebuild_gemma(json_t *root, const json_t *config) {
     set_model(root, true, unknown_token(config));
 }
 
-#define MEMBER(key, value) "\"" key "\": \"" value "\""
-#define TOKENS(unknown, first, last)                                                               \
-    MEMBER("unk_token", unknown) "," MEMBER("bos_token", first) "," MEMBER("eos_token", last)
 #define END_OF_TEXT "<|endoftext|>"
 
-static const TokenizerClass plain = {"TokenizersBackend", "{}", NULL, false};
+static const TokenizerClass plain = {.name = "TokenizersBackend"};
 static const TokenizerClass gpt2 = {
-    "GPT2Tokenizer", "{" TOKENS(END_OF_TEXT, END_OF_TEXT, END_OF_TEXT) "}", rebuild_gpt2, false};
+    "GPT2Tokenizer",
+    {[ROLE_BOS] = END_OF_TEXT, [ROLE_EOS] = END_OF_TEXT, [ROLE_UNK] = END_OF_TEXT},
+    .rebuild = rebuild_gpt2,
+};
 static const TokenizerClass qwen2 = {
     "Qwen2Tokenizer",
-    "{" TOKENS(END_OF_TEXT, "", END_OF_TEXT) "," MEMBER("pad_token", END_OF_TEXT) "}",
-    rebuild_qwen2, true};
-static const TokenizerClass llama = {"LlamaTokenizer", "{" TOKENS("<unk>", "<s>", "</s>") "}",
-                                     rebuild_llama, false};
+    {[ROLE_EOS] = END_OF_TEXT, [ROLE_UNK] = END_OF_TEXT, [ROLE_PAD] = END_OF_TEXT},
+    .rebuild = rebuild_qwen2,
+    .resets_special_tokens = true,
+};
+static const TokenizerClass llama = {
+    "LlamaTokenizer",
+    {[ROLE_BOS] = "<s>", [ROLE_EOS] = "</s>", [ROLE_UNK] = "<unk>"},
+    .rebuild = rebuild_llama,
+};
 static const TokenizerClass gemma = {
     "GemmaTokenizer",
-    "{" TOKENS("<unk>", "<bos>", "<eos>") "," MEMBER("pad_token", "<pad>") "," MEMBER("mask_token",
-                                                                                      "<mask>") "}",
-    rebuild_gemma, false};
+    {"<bos>", "<eos>", "<unk>", [ROLE_PAD] = "<pad>", [ROLE_MASK] = "<mask>"},
+    .rebuild = rebuild_gemma,
+};
 
 static const TokenizerClass *class_named(Text name) {
     static const TokenizerClass *const classes[] = {&plain, &gpt2, &qwen2, &llama, &gemma};

@@ -5,9 +5,12 @@
 
 #include "llmbatch/base/json.h"
 
+/* The roles of special tokens that every class knows, in the order that they are added. */
+enum { ROLE_BOS, ROLE_EOS, ROLE_UNK, ROLE_SEP, ROLE_PAD, ROLE_CLS, ROLE_MASK, ROLE_COUNT };
+
 typedef struct {
     const char *name;
-    const char *defaults; /* for tokenizer_config.json, as JSON */
+    const char *default_tokens[ROLE_COUNT]; /* NULL for none */
     /* Replaces the steps in tokenizer.json; NULL for the class that takes the file as it is. */
     void (*rebuild)(json_t *root, const json_t *config);
     bool resets_special_tokens; /* to the default options */
@@ -18,7 +21,8 @@ typedef struct {
 const TokenizerClass *tokenizer_class_choose(const json_t *config, const json_t *model_config,
                                              const json_t *root, Error *error);
 
-/* Follows "fix_mistral_regex" in tokenizer_config.json. */
+/* For "fix_mistral_regex": gives Tekken's pattern to a byte-level Mistral that was saved before
+ * Transformers 5, and so may have another. */
 MUST_CHECK bool tokenizer_fix_mistral_regex(json_t *root, const json_t *model_config, Error *error);
 
 #endif
