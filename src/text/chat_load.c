@@ -139,7 +139,7 @@ static bool collect_default_tokens(json_t *tokens, const char *directory, const 
     }
     Error refusal; /* the tokenizer's to report */
     const TokenizerClass *class = tokenizer_class_choose(config, model_config, NULL, &refusal);
-    json_t *defaults = class ? json_loads(class->defaults, 0, NULL) : NULL;
+    json_t *defaults = class ? tokenizer_class_defaults(class) : NULL;
     collect_tokens(tokens, defaults, false);
     json_decref(defaults);
     json_decref(model_config);

@@ -12,9 +12,6 @@ typedef struct {
 
 /* ---- Special tokens, which the settings name by their role ---- */
 
-static const char *const roles[ROLE_COUNT] = {"bos_token", "eos_token", "unk_token", "sep_token",
-                                              "pad_token", "cls_token", "mask_token"};
-
 /* A token is a string, or an object with its content and options. */
 static json_t *content_of(const json_t *token) {
     return json_is_object(token) ? json_object_get(token, "content") : (json_t *)token;
@@ -39,7 +36,7 @@ static void push_token(json_t *list, json_t *token) {
 
 static bool names_further_role(const char *key) {
     for (size_t i = 0; i < ROLE_COUNT; i++) {
-        if (strcmp(key, roles[i]) == 0) {
+        if (strcmp(key, token_role_keys[i]) == 0) {
             return false;
         }
     }
@@ -50,7 +47,7 @@ static bool names_further_role(const char *key) {
 static json_t *tokens_with_roles(json_t *config) {
     json_t *list = json_array();
     for (size_t i = 0; i < ROLE_COUNT; i++) {
-        push_token(list, json_object_get(config, roles[i]));
+        push_token(list, json_object_get(config, token_role_keys[i]));
     }
     const char *key = NULL;
     json_t *token = NULL;
@@ -196,11 +193,9 @@ static bool apply_files(const Files *files, json_t *root, bool *splits_special, 
     if (!by_id) {
         merge_old_special_tokens(files);
     }
-    for (size_t i = 0; i < ROLE_COUNT; i++) {
-        if (chosen->default_tokens[i] && !json_object_get(config, roles[i])) {
-            json_put(config, roles[i], json_string(chosen->default_tokens[i]));
-        }
-    }
+    json_t *defaults = tokenizer_class_defaults(chosen);
+    REQUIRE(json_object_update_missing(config, defaults) == 0);
+    json_decref(defaults);
     json_put(root, "added_tokens", gather_tokens(files, in_file, chosen));
     if (chosen->rebuild) {
         chosen->rebuild(root, config);

@@ -101,6 +101,19 @@ static const TokenizerClass gemma = {
     .rebuild = rebuild_gemma,
 };
 
+const char *const token_role_keys[ROLE_COUNT] = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                                 "pad_token", "cls_token", "mask_token"};
+
+json_t *tokenizer_class_defaults(const TokenizerClass *chosen) {
+    json_t *defaults = json_object();
+    for (size_t i = 0; i < ROLE_COUNT; i++) {
+        if (chosen->default_tokens[i]) {
+            json_put(defaults, token_role_keys[i], json_string(chosen->default_tokens[i]));
+        }
+    }
+    return defaults;
+}
+
 static const TokenizerClass *class_named(Text name) {
     static const TokenizerClass *const classes[] = {&plain, &gpt2, &qwen2, &llama, &gemma};
     if (name.size > 4 && strcmp(name.data + name.size - 4, "Fast") == 0) {

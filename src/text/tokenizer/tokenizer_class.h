@@ -7,6 +7,7 @@
 
 /* The roles of special tokens that every class knows, in the order that they are added. */
 enum { ROLE_BOS, ROLE_EOS, ROLE_UNK, ROLE_SEP, ROLE_PAD, ROLE_CLS, ROLE_MASK, ROLE_COUNT };
+extern const char *const token_role_keys[ROLE_COUNT];
 
 typedef struct {
     const char *name;
@@ -20,6 +21,9 @@ typedef struct {
  * NULL for one that we lack. */
 const TokenizerClass *tokenizer_class_choose(const json_t *config, const json_t *model_config,
                                              const json_t *root, Error *error);
+
+/* A new object with the default tokens, as tokenizer_config.json would give them. */
+json_t *tokenizer_class_defaults(const TokenizerClass *chosen);
 
 /* For "fix_mistral_regex": gives Tekken's pattern to a byte-level Mistral that was saved before
  * Transformers 5, and so may have another. */
