@@ -4,6 +4,7 @@
 
 #include "llmbatch/base/log.h"
 #include "llmbatch/cli/commands.h"
+#include "llmbatch/job/input_trial.h"
 #include "llmbatch/job/teacher.h"
 
 #define TARGETS_OPEN "⟦"
@@ -12,8 +13,7 @@
 typedef struct {
     const Options *options;
     const Teacher *teacher;
-    ExampleParser *parser;
-    int64_t records, rejects, raw_prompts;
+    InputTrial trial;
     Buffer line;
 } Listing;
 
@@ -32,8 +32,7 @@ static void append_ids(Buffer *line, int64_t record, const Example *example) {
     json_decref(row);
 }
 
-/* Backslashes and our marks are escaped too, so that the text cannot pass for an escape or a mark.
- */
+/* Backslashes and our marks are escaped too, so that no text can pass for an escape or a mark. */
 static void append_escaped(Buffer *line, Text text) {
     static const char *const escapes[][2] = {
         {"\\", "\\\\"}, {TARGETS_OPEN, "\\u27e6"}, {TARGETS_CLOSE, "\\u27e7"}};
@@ -73,11 +72,10 @@ static void append_marked_text(Buffer *line, int64_t record, const Example *exam
 
 /* A failed write shows in ferror(stdout). */
 static void list_record(Listing *listing, const Record *record) {
-    listing->records++;
+
     Example example;
     Error reason;
-    if (!example_parse(listing->parser, record, &example, &reason)) {
-        listing->rejects++;
+    if (!input_trial_parse(&listing->trial, record, &example, &reason)) {
         log_warning("%s, line %" PRId64 ": record %" PRId64 " is rejected: %s",
                     listing->options->operands.items[record->at.file], record->at.line,
                     record->at.record, reason.message);
@@ -92,7 +90,6 @@ static void list_record(Listing *listing, const Record *record) {
     }
     buffer_append(line, "\n", 1);
     (void)fwrite(line->data, 1, line->size, stdout);
-    listing->raw_prompts += example.raw_prompt;
     example_clear(&example);
 }
 
@@ -101,20 +98,17 @@ static ExitCode conclude(const Listing *listing, Error *error) {
         error_set_errno(error, "cannot write to standard output");
         return EXIT_FAILED;
     }
-    if (listing->records == listing->rejects) {
-        error_set(error, "the input has no %srecord", listing->records > 0 ? "usable " : "");
+    const InputTrial *trial = &listing->trial;
+    if (!input_trial_check(trial, listing->options, error)) {
         return EXIT_REFUSED;
     }
-    if (listing->raw_prompts > 0 && listing->teacher->chat) {
-        log_warning("%s prompt%s taken as raw text, though the model has a chat template: --chat "
-                    "makes each a user's turn",
-                    readable_count(listing->raw_prompts).text, plural(listing->raw_prompts));
+    input_trial_warn(trial);
+    int64_t rejects = trial->tried - trial->usable;
+    if (rejects > 0) {
+        log_info("%s of %s records rejected", readable_count(rejects).text,
+                 readable_count(trial->tried).text);
     }
-    if (listing->rejects > 0) {
-        log_info("%s of %s records rejected", readable_count(listing->rejects).text,
-                 readable_count(listing->records).text);
-    }
-    double share = (double)listing->rejects / (double)listing->records;
+    double share = (double)rejects / (double)trial->tried;
     return share > listing->options->max_reject_fraction ? EXIT_REJECTS : EXIT_DONE;
 }
 
@@ -124,7 +118,8 @@ static ExitCode list_records(Listing *listing, Error *error) {
         record_reader_open(options->operands.items, options->operands.count, error);
     ReadStatus status = reader ? READ_RECORD : READ_FAILED;
     int64_t limit = options->limit > 0 ? options->limit : INT64_MAX;
-    while (status == READ_RECORD && listing->records < limit && !ferror(stdout)) {
+    while (status == READ_RECORD && listing->trial.tried < limit &&
+           !input_trial_is_hopeless(&listing->trial) && !ferror(stdout)) {
         Record record;
         status = record_reader_next(reader, &record, error);
         if (status == READ_RECORD) {
@@ -142,9 +137,10 @@ ExitCode command_tokenize(const Options *options) {
     if (teacher) {
         ExampleRules rules = teacher_rules(teacher, options, time(NULL));
         Listing listing = {.options = options, .teacher = teacher};
-        listing.parser = example_parser_create(&rules, &error);
-        code = listing.parser ? list_records(&listing, &error) : EXIT_REFUSED;
-        example_parser_free(listing.parser);
+        if (input_trial_init(&listing.trial, &rules, &error)) {
+            code = list_records(&listing, &error);
+        }
+        input_trial_free(&listing.trial);
         buffer_free(&listing.line);
     }
     teacher_free(teacher);

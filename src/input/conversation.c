@@ -18,6 +18,31 @@ size_t conversation_count_answers(const Conversation *chat, size_t count) {
     return answers;
 }
 
+bool conversation_check_roles(const ChatTemplate *template, ChatRequest request, Text rendering,
+                              Error *reason) {
+    json_t *usual = json_array();
+    const json_t *rare_role = NULL;
+    for (size_t i = 0; i < json_array_size(request.messages); i++) {
+        json_t *message = json_array_get(request.messages, i);
+        if (message_has_rare_role(message)) {
+            rare_role = json_object_get(message, "role");
+        } else {
+            json_push(usual, json_incref(message));
+        }
+    }
+    request.messages = usual;
+    Buffer without = {0};
+    Error ignored;
+    bool passed_over = rare_role && chat_render(template, &request, &without, &ignored) &&
+                       text_equal(buffer_text(&without), rendering);
+    buffer_free(&without);
+    json_decref(usual);
+    return !passed_over || FAIL(reason,
+                                "the chat template leaves out turns whose role is %s: make it "
+                                "system, user, assistant or tool",
+                                record_excerpt(rare_role).text);
+}
+
 static bool add_list(Conversation *chat, Fields *fields, Field field, Error *reason) {
     const json_t *turns = fields_take(fields, field);
     if (json_array_size(turns) == 0) {

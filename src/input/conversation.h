@@ -3,6 +3,7 @@
 #define LLMBATCH_INPUT_CONVERSATION_H
 
 #include "fields.h"
+#include "llmbatch/text/chat.h"
 
 typedef struct {
     /* Set by the caller. */
@@ -21,6 +22,11 @@ typedef struct {
 MUST_CHECK bool conversation_read(Conversation *chat, Fields *fields, const json_t *variables,
                                   Error *reason);
 void conversation_free(Conversation *chat);
+
+/* Fails if the template, which made `rendering` of the request, passed over the turns whose roles
+ * are not the usual ones. */
+MUST_CHECK bool conversation_check_roles(const ChatTemplate *template, ChatRequest request,
+                                         Text rendering, Error *reason);
 
 /* Which of `completion` and `response` goes with the record's prompt; it may be absent. */
 Field conversation_completion_field(const Fields *fields);

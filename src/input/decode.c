@@ -139,6 +139,9 @@ static const char *advice_on(const json_error_t *syntax) {
     case json_error_premature_end_of_input:
         return "the record is cut short, or a line break in it must be written as \\n";
     default:
+        if (strstr(syntax->text, "near '''")) {
+            return "JSON has double quotes: write it with json.dumps(), not str()";
+        }
         return strstr(syntax->text, "invalid Unicode '")
                    ? "that is half of a surrogate pair, left by text cut inside a character"
                    : NULL;

@@ -218,16 +218,20 @@ static bool mark_answers(const ExampleParser *parser, const Conversation *chat, 
 static bool encode_chat(ExampleParser *parser, const Conversation *chat, Example *example,
                         Error *reason) {
     const ExampleRules *rules = parser->rules;
-    ChatRequest request = {chat->messages, chat->tools, chat->variables,
-                           example->task == TASK_GENERATE, rules->date};
-    if (example->task == TASK_GENERATE) {
-        example->messages = json_incref(chat->messages);
-        return chat_render(rules->chat, &request, &parser->text, reason) &&
-               encode(parser, buffer_text(&parser->text), false, NULL, example, reason);
+    bool generates = example->task == TASK_GENERATE;
+    ChatRequest request = {chat->messages, chat->tools, chat->variables, generates, rules->date};
+    bool rendered = generates ? chat_render(rules->chat, &request, &parser->text, reason)
+                              : chat_render_answers(rules->chat, &request, rules->tokenizer,
+                                                    &parser->text, &parser->answers, reason);
+    Text text = buffer_text(&parser->text);
+    if (!rendered || !conversation_check_roles(rules->chat, request, text, reason)) {
+        return false;
     }
-    return chat_render_answers(rules->chat, &request, rules->tokenizer, &parser->text,
-                               &parser->answers, reason) &&
-           encode(parser, buffer_text(&parser->text), false, &parser->sources, example, reason) &&
+    if (generates) {
+        example->messages = json_incref(chat->messages);
+        return encode(parser, text, false, NULL, example, reason);
+    }
+    return encode(parser, text, false, &parser->sources, example, reason) &&
            mark_answers(parser, chat, example, reason);
 }
 

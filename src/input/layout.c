@@ -129,6 +129,13 @@ static bool has_line_like_a_record(Text head) {
 
 /* For a file that starts with neither a brace nor a bracket. */
 static bool check_not_other_text(const char *path, Text head, Error *error) {
+    Text rest = head;
+    Text first = take_line(&rest);
+    Text second = take_line(&rest);
+    if (text_equal(second, text_of("["))) {
+        return FAIL(error, "%s has a line of text before its JSON array: leave only the array",
+                    path);
+    }
     if (has_line_like_a_record(head)) {
         return true;
     }
@@ -136,8 +143,7 @@ static bool check_not_other_text(const char *path, Text head, Error *error) {
         return FAIL(error, "%s is binary data: the input must be JSON Lines or one JSON array",
                     path);
     }
-    Text first = take_line(&head);
-    if (take_line(&head).size == 0) {
+    if (second.size == 0) {
         return true; /* one bad line proves nothing */
     }
     bool has_columns = memchr(first.data, ',', first.size) ||
@@ -170,6 +176,11 @@ bool record_layout_detect(const char *path, Text head, RecordLayout *layout, Err
     }
     if (!starts_with_one_of(head, "{")) {
         return check_not_other_text(path, head, error);
+    }
+    if (memmem(head.data, head.size, "}\r{", 3)) {
+        return FAIL(
+            error, "%s ends its lines with a carriage return alone: convert it with tr '\\r' '\\n'",
+            path);
     }
     return !first_object_spans_lines(head) ||
            FAIL(error,

@@ -33,6 +33,11 @@ bool message_is_from(const json_t *message, const char *role) {
     return text_equal(json_text(json_object_get(message, "role")), text_of(role));
 }
 
+bool message_has_rare_role(const json_t *message) {
+    return !message_is_from(message, "system") && !message_is_from(message, "user") &&
+           !message_is_from(message, "assistant") && !message_is_from(message, "tool");
+}
+
 void message_drop_nulls(json_t *object) {
     for (void *member = json_object_iter(object); member;) {
         void *next = json_object_iter_next(object, member);
@@ -96,6 +101,11 @@ static bool rename_sharegpt(json_t *message, Error *reason) {
     return true;
 }
 
+static bool is_word(Text text) {
+    static const char letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+    return text.size > 0 && strspn(text.data, letters) == text.size;
+}
+
 static bool settle_role(json_t *message, Error *reason) {
     const json_t *role = json_object_get(message, "role");
     if (!role) {
@@ -103,8 +113,9 @@ static bool settle_role(json_t *message, Error *reason) {
                    ? rename_sharegpt(message, reason)
                    : FAIL(reason, "it needs \"role\" and \"content\", or \"from\" and \"value\"");
     }
-    if (json_text(role).size == 0) {
-        return FAIL(reason, "\"role\" must be a name, not %s", record_excerpt(role).text);
+    if (!is_word(json_text(role))) {
+        return FAIL(reason, "\"role\" must be a plain word such as user, not %s",
+                    record_excerpt(role).text);
     }
     /* Templates have roles of their own, and some call a tool's result an observation. */
     const char *usual = role_of(json_text(role));

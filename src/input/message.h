@@ -12,6 +12,9 @@ json_t *message_read(const json_t *turn, bool keep_parts, Error *reason);
 
 bool message_is_from(const json_t *message, const char *role);
 
+/* Whether the role is none of system, user, assistant and tool. */
+bool message_has_rare_role(const json_t *message);
+
 /* Removes an object's members that are null; does nothing to other values. */
 void message_drop_nulls(json_t *object);
 

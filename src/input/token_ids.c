@@ -82,7 +82,7 @@ bool token_ids_read(Fields *fields, int32_t vocab_size, Example *example, Error 
     for (size_t i = kept.start; i < kept.end; i++) {
         int64_t id = 0;
         if (!json_whole_number(json_array_get(ids, i), 0, vocab_size - 1, &id)) {
-            return FAIL(reason, "%s[%zu] is %s, but this model's token ids run from 0 to %d",
+            return FAIL(reason, "%s[%zu] is %s, but token ids are whole numbers from 0 to %d",
                         fields_name(fields, fields->shape), i,
                         record_excerpt(json_array_get(ids, i)).text, vocab_size - 1);
         }

@@ -194,6 +194,17 @@ START_TEST(a_template_that_reads_parts_gets_them) {
 }
 END_TEST
 
+START_TEST(a_turn_that_the_template_passes_over_is_a_reject) {
+    const char *record = "{'messages':[{'role':'developer','content':'D'}," Q "]}";
+    set_up((ExampleRules){0}, NULL);
+    expect_row(record, "<|im_start|>developer\nD<|im_end|>" USER("Q") HEADER "...");
+    load_template(
+        "{% for turn in messages if turn.role == 'user' %}{{ turn.content }}{% endfor %}");
+    expect_reject(record, "leaves out turns whose role is 'developer'");
+    tear_down();
+}
+END_TEST
+
 /* The position of the first target in the run of them that has this index. */
 static int32_t start_of_run(int run) {
     for (int32_t i = 1; i < (int32_t)bench.example.tokens.count; i++) {
@@ -323,6 +334,7 @@ const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, a_rows_template_variables_go_over_the_jobs);
     tcase_add_test(tests, a_template_that_reads_parts_gets_them);
     tcase_add_test(tests, prompt_length_ends_at_the_completion_or_the_last_answer);
+    tcase_add_test(tests, a_turn_that_the_template_passes_over_is_a_reject);
     tcase_add_test(tests, says_what_the_model_lacks);
     tcase_add_test(tests, refuses_rules_that_no_record_could_meet);
     tcase_add_test(tests, holds_records_to_the_limits);

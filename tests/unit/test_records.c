@@ -147,6 +147,8 @@ static const struct {
     {BYTES("{\"data\": [\n{\"prompt\": \"a\"}\n]}"), "jq -c"},
     {BYTES("{\n\"a\": 1,\n\"b\": 2,\n\"c\": \"cut"), "jq -c"},
     {BYTES("[{},\n{},\n{}\n{}]"), "line 4: the JSON array is cut or corrupt: a comma"},
+    {BYTES("{}\r{}\r"), "carriage return"},
+    {BYTES("```json\n[\n{\"a\": 1}\n]\n```\n"), "text before its JSON array"},
     {BYTES("[{},,{}]"), "an element is missing"},
     {BYTES("[{}] x"), "more text follows"},
     {BYTES("[{},\n{\"a\": 1,\n{}]"), "line 3: the JSON array is cut"},
