@@ -1,0 +1,27 @@
+"""Writes expected/rows.json.gz from Transformers, for test_input.py.
+
+usage: PYTHONPATH=tests python tests/e2e/make_expected_rows.py
+"""
+
+import gzip
+import json
+import tempfile
+from pathlib import Path
+
+from harness import TEACHER
+from row_oracle import expected_rows
+from row_shapes import TRIALS, example_records, model_for
+from test_input import EXPECTED_PATH
+
+
+def main():
+    rows = {}
+    for name, trial in TRIALS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            model = model_for(trial, TEACHER, Path(scratch))
+            rows[name] = expected_rows(model, example_records(), trial)
+    EXPECTED_PATH.write_bytes(gzip.compress(json.dumps(rows).encode(), mtime=0))
+
+
+if __name__ == "__main__":
+    main()
