@@ -3,8 +3,6 @@
 TEST_BUILD names the build folder (default: build), and TEST_PROGRAM a program outside it.
 """
 
-import importlib
-import importlib.util
 import json
 import os
 import shlex
@@ -13,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -21,12 +20,10 @@ PROGRAM = ROOT / os.environ.get("TEST_PROGRAM", BUILD / "llmbatch")
 TEACHER = ROOT / "jobs/demo/teacher"
 TIME_LIMIT = 180
 
-# HDF5 reads the plug-in path once, when h5py loads it.
-if importlib.util.find_spec("hdf5plugin"):
-    importlib.import_module("hdf5plugin")
-else:
-    os.environ.setdefault("HDF5_PLUGIN_PATH", str(BUILD / "plugin"))
-h5py = importlib.import_module("h5py")
+try:
+    import hdf5plugin  # noqa: F401
+except ImportError:
+    h5py.h5pl.prepend(bytes(BUILD / "plugin"))
 
 # Shared memory and loopback only. Probing for networks and graphics cards is most of a start.
 MPI_ENVIRONMENT = {

@@ -10,12 +10,11 @@ def load(folder, dtype=torch.float32, device="cpu"):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=dtype,
-        device_map=device if device != "cpu" else None,
         attn_implementation="eager" if dtype == torch.float32 else None,
         output_loading_info=True,
     )
     assert not any(report.values()), report
-    return model
+    return model.to(device)
 
 
 @torch.no_grad()

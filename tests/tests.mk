@@ -35,7 +35,7 @@ unit_runs := $(unit_programs:%=%.run)
         test-sanitizers test-threads fuzz $(unit_runs)
 
 test-programs: all $(tool_programs)
-gpu-programs: $(gpu_programs)
+gpu-programs: $(gpu_programs) $(BUILD)/jobs/bench/operations
 test-unit: $(unit_runs)
 $(unit_runs): %.run: %
 	@$<

@@ -20,7 +20,7 @@ def wide_model(tmp_path_factory):
         num_attention_heads=32,
         num_key_value_heads=8,
         head_dim=16 if DRY_RUN else 128,
-        max_position_embeddings=256 if DRY_RUN else 2048,
+        max_position_embeddings=512 if DRY_RUN else 2048,
         rms_norm_eps=1e-5,
         rope_parameters={"rope_type": "default", "rope_theta": 5e5},
         eos_token_id=None,
@@ -30,6 +30,7 @@ def wide_model(tmp_path_factory):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     folder = tmp_path_factory.mktemp("wide")
     model.save_pretrained(folder)
+    del model
     yield folder
     for weights in folder.glob("*.safetensors"):
         weights.unlink()

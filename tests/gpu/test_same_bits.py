@@ -46,7 +46,7 @@ def test_batching_changes_no_bit(jobs, way):
 def test_replicas_on_one_gpu_change_no_bit(model, jobs):
     """Threads of one rank with the wide model; ranks, each with two threads, with the teacher."""
     ranks = 2 if model == TEACHER else None
-    layout = [*REPLICAS, "--workers-per-device=2", "--gpu-memory-utilization=0.25"]
+    layout = [*REPLICAS, "--workers-per-device=2"]
     assert_same_rows(run_job(model, RECORDS, *layout, ranks=ranks), jobs[ALL_AT_ONCE].result())
 
 
@@ -64,7 +64,8 @@ def test_batching_changes_no_bit_at_four_shards():
 def test_a_full_batch_of_longest_rows_fits_the_plan(wide_model):
     length = json.loads((wide_model / "config.json").read_text())["max_position_embeddings"]
     prompts = [{"prompt_token_ids": random_tokens(length - 3, seed)} for seed in range(16)]
-    rows = run_job(wide_model, prompts, "--logprobs=1024", "--targets=all", "--max-num-seqs=16")
+    batch = ["--max-num-seqs=16", f"--max-model-len={length}"]
+    rows = run_job(wide_model, prompts, "--logprobs=1024", "--targets=all", *batch)
     assert [row.targets["top_ids"].shape for row in rows] == [(length - 1, 1024)] * 16
 
 
