@@ -2,8 +2,10 @@
 
 #include "array_share.h"
 #include "identity.h"
+#include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
+#include "llmbatch/cluster/supervisor.h"
 #include "llmbatch/job/sizing.h"
 #include "llmbatch/job/survey.h"
 #include "llmbatch/store/folder.h"
@@ -106,8 +108,11 @@ static bool settle_manifest(const Claimant *claimant, Manifest **manifest, Error
         /* The old output goes only once the new job is known to be sound. */
         if (!draft_manifest(claimant, error) ||
             (replaces && !folder_clear(options->output, error)) ||
-            !manifest_publish(options->output, claimant->ours, error)) {
+            !make_directories(options->output, error)) {
             return false;
+        }
+        if (!manifest_publish(options->output, claimant->ours, error)) {
+            supervisor_fail(EXIT_FAILED, "", error);
         }
         ownership = examine_folder(claimant, manifest, error);
     }

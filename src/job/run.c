@@ -77,7 +77,10 @@ static bool share_claim(Run *run, const Manifest *ours, Error *error) {
              check_shared_folder(run->options, error);
     }
     buffer_free(&message);
-    return ok && (!run->has_work || folder_probe(run->options->output, error));
+    if (ok && run->has_work && !folder_probe(run->options->output, error)) {
+        supervisor_fail(EXIT_FAILED, "", error);
+    }
+    return ok;
 }
 
 static void set_up(Run *run) {
