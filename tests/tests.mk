@@ -13,6 +13,13 @@ tool_programs := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/*.c))
 $(BUILD)/tests/tools/%: $(BUILD)/tests/tools/%.c.o $(archive)
 	@$(MPICC) $(link_flags) -o $@ $^ $(libraries)
 
+# Each tests/shims/NAME.c is a library for LD_PRELOAD.
+shims := $(patsubst %.c,$(BUILD)/%.so,$(wildcard tests/shims/*.c))
+
+$(BUILD)/tests/shims/%.so: tests/shims/%.c
+	@mkdir -p $(@D)
+	@$(CC) $(preprocessor) $(filter-out $(sanitizers),$(c_flags)) -fPIC -shared -o $@ $< -ldl
+
 # Each tests/fuzz/fuzz_NAME.c is a libFuzzer program. It and the library are built by clang, apart.
 fuzz_programs := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/fuzz/fuzz_*.c))
 
@@ -34,7 +41,7 @@ unit_runs := $(unit_programs:%=%.run)
 .PHONY: test test-unit test-programs test-reference test-gpu gpu-programs test-slurm \
         test-sanitizers test-threads fuzz $(unit_runs)
 
-test-programs: all $(tool_programs)
+test-programs: all $(tool_programs) $(shims)
 gpu-programs: $(gpu_programs) $(BUILD)/jobs/bench/operations
 test-unit: $(unit_runs)
 $(unit_runs): %.run: %

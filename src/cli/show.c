@@ -22,6 +22,14 @@ static Tokenizer *load_tokenizer(const Manifest *manifest, const Options *option
         options->model ? options->model : json_text(json_object_get(manifest->model, "path")).data;
     char *directory = teacher_locate(model, &error);
     Tokenizer *tokenizer = directory ? tokenizer_load(directory, &error) : NULL;
+    /* LLMBATCH_MODEL may well name another model than this folder's. */
+    json_int_t size = json_integer_value(json_object_get(manifest->tokenizer, "size"));
+    if (tokenizer && size > 0 && tokenizer_size(tokenizer) != size) {
+        error_set(&error, "%s has %d tokens, and the job's had %lld", directory,
+                  tokenizer_size(tokenizer), size);
+        tokenizer_free(tokenizer);
+        tokenizer = NULL;
+    }
     if (!tokenizer) {
         log_info("tokens are shown as ids, unless --model leads to their tokenizer: %s",
                  error.message);

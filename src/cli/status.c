@@ -12,7 +12,7 @@ typedef struct {
     bool complete;
     bool *shard_done;
     int64_t shard_count; /* of those that have a part */
-    Buffer resubmit;     /* the shards that are not done, for sbatch --array */
+    Buffer resubmit;     /* for sbatch --array */
 } Status;
 
 static void find_unfinished_shards(Status *status) {

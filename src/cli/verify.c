@@ -96,7 +96,7 @@ static bool check_success(const Verification *verification, Error *error) {
     return ok || FAIL(error, "%s; the job's command writes it anew", error->message);
 }
 
-static ExitCode conclude(const Verification *verification, double max_reject_fraction) {
+static ExitCode conclude(const Verification *verification, const Options *options) {
     PartCounts total = {0};
     for (int64_t part = 0; part < verification->folder->manifest->part_count; part++) {
         part_counts_add(&total, &verification->counts[part]);
@@ -107,11 +107,10 @@ static ExitCode conclude(const Verification *verification, double max_reject_fra
            plural(total.records), readable_count(total.rows).text, plural(total.rows),
            readable_count(total.targets).text, plural(total.targets),
            readable_count(total.rejects).text, plural(total.rejects));
-    double fraction = (double)total.rejects / (double)MAX(total.records, 1);
-    if (fraction > max_reject_fraction) {
+    if (!rejects_are_allowed(options, total.rejects, total.records)) {
         log_error("the share of rejects is %.3g, above --max-reject-fraction %g; llmbatch status "
                   "--rejects lists them",
-                  fraction, max_reject_fraction);
+                  (double)total.rejects / (double)total.records, options->max_reject_fraction);
         return EXIT_REJECTS;
     }
     return EXIT_DONE;
@@ -127,7 +126,7 @@ static ExitCode verify(const OutputFolder *folder, const Options *options) {
         log_error("%s", error.message);
         ok = false;
     }
-    ExitCode code = ok ? conclude(&verification, options->max_reject_fraction) : EXIT_FAILED;
+    ExitCode code = ok ? conclude(&verification, options) : EXIT_FAILED;
     free(verification.counts);
     return code;
 }

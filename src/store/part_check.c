@@ -41,10 +41,6 @@ static bool check_source(const Check *check, const json_t *object, Error *error)
            expect_member(json_integer_value(json_object_get(object, "line")) >= 1, "line", error);
 }
 
-static bool is_generated(Finish finish) {
-    return finish == FINISH_STOP || finish == FINISH_LENGTH;
-}
-
 static bool check_details(const Check *check, const json_t *details, Finish *finish, Error *error) {
     Text name = json_text(json_object_get(details, "finish"));
     *finish = 0;
@@ -80,7 +76,9 @@ static bool check_targets(Check *check, Finish finish, Error *error) {
         previous = target.position;
         past_prompt += target.position >= row->prompt_length;
     }
-    if (is_generated(finish) && past_prompt != (int64_t)row->tokens.count - row->prompt_length) {
+    /* A truncated row may be of either task. */
+    bool is_generated = finish == FINISH_STOP || finish == FINISH_LENGTH;
+    if (is_generated && past_prompt != (int64_t)row->tokens.count - row->prompt_length) {
         return FAIL(error, "a generated token is not a target");
     }
     return row->target_count > 0 || FAIL(error, "it has no targets");
@@ -92,7 +90,7 @@ static bool check_row(Check *check, const json_t *details, Error *error) {
     if (!check_details(check, details, &finish, error)) {
         return false;
     }
-    if (row->sample < 0 || (row->sample > 0 && !is_generated(finish))) {
+    if (row->sample < 0 || (row->sample > 0 && finish == FINISH_SCORED)) {
         return FAIL(error, "its sample is %d, and its finish %s", row->sample, finish_name(finish));
     }
     if (row->prompt_length < 0 || (size_t)row->prompt_length > row->tokens.count) {

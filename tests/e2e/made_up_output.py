@@ -80,6 +80,8 @@ def _manifest(edges, vocab, top, store, changes):
         "store": store,
         "tensor_parallel_size": 1,
         "shard_count": 1,
+        "first_task": 0,
+        "task_step": 0,
         "parts": parts,
     } | changes
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import BUILD, h5py, llmbatch
+from harness import BUILD, TEACHER, h5py, llmbatch, read_rows, write_jsonl
 from made_up_output import write_output
 
 PART = Path("out/part-000000.h5")
@@ -63,6 +63,21 @@ def test_a_sound_folder_passes_up_to_its_share_of_rejects():
     assert passed.stderr == ""
     assert "rejects" in llmbatch("verify", "out", "--max-reject-fraction", 0.19, status=3).stderr
     llmbatch("verify", "out", status=3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--logprobs", "all"], ["--logprobs", 1, "--store", "float32", "--targets", "all"]],
+)
+def test_what_a_job_writes_passes(options):
+    long = "The cat sat on the mat. " * 9
+    records = [{"prompt": "Once", "n": 2}, {"prompt": long, "n": 2}, {"text": long}]
+    records += [{"prompt": "Once", "completion": " upon a time", "id": [0.1], "note": {"a": None}}]
+    write_jsonl("in.jsonl", records)
+    job = ["--model", TEACHER, "-o", "job", "--max-model-len", 24, "--truncate", "in.jsonl"]
+    llmbatch(*job, *options)
+    assert [row.json["finish"] for row in read_rows("job")[2:]] == ["truncated"] * 3 + ["scored"]
+    llmbatch("verify", "job", "--threads", 2)
 
 
 # Target 0's token is its best entry; target 1's is in the tail.
