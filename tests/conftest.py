@@ -1,11 +1,18 @@
 """Settings for every Python test. This file also puts tests/ on the module path."""
 
+import importlib
+
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "small_jobs")
 
 
 @pytest.fixture(autouse=True)
 def _work_in_own_folder(tmp_path, monkeypatch):
     """Each test starts in its own empty folder, so relative paths are safe to use."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def small_job(tmp_path_factory):
+    return importlib.import_module("small_jobs").SmallJob(tmp_path_factory.mktemp("small-job"))

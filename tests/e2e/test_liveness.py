@@ -1,0 +1,81 @@
+"""Signals, and ranks or workers that die or hang: the job ends, says why, and resumes."""
+
+import os
+import signal
+import socket
+from contextlib import contextmanager
+
+import pytest
+
+from harness import assert_same_output, llmbatch, part_paths, run, started
+from small_jobs import gpus, on_mock_gpus, only_error, rank_processes, stray_files, wait_for_parts
+
+HOST = socket.gethostname()
+
+
+@contextmanager
+def slow_job(small_job, *arguments, ranks=None):
+    """A running job that has published a part, and has many seconds to go."""
+    job = [*small_job.arguments, "-o", "out", "--max-num-seqs", 1, *arguments]
+    with started(on_mock_gpus(*job, ranks=ranks), env=gpus(ranks or 1, "slow")) as process:
+        wait_for_parts("out")
+        yield process
+
+
+def assert_resumes(small_job):
+    assert len(part_paths("out")) < small_job.part_count
+    llmbatch(*small_job.arguments, "-o", "out", "--device", "cpu", "--tp", 1)
+    assert_same_output("out", small_job.expected)
+    assert not stray_files("out")
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("name", ["TERM", "INT", "USR1"])
+def test_a_repeated_signal_stops_the_job(small_job, name):
+    with slow_job(small_job) as process:
+        for _ in range(3):
+            process.send_signal(signal.Signals[f"SIG{name}"])
+        stderr = process.communicate(timeout=60)[1]
+    assert process.returncode == 75
+    assert stderr.count(f"stopped by SIG{name}") == 1
+    assert not stray_files("out")
+    assert_resumes(small_job)
+
+
+def test_a_signal_to_one_rank_stops_them_all(small_job):
+    with slow_job(small_job, ranks=3) as process:
+        os.kill(rank_processes(process)[2], signal.SIGUSR1)
+        stderr = process.communicate(timeout=60)[1]
+    assert process.returncode == 75
+    assert stderr.count("stopped by SIGUSR1") == 1
+    assert_resumes(small_job)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_stopped_rank_is_named(small_job, rank):
+    with slow_job(small_job, "--timeout", 3, ranks=3) as process:
+        os.kill(rank_processes(process)[rank], signal.SIGSTOP)
+        stderr = process.communicate(timeout=60)[1]
+    assert process.returncode == 1
+    assert f"rank {rank} on {HOST} has not answered" in only_error(stderr)
+
+
+def test_a_killed_rank_ends_the_job(small_job):
+    with slow_job(small_job, ranks=2) as process:
+        os.kill(rank_processes(process)[1], signal.SIGKILL)
+        stderr = process.communicate(timeout=60)[1]
+    assert process.returncode != 0
+    assert "rank 1" in stderr
+    assert_resumes(small_job)
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("hang", "has stalled for"), ("broken", "uncorrectable ECC error")]
+)
+def test_the_worker_at_fault_is_named_and_not_its_waiting_peers(small_job, fault, cause):
+    job = [*small_job.arguments, "-o", "out", "--tp", 4, "--timeout", 4]
+    stderr = run(on_mock_gpus(*job, ranks=2), env=gpus(4, f"{fault}@2"), status=1).stderr
+    assert f"rank 1 on {HOST}, GPU 2 " in only_error(stderr)
+    assert cause in only_error(stderr)
+    assert not stray_files("out")

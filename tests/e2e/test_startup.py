@@ -1,0 +1,154 @@
+"""Layouts, and the start-up failures that other engines hang on, with stand-ins for GPUs."""
+
+import json
+import re
+import socket
+
+import pytest
+
+from checkpoints import write_checkpoint
+from harness import assert_same_output, llmbatch, part_paths, run
+from small_jobs import (
+    assert_no_fork,
+    gpus,
+    mock_events,
+    on_mock_gpus,
+    only_error,
+    trace_processes,
+)
+
+HOST = socket.gethostname()
+
+
+def refusal(small_job, *arguments, env, ranks=None):
+    """The one message of a job that must be refused before any weight is loaded."""
+    words = on_mock_gpus(*small_job.arguments, "-o", "out", *arguments, ranks=ranks)
+    stderr = run(words, env=env, status=2).stderr
+    assert not mock_events(stderr, "loading")
+    assert not part_paths("out")
+    return only_error(stderr)
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_nothing_forks(small_job, tmp_path, ranks):
+    log = tmp_path / "trace"
+    llmbatch(
+        *small_job.arguments, "--device=cpu", "-o", "out", ranks=ranks, wrapper=trace_processes(log)
+    )
+    assert_no_fork(log, ranks or 1)
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize(("ranks", "layout"), [(None, "0,1,2,3 "), (2, "0,1; rank 1 has GPU 2,3 ")])
+def test_each_gpu_is_opened_once(small_job, ranks, layout):
+    stderr = run(on_mock_gpus(*small_job.arguments, "-o", "out", ranks=ranks), env=gpus(4)).stderr
+    assert mock_events(stderr, "opened") == [(HOST, gpu) for gpu in range(4)]
+    assert stderr.count("4 replicas of 1 shard") == 1
+    assert f"rank 0 has GPU {layout}" in stderr
+    assert_same_output("out", small_job.expected)
+
+
+@pytest.mark.threads
+def test_threads_and_ranks_form_the_same_replicas(small_job):
+    job = [*small_job.arguments, "--device", "cpu", "--tp", 2]
+    llmbatch(*job, "-o", "ranks", ranks=2)
+    llmbatch(*job, "-o", "threads", "--workers-per-device", 4, "--threads", 2)
+    # The middle replica has a worker in each rank.
+    llmbatch(*job, "-o", "both", "--workers-per-device", 3, ranks=2)
+    assert_same_output("threads", "ranks")
+    assert_same_output("both", "ranks")
+
+
+def test_a_slow_replica_holds_nobody_up(small_job):
+    job = [*small_job.settings, small_job.input, "--part-rows", 1, "--max-num-seqs", 1, "-o", "out"]
+    words = on_mock_gpus(*job, "--max-num-batched-tokens", 8)
+    stderr = run(words, env=gpus(2, "slow@0")).stderr
+    assert stderr.count("step on 1") > 2 * stderr.count("step on 0") > 0
+
+
+def test_a_busy_gpu_is_named(small_job):
+    message = refusal(small_job, "--tp", 4, env=gpus(4, "busy@3"), ranks=2)
+    assert f"rank 1 on {HOST}, GPU 3 (Mock GPU, GPU-" in message
+    assert "exclusive" in message
+
+
+def test_a_full_gpu_is_named(small_job):
+    message = refusal(small_job, env=gpus(2, "full@1"))
+    assert f"rank 0 on {HOST}, GPU 1" in message
+    assert "1.0 MiB of the device's 8.0 GiB are free" in message
+
+
+def test_a_peer_that_cannot_be_reached_ends_the_job_with_the_interfaces(small_job):
+    message = refusal(small_job, "--tp", 2, "--timeout", 3, env=gpus(2, "unreachable@1"), ranks=2)
+    assert f"rank 1 on {HOST}, GPU 1" in message
+    for part in ("NCCL timed out", "lo 127.0.0.1", "NCCL_SOCKET_IFNAME"):
+        assert part in message
+
+
+def test_two_ranks_on_one_gpu_need_the_option(small_job):
+    message = refusal(small_job, env=gpus(1), ranks=2)
+    assert f"ranks 0 and 1 on {HOST} would share GPU 0" in message
+    assert "--ntasks-per-node=1" in message
+    words = on_mock_gpus(*small_job.arguments, "-o", "out", "--allow-shared-gpu", ranks=2)
+    run(words, env=gpus(1))
+    assert_same_output("out", small_job.expected)
+
+
+def test_two_shards_of_one_rank_cannot_share_a_gpu(small_job):
+    assert "NCCL" in refusal(small_job, "--tp", 2, "--workers-per-device", 2, env=gpus(1))
+
+
+def test_an_old_driver_is_named_with_both_versions(small_job):
+    message = refusal(small_job, env=gpus(2, "old-driver"), ranks=2)
+    assert all(part in message for part in (HOST, "12.4", "13.0"))
+
+
+def test_a_job_says_when_it_runs_without_graphs(small_job):
+    words = on_mock_gpus(*small_job.arguments, "-o", "out", "--tp", 2, ranks=2)
+    assert run(words, env=gpus(2, "no-graphs")).stderr.count("without CUDA graphs") == 1
+
+
+def test_allocated_gpus_never_turn_into_a_cpu_job(small_job):
+    assert "--device cpu" in refusal(small_job, env=gpus(0) | {"SLURM_GPUS_ON_NODE": 8})
+    assert "--device cuda" in refusal(small_job, "--device", "cuda", env=gpus(0))
+    stderr = run(on_mock_gpus(*small_job.arguments, "-o", "out"), env=gpus(0)).stderr
+    assert "runs on the CPU" in stderr
+
+
+@pytest.mark.parametrize(("size", "cause"), [(3, "does not divide"), (16, "8 attention heads")])
+def test_an_impossible_tensor_parallel_size_is_refused(small_job, size, cause):
+    assert cause in refusal(small_job, "--tp", size, env=gpus(4))
+
+
+def test_ranks_with_different_models_are_refused(small_job):
+    other = write_checkpoint("other", "qwen3", seed=1)
+    job = [*small_job.arguments, "-o", "out"]
+    second = on_mock_gpus(*job, "--model", other)
+    stderr = run(
+        [*on_mock_gpus(*job, ranks=1), ":", "-n", 1, *second], env=gpus(2), status=2
+    ).stderr
+    assert re.search("rank 1 on .* another job than rank 0: .*weights differ", only_error(stderr))
+
+
+def test_ranks_that_do_not_share_the_folder_are_refused(small_job):
+    job = [*small_job.arguments, "--timeout", 2]
+    first, second = on_mock_gpus(*job, "-o", "a", ranks=1), on_mock_gpus(*job, "-o", "b")
+    stderr = run([*first, ":", "-n", 1, *second], env=gpus(2), status=2).stderr
+    assert "a folder that all nodes share" in only_error(stderr)
+
+
+def test_doctor_measures_the_links():
+    report = json.loads(run(on_mock_gpus("doctor", "--json", ranks=2), env=gpus(4)).stdout)
+    assert (report["ok"], report["tensor_parallel_size"]) == (True, 4)
+    assert [(w["rank"], w["device"]) for w in report["workers"]] == [(0, 0), (0, 1), (1, 2), (1, 3)]
+    assert all(worker["all_reduce_gb_per_s"] > 0 for worker in report["workers"])
+    assert "No fault" in llmbatch("doctor", "--device", "cpu").stdout
+
+
+def test_doctor_reports_a_fault(tmp_path):
+    result = run(on_mock_gpus("doctor", "--json", ranks=2), env=gpus(2, "busy@1"), status=1)
+    report = json.loads(result.stdout)
+    assert not report["ok"]
+    assert report["fault"] in only_error(result.stderr)
+    (tmp_path / "file").touch()
+    assert "file" in llmbatch("doctor", "--device", "cpu", "-o", "file/out", status=1).stderr
