@@ -22,6 +22,16 @@ def answers(reply):
     return [text[start:end].decode() for start, end in reply["answers"]]
 
 
+def covered(ranges):
+    return {at for start, end in ranges for at in range(start, end)}
+
+
+def marked_characters(reply):
+    """Where a reply's spans are, counted as Python counts."""
+    text = reply["text"].encode()
+    return covered([len(text[:edge].decode()) for edge in edges] for edges in reply["answers"])
+
+
 def system(content):
     return {"role": "system", "content": content}
 
@@ -159,3 +169,9 @@ CHATS = {
     "no content": [{"role": "user"}, assistant(None)],
 }
 USES_TOOLS = {name for name, chat in CHATS.items() if any("tool_calls" in turn for turn in chat)}
+
+
+def request(name, **variables):
+    """Asks for the text and the answers of one of CHATS."""
+    tools = TOOLS if name in USES_TOOLS else None
+    return {"messages": CHATS[name], "tools": tools, "variables": variables, "answers": True}

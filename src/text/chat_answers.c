@@ -95,10 +95,11 @@ static bool learn_opening(Search *search, Opening *opening, Error *error) {
 
 /* The closer is the trailer's last special token or, if it has none, all but its last spaces. */
 static bool learn_closing(Search *search, Text trailer, Error *error) {
-    if (!encode(search, trailer, error)) {
+    /* Without its spaces it is mostly one special token, which costs a new encoder no set-up. */
+    ByteRange closer = {0, skip_spaces_back(trailer, 0, trailer.size)};
+    if (!encode(search, jinja_part(trailer, 0, closer.end), error)) {
         return false;
     }
-    ByteRange closer = {0, trailer.size};
     for (size_t i = 0; i < search->ids.count; i++) {
         closer = is_special(search, i) ? search->sources.items[i] : closer;
     }

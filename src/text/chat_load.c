@@ -172,6 +172,7 @@ bool chat_template_load(const char *model_directory, const char *override_path, 
                         Error *error) {
     ChatTemplate *made = NEW(ChatTemplate);
     made->special_tokens = json_object();
+    made->limits = TEMPLATE_LIMITS;
     json_t *config = json_read_model_file(model_directory, "tokenizer_config.json", false, error);
     bool loaded = config &&
                   collect_default_tokens(made->special_tokens, model_directory, config, error) &&

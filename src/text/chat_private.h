@@ -15,6 +15,7 @@ typedef struct {
 struct ChatTemplate {
     NamedTemplate standard, tool_use;
     json_t *special_tokens;
+    TemplateLimits limits;
     uint64_t hash;
 };
 

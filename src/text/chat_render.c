@@ -62,7 +62,7 @@ bool chat_render_traced(const ChatTemplate *chat, const NamedTemplate *picked,
         .variable_count = COUNT_OF(variables),
         .fallbacks = {request->variables, chat->special_tokens},
         .now = request->now,
-        .limits = TEMPLATE_LIMITS,
+        .limits = chat->limits,
     };
     return check_request(request, error) &&
            (template_render(picked->template, &input, text, trace, error) ||

@@ -1,5 +1,6 @@
 """The templates that the installed trl package ships, each in a model folder of its own."""
 
+import copy
 import importlib.util
 import json
 import re
@@ -38,3 +39,17 @@ def write_model(folder, source):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     (folder / "chat_template.jinja").write_text(source)
     return folder
+
+
+def jinja_text(source, variables):
+    """What Transformers' Jinja makes of a template, or None if it fails.
+
+    It gets a copy of the variables, since its `indent` changes a list before it fails.
+    """
+    try:
+        with fixed_date():
+            return chat_template_utils._compile_jinja_template(source).render(
+                copy.deepcopy(variables)
+            )
+    except Exception:  # a template can raise any of Python's errors
+        return None

@@ -2,11 +2,11 @@
 
 import jinja2
 import pytest
-from chat_models import TEMPLATES, fixed_date, write_model
-from real_tokenizers import folder
 from transformers import AutoTokenizer
 
 import chats
+from chat_models import TEMPLATES, fixed_date, write_model
+from real_tokenizers import folder
 
 VARIABLES = [
     {},

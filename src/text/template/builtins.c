@@ -72,6 +72,10 @@ Value jinja_unsupported_method(Run *run, Text name) {
     return jinja_function(run, &refusal, jinja_string(name));
 }
 
+static Value refuse_function(const Call *call) {
+    jinja_unsupported(call->run, "function", call->self.text);
+}
+
 static Value make_range(const Call *call) {
     Run *run = call->run;
     const Value *given = call->arguments;
@@ -177,5 +181,8 @@ const Builtin jinja_globals[] = {
     {"namespace", make_mapping, KIND_NAMESPACE, ANY_ARGUMENTS, {0}},
     {"raise_exception", raise_exception, 0, 1, {"message"}},
     {"strftime_now", strftime_now, 0, 1, {"format"}},
+    {"cycler", refuse_function, 0, ANY_ARGUMENTS, {0}},
+    {"joiner", refuse_function, 0, ANY_ARGUMENTS, {0}},
+    {"lipsum", refuse_function, 0, ANY_ARGUMENTS, {0}},
     {0},
 };

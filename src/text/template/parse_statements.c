@@ -8,6 +8,7 @@ static Surroundings open_scope(Parser *parser, Node *node, bool in_loop) {
     Surroundings before = parser->around;
     node->scope = JINJA_NEW(parser->run, Scope);
     node->scope->outer = before.scope;
+    node->scope->macro_line = node->kind == NODE_MACRO ? node->line : before.scope->macro_line;
     parser->last_scope->next = node->scope;
     parser->last_scope = node->scope;
     parser->around = (Surroundings){.scope = node->scope, .in_loop = in_loop};

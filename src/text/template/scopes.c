@@ -33,6 +33,13 @@ static void link_variable(Run *run, const Scope *scope, Variable *variable) {
             return;
         }
     }
+    /* Within a macro, Jinja fills these with the arguments that it does not name. */
+    bool takes_spares =
+        jinja_text_is(variable->name, "varargs") || jinja_text_is(variable->name, "kwargs");
+    if (!variable->is_set_first && takes_spares && scope->macro_line > 0) {
+        run->line = scope->macro_line;
+        jinja_unsupported(run, "variable", variable->name);
+    }
     if (!variable->is_set_first) {
         variable->outer_slot = jinja_use_variable(run, outer, variable->name, USE_READ);
         variable->outer_distance = distance;

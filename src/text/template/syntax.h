@@ -20,7 +20,8 @@ typedef struct {
  * blocks have one each; an `if` has none. */
 struct Scope {
     Scope *outer;
-    Scope *next; /* in the order of the source */
+    Scope *next;    /* in the order of the source */
+    int macro_line; /* of the macro that it is or lies in, or 0 */
     Variable *variables;
     size_t count;
 };

@@ -70,7 +70,7 @@ static Value input_named(Run *run, const TemplateInput *input, Text name) {
         }
     }
     const Builtin *global = jinja_find_builtin(jinja_globals, name);
-    return global ? jinja_function(run, global, jinja_none()) : jinja_undefined(name);
+    return global ? jinja_function(run, global, jinja_string(name)) : jinja_undefined(name);
 }
 
 static void render(void *context) {

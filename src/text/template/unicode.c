@@ -5,7 +5,9 @@
 enum {
     SHARP_S = 0xdf,
     CAPITAL_I_WITH_DOT = 0x130,
+    IOTA_SUBSCRIPT = 0x345,
     CAPITAL_SIGMA = 0x3a3,
+    IOTA = 0x3b9,
     FINAL_SIGMA = 0x3c2,
     REPLACEMENT_CHARACTER = 0xfffd,
 };
@@ -190,7 +192,9 @@ static void write_upper(Run *run, int32_t code, bool as_title) {
         return;
     }
     for (ptrdiff_t i = 0; i < count; i++) {
-        jinja_write_character(run, as_title && i > 0 ? folded[i] : utf8proc_toupper(folded[i]));
+        bool stays_lower = as_title && i > 0 && (i > 1 || has_case(folded[0]));
+        int32_t lower = folded[i] == IOTA ? IOTA_SUBSCRIPT : folded[i];
+        jinja_write_character(run, stays_lower ? lower : utf8proc_toupper(folded[i]));
     }
 }
 
