@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# A job that goes back into the queue when it is pre-empted or runs out of time, and resumes until
+# it is done. The arguments are llmbatch's:
+#
+#     sbatch --partition=scavenger slurm/preemptible.sbatch --model DIR prompts.jsonl
+#
+#SBATCH --job-name=llmbatch
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=4:00:00
+#SBATCH --signal=USR1@60
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+stopped_by_signal=75
+most_restarts=100
+
+# The shell may get the signal too, and must outlive it.
+trap : TERM USR1
+
+srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_ON_NODE" llmbatch "$@"
+status=$?
+
+# Slurm does not requeue a job that exits within its grace time, so the job must ask. One that was
+# cancelled is no longer RUNNING, and stays cancelled. A status above 128 is a signal that came
+# before llmbatch could catch it.
+if { [ $status -eq $stopped_by_signal ] || [ $status -gt 128 ]; } &&
+    [ "${SLURM_RESTART_COUNT:-0}" -lt $most_restarts ] &&
+    [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

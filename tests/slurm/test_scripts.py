@@ -1,0 +1,84 @@
+"""The batch scripts in slurm/, as users submit them."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, assert_same_output, part_paths, tool
+from small_jobs import wait_for_parts, wait_until
+
+SCRIPTS = ROOT / "slurm"
+
+
+@pytest.fixture
+def slow_gpus(tmp_path):
+    """An environment whose llmbatch has stand-ins for GPUs. They are slow in a job's first run."""
+    program = tmp_path / "bin/llmbatch"
+    program.parent.mkdir()
+    program.write_text(
+        f'#!/bin/sh\n[ -n "$SLURM_RESTART_COUNT" ] || export MOCK_FAULT=slow\n'
+        f'exec "{tool("mock_gpus")}" "$@"\n'
+    )
+    program.chmod(0o755)
+    return {"PATH": f"{program.parent}:{os.environ['PATH']}"}
+
+
+def test_one_job(cluster, small_job):
+    job = [*small_job.arguments, "--device=cpu", "-o", "out"]
+    cluster.run("sbatch", "--wait", "--nodes=2", SCRIPTS / "job.sbatch", *job)
+    assert_same_output("out", small_job.expected)
+
+
+def test_an_array_is_verified_and_its_failed_tasks_can_be_resubmitted(cluster, small_job):
+    def submit(indices):
+        job = [*small_job.arguments, "--device=cpu"]
+        env = {"LLMBATCH_MAX_REJECT_FRACTION": 0.5}
+        ids = cluster.run(SCRIPTS / "submit-array", indices, "out", *job, env=env).stdout.split()
+        return [{task["ExitCode"] for task in cluster.wait_for_end(job)} for job in ids]
+
+    assert submit("1-5") == [{"0:0"}, {"0:0"}]
+    assert_same_output("out", small_job.expected)
+    for part in (0, 1, 4, 5):
+        Path(f"out/part-{part:06}.h5").unlink()
+    assert (
+        json.loads(cluster.run("llmbatch", "status", "--json", "out").stdout)["resubmit"] == "1-2,5"
+    )
+    # One index does its own share and no more, so the check still fails.
+    assert submit("5") == [{"0:0"}, {"1:0"}]
+    assert len(part_paths("out")) == small_job.part_count - 3
+    assert submit("1-2,5") == [{"0:0"}, {"0:0"}]
+    assert_same_output("out", small_job.expected)
+
+
+def submit_preemptible(cluster, small_job, env):
+    launch = ["--partition=spare", "--nodes=2", "--gpus-per-node=1", "-o", "log"]
+    job = [*small_job.arguments, "-o", "out", "--max-num-seqs=1"]
+    job_id = cluster.submit(*launch, SCRIPTS / "preemptible.sbatch", *job, env=env)
+    wait_for_parts("out")
+    return job_id
+
+
+@pytest.mark.parametrize("cause", ["pre-emption", "time limit"])
+def test_a_stopped_job_requeues_itself_and_finishes(cluster, small_job, slow_gpus, cause):
+    job = submit_preemptible(cluster, small_job, slow_gpus)
+    if cause == "pre-emption":
+        cluster.run("srun", "-N2", "--exclusive", "true")
+    else:
+        cluster.run("scancel", "--signal=USR1", job)  # what --signal sends
+    wait_until(lambda: cluster.show(job)[0]["JobState"] == "PENDING", "the requeue", pause=0.2)
+    assert len(part_paths("out")) < small_job.part_count
+    # Slurm would hold it back for two minutes.
+    cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
+    [ended] = cluster.wait_for_end(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1")
+    assert "stopped by SIG" in Path("log").read_text()
+    assert_same_output("out", small_job.expected)
+
+
+def test_a_cancelled_job_stays_cancelled(cluster, small_job, slow_gpus):
+    job = submit_preemptible(cluster, small_job, slow_gpus)
+    cluster.run("scancel", job)
+    [ended] = cluster.wait_for_end(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("CANCELLED", "0")
