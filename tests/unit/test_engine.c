@@ -1,0 +1,212 @@
+/* The engine against a device that only keeps books: its cache holds tokens, and it "draws" a hash
+ * of all that a token can see there. A wrong block, slot or position changes some result. */
+#include "llmbatch/base/memory.h"
+#include "llmbatch/base/random.h"
+#include "llmbatch/engine/engine.h"
+#include "unit.h"
+
+enum { ROWS = 120, LONGEST = 300, VOCAB = 50, STOP_TOKEN = 7, MOST_TARGETS = 512, MOST_SLOTS = 16 };
+
+struct Device {
+    SchedulerOptions options;
+    int32_t *cache;
+    int32_t slots[MOST_SLOTS];
+    TargetSummary results[STEPS_IN_FLIGHT][MOST_TARGETS];
+    int64_t submitted, awaited, mixed_steps, fed_tokens;
+};
+
+typedef struct {
+    Sequence sequence;
+    int32_t tokens[LONGEST];
+    bool is_target[LONGEST];
+    int32_t length, last_position, releases;
+} Row;
+
+typedef struct {
+    Row rows[ROWS];
+    int32_t supplied;
+} Client;
+
+static int32_t prediction(uint64_t seen) {
+    return (int32_t)(seen % VOCAB);
+}
+
+static int32_t *cache_entry(Device *device, const Step *step, const StepSpan *span, int32_t at) {
+    int32_t block = step->blocks[span->first_block + at / BLOCK_TOKENS];
+    REQUIRE(block > 0 && block < device->options.cache_blocks); /* ck_assert is too slow here */
+    return &device->cache[block * BLOCK_TOKENS + at % BLOCK_TOKENS];
+}
+
+static void store_tokens(Device *device, const Step *step) {
+    for (const StepSpan *span = step->spans; span < step->spans + step->span_count; span++) {
+        for (int32_t i = 0; i < span->token_count; i++) {
+            int32_t token = step->tokens[span->first_token + i];
+            *cache_entry(device, step, span, span->first_position + i) =
+                span - step->spans < step->decode_count ? device->slots[token] : token;
+        }
+    }
+}
+
+static void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
+    (void)pass, (void)context;
+    const Geometry *limits = &device->options.geometry;
+    ck_assert(step->token_count <= limits->max_tokens && step->span_count <= limits->max_spans &&
+              step->block_count <= limits->max_blocks && step->target_count <= limits->max_targets);
+    ck_assert_int_lt(device->submitted - device->awaited, STEPS_IN_FLIGHT);
+    device->mixed_steps += step->decode_count > 0 && step->decode_count < step->span_count;
+    device->fed_tokens += step->token_count;
+    store_tokens(device, step);
+    TargetSummary *results = device->results[device->submitted++ % STEPS_IN_FLIGHT];
+    const StepSpan *span = step->spans;
+    for (int32_t i = 0; i < step->target_count; i++) {
+        const StepTarget *target = &step->targets[i];
+        while (target->source >= span->first_token + span->token_count) {
+            span++;
+        }
+        uint64_t seen = 0;
+        int32_t last = span->first_position + target->source - span->first_token;
+        for (int32_t at = 0; at <= last; at++) {
+            seen = random_key(seen, (uint64_t)*cache_entry(device, step, span, at));
+        }
+        results[i] = (TargetSummary){.token = target->token, .entropy = (float)(seen >> 40)};
+        if (target->token == NO_TOKEN) {
+            results[i].token = device->slots[target->slot] = prediction(seen ^ target->key);
+        }
+    }
+}
+
+static bool await_step(Device *device, StepResults *results, Error *error) {
+    (void)error;
+    static const float logprobs[MOST_TARGETS];
+    static const int32_t ids[MOST_TARGETS];
+    *results = (StepResults){device->results[device->awaited++ % STEPS_IN_FLIGHT], ids, logprobs};
+    return true;
+}
+
+static Sequence *supply(void *context) {
+    Client *client = context;
+    return client->supplied < ROWS ? &client->rows[client->supplied++].sequence : NULL;
+}
+
+static int32_t next_target(const Row *row) {
+    int32_t position = row->last_position + 1;
+    while (position < row->sequence.token_count && !row->is_target[position]) {
+        position++;
+    }
+    return position;
+}
+
+static bool take_target(void *context, Sequence *sequence, const Target *target) {
+    (void)context;
+    Row *row = (Row *)sequence;
+    ck_assert_int_eq(row->releases, 0);
+    ck_assert_int_eq(target->position, next_target(row));
+    row->last_position = target->position;
+    uint64_t seen = 0;
+    for (int32_t at = 0; at < target->position; at++) {
+        seen = random_key(seen, (uint64_t)row->tokens[at]);
+    }
+    ck_assert_float_eq(target->summary.entropy, (float)(seen >> 40));
+    bool is_drawn = target->position >= sequence->token_count;
+    if (is_drawn) {
+        uint64_t key = random_key(sequence->key, (uint64_t)target->position);
+        row->tokens[row->length++] = prediction(seen ^ key);
+    }
+    ck_assert_int_eq(target->summary.token, row->tokens[target->position]);
+    return is_drawn && target->summary.token == STOP_TOKEN;
+}
+
+static void release(void *context, Sequence *sequence) {
+    (void)context;
+    ((Row *)sequence)->releases++;
+}
+
+static void count_step(void *context, const ScheduledStep *step) {
+    (void)context, (void)step;
+}
+
+static int32_t pick(uint64_t *key, int32_t low, int32_t high) {
+    *key = random_key(*key, 0);
+    return low + (int32_t)(*key % (uint64_t)(high - low + 1));
+}
+
+/* Rows start with one of three stems, so that prefixes meet. */
+static void make_row(Row *row, uint64_t key) {
+    bool generates = pick(&key, 0, 2) > 0;
+    row->length = pick(&key, 2, LONGEST - 40);
+    int32_t stem = pick(&key, 0, 2);
+    int32_t stem_length = pick(&key, 0, row->length);
+    int32_t first_target = pick(&key, 1, generates ? 4 * row->length : row->length - 1);
+    for (int32_t i = 0; i < row->length; i++) {
+        row->tokens[i] = i < stem_length ? (stem + i) % VOCAB : pick(&key, 0, VOCAB - 1);
+        row->is_target[i] = i == first_target || (i > first_target && pick(&key, 0, 3) > 0);
+    }
+    row->sequence = (Sequence){.tokens = row->tokens,
+                               .is_target = row->is_target,
+                               .token_count = row->length,
+                               .max_new_tokens = generates ? pick(&key, 1, 40) : 0,
+                               .key = key};
+}
+
+static SchedulerOptions pick_options(uint64_t key) {
+    int32_t slots = pick(&key, 1, MOST_SLOTS);
+    int32_t tokens = pick(&key, slots, MOST_TARGETS);
+    int32_t row_blocks = (int32_t)divide_up(LONGEST, BLOCK_TOKENS);
+    return (SchedulerOptions){.geometry = {.top_count = 1,
+                                           .max_tokens = tokens,
+                                           .max_spans = slots,
+                                           .max_blocks = pick(&key, row_blocks, row_blocks * slots),
+                                           .max_targets = pick(&key, slots, tokens),
+                                           .max_length = LONGEST,
+                                           .slots = slots},
+                              .cache_blocks = pick(&key, row_blocks + 1, 60),
+                              .refill = pick(&key, 0, 1),
+                              .share_prefixes = true};
+}
+
+/* Returns the tokens that it fed. */
+static int64_t run_rows(uint64_t seed, SchedulerOptions options) {
+    Client *client = NEW(Client);
+    for (uint64_t i = 0; i < ROWS; i++) {
+        make_row(&client->rows[i], random_key(seed, i));
+    }
+    Device device = {.options = options,
+                     .cache = NEW_ARRAY(int32_t, options.cache_blocks * BLOCK_TOKENS)};
+    Backend backend = {.submit = submit, .wait = await_step};
+    Engine engine = {.backend = &backend, .device = &device, .options = options};
+    EngineClient hooks = {client, supply, take_target, release, count_step};
+    Error error;
+    assert_ok(engine_lead(&engine, &hooks, &error), error);
+
+    for (const Row *row = client->rows; row < client->rows + ROWS; row++) {
+        const Sequence *sequence = &row->sequence;
+        bool stopped = sequence->max_new_tokens > 0 && row->tokens[row->length - 1] == STOP_TOKEN;
+        ck_assert_int_eq(row->releases, 1);
+        ck_assert_int_eq(sequence->state, stopped ? SEQUENCE_STOPPED : SEQUENCE_COMPLETE);
+        ck_assert(stopped || next_target(row) == sequence->token_count + sequence->max_new_tokens);
+    }
+    ck_assert(options.refill || device.mixed_steps == 0);
+    free(device.cache);
+    free(client);
+    return device.fed_tokens;
+}
+
+START_TEST(every_row_sees_its_own_tokens_under_any_limits) {
+    (void)run_rows((uint64_t)_i, pick_options((uint64_t)_i));
+}
+END_TEST
+
+START_TEST(shared_prefixes_are_not_computed_again) {
+    SchedulerOptions options = pick_options(0);
+    options.cache_blocks = 200;
+    int64_t with = run_rows(0, options);
+    options.share_prefixes = false;
+    ck_assert_int_lt(with, run_rows(0, options) - 10 * BLOCK_TOKENS);
+}
+END_TEST
+
+const char *unit_suite(TCase *tests) {
+    tcase_add_loop_test(tests, every_row_sees_its_own_tokens_under_any_limits, 0, 40);
+    tcase_add_test(tests, shared_prefixes_are_not_computed_again);
+    return "engine";
+}
