@@ -39,7 +39,7 @@ endif
 
 unit_runs := $(unit_programs:%=%.run)
 .PHONY: test test-unit test-programs test-reference test-gpu gpu-programs test-slurm \
-        test-sanitizers test-threads fuzz $(unit_runs)
+        test-soak test-sanitizers test-threads fuzz $(unit_runs)
 
 test-programs: all $(tool_programs) $(shims)
 gpu-programs: $(gpu_programs) $(BUILD)/jobs/bench/operations
@@ -74,8 +74,13 @@ test-gpu:
 	$(pytest) -s tests/gpu
 
 test-slurm:
-	$(call prepare,requirements,all,slurm)
+	$(call prepare,requirements,test-programs,slurm)
 	$(pytest) tests/slurm
+
+# Several minutes of jobs killed at random moments.
+test-soak:
+	$(call prepare,requirements,all)
+	$(pytest) -s tests/soak
 
 sanitized = --no-print-directory CUDA=0 CFLAGS='-O1 -g'
 
