@@ -109,7 +109,10 @@ json_t *fields_take(Fields *fields, Field field) {
 bool fields_refuse(const Fields *fields, Field field, const char *wanted, Error *reason) {
     error_set(reason, "\"%s\" must be %s, not %s", fields_name(fields, field), wanted,
               record_excerpt(fields_peek(fields, field)).text);
-    if (!is_in_body(fields, field) && !fields->names->chosen[field]) {
+    if (json_object_get(fields_peek(fields, field), "0")) {
+        error_set(reason, "%s (pandas writes rows, not columns, with orient='records')",
+                  reason->message);
+    } else if (!is_in_body(fields, field) && !fields->names->chosen[field]) {
         error_set(reason, "%s (if it means something else, --field %s=none leaves it unread)",
                   reason->message, keys[field]);
     }

@@ -145,6 +145,7 @@ static const Case cases[] = {
      .reason = "'messages' holds NaN"},
     {"{'prompt':'\\ud83d'}", .reason = "half of a surrogate pair"},
     {"{'prompt':'caf\xe9'}", .reason = "saved as UTF-8"},
+    {"{'prompt':{'0':'P','1':'Q'}}", .reason = "pandas writes rows"},
     {"{'prompt':'P','prompt':'Q'}", .reason = "duplicate object key"},
     {"{'prompt':'Q','a\\u0000':1}", .reason = "NUL byte in object key"},
     {"{'prompt':'Q'}{'prompt':'Q'}", .reason = "one object and nothing else"},
