@@ -12,42 +12,56 @@
 
 enum { HEADER_SIZE = 5 };
 
-/* JSON with ` for each quote. */
-#define ADDED_AND_TEMPLATE                                                                         \
-    "`added_tokens`:[{`content`:`<s>`,`special`:true},{`content`:`ba`,`single_word`:true},"        \
-    "{`content`:` b`,`lstrip`:true,`normalized`:false},{`content`:`\\n`,`rstrip`:true}],"          \
-    "`post_processor`:{`type`:`TemplateProcessing`,`single`:[{`SpecialToken`:{`id`:`s`}},"         \
-    "{`Sequence`:{`id`:`A`}}],`special_tokens`:{`s`:{`ids`:[1]}}},"
-#define MODEL(options)                                                                              \
-    "`model`:{`type`:`BPE`," options "`vocab`:{`<unk>`:0,`a`:1,`b`:2,`ab`:3,`aa`:4,`Ġ`:5,`Ġa`:6," \
-    "`▁`:7,`▁a`:8,`a▁`:9,`<0xC3>`:10,`<0xA9>`:11,`Ã`:12,`\\u00a9`:13,`aaa`:14},"             \
-    "`merges`:[[`a`,`b`],`a a`,[`Ġ`,`a`],`▁ a`,`a ▁`,`aa a`]}}"
+#define JSON(...) #__VA_ARGS__
+
+/* clang-format off */
+#define ADDED_AND_TEMPLATE JSON(                                                                   \
+    "added_tokens": [{"content": "<s>", "special": true}, {"content": "ba", "single_word": true},  \
+        {"content": " b", "lstrip": true, "normalized": false}, {"content": "\n", "rstrip": true}],\
+    "post_processor": {"type": "TemplateProcessing", "special_tokens": {"s": {"ids": [1]}},        \
+        "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {"id": "A"}}]},)
+
+#define MODEL(options) "\"model\": {" options JSON(, "type": "BPE",                                \
+    "vocab": {"<unk>": 0, "a": 1, "b": 2, "ab": 3, "aa": 4, "Ġ": 5, "Ġa": 6, "▁": 7, "▁a": 8,      \
+        "a▁": 9, "<0xC3>": 10, "<0xA9>": 11, "Ã": 12, "©": 13, "aaa": 14, "\t": 15},               \
+    "merges": [["a", "b"], "a a", ["Ġ", "a"], "▁ a", "a ▁", "aa a"]) "}"
+
+#define TOKENIZER(steps, model) "{" ADDED_AND_TEMPLATE steps "," MODEL(model) "}"
 
 static const char *const tokenizers[] = {
-    "{" ADDED_AND_TEMPLATE "`normalizer`:{`type`:`NFKC`},`decoder`:{`type`:`ByteLevel`},"
-    "`pre_tokenizer`:{`type`:`Sequence`,`pretokenizers`:[{`type`:`Digits`},{`type`:`ByteLevel`}]}"
-    "," MODEL("`ignore_merges`:true,"),
-    "{" ADDED_AND_TEMPLATE "`normalizer`:{`type`:`Sequence`,`normalizers`:[{`type`:`Prepend`,"
-    "`prepend`:`▁`},{`type`:`Replace`,`pattern`:{`Regex`:` "
-    "+|\\\\b`},`content`:`▁`},{`type`:`NFD`}]},"
-    "`decoder`:{`type`:`Sequence`,`decoders`:[{`type`:`Replace`,`pattern`:{`String`:`▁`},"
-    "`content`:` `},{`type`:`ByteFallback`},{`type`:`Fuse`},{`type`:`Strip`,`content`:` "
-    "`,`start`:1}]}," MODEL("`byte_fallback`:true,`fuse_unk`:true,`unk_token`:`<unk>`,"),
-    "{" ADDED_AND_TEMPLATE "`normalizer`:{`type`:`Replace`,`pattern`:{`String`:`x`},`content`:``},"
-    "`pre_tokenizer`:{`type`:`Sequence`,`pretokenizers`:[{`type`:`Split`,`pattern`:{`Regex`:"
-    "`\\\\p{P}|1*`},`behavior`:`MergedWithNext`,`invert`:false},{`type`:`Metaspace`,"
-    "`replacement`:`▁`,`prepend_scheme`:`first`}]},`decoder`:{`type`:`Metaspace`,`replacement`:`▁`}"
-    "," MODEL("`unk_token`:`<unk>`,"),
+    TOKENIZER(JSON(
+        "normalizer": {"type": "NFKC"},
+        "pre_tokenizer": {"type": "Sequence",
+            "pretokenizers": [{"type": "Digits"}, {"type": "ByteLevel"}]},
+        "decoder": {"type": "ByteLevel"}),
+        JSON("ignore_merges": true)),
+    TOKENIZER(JSON(
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"},
+            {"type": "Replace", "pattern": {"Regex": " +|\\b"}, "content": "▁"}, {"type": "NFD"}]},
+        "decoder": {"type": "Sequence", "decoders": [
+            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+            {"type": "ByteFallback"}, {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": 1}]}),
+        JSON("byte_fallback": true, "fuse_unk": true, "unk_token": "<unk>")),
+    TOKENIZER(JSON(
+        "normalizer": {"type": "Replace", "pattern": {"String": "x"}, "content": ""},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+            {"type": "Split", "pattern": {"Regex": "\\p{P}|1*"}, "behavior": "MergedWithNext"},
+            {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"}]},
+        "decoder": {"type": "Metaspace", "replacement": "▁"}),
+        JSON("unk_token": "<unk>")),
 };
 
 static const char *const configs[] = {
-    "{}",
-    "{`tokenizer_class`:`Qwen2Tokenizer`,`additional_special_tokens`:[`ab`],`a_token`:`bb`}",
-    "{`tokenizer_class`:`LlamaTokenizerFast`,`legacy`:true,`eos_token`:{`content`:`<e>`},"
-    "`added_tokens_decoder`:{`15`:{`content`:`<e>`,`lstrip`:true}},`split_special_tokens`:false}",
-    "{`tokenizer_class`:`GemmaTokenizer`,`extra_special_tokens`:{`x`:`<x>`},`fix_mistral_regex`:"
-    "true}",
+    JSON({}),
+    JSON({"tokenizer_class": "Qwen2Tokenizer", "additional_special_tokens": ["ab"],
+          "a_token": "bb"}),
+    JSON({"tokenizer_class": "LlamaTokenizerFast", "legacy": true, "eos_token": {"content": "<e>"},
+          "added_tokens_decoder": {"16": {"content": "<e>", "lstrip": true}}}),
+    JSON({"tokenizer_class": "GemmaTokenizer", "extra_special_tokens": {"x": "<x>"},
+          "fix_mistral_regex": true, "split_special_tokens": true}),
 };
+/* clang-format on */
 
 static char folder[] = "/tmp/fuzz_tokenizer.XXXXXX";
 static const char *const file_names[] = {"tokenizer.json", "tokenizer_config.json"};
@@ -73,9 +87,6 @@ static void write_edited(const char *name, const char *source, Edit edit) {
     buffer_append(&content, source, place);
     buffer_append_text(&content, edit.inserted);
     buffer_append_text(&content, text_of(source + MIN(place + edit.removed, size)));
-    for (size_t i = 0; i < content.size; i++) {
-        content.data[i] = (char)(content.data[i] == '`' ? '"' : content.data[i]);
-    }
     char *path = path_join(folder, name);
     (void)unlink(path); /* file systems flush a file that is written over */
     FILE *file = fopen(path, "wb");

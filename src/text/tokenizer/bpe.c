@@ -5,7 +5,7 @@
 #include "characters.h"
 
 enum {
-    CACHE_ENTRIES = 1 << 16,
+    MOST_CACHE_ENTRIES = 1 << 16,
     CACHED_BYTES = 26,
     CACHED_TOKENS = 9,
     CACHED_SIZE_BITS = 8,
@@ -194,10 +194,11 @@ void bpe_encode(const BpeModel *model, BpeState *state, Text word) {
         encode_afresh(model, state, word);
         return;
     }
+    size_t mask = model->merge_mask & (MOST_CACHE_ENTRIES - 1); /* a small model, a small cache */
     if (!state->cache) {
-        state->cache = NEW_ARRAY(BpeCacheEntry, CACHE_ENTRIES);
+        state->cache = NEW_ARRAY(BpeCacheEntry, mask + 1);
     }
-    BpeCacheEntry *entry = &state->cache[XXH3_64bits(word.data, word.size) % CACHE_ENTRIES];
+    BpeCacheEntry *entry = &state->cache[XXH3_64bits(word.data, word.size) & mask];
     if (text_equal((Text){entry->word, entry->size}, word)) {
         recall(entry, state);
         return;

@@ -3,8 +3,20 @@
 #include "json_cursor.h"
 #include "settings.h"
 
+typedef ARRAY(bool) TakenIds;
+
+/* False if the id was taken before. */
+static bool take_id(TakenIds *taken, int32_t id) {
+    while (taken->count <= (size_t)id) {
+        ARRAY_PUSH(taken, false);
+    }
+    bool was_free = !taken->items[id];
+    taken->items[id] = true;
+    return was_free;
+}
+
 static bool read_vocabulary(Vocabulary *vocabulary, Text json, Error *error) {
-    bool *taken = NEW_ARRAY(bool, TOKEN_ID_LIMIT);
+    TakenIds taken = {0};
     JsonCursor cursor = {.rest = json};
     Buffer spelling = {0};
     bool ok = json_cursor_take(&cursor, '{') || FAIL(error, "\"vocab\" must be an object");
@@ -12,19 +24,18 @@ static bool read_vocabulary(Vocabulary *vocabulary, Text json, Error *error) {
         int32_t id = 0;
         if (!json_cursor_string(&cursor, &spelling) || !json_cursor_take(&cursor, ':')) {
             ok = FAIL(error, "\"vocab\" has no token at place %zu", vocabulary->entries.count + 1);
-        } else if (!json_cursor_count(&cursor, TOKEN_ID_LIMIT, &id) || taken[id] ||
+        } else if (!json_cursor_count(&cursor, TOKEN_ID_LIMIT, &id) || !take_id(&taken, id) ||
                    vocabulary_find(vocabulary, buffer_text(&spelling)) != NO_TOKEN) {
             ok = FAIL(error, "the token \"%s\" must come once, with an id of its own below %d",
                       buffer_text(&spelling).data, TOKEN_ID_LIMIT);
         } else {
-            taken[id] = true;
             vocabulary_add(vocabulary, buffer_text(&spelling), id);
         }
     }
     ok = ok && (json_cursor_take(&cursor, '}') ||
                 FAIL(error, "\"vocab\" is not valid after \"%s\"", buffer_text(&spelling).data));
     buffer_free(&spelling);
-    free(taken);
+    free(taken.items);
     return ok;
 }
 
