@@ -12,7 +12,8 @@ from harness import llmbatch, read_rows, write_jsonl
 
 DRY_RUN = os.environ.get("TEST_DRY_RUN") == "1"
 DEVICE = "cpu" if DRY_RUN else "cuda"
-ONE_GPU = Path(__file__).with_name("one-gpu")
+# NCCL joins the ranks that share a GPU by sockets.
+LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 # A job takes no more cache than its rows can fill, so short rows let several share 80 GB.
 AT_ONCE, MAX_LENGTH = 2 if DRY_RUN else 5, 512
 
@@ -21,11 +22,11 @@ def run_job(model, records, *options, ranks=None, wrapper=()):
     """The rows of a job, once its output has passed `llmbatch verify`."""
     common = [f"--device={DEVICE}", f"--max-model-len={MAX_LENGTH}", "--threads=2"]
     if ranks:
-        common, wrapper = [*common, "--allow-shared-gpu"], [ONE_GPU, *wrapper]
+        common.append("--allow-shared-gpu")
     with tempfile.TemporaryDirectory() as folder:
         job = ["--model", model, *common, "--store=float32", "--timeout=45", *options]
         inputs = write_jsonl(Path(folder, "in.jsonl"), records)
-        llmbatch(*job, inputs, ranks=ranks, wrapper=wrapper, cwd=folder, timeout=90)
+        llmbatch(*job, inputs, ranks=ranks, wrapper=wrapper, env=LOOPBACK, cwd=folder, timeout=90)
         llmbatch("verify", "in.logprobs", cwd=folder)
         return read_rows(Path(folder, "in.logprobs"))
 
