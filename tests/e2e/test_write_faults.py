@@ -19,6 +19,8 @@ JOB = ["--model", TEACHER, "--device", "cpu", "--max-tokens", 2, "--part-rows", 
 JOB += ["--max-reject-fraction", 1]
 FILES = ("_SUCCESS", "manifest.json", "part-000000.h5", "part-000001.h5")
 RUNS_AT_ONCE = 6
+# A failed job exits without freeing anything, so tracing its allocations would only cost time.
+WITH_SHIM = ":verify_asan_link_order=0:detect_leaks=0:malloc_context_size=0"
 
 
 def run_with_fault(call):
@@ -27,7 +29,7 @@ def run_with_fault(call):
         "LD_PRELOAD": BUILD / "tests/shims/fail_nth.so",
         "FAIL_FOLDER": folder.resolve(),
         "FAIL_CALL": call,
-        "ASAN_OPTIONS": SANITIZER_ENVIRONMENT["ASAN_OPTIONS"] + ":verify_asan_link_order=0",
+        "ASAN_OPTIONS": SANITIZER_ENVIRONMENT["ASAN_OPTIONS"] + WITH_SHIM,
     }
     return folder, llmbatch(*JOB, "-o", folder, env=env, status=None)
 
