@@ -7,32 +7,12 @@
 #define LLMBATCH_CUDA_ATTENTION_TILE_CUH
 
 #include "cache.cuh"
+#include "shared_rows.cuh"
 
 namespace gpu {
 
-constexpr int MMA_ROWS = 16;
-constexpr int CHUNK_BYTES = 16;
 /* Finite, so that a query that has seen no key yet needs no special case. */
 constexpr float NO_SCORE = -1e30F;
-
-DEVICE_INLINE uint32_t shared_address(const void *pointer) {
-    return uint32_t(__cvta_generic_to_shared(pointer));
-}
-
-/* Zeros come instead of a chunk that is not `wanted`, and it is not read. */
-DEVICE_INLINE void copy_chunk_async(uint32_t to, const void *from, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(wanted ? CHUNK_BYTES : 0)
-                 : "memory");
-}
-
-DEVICE_INLINE void commit_copies() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-template <int STILL_PENDING> DEVICE_INLINE void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
-}
 
 DEVICE_INLINE void load_fragments(uint32_t (&to)[4], uint32_t from) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -64,39 +44,6 @@ DEVICE_INLINE void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_
 }
 #undef MMA
 
-/* Rows of one head in shared memory. Each row's chunks are permuted by its number, so that the
- * same chunk of eight rows lies in eight different sets of banks. */
-template <int HEAD_SIZE> struct SharedRows {
-    static constexpr int CHUNKS = HEAD_SIZE / VECTOR_VALUES;
-    static constexpr int ROW_BYTES = CHUNKS * CHUNK_BYTES;
-
-    static DEVICE_INLINE uint32_t offset(uint32_t row, uint32_t chunk) {
-        return row * ROW_BYTES + (chunk ^ row % 8) * CHUNK_BYTES;
-    }
-
-    /* offset(row + 16 * down, chunk + 2 * across) for chunk < 2, in a form where all but four
-     * cases differ by constants. */
-    static DEVICE_INLINE uint32_t moved(uint32_t offset, int down, int across) {
-        return (offset ^ across % 4 * 2 * CHUNK_BYTES) + across / 4 * 8 * CHUNK_BYTES +
-               down * MMA_ROWS * ROW_BYTES;
-    }
-
-    /* ROWS contiguous rows, by THREADS threads. Those from `valid` on may be NaN in the cache. */
-    template <int ROWS, int THREADS>
-    static DEVICE_INLINE void copy_async(uint32_t to, const void *from, int valid,
-                                         uint32_t thread) {
-        constexpr int STRIDE = THREADS / CHUNKS;
-        uint32_t first_row = thread / CHUNKS;
-#pragma unroll
-        for (int row = 0; row < ROWS; row += STRIDE) {
-            copy_chunk_async(
-                to + offset(first_row + row % 8, thread % CHUNKS) + row / 8 * 8 * ROW_BYTES,
-                static_cast<const char *>(from) + thread * CHUNK_BYTES + row * ROW_BYTES,
-                int(first_row) < valid - row);
-        }
-    }
-};
-
 template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS> struct WarpAttention {
     using Rows = SharedRows<HEAD_SIZE>;
     static constexpr int LANE_ROWS = 2 * ROW_TILES;
@@ -105,6 +52,7 @@ template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS> struct WarpAttention 
     float scores[ROW_TILES][KEYS / 8][4];
     float top[LANE_ROWS];       /* the greatest scaled score so far */
     float mass[LANE_ROWS] = {}; /* of this lane's columns */
+    float fade[LANE_ROWS];      /* what the last rise of `top` leaves of earlier weights */
     uint32_t lane = threadIdx.x % WARP;
 
     DEVICE_INLINE WarpAttention() {
@@ -173,30 +121,43 @@ template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS> struct WarpAttention 
                 best = fmaxf(best, score(i));
             }
             best = fmaxf(top[r], lanes_reduce(best, Maximum(), 4) * scale);
-            float fade = power_of_two(top[r] - best);
+            fade[r] = power_of_two(top[r] - best);
             top[r] = best;
-            mass[r] *= fade;
+            mass[r] *= fade[r];
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++) {
                 score(i) = power_of_two(fmaf(score(i), scale, -best));
                 mass[r] += score(i);
             }
+        }
+    }
+
+    DEVICE_INLINE void fade_output() {
 #pragma unroll
-            for (int i = 0; i < HEAD_SIZE / 4; i++) {
-                output[r / 2][i / 2][r % 2 * 2 + i % 2] *= fade;
-            }
+        for (int i = 0; i < LANE_ROWS * HEAD_SIZE / 4; i++) {
+            int r = i / (HEAD_SIZE / 4);
+            output[r / 2][i / 2 % (HEAD_SIZE / 8)][r % 2 * 2 + i % 2] *= fade[r];
+        }
+    }
+
+    /* The weights of 16 queries for 16 keys, as the left operand of a product. */
+    DEVICE_INLINE void pack_weights(uint32_t (&weights)[4], int tile, int group) const {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float(&four)[4] = scores[tile][2 * group + i / 2];
+            weights[i] = pack_pair<T>(four[i % 2 * 2], four[i % 2 * 2 + 1]);
         }
     }
 
     DEVICE_INLINE void gather(uint32_t values) {
         uint32_t value_offset = Rows::offset(lane % 16, lane / 16);
+        fade_output();
 #pragma unroll
         for (int group = 0; group < KEYS / 16; group++) {
             uint32_t weights[ROW_TILES][4];
 #pragma unroll
-            for (int i = 0; i < ROW_TILES * 4; i++) {
-                const float(&four)[4] = scores[i / 4][2 * group + i / 2 % 2];
-                weights[i / 4][i % 4] = pack_pair<T>(four[i % 2 * 2], four[i % 2 * 2 + 1]);
+            for (int tile = 0; tile < ROW_TILES; tile++) {
+                pack_weights(weights[tile], tile, group);
             }
 #pragma unroll
             for (int across = 0; across < HEAD_SIZE / 16; across++) {

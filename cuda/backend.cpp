@@ -7,6 +7,12 @@ static const char *graph_obstacle(const Device *device) {
 static void attend(Device *device, const DeviceStep *step, const Attention *attention,
                    void *output) {
     gpu::attend_decode(device, step, attention, output);
+#if HOPPER_KERNELS
+    if (device->is_hopper && device->geometry.head_size == 128) {
+        gpu::hopper_attend_prefill(device, step, attention, output);
+        return;
+    }
+#endif
     gpu::attend_prefill(device, step, attention, output);
 }
 

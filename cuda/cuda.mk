@@ -5,30 +5,37 @@ cuda_root := $(or $(CUDA_HOME),$(abspath $(dir $(realpath $(NVCC)))/..))
 cuda_library_folders := $(wildcard $(NCCL_HOME:%=%/lib) $(cuda_root)/lib64 $(cuda_root)/targets/*/lib)
 cuda_archs := $(shell printf '%s\n' $(CUDA_ARCHS) | sort -n)
 newest_arch := $(lastword $(cuda_archs))
+# 1 adds the kernels of cuda/hopper, which are for sm_90 alone and need CUDA 12.3.
+nvcc_release := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
+has_wgmma := $(shell printf '%s\n' 12.3 $(nvcc_release) | sort -CV && echo 1)
+HOPPER_KERNELS ?= $(if $(and $(filter 90,$(cuda_archs)),$(has_wgmma)),1,0)
 
 nvcc_flags := -std=c++17 -O3 -Iinclude $(NCCL_HOME:%=-I%/include) \
-              -DOLDEST_CUDA_ARCH=$(firstword $(cuda_archs)) -Xcompiler=-Wall,-Wextra \
+              -DOLDEST_CUDA_ARCH=$(firstword $(cuda_archs)) -DHOPPER_KERNELS=$(HOPPER_KERNELS) \
+              -Xcompiler=-Wall,-Wextra \
               $(if $(filter 1,$(WERROR)),-Werror=all-warnings -Xcompiler=-Werror) $(NVCCFLAGS)
 # As in the C code, a fused multiply-add is written out where it is wanted.
-kernel_flags := -fmad=false -lineinfo \
-                $(foreach arch,$(cuda_archs),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
-                -gencode=arch=compute_$(newest_arch),code=compute_$(newest_arch)
+kernel_flags := -fmad=false -lineinfo
+code_flags := $(foreach arch,$(cuda_archs),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
+              -gencode=arch=compute_$(newest_arch),code=compute_$(newest_arch)
+$(BUILD)/cuda/hopper/%: code_flags := -gencode=arch=compute_90a,code=sm_90a
 
 # Host code without kernels is .cpp, which is compiled once and not for each architecture.
-sources += $(wildcard cuda/*.cu cuda/*.cpp)
+sources += $(wildcard cuda/*.cu cuda/*.cpp $(if $(filter 1,$(HOPPER_KERNELS)),cuda/hopper/*.cu))
 libraries += $(cuda_library_folders:%=-L%) $(cuda_library_folders:%=-Wl,-rpath,%) \
              -lcublasLt -lnccl -lcudart_static -lstdc++ -ldl -lrt
 
-$(BUILD)/%.cu.o: %.cu $(BUILD)/cuda-archs
+$(BUILD)/%.cu.o: %.cu $(BUILD)/cuda-settings
 	@mkdir -p $(@D)
 	@echo "NVCC $<"
-	@$(NVCC) $(nvcc_flags) $(kernel_flags) -MMD -MP -c -o $@ $<
+	@$(NVCC) $(nvcc_flags) $(kernel_flags) $(code_flags) -MMD -MP -c -o $@ $<
 
-$(BUILD)/%.cpp.o: %.cpp $(BUILD)/cuda-archs
+$(BUILD)/%.cpp.o: %.cpp $(BUILD)/cuda-settings
 	@mkdir -p $(@D)
 	@echo "NVCC $<"
 	@$(NVCC) $(nvcc_flags) -MMD -MP -c -o $@ $<
 
-$(BUILD)/cuda-archs: FORCE
+cuda_settings := $(nvcc_release) $(cuda_archs) $(HOPPER_KERNELS)
+$(BUILD)/cuda-settings: FORCE
 	@mkdir -p $(@D)
-	@echo $(cuda_archs) | cmp -s - $@ || echo $(cuda_archs) >$@
+	@echo $(cuda_settings) | cmp -s - $@ || echo $(cuda_settings) >$@

@@ -124,8 +124,7 @@ static ComputeMode compute_mode(int32_t ordinal) {
 }
 
 /* No call before cudaSetDevice() may need a context: it would make one on device 0. */
-static bool enter_context(int32_t ordinal, Error *error) {
-    cudaDeviceProp properties = {};
+static bool enter_context(int32_t ordinal, cudaDeviceProp &properties, Error *error) {
     cudaError_t status = cudaGetDeviceProperties(&properties, ordinal);
     if (status == cudaSuccess) {
         if (!cuda_card_suffices(properties.name, properties.major * 10 + properties.minor,
@@ -145,11 +144,14 @@ static bool enter_context(int32_t ordinal, Error *error) {
 
 Device *open(const DeviceOptions *options, Error *error) {
     REQUIRE(options->activation_type != TYPE_FLOAT32);
-    if (!enter_context(options->ordinal, error)) {
+    cudaDeviceProp properties = {};
+    if (!enter_context(options->ordinal, properties, error)) {
         return nullptr;
     }
     auto *device = new Device();
     device->options = *options;
+    device->multiprocessors = properties.multiProcessorCount;
+    device->is_hopper = HOPPER_KERNELS && properties.major == 9 && properties.minor == 0;
     device->communicator = communicator_create();
     check(device, cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking),
           "create a stream");
@@ -167,6 +169,7 @@ void prepare(Device *device, const Geometry *geometry) {
     device->layout = cuda_working_layout(geometry);
     products_plan(device);
     device->arena = static_cast<char *>(allocate(device, device->layout.offsets[AREA_COUNT]));
+    probe_fused_gate(device);
     device->pipeline = pipeline_create(device);
 }
 

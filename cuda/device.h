@@ -26,6 +26,8 @@ struct Loader;
 
 struct Device {
     DeviceOptions options;
+    int multiprocessors;
+    bool is_hopper; /* and the build has the kernels of hopper/ */
     cudaStream_t stream;
     bool failed;
     Error failure;
@@ -45,6 +47,7 @@ struct Device {
     WorkingLayout layout;
     char *arena;
     gpu::Pipeline *pipeline;
+    bool may_fuse_gate;
 };
 
 /* Row-major, in the activation type, with zero rows up to a multiple of VECTOR_VALUES. */
@@ -115,6 +118,16 @@ Pipeline *pipeline_create(Device *device);
 void pipeline_free(Device *device);
 void submit(Device *device, const Step *step, ForwardPass *pass, void *context);
 bool wait(Device *device, StepResults *results, Error *error);
+
+/* gated_linear.cu. Sets may_fuse_gate if the fused kernel gives the bits of the other two. */
+void probe_fused_gate(Device *device);
+
+/* hopper/, for a device that is_hopper. Its attention takes heads of 128. */
+void hopper_attend_prefill(Device *device, const DeviceStep *step, const Attention *attention,
+                           void *output);
+bool hopper_gated_linear_pays(const Device *device, int64_t rows);
+void hopper_gated_linear(Device *device, int64_t rows, const void *input, const void *weights,
+                         const float *bias, void *output);
 
 /* The operations. */
 void embed_norm(Device *device, const DeviceStep *step, const Matrix *table,

@@ -1,13 +1,9 @@
 #include "kernel.cuh"
-#include "product.h"
+#include "probe.h"
 
 namespace gpu {
 
 constexpr int THREADS = 256;
-
-DEVICE_INLINE float silu(float x) {
-    return __fdividef(x, 1 + power_of_two(-x * LOG2_E)); /* within 2 ulp; the output has 16 bits */
-}
 
 template <class T>
 static __global__ void __launch_bounds__(THREADS)
@@ -31,16 +27,48 @@ static __global__ void __launch_bounds__(THREADS)
     values.store(output + token * width + column);
 }
 
-void gated_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
-                  const float *bias, void *output) {
+static void multiply_then_gate(Device *device, int64_t rows, const void *input, const void *weights,
+                               const float *bias, void *output) {
     int width = device->geometry.mlp_size;
     int64_t column_blocks = divide_up(width, THREADS * VECTOR_VALUES);
-    linear(device, step, input, weights, area(device, AREA_WIDE));
+    multiply(device, dense_shape(2 * width, device->geometry.hidden_size, Output::ACTIVATIONS),
+             rows, input, weights, area(device, AREA_WIDE));
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        launch(device, gate<T>, {step->shape.tokens * column_blocks, THREADS},
-               area<T>(device, AREA_WIDE), bias, width, column_blocks, static_cast<T *>(output));
+        launch(device, gate<T>, {rows * column_blocks, THREADS}, area<T>(device, AREA_WIDE), bias,
+               width, column_blocks, static_cast<T *>(output));
     });
+}
+
+void probe_fused_gate([[maybe_unused]] Device *device) {
+#if HOPPER_KERNELS
+    if (!device->is_hopper || device->failed) {
+        return;
+    }
+    const Geometry &geometry = device->geometry;
+    Probe probe(device, dense_shape(geometry.mlp_size, geometry.hidden_size, Output::ACTIVATIONS),
+                PROBE_ROWS, geometry.mlp_size);
+    if (probe.has_memory()) {
+        multiply_then_gate(device, 1, probe.input, probe.weights, nullptr, probe.output);
+        probe.expect_first_row();
+        probe.reset_output(PROBE_ROWS);
+        hopper_gated_linear(device, PROBE_ROWS, probe.input, probe.weights, nullptr, probe.output);
+        device->may_fuse_gate = probe.matches(PROBE_ROWS);
+    }
+#endif
+}
+
+void gated_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
+                  const float *bias, void *output) {
+    REQUIRE(weights->rows == 2 * device->geometry.mlp_size &&
+            weights->columns == device->geometry.hidden_size);
+#if HOPPER_KERNELS
+    if (device->may_fuse_gate && hopper_gated_linear_pays(device, step->shape.tokens)) {
+        hopper_gated_linear(device, step->shape.tokens, input, weights->data, bias, output);
+        return;
+    }
+#endif
+    multiply_then_gate(device, step->shape.tokens, input, weights->data, bias, output);
 }
 
 } // namespace gpu

@@ -31,7 +31,7 @@ void launch(Device *device, void (*kernel)(Parameters...), Launch shape, Argumen
     if (device->failed || shape.blocks == 0) {
         return;
     }
-    if (shape.shared_bytes > 48 * KIB) {
+    if (shape.shared_bytes > 32 * KIB) {
         check(device,
               cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                    shape.shared_bytes),
@@ -147,6 +147,10 @@ DEVICE_INLINE float power_of_two(float exponent) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
     return result;
+}
+
+DEVICE_INLINE float silu(float x) {
+    return __fdividef(x, 1 + power_of_two(-x * LOG2_E)); /* within 2 ulp; the output has 16 bits */
 }
 
 DEVICE_INLINE float inverse_rms(float sum_of_squares, int count, float epsilon) {

@@ -1,5 +1,7 @@
 #include "packed_step.h"
 
+#include <stdlib.h>
+
 /* Past this, a step's launches cost nothing beside its products. */
 enum { MAX_GRAPH_TOKENS = 2048 };
 
@@ -91,14 +93,26 @@ static void pack_places(const Geometry *geometry, const Step *step, const StepSh
     }
 }
 
-/* A span's last tile sees the most keys, so it starts first. */
+static int compare_tiles(const void *a, const void *b, void *group) {
+    const PrefillTile *tiles[] = {a, b};
+    int32_t positions[2];
+    for (int i = 0; i < 2; i++) {
+        positions[i] = tiles[i]->span.first_position + tiles[i]->first_row / *(int32_t *)group;
+    }
+    return positions[1] - positions[0];
+}
+
+/* Those that see the most keys come first, so that the last to start are short. */
 static void pack_tiles(const Geometry *geometry, const Step *step, PrefillTile *tiles) {
+    size_t count = 0;
     for (int32_t i = step->decode_count; i < step->span_count; i++) {
-        for (int64_t tile = tile_count(geometry, step->spans[i].token_count); tile-- > 0;) {
-            *tiles++ = (PrefillTile){step->spans[i],
-                                     (int32_t)tile * prefill_tile_rows(geometry->head_size)};
+        for (int32_t tile = 0; tile < tile_count(geometry, step->spans[i].token_count); tile++) {
+            tiles[count++] =
+                (PrefillTile){step->spans[i], tile * prefill_tile_rows(geometry->head_size)};
         }
     }
+    int32_t group = geometry->query_heads / geometry->kv_heads;
+    qsort_r(tiles, count, sizeof *tiles, compare_tiles, &group);
 }
 
 static void pack_splits(const Step *step, const StepShape *shape, DecodeSplit *splits) {

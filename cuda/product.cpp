@@ -8,13 +8,14 @@
 
 #include <algorithm>
 
+#include "probe.h"
+
 namespace gpu {
 
 constexpr int64_t BUCKET_ROWS[] = {16,  32,  64,   128,  192,  256,  384,  512,      640,
                                    768, 896, 1024, 1536, 2048, 4096, 8192, INT32_MAX};
 constexpr int BUCKETS = COUNT_OF(BUCKET_ROWS);
-constexpr int64_t REFERENCE_ROWS = 4096;      /* that the reference is chosen for */
-constexpr int64_t REFERENCE_PROBE_ROWS = 333; /* whole and partial tiles of any size */
+constexpr int64_t REFERENCE_ROWS = 4096; /* that the reference is chosen for */
 constexpr int CANDIDATES = 8;
 constexpr int TIMED_CANDIDATES = 4;
 constexpr float WORTHWHILE_TIME = 0.97F; /* of the best so far; less is noise */
@@ -122,7 +123,8 @@ static bool splits_sums(const Algorithm &algorithm) {
 }
 
 /* The library's suggestions, best first. */
-static std::vector<Algorithm> candidates(Device *device, const ProductShape &shape, int64_t rows) {
+static std::vector<Algorithm> candidates(Device *device, const ProductShape &shape, int64_t rows,
+                                         size_t most) {
     Products *products = device->products;
     Layouts layouts(device, shape, rows);
     cublasLtMatmulHeuristicResult_t results[CANDIDATES];
@@ -131,7 +133,7 @@ static std::vector<Algorithm> candidates(Device *device, const ProductShape &sha
         products->library, products->operation, &layouts.weights, &layouts.input, &layouts.output,
         &layouts.output, products->preference, CANDIDATES, results, &count);
     std::vector<Algorithm> found;
-    for (int i = 0; status == CUBLAS_STATUS_SUCCESS && i < count; i++) {
+    for (int i = 0; status == CUBLAS_STATUS_SUCCESS && i < count && found.size() < most; i++) {
         if (results[i].state == CUBLAS_STATUS_SUCCESS && !splits_sums(results[i].algo)) {
             found.push_back(results[i].algo);
         }
@@ -139,58 +141,26 @@ static std::vector<Algorithm> candidates(Device *device, const ProductShape &sha
     return found;
 }
 
-/* Tries algorithms of one shape on a probe, in borrowed memory. */
+/* Tries algorithms of one shape on a probe. */
 class Trial {
   public:
-    Trial(Device *device, const ProductShape &shape, int64_t rows) : device(device), shape(shape) {
-        int64_t row_bytes = shape.output_stride * output_value_bytes(shape);
-        int64_t total = 0;
-        auto place = [&](int64_t bytes) {
-            int64_t offset = total;
-            total += round_up(bytes, DEVICE_ALIGNMENT);
-            return offset;
-        };
-        int64_t weights = place(shape.outputs * shape.inputs * ACTIVATION_BYTES);
-        int64_t input = place(rows * shape.inputs * ACTIVATION_BYTES);
-        int64_t output = place(rows * row_bytes);
-        int64_t expected_row = place(row_bytes);
-        int64_t workspace = place(PRODUCT_WORKSPACE_BYTES);
-        int64_t differs = place(sizeof(int32_t));
-        if (cudaMalloc(&memory, total) != cudaSuccess) {
-            memory = nullptr;
-            (void)cudaGetLastError(); /* or NCCL would take it for its own */
-            return;
-        }
-        auto *base = static_cast<char *>(memory);
-        probe = {base + weights,   base + input,
-                 base + output,    base + expected_row,
-                 base + workspace, reinterpret_cast<int32_t *>(base + differs)};
-        probe_fill_operands(device, probe, shape, rows);
-    }
-
-    ~Trial() {
-        check(device, cudaFree(memory), "free memory");
-    }
-
-    bool has_memory() const {
-        return memory;
+    Trial(Device *device, const ProductShape &shape, const Probe &probe)
+        : device(device), shape(shape), probe(probe) {
     }
 
     /* Makes its bits the expected ones, and tells whether it keeps them itself. */
     bool adopt(const Algorithm &algorithm) {
-        probe_reset_output(device, probe, shape, REFERENCE_PROBE_ROWS);
-        return launch(algorithm, REFERENCE_PROBE_ROWS) &&
-               check(device,
-                     cudaMemcpyAsync(probe.expected_row, probe.output,
-                                     shape.outputs * output_value_bytes(shape),
-                                     cudaMemcpyDeviceToDevice, device->stream),
-                     "copy memory") &&
-               probe_matches(device, probe, shape, REFERENCE_PROBE_ROWS) && agrees(algorithm, 1);
+        probe.reset_output(PROBE_ROWS);
+        if (!launch(algorithm, PROBE_ROWS)) {
+            return false;
+        }
+        probe.expect_first_row();
+        return probe.matches(PROBE_ROWS) && agrees(algorithm, 1);
     }
 
     bool agrees(const Algorithm &algorithm, int64_t rows) {
-        probe_reset_output(device, probe, shape, rows);
-        return launch(algorithm, rows) && probe_matches(device, probe, shape, rows);
+        probe.reset_output(rows);
+        return launch(algorithm, rows) && probe.matches(rows);
     }
 
     float milliseconds(const Algorithm &algorithm, int64_t rows) {
@@ -215,13 +185,12 @@ class Trial {
 
     Device *device;
     ProductShape shape;
-    void *memory = nullptr;
-    Probe probe = {};
+    const Probe &probe;
 };
 
 /* Without a trial, the first suggestion is taken on trust. */
 static Plan *add_plan(Device *device, const ProductShape &shape, Trial *trial) {
-    for (const Algorithm &reference : candidates(device, shape, REFERENCE_ROWS)) {
+    for (const Algorithm &reference : candidates(device, shape, REFERENCE_ROWS, CANDIDATES)) {
         if (!trial || trial->adopt(reference)) {
             Plan &plan = device->products->plans.emplace_back();
             plan.shape = shape;
@@ -247,16 +216,13 @@ static Plan *find_plan(Device *device, const ProductShape &shape) {
 static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, int64_t max_rows) {
     int64_t fewest = bucket == 0 ? 1 : BUCKET_ROWS[bucket - 1] + 1;
     int64_t most = MIN(BUCKET_ROWS[bucket], max_rows);
-    float best = INFINITY;
-    int timed = 0;
-    for (const Algorithm &algorithm : candidates(device, plan.shape, most)) {
-        if (timed < TIMED_CANDIDATES && trial.agrees(algorithm, fewest)) {
-            timed++;
-            float time = trial.milliseconds(algorithm, most);
-            if (time < best * WORTHWHILE_TIME && trial.agrees(algorithm, most)) {
-                best = time;
-                plan.algorithms[bucket] = algorithm;
-            }
+    float best = trial.milliseconds(plan.algorithms[bucket], most);
+    for (const Algorithm &algorithm : candidates(device, plan.shape, most, TIMED_CANDIDATES)) {
+        float time = trial.milliseconds(algorithm, most);
+        if (time < best * WORTHWHILE_TIME && trial.agrees(algorithm, fewest) &&
+            trial.agrees(algorithm, most)) {
+            best = time;
+            plan.algorithms[bucket] = algorithm;
         }
     }
 }
@@ -265,8 +231,9 @@ static void plan_product(Device *device, const ProductShape &shape, int64_t max_
     if (device->failed || find_plan(device, shape)) {
         return;
     }
-    Trial trial(device, shape, MAX(max_rows, REFERENCE_PROBE_ROWS));
-    Plan *plan = trial.has_memory() ? add_plan(device, shape, &trial) : nullptr;
+    Probe probe(device, shape, MAX(max_rows, PROBE_ROWS), 0);
+    Trial trial(device, shape, probe);
+    Plan *plan = probe.has_memory() ? add_plan(device, shape, &trial) : nullptr;
     for (int bucket = 0; plan && (bucket == 0 || BUCKET_ROWS[bucket - 1] < max_rows); bucket++) {
         tune_bucket(device, trial, *plan, bucket, max_rows);
     }

@@ -39,20 +39,6 @@ void products_plan(Device *device);
 void multiply(Device *device, const ProductShape &shape, int64_t rows, const void *input,
               const void *weights, void *output);
 
-/* product_probe.cu. Operands whose product is nothing but rounding error, so that any change in
- * the order of a sum shows. All rows of the input are alike. */
-struct Probe {
-    void *weights, *input, *output, *expected_row, *workspace;
-    int32_t *differs;
-};
-
-void probe_fill_operands(Device *device, const Probe &probe, const ProductShape &shape,
-                         int64_t rows);
-void probe_reset_output(Device *device, const Probe &probe, const ProductShape &shape,
-                        int64_t rows);
-/* Waits. Whether each of the output's rows has the expected bits. */
-bool probe_matches(Device *device, const Probe &probe, const ProductShape &shape, int64_t rows);
-
 inline int64_t output_value_bytes(const ProductShape &shape) {
     return shape.kind == Output::ACTIVATIONS ? ACTIVATION_BYTES : sizeof(float);
 }

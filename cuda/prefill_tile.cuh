@@ -1,0 +1,96 @@
+/* One PrefillTile of one kv head: which token and query head each of its rows is. Rows past the
+ * span's end repeat its last token, and are not stored. */
+#ifndef LLMBATCH_CUDA_PREFILL_TILE_CUH
+#define LLMBATCH_CUDA_PREFILL_TILE_CUH
+
+#include "attention_tile.cuh"
+
+namespace gpu {
+
+struct TileRows {
+    PrefillTile tile;
+    const int32_t *blocks;
+    uint32_t group;
+    int kv_head, row_count, first_position, last_position;
+
+    /* `item` counts through the kv heads of each tile. */
+    template <class LayerHeads>
+    DEVICE_INLINE TileRows(const LayerHeads &heads, const DeviceStep &step, uint32_t item, int rows)
+        : tile(step.tiles[item / heads.kv_heads]), blocks(step.blocks + tile.span.first_block),
+          group(heads.query_heads / heads.kv_heads), kv_head(item % heads.kv_heads),
+          row_count(min(rows, tile.span.token_count * int(group) - tile.first_row)),
+          first_position(tile.span.first_position + token_of(0)),
+          last_position(tile.span.first_position + token_of(rows)) {
+    }
+
+    /* Within the span. */
+    DEVICE_INLINE int token_of(int row) const {
+        return int((tile.first_row + min(row, row_count - 1)) / group);
+    }
+
+    DEVICE_INLINE int head_of(int row) const {
+        return int(kv_head * group + (tile.first_row + min(row, row_count - 1)) % group);
+    }
+
+    template <class LayerHeads> DEVICE_INLINE auto *query(const LayerHeads &heads, int row) const {
+        return heads.head(tile.span.first_token + token_of(row), head_of(row));
+    }
+
+    /* Where the first run of `keys` begins that any row sees. */
+    DEVICE_INLINE int first_key(int window, int keys) const {
+        return first_visible(first_position, window) / keys * keys;
+    }
+
+    DEVICE_INLINE int32_t block_of(int position) const {
+        return blocks[min(position, last_position) / BLOCK_TOKENS];
+    }
+
+    /* For the scores of the keys from `start` on. Most runs need no mask. */
+    template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS>
+    DEVICE_INLINE void mask(WarpAttention<T, HEAD_SIZE, ROW_TILES, KEYS> &warp, int warp_row,
+                            int start, int window) const {
+        if (start + KEYS - 1 > first_position || start < first_visible(last_position, window)) {
+#pragma unroll
+            for (int r = 0; r < warp.LANE_ROWS; r++) {
+                int position = tile.span.first_position + token_of(warp_row + warp.row(r));
+                warp.mask(r, first_visible(position, window) - start, position - start);
+            }
+        }
+    }
+
+    /* Through the warp's own `staging` in shared memory, so that the stores are whole rows. */
+    template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS>
+    DEVICE_INLINE void store(const WarpAttention<T, HEAD_SIZE, ROW_TILES, KEYS> &warp, int warp_row,
+                             char *staging, int query_heads, T *output) const {
+        using Rows = SharedRows<HEAD_SIZE>;
+        __syncwarp();
+#pragma unroll
+        for (int r = 0; r < warp.LANE_ROWS; r++) {
+            float factor = 1 / warp.total_mass(r);
+#pragma unroll
+            for (int chunk = 0; chunk < Rows::CHUNKS; chunk++) {
+                float2 pair = warp.pair(r, chunk);
+                char *to = staging + Rows::offset(warp.row(r), chunk) + warp.column() * sizeof(T);
+                *reinterpret_cast<uint32_t *>(to) = pack_pair<T>(pair.x * factor, pair.y * factor);
+            }
+        }
+        __syncwarp();
+        /* Lane l works out where row l goes. */
+        int own = warp_row + warp.lane;
+        int own_head = (tile.span.first_token + token_of(own)) * query_heads + head_of(own);
+        int chunk = warp.lane % Rows::CHUNKS;
+#pragma unroll
+        for (int first = 0; first < ROW_TILES * MMA_ROWS; first += WARP / Rows::CHUNKS) {
+            int row = first + warp.lane / Rows::CHUNKS;
+            int64_t head = __shfl_sync(ALL_LANES, own_head, row);
+            uint4 values = *reinterpret_cast<const uint4 *>(staging + Rows::offset(row, chunk));
+            if (warp_row + row < row_count) {
+                reinterpret_cast<uint4 *>(output + head * HEAD_SIZE)[chunk] = values;
+            }
+        }
+    }
+};
+
+} // namespace gpu
+
+#endif

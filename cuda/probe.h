@@ -1,0 +1,41 @@
+/* A test of whether two ways to multiply give the same bits.
+ *
+ * All rows of the input are alike, and the second half of each sum repeats the first with the
+ * opposite sign. What is left is nothing but rounding error, so any change of order shows. */
+#ifndef LLMBATCH_CUDA_PROBE_H
+#define LLMBATCH_CUDA_PROBE_H
+
+#include "product.h"
+
+namespace gpu {
+
+constexpr int64_t PROBE_ROWS = 333; /* whole and partial tiles of any size */
+
+class Probe {
+  public:
+    void *weights = nullptr, *input = nullptr, *output = nullptr, *workspace = nullptr;
+
+    /* Borrows device memory, if there is enough. The weights have `extra_rows` before the shape's,
+     * whose sums do not cancel. */
+    Probe(Device *device, const ProductShape &shape, int64_t rows, int64_t extra_rows);
+    ~Probe();
+    Probe(const Probe &) = delete;
+
+    bool has_memory() const {
+        return weights;
+    }
+
+    void reset_output(int64_t rows) const;
+    void expect_first_row() const;
+    /* Waits. Whether each of the output's rows has the expected bits. */
+    bool matches(int64_t rows) const;
+
+  private:
+    Device *device;
+    ProductShape shape;
+    void *expected_row = nullptr, *differs = nullptr;
+};
+
+} // namespace gpu
+
+#endif
