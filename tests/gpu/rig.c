@@ -26,8 +26,8 @@ bool rig_has_gpu(void) {
     return tested != cpu_backend();
 }
 
-void rig_broadcast(void *data, size_t bytes) {
-    group_broadcast(group, data, bytes);
+Group *rig_group(void) {
+    return group;
 }
 
 bool rig_runs_all(void) {

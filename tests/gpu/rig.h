@@ -33,8 +33,8 @@ typedef struct {
 
 int32_t rig_shards(void);
 int32_t rig_shard(void);
+Group *rig_group(void);
 bool rig_has_gpu(void);
-void rig_broadcast(void *data, size_t bytes); /* from shard 0 */
 
 /* With --few, a program runs only its first, small cases: for compute-sanitizer. */
 bool rig_runs_all(void);

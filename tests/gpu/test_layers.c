@@ -11,6 +11,9 @@ static const Case cases[] = {
     {TYPE_BFLOAT16, 1, 72, 16, true},
     {TYPE_BFLOAT16, 333, 576, 1552, false},
     {TYPE_FLOAT16, 70, 4360, 2064, true},
+    /* These fill an H100 with whole tiles but for their edges, so it fuses the gate. */
+    {TYPE_FLOAT16, 2803, 328, 1520, true},
+    {TYPE_BFLOAT16, 1021, 136, 8432, false},
 };
 
 enum { EMBEDDED, EMBEDDED_NORM, LINEAR, GATED, ADDED, ADDED_NORM, OUTPUTS };
@@ -58,7 +61,8 @@ static void compute(Side side, const Case *one, float *values[OUTPUTS]) {
     layers.wide_input = rig_random_tensor(rig, rig->type, 6, tokens * mlp, 1);
     layers.norm_weight = rig_random_tensor(rig, TYPE_FLOAT32, 7, hidden, 1);
     if (one->has_bias) {
-        layers.gate_bias = rig_random_tensor(rig, TYPE_FLOAT32, 8, 2 * mlp, 0.25F);
+        /* Small: it meets products that are already rounded, and must not cancel a large one. */
+        layers.gate_bias = rig_random_tensor(rig, TYPE_FLOAT32, 8, 2 * mlp, 0.0625F);
         layers.down_bias = rig_random_tensor(rig, TYPE_FLOAT32, 9, hidden, 0.25F);
     }
     layers.outputs[EMBEDDED] = rig_tensor(rig, TYPE_FLOAT32, tokens * hidden, NULL);

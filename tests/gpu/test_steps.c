@@ -187,7 +187,7 @@ static Result *generate(Side side, Geometry geometry, int32_t rows, Schedule sch
     }
     step_free(&job.step);
     rig_close(&job.model.rig);
-    rig_broadcast(job.results, (size_t)rows * GENERATED * sizeof(Result));
+    group_broadcast(rig_group(), job.results, (size_t)rows * GENERATED * sizeof(Result));
     return job.results;
 }
 

@@ -1,0 +1,70 @@
+/* The CUDA back end's refusals, which need no GPU to be tested. */
+#include "../../cuda/requirements.h"
+#include "unit.h"
+
+static Error error;
+
+START_TEST(an_old_driver_is_named_with_both_versions) {
+    ck_assert(!cuda_driver_suffices(12020, 13000, &error));
+    assert_contains(error.message, "supports CUDA 12.2");
+    assert_contains(error.message, "built with CUDA 13.0");
+    assert_contains(error.message, "a CUDA 12 toolkit");
+    ck_assert(cuda_driver_suffices(12000, 12080, &error));
+    ck_assert(cuda_driver_suffices(13000, 11080, &error));
+}
+END_TEST
+
+START_TEST(a_card_without_code_is_named) {
+    ck_assert(!cuda_card_suffices("Tesla T4", 75, 80, &error));
+    assert_contains(error.message, "Tesla T4 has compute capability 7.5");
+    ck_assert(!cuda_card_suffices("NVIDIA A10", 86, 90, &error));
+    assert_contains(error.message, "CUDA_ARCHS=86");
+    ck_assert(cuda_card_suffices("NVIDIA A100", 80, 80, &error));
+    ck_assert(cuda_card_suffices("NVIDIA B200", 100, 80, &error));
+}
+END_TEST
+
+START_TEST(a_busy_device_is_named) {
+    cuda_explain_no_context(3, COMPUTE_EXCLUSIVE, "unavailable", &error);
+    assert_contains(error.message, "GPU 3 is busy: it is in exclusive-process mode");
+    cuda_explain_no_context(0, COMPUTE_PROHIBITED, "unavailable", &error);
+    assert_contains(error.message, "GPU 0 is in prohibited mode");
+    cuda_explain_no_context(1, COMPUTE_SHARED, "out of memory", &error);
+    assert_contains(error.message, "cannot open GPU 1: out of memory");
+}
+END_TEST
+
+START_TEST(graphs_need_a_driver_and_an_nccl_that_take_them) {
+    assert_contains(cuda_graph_obstacle(11020, 22807), "driver");
+    assert_contains(cuda_graph_obstacle(12000, 2804), "NCCL is older");
+    ck_assert_ptr_null(cuda_graph_obstacle(11030, 20906));
+}
+END_TEST
+
+START_TEST(a_failed_connection_keeps_its_cause_and_lists_interfaces) {
+    error_set(&error, "NCCL: no answer within 5 s");
+    cuda_explain_no_connection(&error);
+    assert_contains(error.message, "NCCL: no answer within 5 s");
+    assert_contains(error.message, "lo 127.0.0.1");
+    assert_contains(error.message, "NCCL_SOCKET_IFNAME");
+}
+END_TEST
+
+START_TEST(sizes_without_kernels_are_refused) {
+    ck_assert(cuda_supports(&(Geometry){.head_size = 64, .hidden_size = 576}, &error));
+    ck_assert(!cuda_supports(&(Geometry){.head_size = 96, .hidden_size = 576}, &error));
+    assert_contains(error.message, "not 96");
+    ck_assert(!cuda_supports(&(Geometry){.head_size = 128, .hidden_size = 100}, &error));
+    assert_contains(error.message, "not 100");
+}
+END_TEST
+
+const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, an_old_driver_is_named_with_both_versions);
+    tcase_add_test(tests, a_card_without_code_is_named);
+    tcase_add_test(tests, a_busy_device_is_named);
+    tcase_add_test(tests, graphs_need_a_driver_and_an_nccl_that_take_them);
+    tcase_add_test(tests, a_failed_connection_keeps_its_cause_and_lists_interfaces);
+    tcase_add_test(tests, sizes_without_kernels_are_refused);
+    return "cuda_requirements";
+}
