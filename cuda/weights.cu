@@ -62,8 +62,9 @@ static cudaError_t enqueue_rows(const Device *device, WeightSlice from, void *to
     cudaError_t status = cudaSuccess;
     with_activation_type(device, [&](auto type) {
         void *arguments[] = {&from, &to, &to_stride};
-        status = cudaLaunchKernel(fill_rows<decltype(type)>, from.rows, THREADS, arguments, 0,
-                                  device->stream);
+        auto *kernel = fill_rows<decltype(type)>;
+        status = cudaLaunchKernel(reinterpret_cast<const void *>(kernel), from.rows, THREADS,
+                                  arguments, 0, device->stream);
     });
     return status;
 }
