@@ -5,25 +5,17 @@ Options after -- go to llmbatch.
 """
 
 import argparse
-import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
-from whole_job import write_job
+import job_files
+import whole_job
 from workloads import TINY, Workload
 
 
-def peak_mebibytes(program: Path, workload: Workload, options: list[str]) -> float:
-    with tempfile.TemporaryDirectory(prefix="llmbatch-bench-") as name:
-        job = [str(program), *write_job(Path(name), workload), "-o", f"{name}/out"]
-        process = subprocess.Popen([*job, "--device=cpu", "--max-num-seqs=64", *options])
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != 0:
-        sys.exit(f"the job gave {process.returncode}")
-    return usage.ru_maxrss / 1024
+def peak_mebibytes(program: Path, rows: int, options: list[str]) -> float:
+    with job_files.written(Workload(rows, 4, 2, TINY)) as job:
+        options = ["--device=cpu", "--max-num-seqs=64", *options]
+        return 1024 * whole_job.measure(program, job, options)["host_gib"]
 
 
 def main() -> None:
@@ -32,8 +24,7 @@ def main() -> None:
     parser.add_argument("options", nargs="*", help="for llmbatch")
     arguments = parser.parse_args()
     small, large = (
-        peak_mebibytes(arguments.program, Workload(rows, 4, 2, TINY), arguments.options)
-        for rows in (100_000, 1_000_000)
+        peak_mebibytes(arguments.program, rows, arguments.options) for rows in (100_000, 1_000_000)
     )
     print(
         f"100,000 records: {small:.1f} MiB; 1,000,000: {large:.1f} MiB; ratio {large / small:.2f}"

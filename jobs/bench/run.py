@@ -17,20 +17,32 @@ from typing import Any
 import torch
 
 import compiled_peer
+import job_files
 import limit
 import transformers_peer
 import whole_job
-from workloads import DEFAULT_WORKLOADS, WORKLOADS
+from workloads import WORKLOADS
 
 PEERS = {"limit": limit, "compiled": compiled_peer, "transformers": transformers_peer}
+
+
+NOTES = {
+    "rows": "{:.0f} rows at once",
+    "start_seconds": "{:.1f} s to start",
+    "wall_seconds": "{:.1f} s in all",
+    "host_gib": "{:.2f} GiB on the host",
+    "gpu_busy": "GPU {:.0%} busy",
+    "slots_full": "slots {:.0%} full",
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--program", type=Path, default=Path("build/llmbatch"), help="default: %(default)s")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add("--no-variants", action="store_true", help="run llmbatch once for each workload")
     add("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
     add("--dry-run", action="store_true", help="tiny sizes on the CPU; the figures mean nothing")
     add("options", nargs="*", help="for llmbatch")
@@ -46,7 +58,8 @@ def print_table(results: dict[str, dict[str, dict[str, float]]]) -> None:
             line = f"  {name:18}{theirs['rate']:10,.0f}"
             if ours and theirs is not ours:
                 line += "".join(f"{ours[k] / theirs['rate']:14.3f}" for k in ("rate", "wall_rate"))
-            print(line + (f"  ({theirs['rows']} rows at once)" if "rows" in theirs else ""))
+            notes = [note.format(theirs[key]) for key, note in NOTES.items() if key in theirs]
+            print(f"{line:58}  {', '.join(notes)}".rstrip())
 
 
 def main() -> int:
@@ -75,14 +88,18 @@ def main() -> int:
     # llmbatch goes first, before PyTorch holds any of the GPU's memory.
     program, options = arguments.program.resolve(), [f"--device={device}", *arguments.options]
     for name, workload in workloads.items():
-        record(name, "llmbatch", partial(whole_job.measure, program, workload, options))
+        variants = {} if arguments.no_variants else workload.variants
+        with job_files.written(workload) as job:
+            for label, more in {"llmbatch": [], **{k: [v] for k, v in variants.items()}}.items():
+                record(name, label, partial(whole_job.measure, program, job, options + more))
 
     torch.set_grad_enabled(False)
     report["device"] = "CPU, dry run" if arguments.dry_run else torch.cuda.get_device_name()
     report["torch"] = torch.__version__
     for peer in arguments.peers:
         for name, workload in workloads.items():
-            record(name, peer, partial(PEERS[peer].measure, workload))
+            if peer in workload.peers:
+                record(name, peer, partial(PEERS[peer].measure, workload))
             gc.collect()
             torch.cuda.empty_cache()
 

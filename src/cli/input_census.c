@@ -31,6 +31,9 @@ static void count_example(Census *census, const Example *example) {
     census->truncated += example->truncated;
     census->given_tokens += copies * given;
     census->generated_tokens += copies * generated;
+    census->given_pairs += (double)(copies * given) * (double)given / 2;
+    census->generated_pairs +=
+        (double)(copies * generated) * ((double)given + (double)generated / 2);
     census->targets += copies * targets;
     census->longest_row = MAX(census->longest_row, given + generated);
     census->cache_blocks += copies * divide_up(given + generated - 1, BLOCK_TOKENS);

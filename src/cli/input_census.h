@@ -9,8 +9,9 @@ typedef struct {
     WalkCounts counts;
     int64_t rows, truncated;
     int64_t given_tokens, generated_tokens, targets, longest_row, cache_blocks;
-    json_t *shapes;        /* records, as {task: {shape: count}} */
-    json_t *first_rejects; /* a few objects with record, file, line and reason */
+    double given_pairs, generated_pairs; /* of a token and one that it attends to */
+    json_t *shapes;                      /* records, as {task: {shape: count}} */
+    json_t *first_rejects;               /* a few objects with record, file, line and reason */
 } Census;
 
 /* The caller frees it after a failure too. */

@@ -7,6 +7,7 @@
 #include "llmbatch/cli/commands.h"
 #include "llmbatch/job/sizing.h"
 #include "llmbatch/store/part_writer.h"
+#include "time_estimate.h"
 
 enum { GPUS_PER_NODE = 8, MOST_GPUS_TRIED = 128 };
 
@@ -16,8 +17,10 @@ static const double compressed_share = 0.6;
 typedef struct {
     Census census;
     int32_t gpus, shards;
+    bool spans_nodes;
     MemoryPlan memory;
     int64_t budget, rows_at_once, disk_bytes;
+    TimeEstimate time;
 } Plan;
 
 /* For one rank a node, as `srun --gpus-per-node=8` starts them. */
@@ -38,6 +41,7 @@ static bool choose_layout(const Options *options, const PlanRequest *request, Pl
     bool ok = layout_create(ranks, nodes, rules, &layout, error) &&
               sizing_choose_shards(request, options, &layout, 0, &plan->shards, error);
     if (ok) {
+        plan->spans_nodes = !layout_keeps_replicas_in_nodes(&layout, plan->shards);
         plan->budget = sizing_expected_budget(options, &layout);
         plan->memory = memory_plan_tightest(request, plan->shards, plan->budget);
     }
@@ -75,6 +79,13 @@ static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
     plan->disk_bytes = (int64_t)(compressed_share *
                                  ((double)census->targets * (double)packed_target_size(&format) +
                                   (double)(census->given_tokens + census->generated_tokens) * 4));
+    Machine machine = {.flops = options->gpu_tflops * 1e12,
+                       .memory_speed = options->gpu_bandwidth * 1e9,
+                       .link_speed =
+                           (plan->spans_nodes ? options->network_speed : options->link_speed) * 1e9,
+                       .replicas = plan->gpus / plan->shards};
+    plan->time =
+        time_estimate(teacher->config, &plan->memory, plan->rows_at_once, census, &machine);
     if (census->longest_row > memory_plan_cache_tokens(&plan->memory) + 1) {
         log_warning("the longest row would not fit in the cache, and would fail the job; lower "
                     "--max-model-len or raise --tensor-parallel-size");
@@ -113,10 +124,12 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
     for (size_t i = 0; i < COUNT_OF(figures); i++) {
         json_put(report, figures[i].key, json_integer(figures[i].value));
     }
+    json_put(report, "estimated_seconds", json_real(plan->time.seconds));
+    json_put(report, "estimated_link_seconds", json_real(plan->time.link_seconds));
     json_put(report, "shapes", json_incref(census->shapes));
     json_put(report, "first_rejects", json_incref(census->first_rejects));
     Buffer text = {0};
-    json_write(&text, report, JSON_INDENT(2));
+    json_write(&text, report, JSON_INDENT(2) | JSON_REAL_PRECISION(4));
     printf("%s\n", text.data);
     buffer_free(&text);
     json_decref(report);
@@ -161,8 +174,17 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
     buffer_free(&memory);
     printf("Batch    %s rows of the mean length fit at once\n",
            readable_count(plan->rows_at_once).text);
-    printf("Disk     an estimated %s%s\n", readable_bytes(plan->disk_bytes).text,
-           plan->census.generated_tokens > 0 ? ", if every answer runs to --max-tokens" : "");
+    printf("Disk     an estimated %s\n", readable_bytes(plan->disk_bytes).text);
+    printf("Time     an estimated %s at %g TFLOP/s and %g GB/s a GPU",
+           readable_seconds(plan->time.seconds).text, options->gpu_tflops, options->gpu_bandwidth);
+    if (plan->shards > 1) {
+        printf(", %.0f%% of it waiting for links of %g GB/s",
+               100 * plan->time.link_seconds / plan->time.seconds,
+               plan->spans_nodes ? options->network_speed : options->link_speed);
+    }
+    printf("%s\n", plan->census.generated_tokens > 0
+                       ? "\n         Both take every answer to run to --max-tokens"
+                       : "");
 }
 
 ExitCode command_plan(const Options *options) {

@@ -22,7 +22,7 @@ typedef struct {
     Ticket *oldest, *unfinished, *newest;
     int64_t held_bytes;
     int32_t suspects;
-    bool has_seen_sound_record;
+    bool has_seen_sound_record, input_has_ended;
     Tally tally;
 } Stage;
 
@@ -110,6 +110,7 @@ static Sequence *supply(void *context) {
         }
         Ticket *ticket = queue_pop(stage->pipeline->parsed);
         if (!ticket) {
+            stage->input_has_ended = true;
             return NULL;
         }
         hold(stage, ticket);
@@ -193,6 +194,11 @@ static void count_step(void *context, const ScheduledStep *scheduled) {
     } else {
         tally[TALLY_PREFILL_TOKENS] += given;
         tally[TALLY_PREFILL_ROOM] += stage->engine->options.geometry.max_tokens;
+    }
+    if (stage->engine->options.refill && step->decode_count > 0 && !stage->input_has_ended) {
+        tally[TALLY_FILLED_SLOTS] += step->span_count;
+        tally[TALLY_SLOTS] += stage->engine->options.geometry.slots;
+        tally[TALLY_REFILL_STEPS]++;
     }
     tally_flush(stage->pipeline->tally, &stage->tally);
 }

@@ -105,6 +105,10 @@ static void summarize_batches(const Options *options, const Tally *tally) {
     if (tally->of[TALLY_DECODE_ROOM] == 0) {
         log_info("batch occupancy: %.0f%% of each step's tokens",
                  100 * share(tally, TALLY_PREFILL_TOKENS, TALLY_PREFILL_ROOM));
+    } else if (tally->of[TALLY_REFILL_STEPS] > 0) {
+        log_info("batch occupancy: %.1f%% of its %s slots until the input ended",
+                 100 * share(tally, TALLY_FILLED_SLOTS, TALLY_SLOTS),
+                 readable_count(llround(share(tally, TALLY_SLOTS, TALLY_REFILL_STEPS))).text);
     } else {
         double occupancy = share(tally, TALLY_DECODE_ROWS, TALLY_DECODE_ROOM);
         log_info("batch occupancy: %.0f%% of its rows while generating%s", 100 * occupancy,

@@ -22,7 +22,8 @@ void cost_model_free(CostModel *model) {
 }
 
 static double token_seconds(const PartSizing *sizing, double context) {
-    return model_token_flops(sizing->config, context) / sizing->replica_flops;
+    ModelFlops flops = model_flops(sizing->config);
+    return (flops.token + flops.pair * context + flops.target) / sizing->replica_flops;
 }
 
 static void learn(CostModel *model, const Record *record, const Example *example) {

@@ -24,6 +24,9 @@ typedef enum {
     TALLY_PREFILL_ROOM,
     TALLY_DECODE_ROWS,
     TALLY_DECODE_ROOM,
+    TALLY_FILLED_SLOTS, /* with --refill, while there was input to fill them from */
+    TALLY_SLOTS,
+    TALLY_REFILL_STEPS,
     TALLY_COUNT
 } TallyItem;
 

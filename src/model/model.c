@@ -47,12 +47,13 @@ int64_t model_block_bytes(const ModelConfig *config, const ModelShard *shard, Nu
            config->layer_count;
 }
 
-double model_token_flops(const ModelConfig *config, double context) {
+ModelFlops model_flops(const ModelConfig *config) {
     double queries = (double)config->query_heads * config->head_size;
     double keys = (double)config->kv_heads * config->head_size;
-    double layer = config->hidden_size * (2 * queries + 2 * keys + 3.0 * config->mlp_size) +
-                   2 * queries * context;
-    return 2 * (layer * config->layer_count + (double)config->hidden_size * config->vocab_size);
+    double layer = config->hidden_size * (2 * queries + 2 * keys + 3.0 * config->mlp_size);
+    return (ModelFlops){.token = 2 * layer * config->layer_count,
+                        .pair = 4 * queries * config->layer_count,
+                        .target = 2.0 * config->hidden_size * config->vocab_size};
 }
 
 static void load_layer(Model *model, const ModelSetup *setup, int32_t index,

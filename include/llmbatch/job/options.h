@@ -48,12 +48,13 @@ typedef struct {
     Shard shard; /* a count of 0: from the Slurm array */
     double timeout, max_reject_fraction;
 
-    int64_t gpus;      /* plan */
-    double gpu_memory; /* plan, in GiB */
-    bool json;         /* plan, doctor, status */
-    bool text;         /* tokenize */
-    bool rejects;      /* status */
-    int64_t record;    /* show; -1: the first few */
+    int64_t gpus;                                                /* plan */
+    double gpu_memory;                                           /* plan, in GiB */
+    double gpu_tflops, gpu_bandwidth, link_speed, network_speed; /* plan; the last three in GB/s */
+    bool json;                                                   /* plan, doctor, status */
+    bool text;                                                   /* tokenize */
+    bool rejects;                                                /* status */
+    int64_t record;                                              /* show; -1: the first few */
 } Options;
 
 static inline bool rejects_are_allowed(const Options *options, int64_t rejects, int64_t records) {

@@ -29,8 +29,13 @@ int64_t model_weight_bytes(const ModelConfig *config, const ModelShard *shard, N
 int64_t model_activation_bytes(const Geometry *geometry, NumberType type);
 int64_t model_block_bytes(const ModelConfig *config, const ModelShard *shard, NumberType type);
 
-/* The arithmetic of one token that sees `context` others, over all shards. */
-double model_token_flops(const ModelConfig *config, double context);
+/* The arithmetic over all shards: of a token's layers, of each token that it attends to, and of a
+ * target's output head. */
+typedef struct {
+    double token, pair, target;
+} ModelFlops;
+
+ModelFlops model_flops(const ModelConfig *config);
 
 /* Collective. Takes all of the worker's device memory and reads its slice of the weights. */
 Model *model_load(const ModelSetup *setup, Error *error);
