@@ -34,6 +34,8 @@ bool launch_is_first_task(void) {
 bool launch_prepare(Error *error) {
     /* Without a launcher, Open MPI 4 would fork a daemon. */
     REQUIRE(setenv("OMPI_MCA_ess_singleton_isolated", "1", 0) == 0);
+    /* Its survey of the hardware would otherwise touch every GPU, and can hang on an X display. */
+    REQUIRE(setenv("HWLOC_COMPONENTS", "-gl,-opencl", 0) == 0);
     if (has_pmix() || step_tasks() < 0) {
         return true;
     }

@@ -8,6 +8,7 @@
 
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/memory.h"
+#include "llmbatch/base/pulse.h"
 
 typedef enum { CODEC_NONE, CODEC_GZIP, CODEC_ZSTD } Codec;
 
@@ -210,6 +211,7 @@ static bool skip_to(InputStream *stream, int64_t offset, Error *error) {
         buffer_truncate(&skipped, 0);
         size_t size = (size_t)MIN(offset - stream->offset, SKIP_PIECE);
         ok = input_stream_read(stream, &skipped, size, error);
+        pulse_beat();
     } while (ok && skipped.size > 0);
     buffer_free(&skipped);
     return ok;

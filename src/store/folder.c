@@ -13,6 +13,7 @@
 #include "draft.h"
 #include "json_output.h"
 #include "llmbatch/base/file.h"
+#include "llmbatch/base/pulse.h"
 #include "llmbatch/store/part_reader.h"
 
 enum { PROBE_ATTEMPTS = 3 };
@@ -118,6 +119,7 @@ bool folder_count_part(const char *folder, const Manifest *manifest, int64_t par
     }
     part_reader_close(reader);
     free(path);
+    pulse_beat();
     return ok;
 }
 
