@@ -7,8 +7,9 @@ typedef ARRAY(bool) TakenIds;
 
 /* False if the id was taken before. */
 static bool take_id(TakenIds *taken, int32_t id) {
+    ARRAY_RESERVE(taken, (size_t)id + 1);
     while (taken->count <= (size_t)id) {
-        ARRAY_PUSH(taken, false);
+        taken->items[taken->count++] = false;
     }
     bool was_free = !taken->items[id];
     taken->items[id] = true;
