@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from checkpoints import random_tokens, write_checkpoint
@@ -71,12 +72,16 @@ def wait_for_parts(folder, count=1):
 
 
 def rank_processes(launcher):
-    """The process id of each rank that `launcher`, a running mpirun, started."""
+    """The process id of each live rank that `launcher`, an mpirun, started."""
     ranks = {}
-    for task in Path(f"/proc/{launcher.pid}/task").iterdir():
-        for pid in (task / "children").read_text().split():
-            variables = Path(f"/proc/{pid}/environ").read_bytes()
-            ranks[int(re.search(rb"\bPMIX_RANK=(\d+)", variables)[1])] = int(pid)
+    with suppress(OSError):  # mpirun has ended
+        for task in Path(f"/proc/{launcher.pid}/task").iterdir():
+            for pid in (task / "children").read_text().split():
+                with suppress(OSError):  # the rank has
+                    variables = Path(f"/proc/{pid}/environ").read_bytes()
+                    ranks |= {
+                        int(n): int(pid) for n in re.findall(rb"\bPMIX_RANK=(\d+)", variables)
+                    }
     return ranks
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
@@ -34,17 +33,11 @@ def test_a_lost_peer_ends_the_job(name):
         ranks = rank_processes(launcher)
         os.kill(ranks[1], signal.Signals[f"SIG{name}"])
         said = next(line for line in launcher.stderr if errors(line))
-        wait_until(lambda: not is_running(ranks[0]), "rank 0 to end", seconds=30)
+        wait_until(lambda: 0 not in rank_processes(launcher), "rank 0 to end", seconds=30)
         with suppress(ProcessLookupError):
             os.kill(ranks[1], signal.SIGKILL)
     print(f"\nafter SIG{name}: {said}", end="")
     assert f"rank 1 on {socket.gethostname()} has not answered" in said or "NCCL" in said
-
-
-def is_running(pid):
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
 
 
 @on_gpu_only

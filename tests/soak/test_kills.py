@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from random import Random
+from subprocess import TimeoutExpired
 
 import pytest
 
@@ -29,7 +30,7 @@ def disturb(launcher, random):
     if way == "TERM to mpirun":
         launcher.terminate()
         return way
-    with suppress(OSError, TypeError, ValueError):  # a rank was just starting or ending
+    with suppress(ProcessLookupError, ValueError):  # no rank is running
         ranks = list(rank_processes(launcher).values())
         for pid in ranks if way == "KILL to every rank" else random.sample(ranks, 1):
             os.kill(pid, signal.SIGKILL)
@@ -37,10 +38,21 @@ def disturb(launcher, random):
     return None
 
 
+def outlives_its_ranks(launcher):
+    """Waits for the end. mpirun can deadlock if a rank dies while connecting to it; ours may not."""
+    try:
+        launcher.communicate(timeout=45)
+        return False
+    except TimeoutExpired:
+        assert not rank_processes(launcher)
+        launcher.kill()
+        return True
+
+
 @pytest.mark.parametrize("shards", [1, 2])
 def test_any_kill_ends_in_the_rows_of_one_clean_run(tmp_path, shards):
     job = SmallJob(tmp_path, records=6000, part_rows=15)
-    arguments = [*job.arguments, "--device=cpu", "--tp", shards, "--threads=1"]
+    arguments = [*job.arguments, "--device=cpu", "--tp", shards, "--threads=1", "--timeout=30"]
     llmbatch(*arguments, "-o", "clean", ranks=shards)
     random, kills, seen = Random(shards), Counter(), Counter()
 
@@ -58,7 +70,7 @@ def test_any_kill_ends_in_the_rows_of_one_clean_run(tmp_path, shards):
         words = command(*arguments, *batch, *workers, "-o", "out", ranks=ranks)
         with started(words, env={"OMPI_MCA_odls_base_sigkill_timeout": 0}) as launcher:
             way = disturb(launcher, random)
-            launcher.communicate(timeout=120)
+            seen["hangs of mpirun itself"] += outlives_its_ranks(launcher)
         if launcher.returncode == 0 and Path("out/_SUCCESS").exists():
             check_finished_job()
         elif way and Path("out").exists():
