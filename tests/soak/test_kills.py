@@ -39,7 +39,7 @@ def disturb(launcher, random):
 
 
 def outlives_its_ranks(launcher):
-    """Waits for the end. mpirun can deadlock if a rank dies while connecting to it; ours may not."""
+    """Waits for the end. mpirun can deadlock if a rank dies while connecting to it."""
     try:
         launcher.communicate(timeout=45)
         return False
