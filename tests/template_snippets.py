@@ -128,10 +128,8 @@ WRITTEN = [f"{{{{ {line} }}}}" for line in _EXPRESSIONS.strip().split("\n")] + [
     "{# a",
 ]
 
-_ATOMS = [
-    *VARIABLES,
-    *"missing x y 0 1 2 -1 2.0 true none '' ',' 'a' 'age' [] [1,'a'] (2,1)".split(),
-]
+_CONSTANTS = "0 1 2 -1 2.0 true none '' ',' 'a' 'age' [] [1,'a'] (2,1)"
+_ATOMS = [*VARIABLES, "missing", "x", "y", *_CONSTANTS.split()]
 _OPERATORS = [*str.split("+ - * / // % ~ == != < >= in and or"), "not in"]
 # Each @ becomes an atom.
 _POSTFIXES = str.split("""

@@ -137,9 +137,10 @@ static bool skip_opening(const Opening *opening, Text text, ByteRange *answer) {
     return opens;
 }
 
-static bool find_start(const Search *search, Text text, bool opens_chat, ByteRange *answer,
+/* `asker` is the last passage that was not the assistant's, or NULL. */
+static bool find_start(const Search *search, Text text, const Passage *asker, ByteRange *answer,
                        Error *error) {
-    if (opens_chat) {
+    if (!asker) {
         /* A loop's first round may also print the BOS token or a system prompt. */
         Text turn = jinja_part(text, 0, answer->end);
         Text header = search->after_user.header;
@@ -148,12 +149,13 @@ static bool find_start(const Search *search, Text text, bool opens_chat, ByteRan
             return FAIL(error, "the chat starts with an assistant turn that has no single header");
         }
     }
+    bool follows_tool = asker && asker->speaker == SPEAKER_TOOL && search->after_tool.is_known;
     return skip_opening(&search->after_user, text, answer) ||
-           (search->after_tool.is_known && skip_opening(&search->after_tool, text, answer)) ||
+           (follows_tool && skip_opening(&search->after_tool, text, answer)) ||
            FAIL(error, "an assistant turn does not start as the generation prompt does");
 }
 
-/* `limit` is where the next of the assistant's passages starts. */
+/* The answer cannot reach past `limit`. */
 static bool find_end(Search *search, Text text, size_t limit, ByteRange *answer, Error *error) {
     if (search->closer_size > 0) {
         if (jinja_ends_with(jinja_part(text, answer->start, answer->end), search->closing)) {
@@ -194,19 +196,26 @@ static size_t count_assistant_turns(const json_t *messages) {
     return count;
 }
 
-/* Lists the assistant's passages as they are, and returns how many messages they belong to. */
-static size_t list_passages(const TemplateTrace *trace, ByteRangeList *answers) {
-    size_t turns = 0;
+static size_t count_printed_turns(const TemplateTrace *trace) {
+    size_t count = 0;
     int64_t last_turn = 0;
     for (size_t i = 0; i < trace->passages.count; i++) {
         const Passage *passage = &trace->passages.items[i];
-        if (passage->by_assistant) {
-            ARRAY_PUSH(answers, passage->range);
-            turns += passage->turn != last_turn;
+        if (passage->speaker == SPEAKER_ASSISTANT && passage->turn != last_turn) {
             last_turn = passage->turn;
+            count++;
         }
     }
-    return turns;
+    return count;
+}
+
+/* Where the next passage starts if it is the assistant's too, and else where that one ends. */
+static size_t limit_after(const TemplateTrace *trace, size_t index, Text text) {
+    if (index + 1 == trace->passages.count) {
+        return text.size;
+    }
+    const Passage *next = &trace->passages.items[index + 1];
+    return next->speaker == SPEAKER_ASSISTANT ? next->range.start : next->range.end;
 }
 
 static bool infer_answers(Search *search, Text text, const TemplateTrace *trace,
@@ -218,23 +227,22 @@ static bool infer_answers(Search *search, Text text, const TemplateTrace *trace,
     if (!learn(search, error)) {
         return false;
     }
-    if (list_passages(trace, answers) < expected) {
+    if (count_printed_turns(trace) < expected) {
         return FAIL(error, "the template's loops print nothing for one of them");
     }
-    size_t kept = 0;
-    for (size_t i = 0; i < answers->count; i++) {
-        ByteRange answer = answers->items[i];
-        size_t limit = i + 1 < answers->count ? answers->items[i + 1].start : text.size;
-        bool opens_chat = i == 0 && trace->passages.items[0].by_assistant;
-        if (!find_start(search, text, opens_chat, &answer, error) ||
-            !find_end(search, text, limit, &answer, error)) {
+    const Passage *asker = NULL;
+    for (size_t i = 0; i < trace->passages.count; i++) {
+        const Passage *passage = &trace->passages.items[i];
+        ByteRange answer = passage->range;
+        if (passage->speaker != SPEAKER_ASSISTANT) {
+            asker = passage;
+        } else if (!find_start(search, text, asker, &answer, error) ||
+                   !find_end(search, text, limit_after(trace, i, text), &answer, error)) {
             return false;
-        }
-        if (answer.start < answer.end) {
-            answers->items[kept++] = answer;
+        } else if (answer.start < answer.end) {
+            ARRAY_PUSH(answers, answer);
         }
     }
-    answers->count = kept;
     return true;
 }
 

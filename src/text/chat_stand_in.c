@@ -81,7 +81,7 @@ static bool locate_placeholders(Text text, ByteRange *places) {
 static const ByteRange *assistant_passage_at(const TemplateTrace *trace, ByteRange place) {
     for (size_t i = 0; i < trace->passages.count; i++) {
         const Passage *passage = &trace->passages.items[i];
-        if (passage->by_assistant && passage->range.start <= place.start &&
+        if (passage->speaker == SPEAKER_ASSISTANT && passage->range.start <= place.start &&
             place.end <= passage->range.end) {
             return &passage->range;
         }

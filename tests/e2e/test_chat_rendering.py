@@ -105,6 +105,13 @@ CALLS = chats.request("tool result")
             "its own round of a loop",
         ),
         (
+            EACH + "{% if m.content != 'Six.' and (loop.previtem or m).role != 'tool' %}"
+            "{{ m.role }}: {% endif %}"
+            "{{ m.content }}{% endfor %}",
+            CALLS | {"messages": [*CALLS["messages"], chats.user("?"), chats.assistant("Six.")]},
+            "does not start as the generation prompt does",
+        ),
+        (
             "{% set x %}\n{% generation %}a{% endgeneration %}{% endset %}{{ x }}",
             ROUND,
             "line 2: a generation block's text goes into a variable",

@@ -1,5 +1,7 @@
 """Real templates render as in Transformers, byte for byte, and fail where they fail there."""
 
+import json
+
 import jinja2
 import pytest
 from transformers import AutoTokenizer
@@ -64,3 +66,36 @@ def test_template_from_trl(name, tmp_path):
 
 def test_smollm2():
     assert_renders_as_transformers(folder("smollm2"))
+
+
+TOKENS = "{{ [bos_token, eos_token, unk_token, pad_token, image_token, boi_token] }}"
+NAMED = [{"name": "default", "template": "listed"}, {"name": "tool_use", "template": "tooled"}]
+
+
+@pytest.mark.parametrize(
+    ("config", "files"),
+    [
+        ({"tokenizer_class": "LlamaTokenizerFast", "unk_token": None}, {}),
+        ({"tokenizer_class": "Qwen2Tokenizer"}, {}),
+        ({"image_token": "<i>", "extra_special_tokens": {"boi_token": "<b>"}}, {}),
+        ({"bos_token": {"__type": "AddedToken", "content": "<a>"}}, {}),
+        ({"eos_token": "<e>"}, {"special_tokens_map.json": '{"eos_token": "<old>"}'}),
+        ({"added_tokens_decoder": {}}, {"special_tokens_map.json": '{"eos_token": "<old>"}'}),
+        ({"chat_template": NAMED}, {}),
+        ({"chat_template": NAMED}, {"chat_template.jinja": "file"}),
+        ({}, {"chat_template.jinja": "file", "additional_chat_templates/tool_use.jinja": "tool"}),
+        ({}, {"chat_template.json": '{"chat_template": "processor"}'}),
+    ],
+)
+def test_templates_and_tokens_come_from_the_same_files(config, files, tmp_path):
+    model = write_model(tmp_path / "model", "")
+    (model / "chat_template.jinja").unlink()
+    (model / "additional_chat_templates").mkdir()
+    config = {"tokenizer_class": "TokenizersBackend", "chat_template": TOKENS} | config
+    for name, content in (files | {"tokenizer_config.json": json.dumps(config)}).items():
+        (model / name).write_text(content)
+    chat = chats.CHATS["one round"]
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    for tools in (None, []):
+        _, reply = chats.probe([{"model": str(model)}, {"messages": chat, "tools": tools}])
+        assert reply == {"text": tokenizer.apply_chat_template(chat, tools, tokenize=False)}

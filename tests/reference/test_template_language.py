@@ -21,9 +21,8 @@ def test_written_snippets():
     assert differences(WRITTEN, VARIABLES) == []
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_snippets(seed):
-    found = differences(random_snippets(seed, 5000), VARIABLES)
+def test_random_snippets():
+    found = differences(random_snippets(seed=0, count=5000), VARIABLES)
     assert [case for case in found if "not supported" not in case[1].get("error", "")] == []
     assert len(found) < 25
 

@@ -79,7 +79,7 @@ static const struct {
     {"", "{% if 1 %}", "", "", "more than 200 deep"},
     {"{{ 1", " + 1", "", " }}", "more than 1000 deep"},
     {"{{ 1", " | abs", "", " }}", "more than 1000 deep"},
-    {"", "Fifty thousand of these are too much.", "", "", "larger than 1 MiB"},
+    {"", "Fifty thousand of these are too much.", "", "", "larger than 1024 KiB"},
 };
 
 START_TEST(a_long_source_cannot_exhaust_the_stack) {

@@ -21,7 +21,7 @@ struct Macro {
 /* The message that a loop stands at. All zeros is none. */
 typedef struct {
     int64_t number;
-    bool by_assistant;
+    Speaker speaker;
 } Turn;
 
 typedef struct {

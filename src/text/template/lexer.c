@@ -43,7 +43,7 @@ static void add_symbol(Lexer *lexer, const char *symbol) {
 /* Adds the text up to `tag`, less the white space that the tag removes, and moves into the tag. */
 static void read_text(Lexer *lexer, const char *tag) {
     Text text = between(lexer->at, tag);
-    char sign = tag < lexer->end ? tag[2] : '+';
+    int sign = tag < lexer->end ? (uint8_t)tag[2] : '+';
     if (sign == '-') {
         text = jinja_strip(lexer->run, text, NULL, STRIP_RIGHT);
     } else if (sign != '+' && tag[1] != '{') { /* lstrip_blocks */

@@ -132,8 +132,8 @@ static Value partition(const Call *call) {
         found.start = found.end = call->variant == FROM_END ? 0 : text.size;
     }
     size_t edges[] = {0, found.start, found.end, text.size};
-    List parts = jinja_new_list(call->run, 3);
-    for (size_t i = 0; i < parts.count; i++) {
+    List parts = jinja_new_list(call->run, COUNT_OF(edges) - 1);
+    for (size_t i = 0; i + 1 < COUNT_OF(edges); i++) {
         parts.items[i] = jinja_string_from(call->self, jinja_part(text, edges[i], edges[i + 1]));
     }
     return jinja_sequence(KIND_TUPLE, parts);

@@ -105,7 +105,7 @@ static Node *parse_constant(Parser *parser) {
 
 static Node *parse_container(Parser *parser, NodeKind kind, const char *closing) {
     Node *node = jinja_new_node(parser, kind, NULL);
-    for (Node **end = &node->items; jinja_has_next_item(parser, !node->items, closing);) {
+    for (Node **end = &node->items; jinja_has_next_item(parser, end == &node->items, closing);) {
         end = jinja_link(end, jinja_parse_expression(parser));
         if (kind == NODE_MAPPING) {
             jinja_expect(parser, ":");

@@ -35,7 +35,7 @@ NO_RETURN void jinja_fail_expecting(Parser *parser, const char *wanted);
 bool jinja_has_next_item(Parser *parser, bool is_first, const char *closing);
 
 /* At the line of the last token taken. */
-Node *jinja_new_node(Parser *parser, NodeKind kind, Node *subject);
+ALLOCATES Node *jinja_new_node(Parser *parser, NodeKind kind, Node *subject);
 
 /* Puts `node` at the end of a list, and returns the new end. */
 static inline Node **jinja_link(Node **end, Node *node) {
@@ -43,7 +43,7 @@ static inline Node **jinja_link(Node **end, Node *node) {
     return &node->next;
 }
 
-Node *jinja_parse_expression(Parser *parser);
+ALLOCATES Node *jinja_parse_expression(Parser *parser);
 
 /* Expressions with commas between them make a tuple. Where `if` has a meaning of its own, as after
  * a loop's list, `allows_choice` is false. */

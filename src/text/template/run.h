@@ -37,7 +37,7 @@ NO_RETURN void jinja_fail(Run *run, const char *format, ...) PRINTF_LIKE(2);
 /* `text` made fit for a message: short, and with no control characters. */
 const char *jinja_shown(Run *run, Text text);
 
-void *jinja_allocate(Run *run, size_t count, size_t size); /* zeroed */
+ALLOCATES void *jinja_allocate(Run *run, size_t count, size_t size); /* zeroed */
 void jinja_free_arena(Arena *arena);
 
 #define JINJA_NEW(run, Type) ((Type *)jinja_allocate(run, 1, sizeof(Type)))

@@ -18,8 +18,8 @@ typedef struct {
 static void compile(void *context) {
     Compilation *compilation = context;
     if (compilation->source.size > TEMPLATE_MAX_SOURCE) {
-        jinja_fail(&compilation->run, "the template is larger than %d MiB",
-                   (int)(TEMPLATE_MAX_SOURCE / MIB));
+        jinja_fail(&compilation->run, "the template is larger than %d KiB",
+                   (int)(TEMPLATE_MAX_SOURCE / KIB));
     }
     jinja_parse(&compilation->run, compilation->source, compilation->template);
 }

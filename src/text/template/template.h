@@ -36,12 +36,14 @@ typedef struct {
     TemplateLimits limits;
 } TemplateInput;
 
+typedef enum { SPEAKER_OTHER, SPEAKER_ASSISTANT, SPEAKER_TOOL } Speaker;
+
 /* What a loop printed while it stood at one message, which is any mapping with a "role". Where a
  * loop within prints another message, the outer one has a passage before it and one after. */
 typedef struct {
     ByteRange range;
     int64_t turn; /* the same for the passages of one message */
-    bool by_assistant;
+    Speaker speaker;
 } Passage;
 
 /* Where the output came from. Text that a template keeps in a variable is traced to the place that

@@ -21,7 +21,7 @@ void jinja_trace_turn(Interpreter *interpreter, Turn turn) {
     if (count > 0 && trace->passages.items[count - 1].turn == ended.number) {
         trace->passages.items[count - 1].range.end = range.end;
     } else {
-        ARRAY_PUSH(&trace->passages, (Passage){range, ended.number, ended.by_assistant});
+        ARRAY_PUSH(&trace->passages, (Passage){range, ended.number, ended.speaker});
     }
 }
 
@@ -32,8 +32,11 @@ bool jinja_trace_message(Interpreter *interpreter, Value value) {
     Run *run = interpreter->run;
     const Value *role = jinja_lookup(run, value.mapping, jinja_string(text_of("role")));
     if (role) {
-        bool by_assistant = jinja_equal(run, *role, jinja_string(text_of("assistant")));
-        jinja_trace_turn(interpreter, (Turn){++interpreter->turn_count, by_assistant});
+        Text name = role->kind == KIND_STRING ? role->text : text_of("");
+        Speaker speaker = jinja_text_is(name, "assistant") ? SPEAKER_ASSISTANT
+                          : jinja_text_is(name, "tool")    ? SPEAKER_TOOL
+                                                           : SPEAKER_OTHER;
+        jinja_trace_turn(interpreter, (Turn){++interpreter->turn_count, speaker});
     }
     return role != NULL;
 }
