@@ -10,6 +10,7 @@ extern "C" {
 namespace gpu {
 
 constexpr int THREADS = 256;
+constexpr int64_t STALL_CYCLES = 300000;
 constexpr float PROBE_SCALE = 64; /* lifts the rounding errors into float16's range */
 
 template <class T>
@@ -40,6 +41,11 @@ static __global__ void compare_rows(const uint4 *rows, int64_t stride, const uin
     }
     if (difference) {
         *differs = 1;
+    }
+}
+
+static __global__ void spin(int64_t cycles) {
+    for (int64_t start = clock64(); clock64() - start < cycles;) {
     }
 }
 
@@ -78,6 +84,10 @@ Probe::Probe(Device *device, const ProductShape &shape, int64_t rows, int64_t ex
 
 Probe::~Probe() {
     check(device, cudaFree(weights), "free memory");
+}
+
+void Probe::stall() const {
+    launch(device, spin, {1, 1}, STALL_CYCLES);
 }
 
 void Probe::reset_output(int64_t rows) const {

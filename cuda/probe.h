@@ -25,6 +25,8 @@ class Probe {
         return weights;
     }
 
+    /* Holds the stream up for a moment, so that what is timed next does not wait for the host. */
+    void stall() const;
     void reset_output(int64_t rows) const;
     void expect_first_row() const;
     /* Waits. Whether each of the output's rows has the expected bits. */

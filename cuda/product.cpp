@@ -165,7 +165,8 @@ class Trial {
 
     float milliseconds(const Algorithm &algorithm, int64_t rows) {
         Products *products = device->products;
-        launch(algorithm, rows); /* keeps the GPU busy while the timed one is enqueued */
+        launch(algorithm, rows); /* loads its kernel */
+        probe.stall();
         check(device, cudaEventRecord(products->start, device->stream), "record an event");
         launch(algorithm, rows);
         check(device, cudaEventRecord(products->stop, device->stream), "record an event");
@@ -216,8 +217,10 @@ static Plan *find_plan(Device *device, const ProductShape &shape) {
 static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, int64_t max_rows) {
     int64_t fewest = bucket == 0 ? 1 : BUCKET_ROWS[bucket - 1] + 1;
     int64_t most = MIN(BUCKET_ROWS[bucket], max_rows);
-    float best = trial.milliseconds(plan.algorithms[bucket], most);
-    for (const Algorithm &algorithm : candidates(device, plan.shape, most, TIMED_CANDIDATES)) {
+    std::vector<Algorithm> choices = candidates(device, plan.shape, most, TIMED_CANDIDATES);
+    choices.push_back(plan.algorithms[bucket]); /* the reference, last so that it wins no tie */
+    float best = INFINITY;
+    for (const Algorithm &algorithm : choices) {
         float time = trial.milliseconds(algorithm, most);
         if (time < best * WORTHWHILE_TIME && trial.agrees(algorithm, fewest) &&
             trial.agrees(algorithm, most)) {
