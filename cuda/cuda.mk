@@ -5,9 +5,9 @@ cuda_root := $(or $(CUDA_HOME),$(abspath $(dir $(realpath $(NVCC)))/..))
 cuda_library_folders := $(wildcard $(NCCL_HOME:%=%/lib) $(cuda_root)/lib64 $(cuda_root)/targets/*/lib)
 cuda_archs := $(shell printf '%s\n' $(CUDA_ARCHS) | sort -n)
 newest_arch := $(lastword $(cuda_archs))
-# 1 adds the kernels of cuda/hopper, which are for sm_90 alone and need CUDA 12.3.
+# 1 adds the kernels of cuda/hopper, which are for sm_90 alone and need CUDA 12.4.
 nvcc_release := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
-has_wgmma := $(shell printf '%s\n' 12.3 $(nvcc_release) | sort -CV && echo 1)
+has_wgmma := $(shell printf '%s\n' 12.4 $(nvcc_release) | sort -CV && echo 1)
 HOPPER_KERNELS ?= $(if $(and $(filter 90,$(cuda_archs)),$(has_wgmma)),1,0)
 
 nvcc_flags := -std=c++17 -O3 -Iinclude $(NCCL_HOME:%=-I%/include) \
