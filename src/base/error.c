@@ -14,7 +14,7 @@ static void compose(Error *error, const char *cause, const char *format, va_list
     int length = vsnprintf(fresh.message, sizeof fresh.message, format, arguments);
     size_t used = length < 0 ? 0 : MIN((size_t)length, sizeof fresh.message - 1);
     fresh.message[used] = '\0';
-    if (cause && snprintf(fresh.message + used, sizeof fresh.message - used, ": %s", cause) < 0) {
+    if (*cause && snprintf(fresh.message + used, sizeof fresh.message - used, ": %s", cause) < 0) {
         fresh.message[used] = '\0';
     }
     *error = fresh;
@@ -23,7 +23,7 @@ static void compose(Error *error, const char *cause, const char *format, va_list
 void error_set(Error *error, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    compose(error, NULL, format, arguments);
+    compose(error, "", format, arguments);
     va_end(arguments);
 }
 
