@@ -71,7 +71,7 @@ def started(words, *, env=None, **popen):
     words, env = [str(word) for word in words], environment(env)
     if "strace" in words:
         env["ASAN_OPTIONS"] += ":detect_leaks=0"  # the leak check is a tracer too
-    elif str(PROGRAM) in words:
+    elif {str(PROGRAM), str(tool("mock_gpus"))} & set(words):
         # Open MPI has unloaded its plug-ins by then, so only a full stack shows a leak to be its.
         env["ASAN_OPTIONS"] += ":fast_unwind_on_malloc=0"
     with subprocess.Popen(words, env=env, encoding="utf-8", **pipes | popen) as process:
