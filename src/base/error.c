@@ -9,7 +9,8 @@
 static void (*die_handler)(const char *message);
 
 /* A message too long for an Error is cut. */
-static void compose(Error *error, const char *cause, const char *format, va_list arguments) {
+__attribute__((format(printf, 3, 0))) static void compose(Error *error, const char *cause,
+                                                          const char *format, va_list arguments) {
     Error fresh; /* the arguments may point into `error` */
     int length = vsnprintf(fresh.message, sizeof fresh.message, format, arguments);
     size_t used = length < 0 ? 0 : MIN((size_t)length, sizeof fresh.message - 1);
@@ -47,7 +48,7 @@ void die(const char *format, ...) {
     Error error;
     va_list arguments;
     va_start(arguments, format);
-    compose(&error, NULL, format, arguments);
+    compose(&error, "", format, arguments);
     va_end(arguments);
     if (die_handler) {
         die_handler(error.message);
