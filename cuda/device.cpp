@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "communicator.h"
+#include "overlap.h"
 #include "product.h"
 
 extern "C" {
@@ -171,6 +172,7 @@ void prepare(Device *device, const Geometry *geometry) {
     device->arena = static_cast<char *>(allocate(device, device->layout.offsets[AREA_COUNT]));
     probe_fused_gate(device);
     device->pipeline = pipeline_create(device);
+    device->overlap = overlap_create(device);
 }
 
 /* Nobody is left to hear of a failure here. Graphs must go before the communicator in them. */
@@ -181,6 +183,7 @@ void close(Device *device) {
     drain(device);
     pipeline_free(device);
     communicator_free(device);
+    overlap_free(device);
     products_free(device->products);
     loader_free(device->loader);
     release_memory(device);

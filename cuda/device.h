@@ -22,6 +22,7 @@ struct Communicator;
 struct Products;
 struct Pipeline;
 struct Loader;
+struct Overlap;
 } // namespace gpu
 
 struct Device {
@@ -47,6 +48,7 @@ struct Device {
     WorkingLayout layout;
     char *arena;
     gpu::Pipeline *pipeline;
+    gpu::Overlap *overlap;
     bool may_fuse_gate;
 };
 

@@ -1,4 +1,5 @@
 #include "kernel.cuh"
+#include "overlap.h"
 #include "probe.h"
 
 namespace gpu {
@@ -58,17 +59,25 @@ void probe_fused_gate([[maybe_unused]] Device *device) {
 #endif
 }
 
-void gated_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
-                  const float *bias, void *output) {
-    REQUIRE(weights->rows == 2 * device->geometry.mlp_size &&
-            weights->columns == device->geometry.hidden_size);
+static void gate_rows(Device *device, int64_t rows, const void *input, const void *weights,
+                      const float *bias, void *output) {
 #if HOPPER_KERNELS
-    if (device->may_fuse_gate && hopper_gated_linear_pays(device, step->shape.tokens)) {
-        hopper_gated_linear(device, step->shape.tokens, input, weights->data, bias, output);
+    if (device->may_fuse_gate && hopper_gated_linear_pays(device, rows)) {
+        hopper_gated_linear(device, rows, input, weights, bias, output);
         return;
     }
 #endif
-    multiply_then_gate(device, step->shape.tokens, input, weights->data, bias, output);
+    multiply_then_gate(device, rows, input, weights, bias, output);
+}
+
+void gated_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
+                  const float *bias, void *output) {
+    const Geometry &geometry = device->geometry;
+    REQUIRE(weights->rows == 2 * geometry.mlp_size && weights->columns == geometry.hidden_size);
+    use_finished(device, step, [&](Rows rows) {
+        gate_rows(device, rows.count, rows.in(input, geometry.hidden_size), weights->data, bias,
+                  rows.in(output, geometry.mlp_size));
+    });
 }
 
 } // namespace gpu

@@ -1,6 +1,7 @@
 /* Steps on their way to the GPU and results on their way back. Each step in flight has its own
  * staging and its own results, and a second stream brings those home while the next step runs. */
 #include "communicator.h"
+#include "overlap.h"
 
 namespace gpu {
 
@@ -84,6 +85,7 @@ static cudaGraphExec_t record(Device *device, const DeviceStep &step, ForwardPas
         return nullptr;
     }
     pass(context, &step);
+    await_finished(device);
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
     if (check(device, cudaStreamEndCapture(device->stream, &graph),
@@ -168,6 +170,7 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
         replay(device, on_device, pass, context);
     } else {
         pass(context, &on_device);
+        await_finished(device);
     }
     return_results(device, flight, step->target_count);
 }

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "overlap.h"
 #include "probe.h"
 
 namespace gpu {
@@ -274,8 +275,10 @@ void multiply(Device *device, const ProductShape &shape, int64_t rows, const voi
 
 void linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
             void *output) {
-    multiply(device, dense_shape(weights->rows, weights->columns, Output::ACTIVATIONS),
-             step->shape.tokens, input, weights->data, output);
+    use_finished(device, step, [&](Rows rows) {
+        multiply(device, dense_shape(weights->rows, weights->columns, Output::ACTIVATIONS), rows.count,
+                 rows.in(input, weights->columns), weights->data, rows.in(output, weights->rows));
+    });
 }
 
 } // namespace gpu

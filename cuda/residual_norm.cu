@@ -2,6 +2,7 @@
  * residual crosses the memory bus once. */
 #include "communicator.h"
 #include "kernel.cuh"
+#include "overlap.h"
 #include "product.h"
 
 namespace gpu {
@@ -64,36 +65,45 @@ static __global__ void gather_embeddings(DeviceStep step, const int32_t *slots, 
     }
 }
 
-static void finish(Device *device, const DeviceStep *step, const ResidualNorm *stream, void *addend,
-                   const float *bias, bool replaces) {
+/* `addend` holds all of the step's rows, or is null. */
+static void finish(Device *device, Rows rows, ResidualNorm stream, void *addend, const float *bias,
+                   bool replaces) {
     int width = device->geometry.hidden_size;
+    stream.residual += rows.first * width;
+    stream.normed = rows.in(stream.normed, width);
     if (addend) {
-        all_reduce(device, addend, int64_t(step->shape.tokens) * width, area(device, AREA_SLICES));
+        addend = rows.in(addend, width);
+        all_reduce(device, addend, rows.count * width, area(device, AREA_SLICES));
     }
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        launch(device, add_and_norm<T>, {step->shape.tokens, THREADS}, *stream, width,
+        launch(device, add_and_norm<T>, {rows.count, THREADS}, stream, width,
                static_cast<const T *>(addend), bias, replaces);
     });
 }
 
 void embed_norm(Device *device, const DeviceStep *step, const Matrix *table,
                 const ResidualNorm *stream) {
-    auto *rows = area<uint4>(device, AREA_NARROW);
+    await_finished(device);
+    auto *embedded = area<uint4>(device, AREA_NARROW);
     launch(device, gather_embeddings, {step->shape.tokens, THREADS}, *step,
            area<int32_t>(device, AREA_SLOTS), vocab_range(device),
            static_cast<const uint4 *>(table->data), device->geometry.hidden_size / VECTOR_VALUES,
-           rows);
-    finish(device, step, stream, rows, nullptr, true);
+           embedded);
+    finish(device, {0, step->shape.tokens}, *stream, embedded, nullptr, true);
 }
 
 void linear_add_norm(Device *device, const DeviceStep *step, const void *input,
                      const Matrix *weights, const float *bias, const ResidualNorm *stream) {
-    Output kind = residual_output(device);
-    void *addend = kind == Output::ACTIVATIONS ? area(device, AREA_NARROW) : nullptr;
-    multiply(device, dense_shape(weights->rows, weights->columns, kind), step->shape.tokens, input,
-             weights->data, addend ? addend : stream->residual);
-    finish(device, step, stream, addend, bias, false);
+    ProductShape shape = dense_shape(weights->rows, weights->columns, residual_output(device));
+    void *addend = shape.kind == Output::ACTIVATIONS ? area(device, AREA_NARROW) : nullptr;
+    auto produce = [&](Rows rows) {
+        void *output =
+            addend ? rows.in(addend, shape.outputs) : stream->residual + rows.first * shape.outputs;
+        multiply(device, shape, rows.count, rows.in(input, shape.inputs), weights->data, output);
+    };
+    produce_and_finish(device, step, produce,
+                       [&](Rows rows) { finish(device, rows, *stream, addend, bias, false); });
 }
 
 } // namespace gpu

@@ -1,4 +1,5 @@
 #include "communicator.h"
+#include "overlap.h"
 #include "product.h"
 #include "select.cuh"
 
@@ -40,6 +41,7 @@ static Chunk describe_chunk(const Device *device, const DeviceStep *step, int32_
 
 void select(Device *device, const DeviceStep *step, const void *normed, const Matrix *head) {
     REQUIRE(head->rows >= vocab_range(device).count);
+    await_finished(device);
     for (int32_t first = 0; first < step->shape.targets; first += device->layout.chunk_targets) {
         Chunk chunk = describe_chunk(device, step, first);
         auto *sources = area<uint4>(device, AREA_NARROW);

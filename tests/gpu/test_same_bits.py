@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -50,14 +52,16 @@ def test_replicas_on_one_gpu_change_no_bit(model, jobs):
     assert_same_rows(run_job(model, RECORDS, *layout, ranks=ranks), jobs[ALL_AT_ONCE].result())
 
 
-def test_batching_changes_no_bit_at_four_shards():
-    """A sum of four depends on its order, which NCCL would choose by the size of the step."""
+@pytest.mark.parametrize("shards", [2, 4])
+def test_batching_changes_no_bit_with_shards(model, shards):
+    """A sum of four depends on its order, which NCCL would choose by the size of the step. The
+    larger step here is also cut in halves, whose sums overlap the arithmetic."""
     records = [record | {"max_tokens": 2} for record in RECORDS[:3]] + [RECORDS[-1]]
-    records += [{"input_ids": random_tokens(length, length)} for length in (500, 9)]
-    few, many = (
-        run_job(TEACHER, records, "--tp=4", *way.split(), ranks=4)
-        for way in ["--max-num-seqs=4 --max-num-batched-tokens=256 --refill", ALL_AT_ONCE]
-    )
+    records += [{"input_ids": random_tokens(length, length)} for length in (9, *range(499, 504))]
+    ways = ["--max-num-seqs=4 --max-num-batched-tokens=1000 --refill", ALL_AT_ONCE]
+    with ThreadPoolExecutor() as pool:
+        job = partial(run_job, model, records, f"--tp={shards}", ranks=shards)
+        few, many = pool.map(lambda way: job(*way.split()), ways)
     assert_same_rows(few, many)
 
 
