@@ -3,6 +3,8 @@
 #include <inttypes.h>
 
 #include "llmbatch/base/file.h"
+#include "llmbatch/base/log.h"
+#include "llmbatch/cluster/launch.h"
 #include "llmbatch/model/model.h"
 
 /* Stands in for the model's length where there is no config to give one. */
@@ -14,17 +16,18 @@ static bool load_config(Teacher *teacher, TeacherNeed need, Error *error) {
 }
 
 static bool load_text(Teacher *teacher, const Options *options, TeacherNeed need, Error *error) {
-    char *path = path_join(teacher->directory, "tokenizer.json");
-    bool wanted = path_exists(path) || !teacher->config;
-    free(path);
-    if (!wanted && need != NEED_TOKENIZER) {
-        return json_array_size(options->generation.stop) == 0 ||
-               FAIL(error, "--stop needs a tokenizer, and %s has no tokenizer.json",
-                    teacher->directory);
-    }
     teacher->tokenizer = tokenizer_load(teacher->directory, error);
-    return teacher->tokenizer &&
-           chat_template_load(teacher->directory, options->chat_template, &teacher->chat, error);
+    if (teacher->tokenizer) {
+        return chat_template_load(teacher->directory, options->chat_template, &teacher->chat,
+                                  error);
+    }
+    char *path = path_join(teacher->directory, "tokenizer.json");
+    bool can_do_without = !path_exists(path) && need != NEED_TOKENIZER && !options->generation.stop;
+    free(path);
+    if (can_do_without && options->load_format != LOAD_DUMMY && launch_is_first_task()) {
+        log_warning("only rows of token ids can be used: %s", error->message);
+    }
+    return can_do_without;
 }
 
 static bool load_checkpoint(Teacher *teacher, const Options *options, TeacherNeed need,
