@@ -104,9 +104,7 @@ bool connect(Device *device, Group *group, double seconds, Error *error) {
         }
     }
     lift_deadline(device);
-    if (device->failed) {
-        cuda_explain_no_connection(&device->failure);
-    }
+    
     return report(device, error);
 }
 

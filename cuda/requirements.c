@@ -1,10 +1,5 @@
 #include "requirements.h"
 
-#include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <stdio.h>
-
 #include "layout.h"
 
 enum { FIRST_DRIVER_WITH_NCCL_GRAPHS = 11030, FIRST_NCCL_WITH_GRAPHS = 20906 };
@@ -71,33 +66,4 @@ const char *cuda_graph_obstacle(int64_t driver_version, int64_t nccl_version) {
         return "a shard's NCCL is older than 2.9.6, the first to run in graphs";
     }
     return NULL;
-}
-
-static void describe_interfaces(char *text, size_t capacity) {
-    struct ifaddrs *all = NULL;
-    if (getifaddrs(&all) != 0) {
-        return;
-    }
-    size_t used = 0;
-    for (const struct ifaddrs *one = all; one && used < capacity; one = one->ifa_next) {
-        char address[INET_ADDRSTRLEN];
-        if (one->ifa_addr && one->ifa_addr->sa_family == AF_INET && (one->ifa_flags & IFF_UP) &&
-            inet_ntop(AF_INET, &((const struct sockaddr_in *)one->ifa_addr)->sin_addr, address,
-                      sizeof address)) {
-            used += (size_t)snprintf(text + used, capacity - used, "%s%s %s", used ? ", " : "",
-                                     one->ifa_name, address);
-        }
-    }
-    freeifaddrs(all);
-}
-
-void cuda_explain_no_connection(Error *error) {
-    char interfaces[512] = "none";
-    describe_interfaces(interfaces, sizeof interfaces);
-    Error cause = *error;
-    error_set(error,
-              "the shards cannot reach each other: %s; this host's IPv4 interfaces: %s; set "
-              "NCCL_SOCKET_IFNAME to one that every node can reach, and NCCL_DEBUG=INFO to see "
-              "what NCCL tries",
-              cause.message, interfaces);
 }

@@ -20,7 +20,4 @@ void cuda_explain_no_context(int32_t ordinal, ComputeMode mode, const char *caus
 /* Why NCCL cannot run inside graphs, or NULL. `nccl_version` is as ncclGetVersion() gives it. */
 const char *cuda_graph_obstacle(int64_t driver_version, int64_t nccl_version);
 
-/* Adds this host's network interfaces, and the cure, to a failure of the shards to connect. */
-void cuda_explain_no_connection(Error *error);
-
 #endif

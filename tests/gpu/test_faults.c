@@ -50,7 +50,7 @@ START_TEST(a_missed_deadline_fails_on_every_shard) {
     Device *device = backend->open(&(DeviceOptions){0, 1, TYPE_BFLOAT16, true}, &error);
     ck_assert_msg(device, "%s", error.message);
     bool connected = backend->connect(device, rig_group(), 0.02, &error);
-    expect_failure(connected, &error, "NCCL_SOCKET_IFNAME");
+    expect_failure(connected, &error, "NCCL");
     if (rig_shard() == 0) {
         expect_failure(connected, &error, "no answer within 0.02 s");
     }

@@ -9,11 +9,10 @@ from contextlib import suppress
 import pytest
 
 from checkpoints import random_tokens
-from gpu_jobs import DEVICE, DRY_RUN
+from gpu_jobs import DEVICE, DRY_RUN, LOOPBACK
 from harness import MPIRUN, PROGRAM, TEACHER, command, llmbatch, run, started, write_jsonl
 from small_jobs import errors, only_error, rank_processes, wait_for_parts, wait_until
 
-LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 on_gpu_only = pytest.mark.skipif(DRY_RUN, reason="only NCCL and a GPU can fail in this way")
 
 
@@ -25,7 +24,7 @@ def long_job(*options):
 
 @pytest.mark.parametrize("name", ["KILL", "STOP"])
 def test_a_lost_peer_ends_the_job(name):
-    words = command(*long_job("--allow-shared-gpu", "--timeout=12"), ranks=2)
+    words = command(*long_job("--allow-shared-gpu", "--timeout=10"), ranks=2)
     # Left to itself, mpirun would end the other rank. srun does not, and neither does this.
     words.insert(1, "--enable-recovery")
     with started(words, env=LOOPBACK) as launcher:

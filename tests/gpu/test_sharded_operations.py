@@ -1,11 +1,12 @@
 """The C programs of this folder again, as shards of one replica on one GPU."""
 
-import subprocess
-
 import pytest
 
-from gpu_jobs import DRY_RUN, ONE_GPU
-from harness import BUILD, command, environment
+from gpu_jobs import DRY_RUN, LOOPBACK
+from harness import BUILD, command, run
+
+# NCCL refuses two ranks on one GPU of one host.
+OWN_HOST = ["sh", "-c", 'NCCL_HOSTID=rank$PMIX_RANK exec "$@"', "sh"]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -13,8 +14,7 @@ from harness import BUILD, command, environment
 def test_operations_in_shards(name, ranks):
     flags = ["--on-cpu", "--few"] if DRY_RUN else []
     program = BUILD / f"tests/gpu/test_{name}"
-    words = command(*flags, ranks=ranks, wrapper=[ONE_GPU], program=program)
-    done = subprocess.run(words, env=environment(), capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stdout + done.stderr
+    words = command(*flags, ranks=ranks, wrapper=OWN_HOST, program=program)
+    done = run(words, env=LOOPBACK)
     if "skipped" in done.stdout:
         pytest.skip(done.stdout.splitlines()[0])

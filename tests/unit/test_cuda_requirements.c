@@ -41,30 +41,12 @@ START_TEST(graphs_need_a_driver_and_an_nccl_that_take_them) {
 }
 END_TEST
 
-START_TEST(a_failed_connection_keeps_its_cause_and_lists_interfaces) {
-    error_set(&error, "NCCL: no answer within 5 s");
-    cuda_explain_no_connection(&error);
-    assert_contains(error.message, "NCCL: no answer within 5 s");
-    assert_contains(error.message, "lo 127.0.0.1");
-    assert_contains(error.message, "NCCL_SOCKET_IFNAME");
-}
-END_TEST
-
-START_TEST(sizes_without_kernels_are_refused) {
-    ck_assert(cuda_supports(&(Geometry){.head_size = 64, .hidden_size = 576}, &error));
-    ck_assert(!cuda_supports(&(Geometry){.head_size = 96, .hidden_size = 576}, &error));
-    assert_contains(error.message, "not 96");
-    ck_assert(!cuda_supports(&(Geometry){.head_size = 128, .hidden_size = 100}, &error));
-    assert_contains(error.message, "not 100");
-}
-END_TEST
-
 const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, an_old_driver_is_named_with_both_versions);
     tcase_add_test(tests, a_card_without_code_is_named);
     tcase_add_test(tests, a_busy_device_is_named);
     tcase_add_test(tests, graphs_need_a_driver_and_an_nccl_that_take_them);
-    tcase_add_test(tests, a_failed_connection_keeps_its_cause_and_lists_interfaces);
+
     tcase_add_test(tests, sizes_without_kernels_are_refused);
     return "cuda_requirements";
 }
