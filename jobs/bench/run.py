@@ -90,8 +90,9 @@ def main() -> int:
     for name, workload in workloads.items():
         variants = {} if arguments.no_variants else workload.variants
         with job_files.written(workload) as job:
-            for label, more in {"llmbatch": [], **{k: [v] for k, v in variants.items()}}.items():
-                record(name, label, partial(whole_job.measure, program, job, options + more))
+            for label, more in ({"llmbatch": ""} | variants).items():
+                run = partial(whole_job.measure, program, job, options + more.split())
+                record(name, label, run)
 
     torch.set_grad_enabled(False)
     report["device"] = "CPU, dry run" if arguments.dry_run else torch.cuda.get_device_name()

@@ -68,7 +68,7 @@ class Workload:
     stored: bool = False  # weights come from a safetensors file
     peers: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    variants: dict[str, str] = field(default_factory=dict)  # further runs, each with one option
+    variants: dict[str, str] = field(default_factory=dict)  # further runs, with more options
 
     @property
     def tokens(self) -> int:
@@ -107,7 +107,7 @@ WORKLOADS = {
         2048,
         shortest_answer=16,
         options=("--refill", "--max-num-seqs=512"),
-        variants={"static batch": "--refill=false"},
+        variants={"static, 1,024 rows": "--refill=false --max-num-seqs=1024"},
     ),
     "shared-prefix": Workload(512, 128, prefix=1024, variants={"unshared": "--no-prefix-sharing"}),
     "small-from-text": Workload(4096, 1024, shape=QWEN3_06B, text=True),
