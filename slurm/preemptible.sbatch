@@ -14,7 +14,6 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -u
-stopped_by_signal=75
 most_restarts=100
 
 # The shell may get the signal too, and must outlive it.
@@ -23,11 +22,14 @@ trap : TERM USR1
 srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_ON_NODE" llmbatch "$@"
 status=$?
 
+# 75 is llmbatch's own word that a signal stopped it. 138 and 143 are USR1 and TERM before it ran.
+case $status in
+75 | 138 | 143) ;;
+*) exit $status ;;
+esac
 # Slurm does not requeue a job that exits within its grace time, so the job must ask. One that was
-# cancelled is no longer RUNNING, and stays cancelled. A status above 128 is a signal that came
-# before llmbatch could catch it.
-if { [ $status -eq $stopped_by_signal ] || [ $status -gt 128 ]; } &&
-    [ "${SLURM_RESTART_COUNT:-0}" -lt $most_restarts ] &&
+# cancelled is no longer RUNNING, and stays cancelled.
+if [ "${SLURM_RESTART_COUNT:-0}" -lt $most_restarts ] &&
     [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

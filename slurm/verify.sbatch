@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Reports on an output folder and checks every byte of it. It fails if a part is missing.
 #
-#     sbatch --dependency=afterany:JOB slurm/verify.sbatch OUT
+#     sbatch --dependency=afterany:JOB slurm/verify.sbatch OUT [OPTION OF VERIFY...]
 #
 #SBATCH --job-name=llmbatch-verify
 #SBATCH --ntasks=1
@@ -9,4 +9,4 @@
 set -eu
 
 llmbatch status -- "$1"
-exec llmbatch verify -- "$1"
+exec llmbatch verify "${@:2}" -- "$1"

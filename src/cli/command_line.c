@@ -116,8 +116,20 @@ static bool is_open(const Settings *settings, const Option *option) {
            option_applies(option, settings->command);
 }
 
+/* Nodes may differ in their paths and their CPUs, and in nothing else. */
+static void note_common(Options *options, const Option *option, Text text, bool adds) {
+    if (option->kind != VALUE_PATH && option->offset != offsetof(Options, threads)) {
+        const char *before = json_text(json_object_get(options->common, option->name)).data;
+        char *all = string_format("%s%s%s", adds ? before : "", adds ? " " : "", text.data);
+        json_put(options->common, option->name, json_string_lossy(text_of(all)));
+        free(all);
+    }
+}
+
 static bool set(Settings *settings, const Option *option, Text text, Text source, Error *error) {
-    settings->is_settled[option - option_table] = true;
+    bool *is_settled = &settings->is_settled[option - option_table];
+    note_common(settings->options, option, text, *is_settled && option->kind >= VALUE_TEXTS);
+    *is_settled = true;
     Error expected;
     return option_set(option, text, settings->options, &expected) ||
            FAIL(error, "%.*s must be %s, not '%s'", (int)source.size, source.data, expected.message,
@@ -212,9 +224,11 @@ static bool apply_config(Settings *settings, Error *error) {
 
 static bool apply_sources(CommandLine *line, const FlagList *flags, Error *error) {
     size_t count = 0;
+    line->options.common = json_object();
     for (const Option *option = option_table; option->name; option++, count++) {
-        REQUIRE(!option->fallback ||
-                option_set(option, text_of(option->fallback), &line->options, error));
+        const char *fallback = option->kind == VALUE_SWITCH ? "false" : option->fallback;
+        note_common(&line->options, option, text_of(fallback ? fallback : "not given"), false);
+        REQUIRE(!fallback || option_set(option, text_of(fallback), &line->options, error));
     }
     line->options.record = -1;
     Settings settings = {&line->options, line->command->id, NEW_ARRAY(bool, count)};

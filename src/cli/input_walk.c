@@ -7,7 +7,7 @@ bool input_walk(const Options *options, const Teacher *teacher, RecordVisitor *v
     ExampleRules rules = teacher_rules(teacher, options, time(NULL));
     InputTrial trial;
     RecordReader *reader =
-        input_trial_init(&trial, &rules, error)
+        input_trial_init(&trial, options, &rules, error)
             ? record_reader_open(options->operands.items, options->operands.count, error)
             : NULL;
     ReadStatus status = reader ? READ_RECORD : READ_FAILED;

@@ -153,4 +153,5 @@ void options_free(Options *options) {
         free(options->operands.items[i]);
     }
     free(options->operands.items);
+    json_decref(options->common);
 }

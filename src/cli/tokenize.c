@@ -2,10 +2,9 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "input_walk.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/cli/commands.h"
-#include "llmbatch/job/input_trial.h"
-#include "llmbatch/job/teacher.h"
 
 #define TARGETS_OPEN "⟦"
 #define TARGETS_CLOSE "⟧"
@@ -13,7 +12,7 @@
 typedef struct {
     const Options *options;
     const Teacher *teacher;
-    InputTrial trial;
+
     Buffer line;
 } Listing;
 
@@ -70,82 +69,41 @@ static void append_marked_text(Buffer *line, int64_t record, const Example *exam
     }
 }
 
-/* A failed write shows in ferror(stdout). */
-static void list_record(Listing *listing, const Record *record) {
-
-    Example example;
-    Error reason;
-    if (!input_trial_parse(&listing->trial, record, &example, &reason)) {
+/* A failed write ends the walk, and main() reports it. */
+static bool list_record(void *context, InputPosition at, const Example *example,
+                        const char *reason) {
+    Listing *listing = context;
+    if (!example) {
         log_warning("%s, line %" PRId64 ": record %" PRId64 " is rejected: %s",
-                    listing->options->operands.items[record->at.file], record->at.line,
-                    record->at.record, reason.message);
-        return;
+                    listing->options->operands.items[at.file], at.line, at.record, reason);
+        return true;
     }
     Buffer *line = &listing->line;
     buffer_truncate(line, 0);
     if (listing->options->text) {
-        append_marked_text(line, record->at.record, &example, listing->teacher->tokenizer);
+        append_marked_text(line, at.record, example, listing->teacher->tokenizer);
     } else {
-        append_ids(line, record->at.record, &example);
+        append_ids(line, at.record, example);
     }
     buffer_append(line, "\n", 1);
-    (void)fwrite(line->data, 1, line->size, stdout);
-    example_clear(&example);
-}
-
-static ExitCode conclude(const Listing *listing, Error *error) {
-    if (fflush(stdout) != 0 || ferror(stdout)) {
-        error_set_errno(error, "cannot write to standard output");
-        return EXIT_FAILED;
-    }
-    const InputTrial *trial = &listing->trial;
-    if (!input_trial_check(trial, listing->options, error)) {
-        return EXIT_REFUSED;
-    }
-    input_trial_warn(trial);
-    int64_t rejects = trial->tried - trial->usable;
-    if (rejects > 0) {
-        log_info("%s of %s records rejected", readable_count(rejects).text,
-                 readable_count(trial->tried).text);
-    }
-    double share = (double)rejects / (double)trial->tried;
-    return share > listing->options->max_reject_fraction ? EXIT_REJECTS : EXIT_DONE;
-}
-
-static ExitCode list_records(Listing *listing, Error *error) {
-    const Options *options = listing->options;
-    RecordReader *reader =
-        record_reader_open(options->operands.items, options->operands.count, error);
-    ReadStatus status = reader ? READ_RECORD : READ_FAILED;
-    int64_t limit = options->limit > 0 ? options->limit : INT64_MAX;
-    while (status == READ_RECORD && listing->trial.tried < limit &&
-           !input_trial_is_hopeless(&listing->trial) && !ferror(stdout)) {
-        Record record;
-        status = record_reader_next(reader, &record, error);
-        if (status == READ_RECORD) {
-            list_record(listing, &record);
-        }
-    }
-    record_reader_close(reader);
-    return status == READ_FAILED ? EXIT_REFUSED : conclude(listing, error);
+    return fwrite(line->data, 1, line->size, stdout) == line->size;
 }
 
 ExitCode command_tokenize(const Options *options) {
     Error error;
-    ExitCode code = EXIT_REFUSED;
+    WalkCounts counts;
     Teacher *teacher = teacher_load(options, NEED_TOKENIZER, &error);
-    if (teacher) {
-        ExampleRules rules = teacher_rules(teacher, options, time(NULL));
-        Listing listing = {.options = options, .teacher = teacher};
-        if (input_trial_init(&listing.trial, &rules, &error)) {
-            code = list_records(&listing, &error);
-        }
-        input_trial_free(&listing.trial);
-        buffer_free(&listing.line);
-    }
+    Listing listing = {.options = options, .teacher = teacher};
+    bool ok = teacher && input_walk(options, teacher, list_record, &listing, &counts, &error);
+    buffer_free(&listing.line);
     teacher_free(teacher);
-    if (code == EXIT_REFUSED || code == EXIT_FAILED) {
+    if (!ok) {
         log_error("%s", error.message);
+        return EXIT_REFUSED;
     }
-    return code;
+    if (counts.rejects > 0) {
+        log_info("%s of %s records rejected", readable_count(counts.rejects).text,
+                 readable_count(counts.records).text);
+    }
+    return rejects_are_allowed(options, counts.rejects, counts.records) ? EXIT_DONE : EXIT_REJECTS;
 }

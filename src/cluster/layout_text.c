@@ -128,6 +128,20 @@ static void advise_on_hidden_peers(const Layout *layout, int32_t shards, Buffer 
     }
 }
 
+static void advise_on_mixed_devices(const Layout *layout, Buffer *lines) {
+    const WorkerPlace *first = layout->workers.items;
+    for (const WorkerPlace *worker = first; worker < first + layout->workers.count; worker++) {
+        if (layout->rules.on_gpu && strcmp(worker->device->name, first->device->name) != 0) {
+            buffer_printf(
+                lines,
+                "the job has both %s and %s, so a row's last bits depend on which runs it; "
+                "name one type in --gpus-per-node\n",
+                first->device->name, worker->device->name);
+            return;
+        }
+    }
+}
+
 void layout_advise(const Layout *layout, int32_t shards, int32_t allocated_nodes, Buffer *lines) {
     if (allocated_nodes > layout->host_count) {
         buffer_printf(lines,
@@ -137,4 +151,5 @@ void layout_advise(const Layout *layout, int32_t shards, int32_t allocated_nodes
     advise_on_idle_gpus(layout, lines);
     advise_on_cpus(layout, lines);
     advise_on_hidden_peers(layout, shards, lines);
+    advise_on_mixed_devices(layout, lines);
 }

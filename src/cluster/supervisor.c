@@ -51,6 +51,7 @@ typedef struct {
 } Supervisor;
 
 /* Process-wide, because signals and die() are. */
+static atomic_bool is_supervising;
 static atomic_int stop_signal;
 static atomic_int deadline_code;
 static _Atomic(const char *) deadline_message;
@@ -60,6 +61,9 @@ static Error failure;
 static _Thread_local bool is_main_thread;
 
 static void note_signal(int number) {
+    if (!atomic_load(&is_supervising)) {
+        _exit(EXIT_STOPPED); /* MPI is still starting, and may wait for ever */
+    }
     atomic_store(&stop_signal, number);
 }
 
@@ -326,6 +330,7 @@ static bool start_world(double timeout) {
     Error error;
     bool ok = world_start(&error);
     alarm(0);
+    atomic_store(&is_supervising, true);
     if (!ok && launch_is_first_task()) {
         log_error("%s", error.message);
     }

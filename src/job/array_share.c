@@ -29,7 +29,10 @@ bool share_resolve(const Options *options, const Manifest *manifest, Share *shar
                            "elsewhere give --shard I/N");
     }
     bool is_even = (last - first) / step + 1 == count && (task - first) % step == 0;
-    if ((!is_even || count == 1) && find_in_manifest(manifest, task, share)) {
+    /* Every task of an array must come to the same answer, so this goes by the whole array. */
+    bool lies_within = find_in_manifest(manifest, first, share) && first != manifest->first_task &&
+                       find_in_manifest(manifest, last, share) && step % manifest->task_step == 0;
+    if ((!is_even || count == 1 || lies_within) && find_in_manifest(manifest, task, share)) {
         return true;
     }
     *share = (Share){{(task - first) / step, count}, first, step};

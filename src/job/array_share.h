@@ -12,10 +12,10 @@ typedef struct {
 
 /* Resolves --shard. `manifest` is the output folder's, or NULL if it has none yet.
  *
- * An evenly spaced array divides all the parts among its own tasks, so it misses none, whatever ran
- * before. A single task or a sparse array cannot: it is a resubmission, and each task takes the
- * share that its index had in the manifest's array. With no such array, a single task does all the
- * parts and a sparse array is refused. */
+ * Tasks of the manifest's own array are a resubmission, and each takes the share that its index had
+ * there. But an evenly spaced array from the same first index may as well be a smaller one for the
+ * whole job, so like any other even array it divides all the parts among its own tasks, and misses
+ * none. Any other sparse array is refused. */
 MUST_CHECK bool share_resolve(const Options *options, const Manifest *manifest, Share *share,
                               Error *error);
 

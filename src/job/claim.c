@@ -135,6 +135,7 @@ static bool list_missing(const char *folder, Claim *claim, Error *error) {
                 manifest->parts[part].record_end - manifest->parts[part].start.record;
         }
     }
+    claim->is_resumed = memchr(done, true, (size_t)manifest->part_count) != NULL;
     free(done);
     /* Takes _SUCCESS away if the user removed a part to have it made again. */
     bool complete = false;

@@ -16,6 +16,7 @@ typedef struct {
     int32_t shards;         /* the tensor-parallel size */
     ARRAY(int64_t) missing; /* this shard's parts that do not exist yet, ascending */
     int64_t missing_records;
+    bool is_resumed; /* some part exists */
 } Claim;
 
 /* `ours` comes from identity_describe() and is completed here. On failure too, the caller frees

@@ -1,5 +1,6 @@
 /* A job's start-up checks without the job, and the bandwidth of each replica's links. */
 #include <stdio.h>
+#include <unistd.h>
 
 #include "crew.h"
 #include "llmbatch/base/file.h"
@@ -33,15 +34,38 @@ typedef struct {
     RankFindings here;
 } Doctor;
 
-/* Tries the nearest folder that exists, so as to create nothing. */
-static bool check_output(const Options *options, Error *error) {
+/* The output folder or else its nearest parent that exists, so that the check creates nothing. */
+static char *folder_to_try(const Options *options) {
     char *folder = string_copy(options->output ? options->output : ".");
     for (char *slash; !path_exists(folder) && (slash = strrchr(folder, '/'));) {
         slash[slash == folder] = '\0';
     }
-    bool ok = folder_probe(path_exists(folder) ? folder : ".", error);
+    if (!path_exists(folder)) {
+        free(folder);
+        return string_copy(".");
+    }
+    return folder;
+}
+
+/* Collective. Every rank must be able to write there, and to see what rank 0 makes. */
+static void check_output(const Options *options) {
+    char *folder = folder_to_try(options);
+    Error error;
+    supervisor_agree(folder_probe(folder, &error), &error);
+    Buffer name = {0};
+    buffer_printf(&name, ".llmbatch-doctor-%s-%jd", world_host(0), (intmax_t)getpid());
+    world_broadcast(&name);
+    char *marker = path_join(folder, name.data);
+    supervisor_agree(world_rank() != 0 || make_directories(marker, &error), &error);
+    bool ok = site_await_shared_file(options, marker, &error);
+    supervisor_agree(true, NULL);
+    if (world_rank() == 0 && rmdir(marker) != 0) {
+        ok = FAIL_ERRNO(&error, "cannot remove %s", marker);
+    }
+    supervisor_agree(ok, &error);
+    free(marker);
+    buffer_free(&name);
     free(folder);
-    return ok;
 }
 
 static void examine(void *context, Worker *worker) {
@@ -152,7 +176,8 @@ static ExitCode run_checks(void *context) {
     const Options *options = doctor->options;
     const Layout *layout = &doctor->site.layout;
     Error error;
-    supervisor_agree(check_output(options, &error), &error);
+    site_check_options(options);
+    check_output(options);
     site_discover(options, &doctor->site);
     /* One replica of all the workers tries every link. */
     doctor->shards = (int32_t)layout->workers.count;

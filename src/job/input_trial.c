@@ -4,11 +4,16 @@
 
 #include "llmbatch/base/log.h"
 
-enum { HOPELESS_AFTER = 1000 };
+/* A user who allows rejects may have them all at the start, as in a file sorted by length. */
+enum { HOPELESS_AFTER = 1000, HOPELESS_WITH_REJECTS_ALLOWED = 1000000 };
 
-bool input_trial_init(InputTrial *trial, const ExampleRules *rules, Error *error) {
-    *trial = (InputTrial){.parser = example_parser_create(rules, error),
-                          .has_chat_template = rules->chat != NULL};
+bool input_trial_init(InputTrial *trial, const Options *options, const ExampleRules *rules,
+                      Error *error) {
+    *trial =
+        (InputTrial){.parser = example_parser_create(rules, error),
+                     .patience = options->max_reject_fraction > 0 ? HOPELESS_WITH_REJECTS_ALLOWED
+                                                                  : HOPELESS_AFTER,
+                     .has_chat_template = rules->chat != NULL};
     return trial->parser != NULL;
 }
 
@@ -29,7 +34,7 @@ bool input_trial_parse(InputTrial *trial, const Record *record, Example *example
 }
 
 bool input_trial_is_hopeless(const InputTrial *trial) {
-    return trial->usable == 0 && trial->tried >= HOPELESS_AFTER;
+    return trial->usable == 0 && trial->tried >= trial->patience;
 }
 
 bool input_trial_check(const InputTrial *trial, const Options *options, Error *error) {

@@ -10,21 +10,21 @@ enum { STEPS_READ_AHEAD = 3 };
 static const int64_t unwritten_bytes = 512 * MIB;
 static const int64_t spool_budget_bytes = 1 * GIB;
 
-void pipeline_run(Pipeline *pipeline, const Engine *engine) {
+void pipeline_start(Pipeline *pipeline, int32_t step_tokens) {
     pipeline->spool =
         spool_create(pipeline->options->output, packed_target_size(&pipeline->manifest->format),
                      spool_budget_bytes);
-    pipeline->parsed =
-        queue_create((int64_t)STEPS_READ_AHEAD * engine->options.geometry.max_tokens);
+    pipeline->parsed = queue_create((int64_t)STEPS_READ_AHEAD * step_tokens);
     pipeline->finished = queue_create(unwritten_bytes);
-    pthread_t reader = thread_start("reader", pipeline_read, pipeline);
-    pthread_t writer = thread_start("writer", pipeline_write, pipeline);
+    pipeline->reader = thread_start("reader", pipeline_read, pipeline);
+    pipeline->writer = thread_start("writer", pipeline_write, pipeline);
+}
 
-    pipeline_compute(pipeline, engine);
+void pipeline_finish(Pipeline *pipeline) {
 
     PulseState before = pulse_enter(PULSE_RESTING);
-    thread_join(reader);
-    thread_join(writer);
+    thread_join(pipeline->reader);
+    thread_join(pipeline->writer);
     pulse_enter(before);
     queue_free(pipeline->parsed);
     queue_free(pipeline->finished);

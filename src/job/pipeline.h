@@ -48,12 +48,13 @@ typedef struct {
     const Teacher *teacher;
     const Manifest *manifest;
     const Worker *leader;
-    bool on_gpu;
+    bool on_gpu, is_resumed;
     ExampleRules rules;
     PartOrigin origin;
     SharedTally *tally;
     Spool *spool;
     Queue *parsed, *finished; /* of Tickets */
+    pthread_t reader, writer;
 } Pipeline;
 
 /* The threads' functions; each takes the Pipeline. */
@@ -63,8 +64,11 @@ void *pipeline_write(void *argument);
 /* The middle stage, in the leader's own thread. Collective with engine_follow(). */
 void pipeline_compute(const Pipeline *pipeline, const Engine *engine);
 
-/* Fills in the rest of `pipeline`, runs the three stages, and returns when the replica's last part
- * is published. Collective likewise. */
-void pipeline_run(Pipeline *pipeline, const Engine *engine);
+/* Fills in the rest of `pipeline` and starts the reader and the writer. Call it before the weights
+ * load, so that the dispatcher need not wait for this replica. */
+void pipeline_start(Pipeline *pipeline, int32_t step_tokens);
+
+/* After pipeline_compute(); returns when the replica's last part is published. */
+void pipeline_finish(Pipeline *pipeline);
 
 #endif

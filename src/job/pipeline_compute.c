@@ -21,7 +21,8 @@ typedef struct {
      * `suspects` until a sound record shows that they may be published as rejects. */
     Ticket *oldest, *unfinished, *newest;
     int64_t held_bytes;
-    int32_t suspects;
+    int32_t suspects, suspect_rows;
+    int32_t rows_at_once, most_rows_at_once;
     bool has_seen_sound_record, input_has_ended;
     Tally tally;
 } Stage;
@@ -62,9 +63,11 @@ static void advance(Stage *stage) {
         stage->unfinished = ticket->next;
         if (ticket->row_count > 0) {
             stage->suspects = ticket->reject ? stage->suspects + 1 : 0;
+            stage->suspect_rows = ticket->reject ? stage->suspect_rows + ticket->row_count : 0;
             stage->has_seen_sound_record = stage->has_seen_sound_record || !ticket->reject;
         }
-        if (stage->suspects >= MAX(stage->engine->options.geometry.slots, LEAST_BROKEN_BATCH)) {
+        if (stage->suspects >= LEAST_BROKEN_BATCH &&
+            stage->suspect_rows >= stage->most_rows_at_once) {
             blame_model(stage);
         }
         if (stage->suspects == 0) {
@@ -116,6 +119,8 @@ static Sequence *supply(void *context) {
         hold(stage, ticket);
         pulse_beat();
     }
+    stage->rows_at_once++;
+    stage->most_rows_at_once = MAX(stage->most_rows_at_once, stage->rows_at_once);
     return &stage->newest->rows[stage->newest->rows_begun++].sequence;
 }
 
@@ -177,6 +182,11 @@ static void release(void *context, Sequence *sequence) {
     if (sequence->state == SEQUENCE_NOT_FINITE && !ticket->reject) {
         ticket->reject = string_copy("the model gave a NaN or infinite logit");
     }
+    Error error;
+    if (!spool_seal(stage->pipeline->spool, &row->targets, &error)) {
+        fail(stage, &error);
+    }
+    stage->rows_at_once--;
     ticket->rows_ended++;
     advance(stage);
 }
@@ -214,7 +224,8 @@ void pipeline_compute(const Pipeline *pipeline, const Engine *engine) {
     if (!engine_lead(engine, &client, &error)) {
         fail(&stage, &error);
     }
-    if (stage.suspects > 1 && !stage.has_seen_sound_record) {
+    /* A resume may be left with just a few bad records, and its model has been seen to work. */
+    if (stage.suspects > 1 && !stage.has_seen_sound_record && !pipeline->is_resumed) {
         blame_model(&stage);
     }
     REQUIRE(!stage.unfinished);

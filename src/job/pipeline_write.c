@@ -101,7 +101,10 @@ static bool write_reject(Stage *stage, const Ticket *ticket, Error *error) {
 
 static bool publish(Stage *stage, Error *error) {
     int64_t bytes = 0;
-    bool ok = part_writer_publish(stage->part, &bytes, error);
+    /* Another job may have taken the folder with --overwrite. */
+    const Pipeline *pipeline = stage->pipeline;
+    bool ok = manifest_check_current(pipeline->options->output, pipeline->manifest, error) &&
+              part_writer_publish(stage->part, &bytes, error);
     part_writer_close(stage->part);
     stage->part = NULL;
     stage->tally.of[TALLY_PARTS]++;

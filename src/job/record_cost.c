@@ -12,9 +12,10 @@ static const double decode_slowdown = 3;
 /* Counting time for the output too keeps a small teacher's parts to a few GiB. */
 static const double output_bytes_per_second = 32 * MIB;
 
-bool cost_model_init(CostModel *model, const PartSizing *sizing, Error *error) {
+bool cost_model_init(CostModel *model, const Options *options, const PartSizing *sizing,
+                     Error *error) {
     *model = (CostModel){.sizing = sizing};
-    return input_trial_init(&model->trial, sizing->rules, error);
+    return input_trial_init(&model->trial, options, sizing->rules, error);
 }
 
 void cost_model_free(CostModel *model) {

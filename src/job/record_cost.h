@@ -14,7 +14,8 @@ typedef struct {
     double bytes, given_seconds, generated_seconds;
 } CostModel;
 
-MUST_CHECK bool cost_model_init(CostModel *model, const PartSizing *sizing, Error *error);
+MUST_CHECK bool cost_model_init(CostModel *model, const Options *options, const PartSizing *sizing,
+                                Error *error);
 void cost_model_free(CostModel *model);
 
 /* The seconds that a replica would spend on it. Give every record, in order. */

@@ -16,7 +16,7 @@ _Static_assert((int)TALLY_COUNT <= (int)GAUGE_COUNT, "a tally travels as the sup
 /* What the other ranks learn from rank 0, before the manifest's text. */
 typedef struct {
     int32_t shards;
-    bool has_work;
+    bool has_work, is_resumed;
 } Briefing;
 
 static bool check_kernels(const Run *run, Error *error) {
@@ -36,25 +36,19 @@ static Manifest *meet_teacher(Run *run) {
 }
 
 /* A rank that wrote to a disk of its own would lose its parts. */
-static bool check_shared_folder(const Options *options, Error *error) {
-    char *path = path_join(options->output, MANIFEST_NAME);
-    /* NFS may take a while to show what another node has just made. */
-    double patience = MIN(options->timeout / 2, 90);
-    for (double since = clock_seconds();
-         !path_exists(path) && clock_seconds() - since < patience;) {
-        sleep_seconds(0.1);
-    }
-    bool ok =
-        path_exists(path) ||
-        FAIL(error, "%s, which rank 0 wrote, is not here; give -o a folder that all nodes share",
-             path);
+static bool check_shared_folder(const Run *run, Error *error) {
+    char *path = path_join(run->options->output, MANIFEST_NAME);
+    bool ok = site_await_shared_file(run->options, path, error) &&
+              manifest_check_current(run->options->output, run->claim.manifest, error);
     free(path);
     return ok;
 }
 
 /* Collective. */
 static bool share_claim(Run *run, const Manifest *ours, Error *error) {
-    Briefing briefing = {.shards = run->claim.shards, .has_work = run->claim.missing.count > 0};
+    Briefing briefing = {.shards = run->claim.shards,
+                         .has_work = run->claim.missing.count > 0,
+                         .is_resumed = run->claim.is_resumed};
     Buffer message = {0};
     if (world_rank() == 0) {
         Buffer text = {0};
@@ -66,6 +60,7 @@ static bool share_claim(Run *run, const Manifest *ours, Error *error) {
     world_broadcast(&message);
     memcpy(&briefing, message.data, sizeof briefing);
     run->claim.shards = briefing.shards;
+    run->claim.is_resumed = briefing.is_resumed;
     run->has_work = briefing.has_work;
     bool ok = true;
     if (world_rank() != 0) {
@@ -74,7 +69,7 @@ static bool share_claim(Run *run, const Manifest *ours, Error *error) {
         ok = run->claim.manifest &&
              (identity_matches(ours, run->claim.manifest, error) ||
               FAIL_WITHIN(error, "it was given another job than rank 0")) &&
-             check_shared_folder(run->options, error);
+             check_shared_folder(run, error);
     }
     buffer_free(&message);
     if (ok && run->has_work && !folder_probe(run->options->output, error)) {
@@ -84,6 +79,7 @@ static bool share_claim(Run *run, const Manifest *ours, Error *error) {
 }
 
 static void set_up(Run *run) {
+    site_check_options(run->options);
     Manifest *ours = meet_teacher(run);
     site_discover(run->options, &run->site);
     Error error;

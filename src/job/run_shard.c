@@ -66,22 +66,19 @@ static Model *load_shard(const Run *run, const Worker *worker, const MemoryPlan 
     return model;
 }
 
-static void lead(Run *run, const Worker *worker, const Engine *engine) {
+static Pipeline describe_pipeline(Run *run, const Worker *worker) {
     const Claim *claim = &run->claim;
-    if (world_rank() == 0) {
-        progress_start(&run->progress, claim->missing_records, (int64_t)claim->missing.count);
-    }
-    Pipeline pipeline = {
+    return (Pipeline){
         .options = run->options,
         .teacher = run->teacher,
         .manifest = claim->manifest,
         .leader = worker,
         .on_gpu = run->site.layout.rules.on_gpu,
+        .is_resumed = claim->is_resumed,
         .rules = teacher_rules(run->teacher, run->options, claim_date(claim->manifest)),
         .origin = {.device = worker->place->device->name, .tensor_parallel_size = claim->shards},
         .tally = &run->tally,
     };
-    pipeline_run(&pipeline, engine);
 }
 
 void run_shard(void *context, Worker *worker) {
@@ -89,6 +86,11 @@ void run_shard(void *context, Worker *worker) {
     const Options *options = run->options;
     PlanRequest request = sizing_request(run->teacher, options, run->site.layout.rules.on_gpu);
     MemoryPlan plan = plan_memory(run, worker, &request);
+    bool leads = group_index(worker->group) == 0;
+    Pipeline pipeline = describe_pipeline(run, worker);
+    if (leads) {
+        pipeline_start(&pipeline, plan.geometry.max_tokens);
+    }
     Model *model = load_shard(run, worker, &plan, request.activation_type);
     Engine engine = {.backend = run->site.backend,
                      .device = worker->device,
@@ -101,8 +103,13 @@ void run_shard(void *context, Worker *worker) {
                                  .share_prefixes = !options->no_prefix_sharing}};
     pulse_activity("running a step");
     Error error;
-    if (group_index(worker->group) == 0) {
-        lead(run, worker, &engine);
+    if (world_rank() == 0) {
+        progress_start(&run->progress, run->claim.missing_records,
+                       (int64_t)run->claim.missing.count);
+    }
+    if (leads) {
+        pipeline_compute(&pipeline, &engine);
+        pipeline_finish(&pipeline);
     } else if (!engine_follow(&engine, &error)) {
         supervisor_fail(EXIT_FAILED, worker->name, &error);
     }

@@ -5,6 +5,7 @@
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
+#include "llmbatch/base/thread.h"
 #include "llmbatch/cluster/launch.h"
 #include "llmbatch/cluster/supervisor.h"
 
@@ -17,6 +18,47 @@ void site_prepare_environment(const Options *options) {
         REQUIRE(setenv("NCCL_HOSTID", host, 0) == 0);
         free(host);
     }
+}
+
+static bool compare_options(json_t *ours, const json_t *theirs, Error *error) {
+    const char *name = NULL;
+    json_t *value = NULL;
+    json_object_foreach (ours, name, value) {
+        const json_t *other = json_object_get(theirs, name);
+        if (!json_equal(value, other)) {
+            return FAIL(error,
+                        "the option '%s' is %s here, but %s on rank 0. Give all ranks the same; "
+                        "mpirun passes a variable to other nodes only with -x",
+                        name, json_text(value).data, json_text(other).data);
+        }
+    }
+    return true;
+}
+
+void site_check_options(const Options *options) {
+    supervisor_agree(true, NULL); /* with any rank that could not even read its own */
+    json_t *ours = json_deep_copy(options->common);
+    json_put(ours, "INPUT", json_sprintf("%zu files", options->operands.count));
+    Buffer text = {0};
+    json_write(&text, ours, JSON_COMPACT);
+    world_broadcast(&text);
+    json_t *theirs = json_loadb(text.data, text.size, 0, NULL);
+    Error error;
+    supervisor_agree(compare_options(ours, theirs, &error), &error);
+    json_decref(theirs);
+    json_decref(ours);
+    buffer_free(&text);
+}
+
+bool site_await_shared_file(const Options *options, const char *path, Error *error) {
+    double patience = MIN(options->timeout / 2, 90);
+    for (double since = clock_seconds();
+         !path_exists(path) && clock_seconds() - since < patience;) {
+        sleep_seconds(0.1);
+    }
+    return path_exists(path) ||
+           FAIL(error, "%s, which rank 0 wrote, is not here; give -o a folder that all nodes share",
+                path);
 }
 
 static bool list_into(const Backend *backend, RankInfo *rank, Error *error) {

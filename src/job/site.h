@@ -15,6 +15,13 @@ typedef struct {
 /* Before MPI starts and before any thread. */
 void site_prepare_environment(const Options *options);
 
+/* Collective, and the first thing that ranks do. Refuses a job whose ranks got different options.
+ */
+void site_check_options(const Options *options);
+
+/* Waits a while for a file that rank 0 has just made, since NFS may be slow to show it. */
+MUST_CHECK bool site_await_shared_file(const Options *options, const char *path, Error *error);
+
 /* Collective. Opens no device. It returns on every rank, or refuses the job. */
 void site_discover(const Options *options, Site *site);
 void site_free(Site *site);

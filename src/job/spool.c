@@ -72,11 +72,15 @@ static bool spill(Spool *spool, SpoolPage *page, Error *error) {
     return true;
 }
 
+bool spool_seal(Spool *spool, TargetLog *log, Error *error) {
+    return log->pages.count == 0 || atomic_load(&spool->memory_bytes) <= spool->budget_bytes ||
+           spill(spool, &log->pages.items[log->pages.count - 1], error);
+}
+
 void *spool_append(Spool *spool, TargetLog *log, int64_t most, Error *error) {
     SpoolPage *page = log->pages.count > 0 ? &log->pages.items[log->pages.count - 1] : NULL;
     if (!page || page->count == page->capacity) {
-        if (page && atomic_load(&spool->memory_bytes) > spool->budget_bytes &&
-            !spill(spool, page, error)) {
+        if (!spool_seal(spool, log, error)) {
             return NULL;
         }
         REQUIRE(most > log->count);

@@ -28,6 +28,9 @@ void spool_free(Spool *spool); /* accepts NULL */
 /* Room for one more target, zeroed, of a log that will have at most `most`. NULL on failure. */
 void *spool_append(Spool *spool, TargetLog *log, int64_t most, Error *error);
 
+/* Says that the log gets no more, so that its last page may leave memory too. */
+MUST_CHECK bool spool_seal(Spool *spool, TargetLog *log, Error *error);
+
 typedef bool TargetSink(void *context, const void *packed, int64_t count, Error *error);
 
 /* Gives the targets to `sink` in order, unless that is NULL, and empties the log. */

@@ -6,7 +6,9 @@
 
 #include "llmbatch/base/hash.h"
 
+#include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
+#include "llmbatch/base/thread.h"
 #include "record_cost.h"
 
 /* What a kill loses of a replica's work. */
@@ -16,6 +18,9 @@ static const int64_t max_part_bytes = 256 * MIB;
 static const int64_t max_planned_part_rows = 65536;
 /* With fewer parts than this for each replica, one part more or less unbalances the job. */
 static const int64_t parts_per_taker = 4;
+
+static const double first_notice_seconds = 5;
+static const double notice_gap_seconds = 60;
 
 typedef struct {
     int64_t records;
@@ -98,6 +103,7 @@ static bool scan_records(Scan *scan, Error *error) {
     RecordReader *reader =
         record_reader_open(options->operands.items, options->operands.count, error);
     ReadStatus status = reader ? READ_RECORD : READ_FAILED;
+    double next_notice = clock_seconds() + first_notice_seconds;
     for (int64_t count = 0;
          status == READ_RECORD && (options->limit == 0 || count < options->limit) &&
          !(scan->costs && input_trial_is_hopeless(&scan->costs->trial));
@@ -112,6 +118,10 @@ static bool scan_records(Scan *scan, Error *error) {
                 add_to_part(scan, &record);
             }
             pulse_beat();
+            if (count % KIB == 0 && clock_seconds() > next_notice) {
+                log_info("scanning the input: %s records so far", readable_count(count).text);
+                next_notice += notice_gap_seconds;
+            }
         }
     }
     record_reader_close(reader);
@@ -166,7 +176,7 @@ bool survey_inputs(const Options *options, const PartSizing *sizing, Manifest *m
         scan_init(&scan, options);
         scan.costs = &costs;
         scan.part_seconds = part_seconds;
-        bool ok = cost_model_init(&costs, sizing, error) && scan_records(&scan, error) &&
+        bool ok = cost_model_init(&costs, options, sizing, error) && scan_records(&scan, error) &&
                   input_trial_check(&costs.trial, options, error);
         /* Only a job of a few minutes is scanned twice. */
         int64_t wanted = ok && is_first && options->part_rows == 0

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "draft.h"
 #include "json_output.h"
@@ -210,6 +211,30 @@ bool manifest_read(const char *folder, Manifest **manifest, Error *error) {
     }
     buffer_free(&text);
     free(path);
+    return ok;
+}
+
+/* The id and the date stand in the first lines, and the parts' edges may run to megabytes. */
+static bool starts_like(const char *folder, const Manifest *manifest) {
+    char head[256] = "";
+    char *path = path_join(folder, MANIFEST_NAME);
+    FILE *file = fopen(path, "rbe");
+    free(path);
+    bool was_read = file && fread(head, 1, sizeof head - 1, file) > 0;
+    return file && fclose(file) == 0 && was_read && strstr(head, manifest->job_id) &&
+           strstr(head, manifest->date);
+}
+
+bool manifest_check_current(const char *folder, const Manifest *manifest, Error *error) {
+    Manifest *found = NULL;
+    bool ok =
+        starts_like(folder, manifest) ||
+        (manifest_read(folder, &found, error) &&
+         ((found && strcmp(found->job_id, manifest->job_id) == 0 &&
+           strcmp(found->date, manifest->date) == 0) ||
+          FAIL(error, "%s is not this job's folder: its manifest is gone, or is another job's",
+               folder)));
+    manifest_free(found);
     return ok;
 }
 

@@ -119,7 +119,7 @@ static bool expect_string(hid_t file, const char *name, const char *expected, Er
 static bool expect_place(hid_t file, const Manifest *manifest, int64_t part, Error *error) {
     const PartEdges *edges = &manifest->parts[part];
     if (!expect_string(file, "job_id", manifest->job_id, error)) {
-        return FAIL_WITHIN(error, "it belongs to another job");
+        return FAIL_WITHIN(error, "it belongs to another job; remove it, and run the job again");
     }
     if (!expect_integer(file, "record_start", edges->start.record, error) ||
         !expect_integer(file, "record_end", edges->record_end, error)) {

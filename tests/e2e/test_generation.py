@@ -135,6 +135,12 @@ def test_an_input_without_a_usable_record_fails_at_once():
     assert not Path("in.logprobs").exists()
 
 
+def test_allowed_rejects_may_all_stand_at_the_start():
+    records = [{"input_ids": [5] * 9}] * 1200 + [{"input_ids": [5, 6]}] * 1300
+    _, rows = generate(records, "--max-model-len=8", "--max-reject-fraction=0.5", "--logprobs=1")
+    assert len(rows) == 1300
+
+
 def test_the_summary_agrees_with_the_files():
     model = Path(shutil.copytree(TEACHER, "model"))
     (model / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 1}')

@@ -60,6 +60,14 @@ def test_a_stopped_rank_is_named(small_job, rank):
     assert f"rank {rank} on {HOST} has not answered" in only_error(stderr)
 
 
+def test_a_job_whose_folder_is_overwritten_ends_and_spoils_nothing(small_job):
+    with slow_job(small_job) as process:
+        llmbatch(*small_job.arguments, "-o", "out", "--device=cpu", "--seed=1", "--overwrite")
+        process.communicate(timeout=60)
+    assert process.returncode == 1
+    llmbatch("verify", "out", "--max-reject-fraction", 0.5)
+
+
 def test_a_killed_rank_ends_the_job(small_job):
     with slow_job(small_job, ranks=2) as process:
         os.kill(rank_processes(process)[1], signal.SIGKILL)

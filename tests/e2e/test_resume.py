@@ -166,6 +166,14 @@ def test_a_resubmitted_index_does_its_own_share(job):
     assert "--array=0-2" in job("--shard", "array", env=array_task(11, 10, 16, 3), status=2).stderr
 
 
+def test_neighbouring_indices_are_a_resubmission_unless_they_start_at_the_first(job):
+    job("--shard", "array", env=array_task(0, 0, 7, 8))
+    job("--shard", "array", env=array_task(3, 3, 4, 2))
+    assert part_numbers() == [0, 3]
+    job("--shard", "array", env=array_task(1, 0, 1, 2))
+    assert part_numbers() == [0, 1, 3, 5, 7]
+
+
 def test_a_sparse_array_cannot_begin_a_job(job):
     assert "not evenly" in job("--shard", "array", env=array_task(5, 1, 9, 3), status=2).stderr
     assert "sbatch --array" in job("--shard", "array", status=2).stderr

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import socket
 
 import pytest
@@ -120,21 +121,35 @@ def test_an_impossible_tensor_parallel_size_is_refused(small_job, size, cause):
     assert cause in refusal(small_job, "--tp", size, env=gpus(4))
 
 
-def test_ranks_with_different_models_are_refused(small_job):
-    other = write_checkpoint("other", "qwen3", seed=1)
-    job = [*small_job.arguments, "-o", "out"]
-    second = on_mock_gpus(*job, "--model", other)
-    stderr = run(
-        [*on_mock_gpus(*job, ranks=1), ":", "-n", 1, *second], env=gpus(2), status=2
-    ).stderr
-    assert re.search("rank 1 on .* another job than rank 0: .*weights differ", only_error(stderr))
+def two_unlike_ranks(first, second, status=2):
+    """The error of a launch whose two ranks get different arguments."""
+    words = [*on_mock_gpus(*first, "--timeout=3", ranks=1), ":", "-n", 1]
+    words += on_mock_gpus(*second, "--timeout=3")
+    return only_error(run(words, env=gpus(2), status=status).stderr)
 
 
-def test_ranks_that_do_not_share_the_folder_are_refused(small_job):
-    job = [*small_job.arguments, "--timeout", 2]
-    first, second = on_mock_gpus(*job, "-o", "a", ranks=1), on_mock_gpus(*job, "-o", "b")
-    stderr = run([*first, ":", "-n", 1, *second], env=gpus(2), status=2).stderr
-    assert "a folder that all nodes share" in only_error(stderr)
+@pytest.mark.parametrize(
+    ("difference", "message"),
+    [
+        (["--model", "other"], "another job than rank 0: the model's weights differ"),
+        (["--workers-per-device", 2], "'workers-per-device' is 2 here, but 1 on rank 0"),
+        (["--max-num-seqs", "many"], "--max-num-seqs must be"),
+        (["-o", "elsewhere"], "a folder that all nodes share"),
+        (["-o", "foreign"], "foreign is not this job's folder"),
+    ],
+)
+def test_ranks_that_were_given_different_jobs_are_refused(small_job, difference, message):
+    write_checkpoint("other", "qwen3", seed=1)
+    shutil.copytree(small_job.expected, "foreign")
+    job = [*small_job.arguments, "--seed=1", "-o", "out"]
+    assert re.search(f"rank 1 on .*{message}", two_unlike_ranks(job, job + difference))
+
+
+def test_doctor_finds_a_folder_that_is_not_shared(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    assert "all nodes share" in two_unlike_ranks(["doctor", "-o", "a"], ["doctor", "-o", "b"], 1)
+    assert not list(tmp_path.glob("[ab]/*"))
 
 
 def test_doctor_measures_the_links():

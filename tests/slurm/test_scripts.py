@@ -34,8 +34,7 @@ def test_one_job(cluster, small_job):
 def test_an_array_is_verified_and_its_failed_tasks_can_be_resubmitted(cluster, small_job):
     def submit(indices):
         job = [*small_job.arguments, "--device=cpu"]
-        env = {"LLMBATCH_MAX_REJECT_FRACTION": 0.5}
-        ids = cluster.run(SCRIPTS / "submit-array", indices, "out", *job, env=env).stdout.split()
+        ids = cluster.run(SCRIPTS / "submit-array", indices, "out", *job).stdout.split()
         return [{task["ExitCode"] for task in cluster.wait_for_end(job)} for job in ids]
 
     assert submit("1-5") == [{"0:0"}, {"0:0"}]

@@ -32,6 +32,7 @@ static void fill_and_drain(Spool *spool, int64_t target_bytes, int32_t count) {
         memcpy(target + target_bytes - 4, &number, 4);
     }
     for (int32_t log = LOGS - 1; log >= 0; log--) {
+        assert_ok(spool_seal(spool, &logs[log], &error), error);
         Expectation expected = {target_bytes, log * count};
         assert_ok(spool_drain(spool, &logs[log], check_targets, &expected, &error), error);
         ck_assert_int_eq(expected.next, (log + 1) * count);
@@ -63,7 +64,19 @@ START_TEST(only_what_exceeds_the_budget_needs_the_scratch_file) {
 }
 END_TEST
 
+START_TEST(rows_of_a_single_page_leave_memory_too) {
+    Spool *spool = spool_create(unit_folder(), KIB, 0);
+    TargetLog log = {0};
+    Error error;
+    assert_ok(spool_append(spool, &log, 3, &error) && spool_seal(spool, &log, &error), error);
+    ck_assert_ptr_null(log.pages.items[0].memory);
+    assert_ok(spool_drain(spool, &log, NULL, NULL, &error), error);
+    spool_free(spool);
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, rows_of_a_single_page_leave_memory_too);
     tcase_add_loop_test(tests, targets_come_back_in_order_from_memory_or_from_the_scratch_file, 0,
                         9);
     tcase_add_test(tests, only_what_exceeds_the_budget_needs_the_scratch_file);

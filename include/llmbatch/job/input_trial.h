@@ -7,14 +7,15 @@
 
 typedef struct {
     ExampleParser *parser;
-    int64_t tried, usable;
+    int64_t tried, usable, patience;
     bool has_chat_template, has_raw_prompt;
     InputPosition first_reject;
     Error first_reason;
 } InputTrial;
 
 /* The rules must outlive it. The caller frees it after a failure too. */
-MUST_CHECK bool input_trial_init(InputTrial *trial, const ExampleRules *rules, Error *error);
+MUST_CHECK bool input_trial_init(InputTrial *trial, const Options *options,
+                                 const ExampleRules *rules, Error *error);
 void input_trial_free(InputTrial *trial);
 
 /* As example_parse(). */

@@ -21,6 +21,8 @@ typedef struct {
     char *model;
     char *output; /* for a job, never NULL */
     char *config;
+    /* The text of each option that all ranks must have alike, by its name. */
+    json_t *common;
 
     int64_t logprobs; /* 0: all */
     int store;

@@ -44,6 +44,9 @@ typedef struct {
 /* Sets `*manifest` to NULL where the folder, or its manifest, does not exist. */
 MUST_CHECK bool manifest_read(const char *folder, Manifest **manifest, Error *error);
 
+/* Fails unless the folder's manifest is still this one. Cheap enough to call for each part. */
+MUST_CHECK bool manifest_check_current(const char *folder, const Manifest *manifest, Error *error);
+
 /* Creates the folder and publishes the manifest with link(), unless one is there. Either way, what
  * counts is what manifest_read() finds afterwards. */
 MUST_CHECK bool manifest_publish(const char *folder, const Manifest *manifest, Error *error);
