@@ -7,7 +7,7 @@
 #include "pipeline.h"
 #include "stop_strings.h"
 
-enum { REJECTS_LOGGED = 3, MOST_COMPRESSING_THREADS = 8 };
+enum { REJECTS_LOGGED = 3, MOST_COMPRESSING_THREADS = 16 };
 
 typedef struct {
     const Pipeline *pipeline;

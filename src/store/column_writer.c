@@ -8,7 +8,7 @@
  * split, so a distribution that is larger than this is a chunk of its own. */
 static const size_t chunk_bytes = 256 * KIB;
 
-enum { CHUNKS_PER_THREAD = 2 };
+enum { CHUNKS_PER_THREAD = 4 };
 
 typedef struct {
     Column column;
@@ -25,14 +25,22 @@ typedef struct {
     Buffer chunk, frame;
 } SealedChunk;
 
+typedef struct {
+    SealedChunk *chunks;
+    int count;
+} Round;
+
 struct ColumnWriter {
     Hdf5File *file;
     ThreadPool *pool;
     size_t packed_size;
     Stream streams[COLUMN_COUNT];
     ChunkCodec *codecs; /* one for each thread */
-    SealedChunk *sealed;
-    int sealed_count, sealed_capacity;
+    /* One round of chunks is written while the next is compressed. */
+    Round sealed, compressed;
+    int round_capacity;
+    bool write_failed;
+    Error failure;
 };
 
 ColumnWriter *column_writer_create(Hdf5File *file, const TargetFormat *format, ThreadPool *pool) {
@@ -46,9 +54,18 @@ ColumnWriter *column_writer_create(Hdf5File *file, const TargetFormat *format, T
         stream->chunk_items = (int64_t)MAX(chunk_bytes / column_item_size(&stream->column), 1);
     }
     writer->codecs = NEW_ARRAY(ChunkCodec, thread_pool_size(pool));
-    writer->sealed_capacity = CHUNKS_PER_THREAD * thread_pool_size(pool);
-    writer->sealed = NEW_ARRAY(SealedChunk, writer->sealed_capacity);
+    writer->round_capacity = CHUNKS_PER_THREAD * thread_pool_size(pool);
+    writer->sealed.chunks = NEW_ARRAY(SealedChunk, writer->round_capacity);
+    writer->compressed.chunks = NEW_ARRAY(SealedChunk, writer->round_capacity);
     return writer;
+}
+
+static void free_round(Round *round, int capacity) {
+    for (int i = 0; i < capacity; i++) {
+        buffer_free(&round->chunks[i].chunk);
+        buffer_free(&round->chunks[i].frame);
+    }
+    free(round->chunks);
 }
 
 void column_writer_free(ColumnWriter *writer) {
@@ -61,12 +78,9 @@ void column_writer_free(ColumnWriter *writer) {
     for (int i = 0; i < thread_pool_size(writer->pool); i++) {
         chunk_codec_clear(&writer->codecs[i]);
     }
-    for (int i = 0; i < writer->sealed_capacity; i++) {
-        buffer_free(&writer->sealed[i].chunk);
-        buffer_free(&writer->sealed[i].frame);
-    }
+    free_round(&writer->sealed, writer->round_capacity);
+    free_round(&writer->compressed, writer->round_capacity);
     free(writer->codecs);
-    free(writer->sealed);
     free(writer);
 }
 
@@ -122,27 +136,37 @@ static bool write_chunk(Hdf5File *file, const SealedChunk *sealed, Error *error)
     return hdf5_leave(file, ok, error);
 }
 
-static void compress_sealed(void *context, int64_t index, int thread) {
+static void write_compressed(ColumnWriter *writer) {
+    for (int i = 0; !writer->write_failed && i < writer->compressed.count; i++) {
+        writer->write_failed =
+            !write_chunk(writer->file, &writer->compressed.chunks[i], &writer->failure);
+    }
+    writer->compressed.count = 0;
+}
+
+static void write_or_compress(void *context, int64_t task, int thread) {
     ColumnWriter *writer = context;
-    SealedChunk *sealed = &writer->sealed[index];
+    if (task == 0) {
+        write_compressed(writer);
+        return;
+    }
+    SealedChunk *sealed = &writer->sealed.chunks[task - 1];
     chunk_encode(&writer->codecs[thread], buffer_text(&sealed->chunk),
                  column_element_size(&sealed->stream->column), &sealed->frame);
 }
 
-static bool write_sealed(ColumnWriter *writer, Error *error) {
-    thread_pool_run(writer->pool, writer->sealed_count, compress_sealed, writer);
-    bool ok = true;
-    for (int i = 0; ok && i < writer->sealed_count; i++) {
-        ok = write_chunk(writer->file, &writer->sealed[i], error);
-    }
-    writer->sealed_count = 0;
-    return ok;
+static bool next_round(ColumnWriter *writer, Error *error) {
+    thread_pool_run(writer->pool, 1 + writer->sealed.count, write_or_compress, writer);
+    Round written = writer->compressed;
+    writer->compressed = writer->sealed;
+    writer->sealed = written;
+    return !writer->write_failed || FAIL(error, "%s", writer->failure.message);
 }
 
 /* Queues the open chunk, padded to full size as HDF5 demands, and starts another. */
 static bool seal(ColumnWriter *writer, Stream *stream, Error *error) {
     size_t item_size = column_item_size(&stream->column);
-    SealedChunk *sealed = &writer->sealed[writer->sealed_count++];
+    SealedChunk *sealed = &writer->sealed.chunks[writer->sealed.count++];
     sealed->stream = stream;
     sealed->first = stream->length - (int64_t)(stream->open_chunk.size / item_size);
     sealed->end = stream->length;
@@ -153,7 +177,7 @@ static bool seal(ColumnWriter *writer, Stream *stream, Error *error) {
     sealed->chunk = stream->open_chunk;
     stream->open_chunk = spare;
     buffer_truncate(&stream->open_chunk, 0);
-    return writer->sealed_count < writer->sealed_capacity || write_sealed(writer, error);
+    return writer->sealed.count < writer->round_capacity || next_round(writer, error);
 }
 
 /* The items lie `stride` bytes apart. */
@@ -219,5 +243,9 @@ bool column_writer_finish(ColumnWriter *writer, Error *error) {
             return false;
         }
     }
-    return write_sealed(writer, error);
+    bool ok = true;
+    while (ok && writer->sealed.count + writer->compressed.count > 0) {
+        ok = next_round(writer, error);
+    }
+    return ok;
 }

@@ -1,10 +1,14 @@
 #include "hdf5_driver.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/memory.h"
+
+/* The disk is set to work this often, so that little is left for the last sync. */
+static const haddr_t write_back_bytes = 8 * MIB;
 
 typedef struct {
     H5FD_t common; /* HDF5's own part comes first */
@@ -81,6 +85,12 @@ static herr_t write_bytes(H5FD_t *handle, H5FD_mem_t kind, hid_t transfer, haddr
         file->failure = errno;
     }
     file->size = MAX(file->size, offset + size);
+    if (file->size >= file->sent + write_back_bytes) {
+        /* Only a hint: the sync before publishing reports what fails. */
+        (void)sync_file_range(file->descriptor, (off_t)file->sent, (off_t)(file->size - file->sent),
+                              SYNC_FILE_RANGE_WRITE);
+        file->sent = file->size;
+    }
     return 0;
 }
 

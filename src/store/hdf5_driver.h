@@ -13,6 +13,7 @@ typedef struct {
     int failure;       /* errno of the first read or write that failed, or 0 */
     haddr_t size;      /* of the file */
     haddr_t allocated; /* the size that HDF5 means it to have */
+    haddr_t sent;      /* how much of it is on its way to the disk */
 } DriverFile;
 
 /* Makes the file access list lead to `file`, which must outlive what is opened with it.
