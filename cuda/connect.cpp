@@ -96,7 +96,8 @@ bool connect(Device *device, Group *group, double seconds, Error *error) {
     }
     agree_on_graphs(device);
     communicator_join(device, seconds);
-    {
+    /* At once: its peers can only time out, and theirs would be the message that the user sees. */
+    if (!device->failed) {
         TrialBuffers buffers(device, WARM_UP_BYTES[COUNT_OF(WARM_UP_BYTES) - 1]);
         check_all_reduce(device, buffers);
         for (int64_t bytes : WARM_UP_BYTES) {

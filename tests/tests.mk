@@ -99,7 +99,9 @@ fuzz:
 	@set -e; for program in $(fuzz_programs); do \
 	    $(MAKE) $(second_make) $$program; \
 	    mkdir -p $$program.corpus; \
-	    $$program -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=$$program. $$program.corpus; \
+	    words=$$(ls tests/fuzz/$${program##*/}.dict 2>/dev/null || true); \
+	    $$program $${words:+-dict=$$words} -max_total_time=$(FUZZ_SECONDS) \
+	        -artifact_prefix=$$program. $$program.corpus; \
 	done
 
 c_files = $(shell find include src cuda tests jobs -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')

@@ -13,6 +13,9 @@
 #include "llmbatch/cluster/world.h"
 
 static const double tick_seconds = 0.005;
+/* A failure may be the echo of a rank's death, so it waits this long for the others' next report.
+ */
+static const double echo_seconds = 2;
 static const double exit_seconds = 5; /* for an orderly end, before the process just exits */
 
 /* What a rank tells rank 0. */
@@ -45,6 +48,7 @@ typedef struct {
     /* Rank 0 has one of each for every rank; the others, only the silence of rank 0. */
     Report *reports;
     double *silences;
+    double since_failure;
     Error cause; /* of the verdict, on the rank that gave it */
     ExitCode result;
     atomic_bool work_is_done;
@@ -175,16 +179,42 @@ static Verdict name_silent_rank(Supervisor *supervisor, int32_t rank, double sec
     return (Verdict){VERDICT_ABORT, EXIT_FAILED};
 }
 
-/* A silent rank stalls its peers, and so does a hung thread, so the first to reach the limit is
- * often a victim. Look at all of them. */
-static Verdict name_stall(Supervisor *supervisor) {
-    double timeout = supervisor->job->timeout;
+static int32_t quietest_rank(const Supervisor *supervisor) {
     int32_t quietest = 0;
-    int32_t worst = 0;
     for (int32_t rank = 1; rank < world_size(); rank++) {
         if (supervisor->silences[rank] > supervisor->silences[quietest]) {
             quietest = rank;
         }
+    }
+    return quietest;
+}
+
+static Verdict name_failure(Supervisor *supervisor, const Report *report, double elapsed) {
+    supervisor->cause = report->error;
+    if (report->failure == EXIT_REFUSED) {
+        return (Verdict){VERDICT_ABANDON, supervisor->job->refusal};
+    }
+    int32_t quietest = quietest_rank(supervisor);
+    if (supervisor->silences[quietest] <= supervisor->since_failure) {
+        return (Verdict){VERDICT_ABANDON, report->failure};
+    }
+    supervisor->since_failure += elapsed;
+    if (supervisor->since_failure < echo_seconds) {
+        return (Verdict){VERDICT_NONE, EXIT_DONE};
+    }
+    error_add_context(&supervisor->cause,
+                      "rank %d on %s has not answered since this failure, and may have caused it",
+                      quietest, world_host(quietest));
+    return (Verdict){VERDICT_ABORT, report->failure};
+}
+
+/* A silent rank stalls its peers, and so does a hung thread, so the first to reach the limit is
+ * often a victim. Look at all of them. */
+static Verdict name_stall(Supervisor *supervisor) {
+    double timeout = supervisor->job->timeout;
+    int32_t quietest = quietest_rank(supervisor);
+    int32_t worst = 0;
+    for (int32_t rank = 1; rank < world_size(); rank++) {
         if (stall_is_worse(&supervisor->reports[rank].stall, &supervisor->reports[worst].stall,
                            timeout)) {
             worst = rank;
@@ -203,7 +233,7 @@ static Verdict name_stall(Supervisor *supervisor) {
     return (Verdict){VERDICT_ABANDON, EXIT_FAILED};
 }
 
-static Verdict judge(Supervisor *supervisor) {
+static Verdict judge(Supervisor *supervisor, double elapsed) {
     if (atomic_load(&supervisor->work_is_done)) {
         return (Verdict){VERDICT_FINISHED, supervisor->result};
     }
@@ -218,10 +248,7 @@ static Verdict judge(Supervisor *supervisor) {
             return (Verdict){VERDICT_ABANDON, EXIT_STOPPED};
         }
         if (report->failure != EXIT_DONE) {
-            supervisor->cause = report->error;
-            return (Verdict){VERDICT_ABANDON, report->failure == EXIT_REFUSED
-                                                  ? supervisor->job->refusal
-                                                  : report->failure};
+            return name_failure(supervisor, report, elapsed);
         }
         if (fmax(supervisor->silences[rank], report->longest_stall) >= supervisor->job->timeout) {
             return name_stall(supervisor);
@@ -250,7 +277,7 @@ static Verdict tick_as_judge(Supervisor *supervisor, double elapsed, bool report
         memcpy(&supervisor->reports[rank], message->data, MIN(message->size, sizeof(Report)));
         supervisor->silences[rank] = 0;
     }
-    Verdict verdict = judge(supervisor);
+    Verdict verdict = judge(supervisor, elapsed);
     for (int32_t rank = 1; rank < world_size() && (report_is_due || verdict.kind); rank++) {
         world_post(rank, CHANNEL_VERDICT, &verdict, sizeof verdict);
     }

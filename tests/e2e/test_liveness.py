@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +59,15 @@ def test_a_stopped_rank_is_named(small_job, rank):
         stderr = process.communicate(timeout=60)[1]
     assert process.returncode == 1
     assert f"rank {rank} on {HOST} has not answered" in only_error(stderr)
+
+
+def test_a_failure_that_follows_a_ranks_silence_names_that_rank(small_job):
+    with slow_job(small_job, ranks=2) as process:
+        os.kill(rank_processes(process)[1], signal.SIGSTOP)
+        Path("out").rename("moved")
+        stderr = process.communicate(timeout=60)[1]
+    assert process.returncode == 1
+    assert f"rank 1 on {HOST} has not answered since" in only_error(stderr)
 
 
 def test_a_job_whose_folder_is_overwritten_ends_and_spoils_nothing(small_job):

@@ -36,7 +36,7 @@ def test_a_lost_peer_ends_the_job(name):
         with suppress(ProcessLookupError):
             os.kill(ranks[1], signal.SIGKILL)
     print(f"\nafter SIG{name}: {said}", end="")
-    assert f"rank 1 on {socket.gethostname()} has not answered" in said or "NCCL" in said
+    assert f"rank 1 on {socket.gethostname()} has not answered" in said
 
 
 @on_gpu_only
@@ -46,7 +46,10 @@ def test_a_failure_to_connect_gives_nccls_error_and_the_interfaces():
     words = [*MPIRUN, "-n", 1, *job, ":", "-n", 1, *misled]
     message = only_error(run(words, env=LOOPBACK, status=2).stderr)
     print(f"\n{message}")
-    assert all(part in message for part in ("GPU 0", "NCCL", "lo 127.0.0.1", "NCCL_SOCKET_IFNAME"))
+    assert all(
+        part in message
+        for part in ("rank 1", "GPU 0", "NCCL", "lo 127.0.0.1", "NCCL_SOCKET_IFNAME")
+    )
 
 
 @on_gpu_only
