@@ -11,8 +11,8 @@ has_wgmma := $(shell printf '%s\n' 12.4 $(nvcc_release) | sort -CV && echo 1)
 HOPPER_KERNELS ?= $(if $(and $(filter 90,$(cuda_archs)),$(has_wgmma)),1,0)
 
 nvcc_flags := -std=c++17 -O3 -Iinclude $(NCCL_HOME:%=-I%/include) \
-              -DOLDEST_CUDA_ARCH=$(firstword $(cuda_archs)) -DHOPPER_KERNELS=$(HOPPER_KERNELS) \
-              -Xcompiler=-Wall,-Wextra \
+              -DOLDEST_CUDA_ARCH=$(firstword $(cuda_archs)) -DNEWEST_CUDA_ARCH=$(newest_arch) \
+              -DHOPPER_KERNELS=$(HOPPER_KERNELS) -Xcompiler=-Wall,-Wextra \
               $(if $(filter 1,$(WERROR)),-Werror=all-warnings -Xcompiler=-Werror) $(NVCCFLAGS)
 # As in the C code, a fused multiply-add is written out where it is wanted.
 kernel_flags := -fmad=false -lineinfo

@@ -132,6 +132,11 @@ static bool enter_context(int32_t ordinal, cudaDeviceProp &properties, Error *er
                                 OLDEST_CUDA_ARCH, error)) {
             return false;
         }
+        int driver = 0;
+        if (properties.major > NEWEST_CUDA_ARCH / 10 && cudaDriverGetVersion(&driver) == cudaSuccess &&
+            !cuda_driver_compiles(driver, CUDART_VERSION, error)) {
+            return false;
+        }
         status = cudaSetDevice(ordinal);
     }
     if (status == cudaSuccess) {

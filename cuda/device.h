@@ -36,6 +36,8 @@ struct Device {
     std::vector<cudaEvent_t> events;
     std::vector<Matrix *> matrices;
 
+    bool is_rehearsing; /* see rehearse() */
+
     Group *group;
     int32_t shard;
     const char *graph_obstacle;
@@ -100,6 +102,15 @@ bool synchronize(Device *device, Error *error);
 /* Waits for an event, or for all that the stream holds. A dead peer ends the wait in a failure. */
 bool await(Device *device, cudaEvent_t event);
 bool drain(Device *device);
+
+/* Loads the kernels that `work` would launch, and runs none of them. CUDA loads a kernel at its
+ * first launch, and waits for the GPU meanwhile under a lock that another thread may need for the
+ * very collective that this GPU is in. */
+template <class Work> void rehearse(Device *device, Work work) {
+    device->is_rehearsing = true;
+    work();
+    device->is_rehearsing = false;
+}
 
 /* memory.cpp. The device owns what these return, which is NULL after a failure. */
 void *allocate(Device *device, int64_t bytes);

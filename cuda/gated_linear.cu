@@ -62,7 +62,9 @@ void probe_fused_gate([[maybe_unused]] Device *device) {
 static void gate_rows(Device *device, int64_t rows, const void *input, const void *weights,
                       const float *bias, void *output) {
 #if HOPPER_KERNELS
-    if (device->may_fuse_gate && hopper_gated_linear_pays(device, rows)) {
+    /* The probe has loaded the other way's kernel. */
+    if (device->may_fuse_gate &&
+        (device->is_rehearsing || hopper_gated_linear_pays(device, rows))) {
         hopper_gated_linear(device, rows, input, weights, bias, output);
         return;
     }

@@ -28,7 +28,11 @@ struct Launch {
 
 template <class... Parameters, class... Arguments>
 void launch(Device *device, void (*kernel)(Parameters...), Launch shape, Arguments... arguments) {
-    if (device->failed || shape.blocks == 0) {
+    if (device->is_rehearsing) {
+        cudaFuncAttributes attributes;
+        check(device, cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+    }
+    if (device->failed || device->is_rehearsing || shape.blocks == 0) {
         return;
     }
     if (shape.shared_bytes > 32 * KIB) {

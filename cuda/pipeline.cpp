@@ -144,6 +144,17 @@ static void return_results(Device *device, const Flight &flight, int64_t targets
     check(device, cudaEventRecord(flight.returned, stream), "record an event");
 }
 
+/* Collective. The step has something of every kind. */
+static void load_kernels(Device *device, ForwardPass *pass, void *context) {
+    StepShape shape = {};
+    shape.tokens = shape.splits = 2;
+    shape.decode_tokens = shape.targets = shape.tiles = 1;
+    shape.filters = FILTER_TOP_K | FILTER_TOP_P;
+    DeviceStep step = device_step(device, shape);
+    rehearse(device, [&] { pass(context, &step); });
+    meet_peers(device);
+}
+
 void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
     Pipeline *pipeline = device->pipeline;
     const Geometry *geometry = &device->geometry;
@@ -151,8 +162,8 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
     REQUIRE(step->token_count > 0 && step->token_count <= geometry->max_tokens &&
             step->span_count <= geometry->max_spans && step->block_count <= geometry->max_blocks &&
             step->target_count <= geometry->max_targets);
-    if (pipeline->submitted == 0) {
-        meet_peers(device);
+    if (pipeline->submitted == 0 && device->group) {
+ load_kernels(device, pass, context);
     }
     const Flight &flight = pipeline->flights[pipeline->submitted++ % STEPS_IN_FLIGHT];
     if (device->failed) {

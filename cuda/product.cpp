@@ -229,6 +229,10 @@ static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, in
             plan.algorithms[bucket] = algorithm;
         }
     }
+    if (best == INFINITY) {
+        fail(device, "cuBLASLt %zu has no reproducible product of %ld rows with weights of %ld by %ld",
+             cublasLtGetVersion(), most, plan.shape.outputs, plan.shape.inputs);
+    }
 }
 
 static void plan_product(Device *device, const ProductShape &shape, int64_t max_rows) {
@@ -237,7 +241,11 @@ static void plan_product(Device *device, const ProductShape &shape, int64_t max_
     }
     Probe probe(device, shape, MAX(max_rows, PROBE_ROWS), 0);
     Trial trial(device, shape, probe);
-    Plan *plan = probe.has_memory() ? add_plan(device, shape, &trial) : nullptr;
+    if (!probe.has_memory()) {
+        fail(device, "too little memory is free to try a product; end what else uses the GPU");
+        return;
+    }
+    Plan *plan = add_plan(device, shape, &trial);
     for (int bucket = 0; plan && (bucket == 0 || BUCKET_ROWS[bucket - 1] < max_rows); bucket++) {
         tune_bucket(device, trial, *plan, bucket, max_rows);
     }
@@ -260,7 +268,7 @@ void products_plan(Device *device) {
 
 void multiply(Device *device, const ProductShape &shape, int64_t rows, const void *input,
               const void *weights, void *output) {
-    if (device->failed) {
+ if (device->failed || device->is_rehearsing) {
         return;
     }
     const Plan *plan = find_plan(device, shape);

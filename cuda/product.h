@@ -33,7 +33,7 @@ Products *products_create(Device *device);
 void products_free(Products *products);
 
 /* Finds fast algorithms for the shapes that the Geometry implies. It borrows the memory of the
- * largest product; without that, and for other shapes, one algorithm serves every row count. */
+ * largest product. For other shapes, one algorithm serves every row count. */
 void products_plan(Device *device);
 
 void multiply(Device *device, const ProductShape &shape, int64_t rows, const void *input,

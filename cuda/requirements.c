@@ -29,6 +29,15 @@ bool cuda_driver_suffices(int driver_version, int build_version, Error *error) {
                 build_version % 1000 / 10, driver_version / 1000);
 }
 
+bool cuda_driver_compiles(int driver_version, int build_version, Error *error) {
+    return driver_version >= build_version ||
+           FAIL(error,
+                "the NVIDIA driver supports CUDA %d.%d and cannot compile the PTX of CUDA %d.%d "
+                "that this GPU needs; update the driver, or add the GPU to CUDA_ARCHS and rebuild",
+                driver_version / 1000, driver_version % 1000 / 10, build_version / 1000,
+                build_version % 1000 / 10);
+}
+
 bool cuda_card_suffices(const char *name, int capability, int oldest_built, Error *error) {
     if (capability < 80) {
         return FAIL(error,

@@ -9,6 +9,9 @@ bool cuda_supports(const Geometry *geometry, Error *error);
 
 bool cuda_driver_suffices(int driver_version, int build_version, Error *error);
 
+/* For a card newer than all that the build has machine code for. */
+bool cuda_driver_compiles(int driver_version, int build_version, Error *error);
+
 /* Compute capabilities are 10 * major + minor; `oldest_built` is the least of CUDA_ARCHS. */
 bool cuda_card_suffices(const char *name, int capability, int oldest_built, Error *error);
 

@@ -5,6 +5,21 @@ namespace gpu {
 
 constexpr int THREADS = 128;
 
+/* Attention weighs the values of later tokens by 0, which a NaN would survive, and the earlier
+ * tokens may be a prefix that other rows share. So such a value is stored as 0, and the token's
+ * keys carry the NaN instead, since masking overwrites a score. */
+template <class T> static DEVICE_INLINE bool clear_not_finite(Vector &values) {
+    constexpr float GREATEST = IS_BFLOAT16<T> ? 3.389e38F : 65504.0F;
+    bool found = false;
+#pragma unroll
+    for (int i = 0; i < VECTOR_VALUES; i++) {
+        bool is_finite = fabsf(values[i]) <= GREATEST;
+        values[i] = is_finite ? values[i] : 0;
+        found |= !is_finite;
+    }
+    return found;
+}
+
 /* A block takes a token. A thread takes a vector from each half of a head: the pairs that turn. */
 template <class T, int HEAD_SIZE>
 static __global__ void __launch_bounds__(THREADS)
@@ -26,6 +41,7 @@ static __global__ void __launch_bounds__(THREADS)
     Vector sine = Vector::load(sines + column);
     int first_value = heads.query_heads + heads.kv_heads;
     int head_count = first_value + heads.kv_heads;
+    bool is_spoilt = false;
     for (int first = 0; first < head_count; first += THREADS / LANES) {
         int head = first + threadIdx.x / LANES;
         bool exists = head < head_count; /* the others still take part in the norm's shuffles */
@@ -56,6 +72,9 @@ static __global__ void __launch_bounds__(THREADS)
                 high[i] = fmaf(high[i], cosine[i], low[i] * sine[i]);
                 low[i] = turned;
             }
+        } else {
+            is_spoilt |= clear_not_finite<T>(low);
+            is_spoilt |= clear_not_finite<T>(high);
         }
         if (head >= heads.query_heads) {
             bool is_value = head >= first_value;
@@ -66,6 +85,12 @@ static __global__ void __launch_bounds__(THREADS)
         if (exists) {
             low.store(at);
             high.store(at + HALF);
+        }
+    }
+    if (__syncthreads_or(is_spoilt)) {
+        for (int head = threadIdx.x; head < heads.kv_heads; head += THREADS) {
+            T *key = heads.keys(place.block, head) + place.position % BLOCK_TOKENS * HEAD_SIZE;
+            *reinterpret_cast<uint32_t *>(key) = pack_pair<T>(NAN, NAN);
         }
     }
 }

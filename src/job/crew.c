@@ -1,6 +1,7 @@
 #include "crew.h"
 
 #include <math.h>
+#include <stdatomic.h>
 
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
@@ -15,26 +16,49 @@ struct Crew {
 
 /* The devices that an abort must reach. It keeps the lock, so that none closes under it. */
 static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
-static const Worker *open_workers[MAX_WORKERS_PER_RANK];
+static Worker *open_workers[MAX_WORKERS_PER_RANK];
+static atomic_int aborts_under_way;
+static const double abort_seconds = 1.5;
 
-static void set_open(const Worker *worker, bool is_open) {
+static void set_open(Worker *worker, bool is_open) {
     mutex_lock(&open_lock);
     open_workers[worker->place->address.worker] = is_open ? worker : NULL;
     mutex_unlock(&open_lock);
 }
 
+static void *abort_device(void *argument) {
+    const Worker *worker = argument;
+    worker->crew->orders->site->backend->abort(worker->device);
+    atomic_fetch_sub(&aborts_under_way, 1);
+    return NULL;
+}
+
+/* Each in a thread that nobody joins. NCCL releases the peers at once, but then waits for the
+ * graphs that it is in to be destroyed, which only the exit will do. */
 void crew_abort(void) {
     mutex_lock(&open_lock);
     for (size_t i = 0; i < COUNT_OF(open_workers); i++) {
         if (open_workers[i]) {
-            open_workers[i]->crew->orders->site->backend->abort(open_workers[i]->device);
+            atomic_fetch_add(&aborts_under_way, 1);
+            REQUIRE(pthread_detach(thread_start("abort", abort_device, open_workers[i])) == 0);
         }
+    }
+    for (double since = clock_seconds();
+         atomic_load(&aborts_under_way) > 0 && clock_seconds() - since < abort_seconds;) {
+        poll_pause(since);
     }
 }
 
 static void meet_in_rank(Crew *crew) {
     int result = pthread_barrier_wait(&crew->barrier);
     REQUIRE(result == 0 || result == PTHREAD_BARRIER_SERIAL_THREAD);
+}
+
+void crew_meet_neighbours(Worker *worker) {
+    PulseState before = pulse_enter(PULSE_RESTING);
+    meet_in_rank(worker->crew);
+    (void)group_minimum(worker->group, 0);
+    pulse_enter(before);
 }
 
 void crew_meet(Worker *worker) {
@@ -121,10 +145,7 @@ static void *run_worker(void *argument) {
     orders->work(orders->context, worker);
 
     /* Freeing device memory can wait for kernels of another worker on the same GPU. */
-    PulseState before = pulse_enter(PULSE_RESTING);
-    meet_in_rank(worker->crew);
-    (void)group_minimum(worker->group, 0);
-    pulse_enter(before);
+    crew_meet_neighbours(worker);
     pulse_activity("closing its device");
     set_open(worker, false);
     backend->close(worker->device);

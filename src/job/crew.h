@@ -32,6 +32,10 @@ void crew_run(const CrewOrders *orders);
 /* Collective, over all workers of all ranks. */
 void crew_meet(Worker *worker);
 
+/* Collective, over the workers of its rank and of its replica. A slow one is no stall of the rest.
+ */
+void crew_meet_neighbours(Worker *worker);
+
 /* From the main thread, before an early exit: releases the peers of this rank's devices. */
 void crew_abort(void);
 

@@ -43,7 +43,7 @@ static MemoryPlan plan_memory(const Run *run, Worker *worker, const PlanRequest 
     return plan;
 }
 
-static Model *load_shard(const Run *run, const Worker *worker, const MemoryPlan *plan,
+static Model *load_shard(const Run *run, Worker *worker, const MemoryPlan *plan,
                          NumberType activation_type) {
     pulse_activity("loading weights");
     ModelSetup setup = {.backend = run->site.backend,
@@ -59,10 +59,8 @@ static Model *load_shard(const Run *run, const Worker *worker, const MemoryPlan 
     if (!model) {
         supervisor_fail(EXIT_FAILED, worker->name, &error);
     }
-    /* A shard that loads slowly is alive, and its peers must not take the wait for a stall. */
-    PulseState before = pulse_enter(PULSE_RESTING);
-    (void)group_minimum(worker->group, 0);
-    pulse_enter(before);
+    /* Taking memory can wait on the whole process, so none of it may meet a collective. */
+    crew_meet_neighbours(worker);
     return model;
 }
 

@@ -5,6 +5,9 @@
 /* An estimate of what a context, cuBLASLt and NCCL take of a GPU before the plan's first byte. */
 static const int64_t gpu_overhead_bytes = 1 * GIB;
 
+/* For what no plan can count: graphs, and the driver's rounding of each allocation. */
+static const int64_t least_reserve_bytes = 1 * GIB;
+
 TargetFormat sizing_target_format(const Teacher *teacher, const Options *options) {
     return (TargetFormat){
         .vocab_size = teacher->vocab_size,
@@ -28,7 +31,7 @@ PlanRequest sizing_request(const Teacher *teacher, const Options *options, bool 
 
 int64_t sizing_budget(const Options *options, const WorkerPlace *worker, int64_t free_bytes) {
     double reserve = (1 - options->gpu_memory_utilization) * (double)worker->device->memory_bytes;
-    return MAX(free_bytes - (int64_t)reserve, 0) / worker->device_sharers;
+    return MAX(free_bytes - MAX((int64_t)reserve, least_reserve_bytes), 0) / worker->device_sharers;
 }
 
 int64_t sizing_expected_budget(const Options *options, const Layout *layout) {

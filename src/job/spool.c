@@ -72,14 +72,17 @@ static bool spill(Spool *spool, SpoolPage *page, Error *error) {
     return true;
 }
 
+static SpoolPage *last_page(TargetLog *log) {
+    return &log->pages.items[log->pages.count - 1];
+}
+
 bool spool_seal(Spool *spool, TargetLog *log, Error *error) {
     return log->pages.count == 0 || atomic_load(&spool->memory_bytes) <= spool->budget_bytes ||
-           spill(spool, &log->pages.items[log->pages.count - 1], error);
+           spill(spool, last_page(log), error);
 }
 
 void *spool_append(Spool *spool, TargetLog *log, int64_t most, Error *error) {
-    SpoolPage *page = log->pages.count > 0 ? &log->pages.items[log->pages.count - 1] : NULL;
-    if (!page || page->count == page->capacity) {
+    if (log->pages.count == 0 || last_page(log)->count == last_page(log)->capacity) {
         if (!spool_seal(spool, log, error)) {
             return NULL;
         }
@@ -89,8 +92,8 @@ void *spool_append(Spool *spool, TargetLog *log, int64_t most, Error *error) {
                    (SpoolPage){.memory = allocate((size_t)capacity, (size_t)spool->target_bytes),
                                .capacity = capacity});
         atomic_fetch_add(&spool->memory_bytes, capacity * spool->target_bytes);
-        page = &log->pages.items[log->pages.count - 1];
     }
+    SpoolPage *page = last_page(log);
     log->count++;
     return page->memory + page->count++ * spool->target_bytes;
 }

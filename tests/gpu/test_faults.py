@@ -39,6 +39,14 @@ def test_a_lost_peer_ends_the_job(name):
     assert f"rank 1 on {socket.gethostname()} has not answered" in said
 
 
+def test_a_signal_stops_a_replica_that_runs_graphs():
+    with started(command(*long_job("--allow-shared-gpu"), ranks=2), env=LOOPBACK) as launcher:
+        wait_for_parts("out")
+        launcher.send_signal(signal.SIGUSR1)
+        stderr = launcher.communicate(timeout=30)[1]
+    assert (launcher.returncode, errors(stderr)) == (75, [])
+
+
 @on_gpu_only
 def test_a_failure_to_connect_gives_nccls_error_and_the_interfaces():
     job = [PROGRAM, *long_job("--allow-shared-gpu", "--timeout=15")]

@@ -5,11 +5,12 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 
-from checkpoints import random_tokens, rows_with_shared_prefixes, write_checkpoint
-from gpu_jobs import DRY_RUN, run_job, run_jobs
-from harness import TEACHER, assert_same_rows
+from checkpoints import EOS, random_tokens, rows_with_shared_prefixes, write_checkpoint
+from gpu_jobs import DEVICE, DRY_RUN, run_job, run_jobs
+from harness import TEACHER, assert_same_rows, llmbatch, read_rows, write_jsonl
 
 SHORT_ROWS = 30 if DRY_RUN else 1100
 RECORDS = rows_with_shared_prefixes() + [
@@ -63,6 +64,22 @@ def test_batching_changes_no_bit_with_shards(model, shards):
         job = partial(run_job, model, records, f"--tp={shards}", ranks=shards)
         few, many = pool.map(lambda way: job(*way.split()), ways)
     assert_same_rows(few, many)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_a_nan_does_not_reach_the_prefix_that_its_row_shares(head_size):
+    """With seven query heads a group, an attention tile straddles the first block's end."""
+
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][EOS, 0] = np.nan
+
+    model = write_checkpoint("model", "qwen2-yarn", head_size=head_size, edit=poison).resolve()
+    stem = random_tokens(70)
+    sound = {"input_ids": stem, "labels": [-100] * 68 + stem[68:]}
+    write_jsonl("in.jsonl", [{"prompt_token_ids": [*stem[:66], EOS, *stem]}, sound])
+    llmbatch("--model", model, f"--device={DEVICE}", "--store=float32", "in.jsonl", status=3)
+    [row], [alone] = read_rows("in.logprobs"), run_job(model, [sound])
+    np.testing.assert_array_equal(row.targets["top_logprobs"], alone.targets["top_logprobs"])
 
 
 def test_a_full_batch_of_longest_rows_fits_the_plan(wide_model):

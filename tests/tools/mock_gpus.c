@@ -8,7 +8,7 @@
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/thread.h"
 #include "llmbatch/cli/commands.h"
-#include "llmbatch/cluster/launch.h"
+
 #include "llmbatch/cluster/layout.h"
 
 static Backend mock;
@@ -35,14 +35,12 @@ static bool has_fault(const char *kind) {
 }
 
 static bool list_devices(DeviceInfo **devices, int32_t *count, Error *error) {
-    int32_t mebibytes = launch_number("MOCK_MIB");
+
     *devices = NEW_ARRAY(DeviceInfo, MAX_DEVICES_PER_RANK);
     for (*count = 0; *count < MAX_DEVICES_PER_RANK && visible_gpu(*count) >= 0; ++*count) {
         DeviceInfo *device = &(*devices)[*count];
-        *device = (DeviceInfo){.ordinal = *count,
-                               .name = "Mock GPU",
-                               .memory_bytes = (mebibytes > 0 ? mebibytes : 8192) * MIB,
-                               .flops = 1e11};
+        *device = (DeviceInfo){
+            .ordinal = *count, .name = "Mock GPU", .memory_bytes = 8 * GIB, .flops = 1e11};
         REQUIRE(snprintf(device->uuid, sizeof device->uuid, "GPU-%.16s-%ld",
                          world_host(world_rank()), visible_gpu(*count)) > 0);
     }

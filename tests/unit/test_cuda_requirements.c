@@ -41,7 +41,16 @@ START_TEST(graphs_need_a_driver_and_an_nccl_that_take_them) {
 }
 END_TEST
 
+START_TEST(ptx_needs_the_minor_version_too) {
+    ck_assert(cuda_driver_compiles(12090, 12090, &error));
+    ck_assert(!cuda_driver_compiles(12080, 12090, &error));
+    assert_contains(error.message, "12.8");
+    assert_contains(error.message, "12.9");
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, ptx_needs_the_minor_version_too);
     tcase_add_test(tests, an_old_driver_is_named_with_both_versions);
     tcase_add_test(tests, a_card_without_code_is_named);
     tcase_add_test(tests, a_busy_device_is_named);

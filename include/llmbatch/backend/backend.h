@@ -12,7 +12,7 @@
  * Bits. A token's results depend on its own row alone: not on the other rows, its place in the
  * step, where its row was cut into spans, which blocks it was given, the Geometry's limits, or the
  * number of threads. Shards are summed in their order. Cache entries past a row's end may hold
- * anything, NaN included.
+ * anything, NaN included, and a NaN in one token must not reach an earlier one.
  *
  * Collective calls are made by every member of the group given to connect(), in the same order. */
 #ifndef LLMBATCH_BACKEND_BACKEND_H
