@@ -135,6 +135,27 @@ static bool find_shape(Fields *fields, bool only_chosen) {
     return false;
 }
 
+/* A chat read as a prompt would get a second answer, so the advice must fit what is there. */
+static void advise_on_fields(json_t *record, Buffer *advice) {
+    const char *name = NULL;
+    json_t *value = NULL;
+    bool has_list_of_objects = false;
+    json_object_foreach (record, name, value) {
+        const json_t *first = json_array_get(value, 0);
+        if (json_member(first, "role") || json_member(first, "from")) {
+            json_t *quoted = json_string(name);
+            buffer_printf(advice, "--field messages=%s", record_excerpt(quoted).text);
+            json_decref(quoted);
+            return;
+        }
+        has_list_of_objects = has_list_of_objects || json_is_object(first);
+    }
+    buffer_printf(advice, "--field prompt=NAME or --field text=NAME%s",
+                  has_list_of_objects ? "; if a field holds all the rows, jq -c '.NAME[]' FILE "
+                                        "takes them out"
+                                      : "");
+}
+
 static bool refuse_shapeless(const Fields *fields, Error *reason) {
     Buffer found = {0};
     size_t count = 0;
@@ -156,10 +177,11 @@ static bool refuse_shapeless(const Fields *fields, Error *reason) {
             buffer_printf(&wanted, "%s%s", wanted.size > 0 ? ", " : "", fields->names->name[field]);
         }
     }
-    error_set(reason,
-              "no known field (%s): the record has %s; say which to read, as in --field "
-              "prompt=NAME or --field text=NAME",
-              buffer_text(&wanted).data, count > 0 ? found.data : "no field at all");
+    Buffer advice = {0};
+    advise_on_fields(fields->record, &advice);
+    error_set(reason, "no known field (%s): the record has %s; say which to read, as in %s",
+              buffer_text(&wanted).data, count > 0 ? found.data : "no field at all", advice.data);
+    buffer_free(&advice);
     buffer_free(&found);
     buffer_free(&wanted);
     return false;

@@ -119,10 +119,21 @@ static bool settle_role(json_t *message, Error *reason) {
     }
     /* Templates have roles of their own, and some call a tool's result an observation. */
     const char *usual = role_of(json_text(role));
-    if (usual && strcmp(usual, "tool") != 0) {
+    if (usual && (strcmp(usual, "tool") != 0 || strcasecmp(json_text(role).data, usual) == 0)) {
         json_put(message, "role", json_string(usual));
     }
     return true;
+}
+
+/* Templates that read parts pass over any type but "text" in silence. */
+static bool settle_part_type(json_t *part) {
+    Text type = json_text(json_object_get(part, "type"));
+    if (type.size == 0 || text_equal(type, text_of("input_text")) ||
+        text_equal(type, text_of("output_text"))) {
+        json_put(part, "type", json_string("text"));
+        return true;
+    }
+    return text_equal(type, text_of("text"));
 }
 
 /* The parts are joined by line feeds, as vLLM joins them. */
@@ -133,7 +144,7 @@ static bool settle_parts(json_t *message, json_t *parts, bool keep_parts, Error 
         json_t *part = json_array_get(parts, i);
         message_drop_nulls(part);
         const json_t *text = json_object_get(part, "text");
-        ok = json_is_string(text) ||
+        ok = (json_is_string(text) && settle_part_type(part)) ||
              FAIL(reason, "only text can be used, but a part of \"content\" is %s",
                   record_excerpt(part).text);
         buffer_append_text(&joined, text_of(i > 0 ? "\n" : ""));
@@ -163,16 +174,36 @@ static bool settle_content(json_t *message, const json_t *turn, bool keep_parts,
             return true;
         }
     }
+    if (json_object_get(message, "function_call")) {
+        return FAIL(reason, "templates do not read \"function_call\": write it as \"tool_calls\"");
+    }
     return FAIL(reason, "it has no \"%s\"", json_member(turn, "role") ? "content" : "value");
 }
 
-/* A null among a call's arguments may be meant, so it stays. */
-static void drop_nulls_of_calls(const json_t *calls) {
+/* API clients write an empty list on every turn, which some templates take for a call. A null among
+ * a call's arguments may be meant, so it stays. */
+static bool settle_calls(json_t *message, Error *reason) {
+    json_t *calls = json_object_get(message, "tool_calls");
+    if (json_string_length(calls) > 0) {
+        calls = record_decode_nested(json_text(calls), reason);
+        if (!calls) {
+            return FAIL_WITHIN(reason, "the string in \"tool_calls\"");
+        }
+        json_put(message, "tool_calls", calls);
+    }
+    if (calls && !json_is_array(calls) && !json_is_null(calls) &&
+        !(json_is_string(calls) && json_string_length(calls) == 0)) {
+        return FAIL(reason, "\"tool_calls\" must be a list, not %s", record_excerpt(calls).text);
+    }
     for (size_t i = 0; i < json_array_size(calls); i++) {
         json_t *call = json_array_get(calls, i);
         message_drop_nulls(call);
         message_drop_nulls(json_object_get(call, "function"));
     }
+    if (json_array_size(calls) == 0) {
+        (void)json_object_del(message, "tool_calls"); /* it may be absent */
+    }
+    return true;
 }
 
 json_t *message_read(const json_t *turn, bool keep_parts, Error *reason) {
@@ -184,8 +215,8 @@ json_t *message_read(const json_t *turn, bool keep_parts, Error *reason) {
     json_t *message = json_deep_copy(turn);
     REQUIRE(message);
     message_drop_nulls(message);
-    drop_nulls_of_calls(json_object_get(message, "tool_calls"));
-    if (!settle_role(message, reason) || !settle_content(message, turn, keep_parts, reason)) {
+    if (!settle_calls(message, reason) || !settle_role(message, reason) ||
+        !settle_content(message, turn, keep_parts, reason)) {
         json_decref(message);
         return NULL;
     }

@@ -1,11 +1,14 @@
 """Every row shape on a real tokenizer and chat template, live against Transformers."""
 
+import json
 import random
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
 
+from chat_models import TEMPLATES
 from harness import write_jsonl
 from row_oracle import expected_rows
 from row_shapes import EXAMPLES, TRIALS, example_records, model_for, tokenize
@@ -52,3 +55,44 @@ def test_ids_and_targets_equal_those_from_transformers(name, smollm, tmp_path):
         records, rows, expected_rows(model, records, trial), strict=True
     ):
         assert row == wanted, record
+
+
+ASKED = {"role": "user", "content": "Hi"}
+ANSWERED = {"role": "assistant", "content": "Ho"}
+CALLS = [{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]
+CALLED = {"role": "assistant", "content": "", "tool_calls": CALLS}
+RESULT = {"role": "tool", "content": "2"}
+
+# A template, a chat as some tool saves it, and the same chat as Transformers wants it.
+SPELLINGS = {
+    "no-calls": ("llama3_1", [ASKED, ANSWERED | {"tool_calls": []}], [ASKED, ANSWERED]),
+    "calls-in-a-string": (
+        "qwen2_5",
+        [ASKED, CALLED | {"tool_calls": json.dumps(CALLS)}],
+        [ASKED, CALLED],
+    ),
+    "capital-role": (
+        "llama3_1",
+        [ASKED, CALLED, RESULT | {"role": "Tool"}, ANSWERED],
+        [ASKED, CALLED, RESULT, ANSWERED],
+    ),
+    "types-of-parts": (
+        "gemma3",
+        [
+            ASKED | {"content": [{"type": "input_text", "text": "H"}, {"text": "i"}]},
+            ANSWERED | {"content": [{"type": "output_text", "text": "Ho"}]},
+        ],
+        [ASKED, ANSWERED],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_chat_in_another_spelling_has_the_same_ids(name, smollm):
+    template, saved, clean = SPELLINGS[name]
+    path = TEMPLATES[template]
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    wanted = tokenizer.apply_chat_template(clean, chat_template=path.read_text(encoding="utf-8"))
+    rows = write_jsonl("rows.jsonl", [{"messages": saved}])
+    [row] = tokenize(smollm, "--chat-template", path, rows)
+    assert row["input_ids"] == wanted["input_ids"]

@@ -89,6 +89,14 @@ static const Case cases[] = {
      ",{'from':'function_call','value':'{\\'name\\':\\'f\\',\\'arguments\\':{\\'x\\':null}}'},{'"
      "from':'observation','value':'T'}],'tools':'[{\\'name\\':\\'f\\'}]'}",
      .row = "[{'name': 'f'}]" USER("Q") CONTEXT("[" CALL "]") TOOL("T") HEADER "..."},
+    {"{'messages':[" Q ",{'role':'assistant','content':'A','tool_calls':[]}]}",
+     .row = USER("Q") ANSWER("A")},
+    {"{'messages':[" Q ",{'role':'assistant','tool_calls':[]}]}", .reason = "has no 'content'"},
+    {"{'messages':[{'role':'assistant','tool_calls':{}}]}", .reason = "must be a list, not {}"},
+    {"{'messages':[{'role':'assistant','tool_calls':'f()'}]}", .reason = "in 'tool_calls'"},
+    {"{'messages':[{'role':'assistant','function_call':{}}]}", .reason = "as 'tool_calls'"},
+    {"{'messages':[{'role':'user','content':[{'type':'reasoning','text':'R'}]}]}",
+     .reason = "only text"},
     {"{'messages':[{'role':'user','content':'{{ 6 * 7 }}'}]}",
      .row = USER("{{ 6 * 7 }}") HEADER "..."},
     {"{'messages':[" Q ",{'role':' assistant','content':'A'}]}", .reason = "a plain word"},
@@ -132,6 +140,8 @@ static const Case cases[] = {
      .extra = "{'seed':'a text','n':0}"},
     {"{'question':'Q','prompt':null}",
      .reason = "has 'question', 'prompt' (null); say which to read, as in --field"},
+    {"{'chat':[" Q "," A "]}", .reason = "as in --field messages='chat'"},
+    {"{'data':[{'text':'T'}]}", .reason = "if a field holds all the rows"},
     {"{}", .reason = "no field at all"},
 
     /* What Python writes, and what is not JSON. */
