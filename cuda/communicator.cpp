@@ -66,9 +66,9 @@ static ncclResult_t progress(ncclComm_t handle) {
 /* Returns once the calls' kernels are on the stream, so that ours follow them. */
 template <class Calls> static void enqueue(Device *device, Calls calls) {
     if (!device->group || device->is_rehearsing) {
- return;
- }
- double since = clock_seconds();
+        return;
+    }
+    double since = clock_seconds();
     attempt(device, calls);
     while (attempt(device, progress)) {
         poll_pause(since);

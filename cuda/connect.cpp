@@ -95,8 +95,8 @@ bool connect(Device *device, Group *group, double seconds, Error *error) {
         return report(device, error);
     }
     agree_on_graphs(device);
-rehearse(device, [&] { all_reduce(device, nullptr, 0, nullptr); });
-communicator_join(device, seconds);
+    rehearse(device, [&] { all_reduce(device, nullptr, 0, nullptr); });
+    communicator_join(device, seconds);
     /* At once: its peers can only time out, and theirs would be the message that the user sees. */
     if (!device->failed) {
         TrialBuffers buffers(device, WARM_UP_BYTES[COUNT_OF(WARM_UP_BYTES) - 1]);
@@ -106,7 +106,7 @@ communicator_join(device, seconds);
         }
     }
     lift_deadline(device);
-    
+
     return report(device, error);
 }
 

@@ -133,7 +133,8 @@ static bool enter_context(int32_t ordinal, cudaDeviceProp &properties, Error *er
             return false;
         }
         int driver = 0;
-        if (properties.major > NEWEST_CUDA_ARCH / 10 && cudaDriverGetVersion(&driver) == cudaSuccess &&
+        if (properties.major > NEWEST_CUDA_ARCH / 10 &&
+            cudaDriverGetVersion(&driver) == cudaSuccess &&
             !cuda_driver_compiles(driver, CUDART_VERSION, error)) {
             return false;
         }

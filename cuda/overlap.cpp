@@ -20,7 +20,8 @@ Overlap *overlap_create(Device *device) {
     int greatest = 0;
     /* Or NCCL's kernels would queue behind every block of the product beside them. */
     check(device, cudaDeviceGetStreamPriorityRange(&least, &greatest), "create a stream");
-    check(device, cudaStreamCreateWithPriority(&overlap->side_stream, cudaStreamNonBlocking, greatest),
+    check(device,
+          cudaStreamCreateWithPriority(&overlap->side_stream, cudaStreamNonBlocking, greatest),
           "create a stream");
     for (int half = 0; half < HALVES; half++) {
         overlap->produced[half] = create_event(device);

@@ -163,7 +163,7 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
             step->span_count <= geometry->max_spans && step->block_count <= geometry->max_blocks &&
             step->target_count <= geometry->max_targets);
     if (pipeline->submitted == 0 && device->group) {
- load_kernels(device, pass, context);
+        load_kernels(device, pass, context);
     }
     const Flight &flight = pipeline->flights[pipeline->submitted++ % STEPS_IN_FLIGHT];
     if (device->failed) {

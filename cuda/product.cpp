@@ -230,7 +230,8 @@ static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, in
         }
     }
     if (best == INFINITY) {
-        fail(device, "cuBLASLt %zu has no reproducible product of %ld rows with weights of %ld by %ld",
+        fail(device,
+             "cuBLASLt %zu has no reproducible product of %ld rows with weights of %ld by %ld",
              cublasLtGetVersion(), most, plan.shape.outputs, plan.shape.inputs);
     }
 }
@@ -268,7 +269,7 @@ void products_plan(Device *device) {
 
 void multiply(Device *device, const ProductShape &shape, int64_t rows, const void *input,
               const void *weights, void *output) {
- if (device->failed || device->is_rehearsing) {
+    if (device->failed || device->is_rehearsing) {
         return;
     }
     const Plan *plan = find_plan(device, shape);
@@ -284,8 +285,9 @@ void multiply(Device *device, const ProductShape &shape, int64_t rows, const voi
 void linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
             void *output) {
     use_finished(device, step, [&](Rows rows) {
-        multiply(device, dense_shape(weights->rows, weights->columns, Output::ACTIVATIONS), rows.count,
-                 rows.in(input, weights->columns), weights->data, rows.in(output, weights->rows));
+        multiply(device, dense_shape(weights->rows, weights->columns, Output::ACTIVATIONS),
+                 rows.count, rows.in(input, weights->columns), weights->data,
+                 rows.in(output, weights->rows));
     });
 }
 

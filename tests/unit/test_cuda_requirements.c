@@ -49,13 +49,21 @@ START_TEST(ptx_needs_the_minor_version_too) {
 }
 END_TEST
 
+START_TEST(sizes_without_kernels_are_refused) {
+    ck_assert(cuda_supports(&(Geometry){.head_size = 64, .hidden_size = 576}, &error));
+    ck_assert(!cuda_supports(&(Geometry){.head_size = 96, .hidden_size = 576}, &error));
+    assert_contains(error.message, "not 96");
+    ck_assert(!cuda_supports(&(Geometry){.head_size = 128, .hidden_size = 100}, &error));
+    assert_contains(error.message, "not 100");
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, ptx_needs_the_minor_version_too);
     tcase_add_test(tests, an_old_driver_is_named_with_both_versions);
     tcase_add_test(tests, a_card_without_code_is_named);
     tcase_add_test(tests, a_busy_device_is_named);
     tcase_add_test(tests, graphs_need_a_driver_and_an_nccl_that_take_them);
-
     tcase_add_test(tests, sizes_without_kernels_are_refused);
     return "cuda_requirements";
 }
