@@ -193,9 +193,9 @@ bool wait(Device *device, StepResults *results, Error *error) {
     *results = {};
     if (await(device, flight.returned) && flight.host_results) {
         const char *bytes = flight.host_results;
-        *results = {reinterpret_cast<const TargetSummary *>(bytes),
-                    reinterpret_cast<const int32_t *>(bytes + device->layout.ids_offset),
-                    reinterpret_cast<const float *>(bytes + device->layout.logprobs_offset)};
+        results->summaries = reinterpret_cast<const TargetSummary *>(bytes);
+        results->top_ids = reinterpret_cast<const int32_t *>(bytes + device->layout.ids_offset);
+        results->logprobs = reinterpret_cast<const float *>(bytes + device->layout.logprobs_offset);
     }
     return report(device, error);
 }

@@ -9,6 +9,10 @@ bool cuda_supports(const Geometry *geometry, Error *error) {
         return FAIL(error, "the GPU's attention takes heads of 64 or 128, not %d; use --device cpu",
                     geometry->head_size);
     }
+    if (geometry->draw_count > 0 || geometry->temperatures.count > 0) {
+        return FAIL(error,
+                    "the GPU has no kernels for --draws and --kd-temperatures; use --device cpu");
+    }
     if (geometry->hidden_size % VECTOR_VALUES != 0) {
         return FAIL(error,
                     "the GPU takes hidden sizes that are multiples of %d, not %d; use --device cpu",

@@ -7,8 +7,6 @@
 
 namespace gpu {
 
-constexpr float BEST_TOKEN_WEIGHT = 0x1p40F; /* for top-p; 2^23 of them fit in 64 bits */
-
 struct Digit {
     int32_t filter;
     int known_bits;

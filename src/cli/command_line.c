@@ -236,7 +236,9 @@ static bool apply_sources(CommandLine *line, const FlagList *flags, Error *error
               apply_environment(&settings, error) && apply_config(&settings, error);
     free(settings.is_settled);
     line->options.generation.top_k = MAX(line->options.generation.top_k, 0);
-    return ok;
+    return ok &&
+           (line->options.logprobs > 0 || line->options.mass == 1 ||
+            FAIL(error, "--mass cuts the best K entries, so it needs --logprobs K, not 'all'"));
 }
 
 bool command_line_parse(int argc, char **argv, CommandLine *line, Error *error) {

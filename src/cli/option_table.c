@@ -22,6 +22,12 @@ const Option option_table[] = {
     {"logprobs", "K|all", VALUE_LOGPROBS, AT(logprobs), "entries stored for each target", "64", 1,
      MAX_TOP_COUNT, .heading = "What is stored"},
     {"store", "float16|float32", VALUE_CHOICE, AT(store), "their type", .fallback = "float16"},
+    {"mass", "P", VALUE_REAL, AT(mass), "of those, keep only the fewest whose mass reaches P", "1",
+     1e-30, .high = 1},
+    {"draws", "S", VALUE_INTEGER, AT(draws), "also store S draws from the whole distribution", "0",
+     0, .high = MAX_DRAW_COUNT},
+    {"kd-temperatures", "T,...", VALUE_TEMPERATURES, AT(kd_temperatures),
+     "also store the normaliser at each temperature", .low = 0.01, .high = 100},
     {"targets", "response|all", VALUE_CHOICE, AT(targets), "'all' scores the prompts' tokens too",
      .fallback = "response"},
 

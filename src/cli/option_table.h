@@ -19,14 +19,15 @@ typedef enum {
 
 /* With the type that each is held in. */
 typedef enum {
-    VALUE_SWITCH,   /* bool */
-    VALUE_PATH,     /* char * */
-    VALUE_INTEGER,  /* int64_t */
-    VALUE_REAL,     /* double */
-    VALUE_CHOICE,   /* int: the index in `placeholder`, whose words are split by | */
-    VALUE_LOGPROBS, /* int64_t: an integer, or 0 for "all" */
-    VALUE_SHARD,    /* Shard */
-    VALUE_OBJECT,   /* json_t * */
+    VALUE_SWITCH,       /* bool */
+    VALUE_PATH,         /* char * */
+    VALUE_INTEGER,      /* int64_t */
+    VALUE_REAL,         /* double */
+    VALUE_CHOICE,       /* int: the index in `placeholder`, whose words are split by | */
+    VALUE_LOGPROBS,     /* int64_t: an integer, or 0 for "all" */
+    VALUE_SHARD,        /* Shard */
+    VALUE_TEMPERATURES, /* Temperatures */
+    VALUE_OBJECT,       /* json_t * */
     /* Each use of these adds to the value: */
     VALUE_TEXTS,  /* json_t *: an array of strings */
     VALUE_IDS,    /* json_t *: an array of integers */

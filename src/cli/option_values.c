@@ -4,6 +4,9 @@
 
 #include "option_table.h"
 
+/* Of a list's items, so that a JSON array can be given too. */
+static const char separators[] = "[], \t";
+
 static bool is_blank(const char *text) {
     return text[strspn(text, " \t\r\n")] == '\0';
 }
@@ -72,6 +75,27 @@ static bool set_shard(const Option *option, const char *text, Shard *shard, Erro
     return ok || FAIL(error, "'array', or I/N with I from 0 to N-1");
 }
 
+static bool set_temperatures(const Option *option, const char *text, Temperatures *list,
+                             Error *error) {
+    *list = (Temperatures){0};
+    while (*(text += strspn(text, separators))) {
+        char *end = NULL;
+        double value = strtod(text, &end);
+        bool ok = value >= option->low && value <= option->high && strchr(separators, *end) &&
+                  list->count < MAX_TEMPERATURES;
+        for (int32_t i = 0; i < list->count; i++) {
+            ok = ok && list->values[i] != value;
+        }
+        if (!ok) {
+            return FAIL(error, "up to %d different numbers from %g to %g, split by commas",
+                        MAX_TEMPERATURES, option->low, option->high);
+        }
+        list->values[list->count++] = value;
+        text = end;
+    }
+    return true;
+}
+
 static bool set_object(Text text, json_t **object, Error *error) {
     json_error_t syntax = {.text = "this is another kind of value"};
     json_decref(*object);
@@ -87,7 +111,6 @@ static bool add_text(Text text, json_t **texts, Error *error) {
 }
 
 static bool add_ids(const Option *option, const char *text, json_t **ids, Error *error) {
-    static const char separators[] = "[], \t";
     *ids = *ids ? *ids : json_array();
     while (*(text += strspn(text, separators))) {
         int64_t id = 0;
@@ -129,6 +152,8 @@ bool option_set(const Option *option, Text text, Options *options, Error *error)
         return *(int *)field >= 0 || FAIL(error, "one of %s", option->placeholder);
     case VALUE_SHARD:
         return set_shard(option, text.data, field, error);
+    case VALUE_TEMPERATURES:
+        return set_temperatures(option, text.data, field, error);
     case VALUE_OBJECT:
         return set_object(text, field, error);
     case VALUE_TEXTS:

@@ -25,6 +25,8 @@ typedef struct {
     TargetSummary *summaries;
     int32_t *top_ids;
     float *logprobs;
+    int32_t *draw_ids;
+    float *draw_logprobs, *log_normalizers;
 } ResultArrays;
 
 typedef struct SelectMemory SelectMemory;

@@ -8,9 +8,6 @@
 
 #include "select.h"
 
-/* The best token's weight for top-p. The sum of 2^23 such still fits. */
-static const float weight_unit = 0x1p40F;
-
 typedef enum { TOP_K, TOP_P } Filter;
 
 typedef struct {
@@ -55,7 +52,8 @@ static void fill_histogram(void *context, int64_t task, int thread) {
             uint32_t above_prefix = order_of(logits[first + places[i]]) - verdict->prefix;
             if (above_prefix <= unknown) { /* a ceiling of -0 lets +0 through */
                 histogram[above_prefix >> shift] +=
-                    search->filter == TOP_P ? (uint64_t)(int64_t)(weights[i] * weight_unit) : 1;
+                    search->filter == TOP_P ? (uint64_t)(int64_t)(weights[i] * BEST_TOKEN_WEIGHT)
+                                            : 1;
             }
         }
     }

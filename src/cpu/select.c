@@ -26,6 +26,10 @@ SelectMemory *cpu_select_memory(Arena *arena, const Geometry *geometry) {
     memory.verdicts = ARENA_ARRAY(arena, Verdict, rows);
     memory.histograms = ARENA_ARRAY(arena, uint64_t, rows * HISTOGRAM_BINS);
     memory.cursors = ARENA_ARRAY(arena, int32_t, all_rows);
+    memory.weight_totals = ARENA_ARRAY(arena, uint64_t, rows * weight_total_count(geometry));
+    memory.run_count = divide_up(geometry->vocab_stride, LOGIT_RUN);
+    memory.run_totals = ARENA_ARRAY(arena, uint64_t, rows * memory.run_count);
+    memory.stored_draws = ARENA_ARRAY(arena, Ranked, rows * geometry->draw_count);
     if (kept) {
         *kept = memory;
     }
@@ -133,6 +137,24 @@ static void report_all(const Chunk *chunk, int64_t row, Normaliser normaliser, f
     }
 }
 
+static void report_weighed(const Chunk *chunk, int64_t row, Normaliser normaliser,
+                           const ResultArrays *results) {
+    const Geometry *geometry = &chunk->device->geometry;
+    int64_t target = chunk->first_target + row;
+    int64_t draws = geometry->draw_count;
+    for (int64_t i = 0; i < draws; i++) {
+        Ranked token = chunk->memory->stored_draws[row * draws + i];
+        results->draw_ids[target * draws + i] = ranked_id(token);
+        results->draw_logprobs[target * draws + i] = logprob_of(ranked_score(token), normaliser);
+    }
+    const Temperatures *temperatures = &geometry->temperatures;
+    for (int64_t i = 0; i < temperatures->count; i++) {
+        double total = (double)weight_totals(chunk, row)[i] / BEST_TOKEN_WEIGHT;
+        results->log_normalizers[target * temperatures->count + i] =
+            (float)(log(total) - normaliser.log_sum / temperatures->values[i]);
+    }
+}
+
 static void report_row(void *context, int64_t row, int thread) {
     (void)thread;
     const Chunk *chunk = context;
@@ -148,6 +170,7 @@ static void report_row(void *context, int64_t row, int thread) {
     Normaliser normaliser = {verdict->mass.maximum, log(verdict->mass.sum)};
     summary->logprob = logprob_of(verdict->logit, normaliser);
     summary->entropy = (float)(normaliser.log_sum - verdict->mass.moment / verdict->mass.sum);
+    report_weighed(chunk, row, normaliser, results);
     int64_t top_count = device->geometry.top_count;
     if (top_count > 0) {
         summary->tail_logprob =
@@ -173,6 +196,9 @@ static void select_chunk(Chunk *chunk) {
     if (any_sampled) {
         cpu_filter(chunk);
         cpu_draw(chunk);
+    }
+    if (device->geometry.draw_count > 0 || device->geometry.temperatures.count > 0) {
+        cpu_weigh(chunk);
     }
     for (int64_t row = 0; row < chunk->count; row++) {
         if (chunk->targets[row].token == NO_TOKEN) {

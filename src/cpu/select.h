@@ -74,7 +74,11 @@ struct SelectMemory {
     Draw *own_draws, *draws;
     Verdict *verdicts;
     uint64_t *histograms;
-    int32_t *cursors; /* [targets, shards], for merging the shards' best */
+    int32_t *cursors;        /* [targets, shards], for merging the shards' best */
+    uint64_t *weight_totals; /* [targets, weight_total_count()] */
+    uint64_t *run_totals;    /* [targets, run_count]: this shard's weights, by LOGIT_RUN */
+    int64_t run_count;
+    Ranked *stored_draws; /* [targets, draw_count], with their logits as scores */
 };
 
 /* The targets in work. A row is one of them. */
@@ -93,6 +97,15 @@ static inline Survey *own_survey(const Chunk *chunk, int64_t row) {
     return (void *)(chunk->memory->own_surveys + row * chunk->memory->survey_bytes);
 }
 
+/* The total at each of the temperatures, and then each shard's at temperature 1. */
+static inline int64_t weight_total_count(const Geometry *geometry) {
+    return geometry->temperatures.count + geometry->shards;
+}
+
+static inline uint64_t *weight_totals(const Chunk *chunk, int64_t row) {
+    return chunk->memory->weight_totals + row * weight_total_count(&chunk->device->geometry);
+}
+
 /* Fills the rows' own surveys from their logits, which it leaves as they were. */
 void cpu_survey(Chunk *chunk);
 
@@ -101,5 +114,8 @@ void cpu_filter(const Chunk *chunk);
 
 /* Collective. Sets their token and its logit. */
 void cpu_draw(Chunk *chunk);
+
+/* Collective. From the verdicts' maxima, the rows' weight totals and stored draws. */
+void cpu_weigh(Chunk *chunk);
 
 #endif

@@ -9,6 +9,9 @@ static ResultArrays take_results(Arena *arena, const Geometry *geometry) {
     results.summaries = ARENA_ARRAY(arena, TargetSummary, targets);
     results.top_ids = ARENA_ARRAY(arena, int32_t, targets * geometry->top_count);
     results.logprobs = ARENA_ARRAY(arena, float, (targets * width));
+    results.draw_ids = ARENA_ARRAY(arena, int32_t, targets * geometry->draw_count);
+    results.draw_logprobs = ARENA_ARRAY(arena, float, (targets * geometry->draw_count));
+    results.log_normalizers = ARENA_ARRAY(arena, float, (targets * geometry->temperatures.count));
     return results;
 }
 
@@ -88,6 +91,7 @@ bool cpu_wait(Device *device, StepResults *results, Error *error) {
     }
     REQUIRE(device->steps_awaited < device->steps_submitted);
     const ResultArrays *arrays = &device->work.results[device->steps_awaited++ % STEPS_IN_FLIGHT];
-    *results = (StepResults){arrays->summaries, arrays->top_ids, arrays->logprobs};
+    *results = (StepResults){arrays->summaries, arrays->top_ids,       arrays->logprobs,
+                             arrays->draw_ids,  arrays->draw_logprobs, arrays->log_normalizers};
     return true;
 }

@@ -94,6 +94,13 @@ static SequenceState deliver_target(const Leader *leader, TargetOwner owner,
         .top_ids = geometry->top_count > 0 ? results->top_ids + index * width : NULL,
         .logprobs = results->logprobs + index * width,
     };
+    if (geometry->draw_count > 0) {
+        target.draw_ids = results->draw_ids + index * geometry->draw_count;
+        target.draw_logprobs = results->draw_logprobs + index * geometry->draw_count;
+    }
+    if (geometry->temperatures.count > 0) {
+        target.log_normalizers = results->log_normalizers + index * geometry->temperatures.count;
+    }
     if (target.summary.token == NO_TOKEN) {
         return SEQUENCE_NOT_FINITE;
     }

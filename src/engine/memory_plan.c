@@ -18,11 +18,14 @@ static Geometry plan_limits(const PlanRequest *request) {
                          : MAX(rows, request->on_gpu ? GPU_STEP_TOKENS : CPU_STEP_TOKENS);
     int64_t target_bytes = request->top_count > 0 ? 8 * (int64_t)request->top_count
                                                   : 4 * (int64_t)request->config->vocab_size;
+    target_bytes += 8 * (int64_t)request->draw_count;
     int64_t targets = MIN(tokens, step_result_bytes / target_bytes);
     rows = MIN(rows, targets); /* a decode step has a token and a target for every row */
     int64_t row_blocks = divide_up(request->max_length, BLOCK_TOKENS);
     return (Geometry){
         .top_count = request->top_count,
+        .draw_count = request->draw_count,
+        .temperatures = request->temperatures,
         .max_tokens = (int32_t)tokens,
         .max_spans = (int32_t)rows,
         .max_blocks = (int32_t)MAX(row_blocks, MIN(rows * row_blocks, listed_blocks_limit)),

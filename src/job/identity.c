@@ -79,6 +79,9 @@ static json_t *describe_settings(const Teacher *teacher, const Options *options,
     json_put(settings, "logprobs",
              format->top_count > 0 ? json_integer(format->top_count) : json_string("all"));
     json_put(settings, "store", json_string(number_type_name(format->stored_type)));
+    json_put(settings, "mass", json_real(format->mass));
+    json_put(settings, "draws", json_integer(format->draw_count));
+    json_put(settings, "kd-temperatures", manifest_temperatures(format));
     json_put(settings, "dtype", json_string(number_type_name(teacher->gpu_type)));
     json_put(settings, "task", json_string(tasks[options->task]));
     json_put(settings, "targets",

@@ -1,11 +1,11 @@
 /* The middle stage: feeds tickets' rows to the engine, packs their targets, and passes the tickets
  * on in the order in which they came. */
 #include <inttypes.h>
-#include <math.h>
 
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/cluster/supervisor.h"
+#include "packing.h"
 #include "pipeline.h"
 #include "stop_strings.h"
 
@@ -124,20 +124,6 @@ static Sequence *supply(void *context) {
     return &stage->newest->rows[stage->newest->rows_begun++].sequence;
 }
 
-static void pack(const TargetFormat *format, const Target *target, char *packed) {
-    TargetHead head = {.position = target->position,
-                       .logprob = target->summary.logprob,
-                       .entropy = target->summary.entropy,
-                       .tail_logprob = target->top_ids ? target->summary.tail_logprob : -INFINITY};
-    size_t id_bytes = (size_t)format->top_count * sizeof(int32_t);
-    memcpy(packed, &head, sizeof head);
-    if (target->top_ids) {
-        memcpy(packed + sizeof head, target->top_ids, id_bytes);
-    }
-    numbers_from_float(packed + sizeof head + id_bytes, format->stored_type, target->logprobs,
-                       (size_t)logprobs_per_target(format));
-}
-
 static bool take_generated_token(const Teacher *teacher, Row *row, int32_t token) {
     ARRAY_PUSH(&row->generated, token);
     for (size_t i = 0; i < teacher->stop_tokens.count; i++) {
@@ -163,8 +149,7 @@ static bool take_target(void *context, Sequence *sequence, const Target *target)
     if (!packed) {
         fail(stage, &error);
     }
-    pack(&pipeline->manifest->format, target, packed);
-    row->tail_mass += target->top_ids ? expf(target->summary.tail_logprob) : 0;
+    row->tail_mass += pack_target(&pipeline->manifest->format, target, packed);
     stage->tally.of[TALLY_PROGRESS] += progress_of_target(row->ticket);
     if (target->position < sequence->token_count) {
         return false;

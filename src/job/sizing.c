@@ -13,6 +13,9 @@ TargetFormat sizing_target_format(const Teacher *teacher, const Options *options
         .vocab_size = teacher->vocab_size,
         .top_count = (int32_t)MIN(options->logprobs, teacher->vocab_size),
         .stored_type = options->store == STORE_FLOAT32 ? TYPE_FLOAT32 : TYPE_FLOAT16,
+        .mass = options->mass,
+        .draw_count = (int32_t)options->draws,
+        .temperatures = options->kd_temperatures,
     };
 }
 
@@ -23,6 +26,8 @@ PlanRequest sizing_request(const Teacher *teacher, const Options *options, bool 
         .weight_type = on_gpu ? teacher->gpu_type : teacher->config->weight_type,
         .activation_type = on_gpu ? teacher->gpu_type : TYPE_FLOAT32,
         .top_count = sizing_target_format(teacher, options).top_count,
+        .draw_count = (int32_t)options->draws,
+        .temperatures = options->kd_temperatures,
         .max_length = teacher->max_length,
         .max_rows = (int32_t)options->max_num_seqs,
         .max_step_tokens = (int32_t)options->max_num_batched_tokens,

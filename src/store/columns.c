@@ -1,6 +1,6 @@
 #include "llmbatch/store/columns.h"
 
-#include "llmbatch/store/part_writer.h"
+#include "llmbatch/store/packed_target.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "items are stored as they lie in memory");
 
@@ -8,8 +8,9 @@ Column column_describe(ColumnId id, const TargetFormat *format) {
     const int64_t top = format->top_count;
     const ElementType stored =
         format->stored_type == TYPE_FLOAT16 ? ELEMENT_FLOAT16 : ELEMENT_FLOAT32;
-    const size_t ids_at = sizeof(TargetHead);
-    const size_t logprobs_at = ids_at + (size_t)top * sizeof(int32_t);
+    const int64_t draws = format->draw_count;
+    const int64_t temperatures = format->temperatures.count;
+    const PackedLayout at = packed_layout(format);
     const Column columns[COLUMN_COUNT] = {
         [COLUMN_RECORD] = {"rows/record", PER_ROW, ELEMENT_INT64, true, 0, 0},
         [COLUMN_SAMPLE] = {"rows/sample", PER_ROW, ELEMENT_INT32, true, 0, 0},
@@ -24,13 +25,19 @@ Column column_describe(ColumnId id, const TargetFormat *format) {
                             offsetof(TargetHead, logprob)},
         [COLUMN_ENTROPY] = {"targets/entropy", PER_TARGET, ELEMENT_FLOAT32, true, 0,
                             offsetof(TargetHead, entropy)},
-        [COLUMN_TOP_IDS] = {"targets/top_ids", PER_TARGET, ELEMENT_INT32, top > 0, top, ids_at},
+        [COLUMN_TOP_IDS] = {"targets/top_ids", PER_TARGET, ELEMENT_INT32, top > 0, top, at.top_ids},
         [COLUMN_TOP_LOGPROBS] = {"targets/top_logprobs", PER_TARGET, stored, top > 0, top,
-                                 logprobs_at},
+                                 at.logprobs},
         [COLUMN_TAIL_LOGPROB] = {"targets/tail_logprob", PER_TARGET, ELEMENT_FLOAT32, top > 0, 0,
                                  offsetof(TargetHead, tail_logprob)},
         [COLUMN_LOGPROBS] = {"targets/logprobs", PER_TARGET, stored, top == 0, format->vocab_size,
-                             logprobs_at},
+                             at.logprobs},
+        [COLUMN_DRAW_IDS] = {"targets/draw_ids", PER_TARGET, ELEMENT_INT32, draws > 0, draws,
+                             at.draw_ids},
+        [COLUMN_DRAW_LOGPROBS] = {"targets/draw_logprobs", PER_TARGET, stored, draws > 0, draws,
+                                  at.draw_logprobs},
+        [COLUMN_LOG_NORMALIZER] = {"targets/log_normalizer", PER_TARGET, ELEMENT_FLOAT32,
+                                   temperatures > 0, temperatures, at.log_normalizers},
         [COLUMN_REJECT_JSON] = {"rejects/json", PER_BYTE, ELEMENT_UINT8, true, 0, 0},
     };
     return columns[id];

@@ -6,7 +6,6 @@
 
 #include "draft.h"
 #include "json_output.h"
-#include "llmbatch/backend/step.h"
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/version.h"
@@ -26,6 +25,14 @@ static json_t *describe_edges(const PartEdges *edges) {
     return object;
 }
 
+json_t *manifest_temperatures(const TargetFormat *format) {
+    json_t *values = json_array();
+    for (int32_t i = 0; i < format->temperatures.count; i++) {
+        json_push(values, json_real(format->temperatures.values[i]));
+    }
+    return values;
+}
+
 void manifest_format(const Manifest *manifest, Buffer *text) {
     const TargetFormat *format = &manifest->format;
     json_t *root = json_stamped_object(manifest->job_id);
@@ -40,6 +47,9 @@ void manifest_format(const Manifest *manifest, Buffer *text) {
     json_put(root, "logprobs",
              format->top_count > 0 ? json_integer(format->top_count) : json_string("all"));
     json_put(root, "store", json_string(number_type_name(format->stored_type)));
+    json_put(root, "mass", json_real(format->mass));
+    json_put(root, "draws", json_integer(format->draw_count));
+    json_put(root, "kd_temperatures", manifest_temperatures(format));
     json_put(root, "device", json_string_lossy(text_of(manifest->device)));
     json_put(root, "tensor_parallel_size", json_integer(manifest->tensor_parallel_size));
     json_put(root, "shard_count", json_integer(manifest->shard_count));
@@ -97,6 +107,24 @@ static bool parse_format(const json_t *root, TargetFormat *format, Error *error)
            get_size(root, "vocab_size", INT32_MAX, &format->vocab_size, error) &&
            (member_is(root, "logprobs", "all") ||
             get_size(root, "logprobs", MAX_TOP_COUNT, &format->top_count, error));
+}
+
+static bool parse_sparsity(const json_t *root, TargetFormat *format, Error *error) {
+    const json_t *temperatures = json_object_get(root, "kd_temperatures");
+    bool are_valid =
+        json_is_array(temperatures) && json_array_size(temperatures) <= MAX_TEMPERATURES;
+    for (size_t i = 0; are_valid && i < json_array_size(temperatures); i++) {
+        double value = json_number_value(json_array_get(temperatures, i));
+        format->temperatures.values[format->temperatures.count++] = value;
+        are_valid = value > 0;
+    }
+    format->mass = json_number_value(json_object_get(root, "mass"));
+    int64_t draws = 0;
+    bool ok = expect(are_valid, "kd_temperatures", error) &&
+              expect(format->mass > 0 && format->mass <= 1, "mass", error) &&
+              get_number(root, "draws", 0, MAX_DRAW_COUNT, &draws, error);
+    format->draw_count = (int32_t)draws;
+    return ok;
 }
 
 static bool parse_sources(const json_t *root, Manifest *manifest, Error *error) {
@@ -177,7 +205,8 @@ static bool parse_root(const json_t *root, Manifest *manifest, Error *error) {
         get_hash(root, "job_id", manifest->job_id, sizeof manifest->job_id, error) &&
         get_code(root, "date", "0123456789-:TZ", manifest->date, sizeof manifest->date, error) &&
         parse_first_job(root, manifest, error) && parse_format(root, &manifest->format, error) &&
-        parse_sources(root, manifest, error) && parse_parts(root, manifest, error);
+        parse_sparsity(root, &manifest->format, error) && parse_sources(root, manifest, error) &&
+        parse_parts(root, manifest, error);
     return ok || FAIL_WITHIN(error, "the manifest is damaged");
 }
 

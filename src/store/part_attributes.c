@@ -57,20 +57,21 @@ static bool put_counts(hid_t file, const PartCounts *counts) {
 bool part_attributes_create(Hdf5File *file, const Manifest *manifest, int64_t part,
                             const PartOrigin *origin, Error *error) {
     const hid_t id = file->id;
-    const hsize_t temperature_count = 0;
+    const Temperatures *temperatures = &manifest->format.temperatures;
+    const hsize_t temperature_count = (hsize_t)temperatures->count;
     hdf5_enter();
-    bool ok = put_string(id, "format", FORMAT_NAME) &&
-              put_integer(id, "format_version", FORMAT_VERSION) &&
-              put_string(id, "job_id", manifest->job_id) &&
-              put_integer(id, "record_start", manifest->parts[part].start.record) &&
-              put_integer(id, "record_end", manifest->parts[part].record_end) &&
-              put_integer(id, "vocab_size", manifest->format.vocab_size) &&
-              put(id, "kd_temperatures", H5T_IEEE_F64LE,
-                  H5Screate_simple(1, &temperature_count, NULL), NULL) &&
-              put_string(id, "version", LLMBATCH_VERSION) &&
-              put_string(id, "device", origin->device) &&
-              put_integer(id, "tensor_parallel_size", origin->tensor_parallel_size) &&
-              put_counts(id, &(PartCounts){0});
+    bool ok =
+        put_string(id, "format", FORMAT_NAME) &&
+        put_integer(id, "format_version", FORMAT_VERSION) &&
+        put_string(id, "job_id", manifest->job_id) &&
+        put_integer(id, "record_start", manifest->parts[part].start.record) &&
+        put_integer(id, "record_end", manifest->parts[part].record_end) &&
+        put_integer(id, "vocab_size", manifest->format.vocab_size) &&
+        put(id, "kd_temperatures", H5T_IEEE_F64LE, H5Screate_simple(1, &temperature_count, NULL),
+            temperature_count > 0 ? temperatures->values : NULL) &&
+        put_string(id, "version", LLMBATCH_VERSION) && put_string(id, "device", origin->device) &&
+        put_integer(id, "tensor_parallel_size", origin->tensor_parallel_size) &&
+        put_counts(id, &(PartCounts){0});
     return hdf5_leave(file, ok, error);
 }
 
@@ -83,17 +84,18 @@ static bool has(hid_t file, const char *name, Error *error) {
     return H5Aexists(file, name) > 0 || FAIL(error, "it lacks the attribute %s", name);
 }
 
-/* Reads a single value of the same class as `type`, converted to it. */
-static bool get(hid_t file, const char *name, hid_t type, void *value, Error *error) {
+/* Reads `count` values of the same class as `type`, converted to it. */
+static bool get(hid_t file, const char *name, hid_t type, int32_t count, void *values,
+                Error *error) {
     if (!has(file, name, error)) {
         return false;
     }
     hid_t attribute = H5Aopen(file, name, H5P_DEFAULT);
     hid_t space = H5Aget_space(attribute);
     hid_t stored = H5Aget_type(attribute);
-    bool ok = H5Sget_simple_extent_npoints(space) == 1 &&
+    bool ok = H5Sget_simple_extent_npoints(space) == count &&
               H5Tget_class(stored) == H5Tget_class(type) && H5Tis_variable_str(stored) == 0 &&
-              H5Aread(attribute, type, value) >= 0;
+              (count == 0 || H5Aread(attribute, type, values) >= 0);
     hdf5_release(stored);
     hdf5_release(space);
     hdf5_release(attribute);
@@ -102,7 +104,7 @@ static bool get(hid_t file, const char *name, hid_t type, void *value, Error *er
 
 static bool expect_integer(hid_t file, const char *name, int64_t expected, Error *error) {
     int64_t value = 0;
-    return get(file, name, H5T_STD_I64LE, &value, error) &&
+    return get(file, name, H5T_STD_I64LE, 1, &value, error) &&
            (value == expected ||
             FAIL(error, "its %s is %" PRId64 ", not %" PRId64, name, value, expected));
 }
@@ -110,10 +112,20 @@ static bool expect_integer(hid_t file, const char *name, int64_t expected, Error
 static bool expect_string(hid_t file, const char *name, const char *expected, Error *error) {
     char value[64] = "";
     hid_t type = H5Tcopy(H5T_C_S1);
-    bool ok = H5Tset_size(type, sizeof value) >= 0 && get(file, name, type, value, error);
+    bool ok = H5Tset_size(type, sizeof value) >= 0 && get(file, name, type, 1, value, error);
     hdf5_release(type);
     return ok && (strcmp(value, expected) == 0 ||
                   FAIL(error, "its %s is %s, not %s", name, value, expected));
+}
+
+static bool expect_temperatures(hid_t file, const Temperatures *expected, Error *error) {
+    double values[MAX_TEMPERATURES] = {0};
+    bool ok = get(file, "kd_temperatures", H5T_IEEE_F64LE, expected->count, values, error);
+    for (int32_t i = 0; ok && i < expected->count; i++) {
+        ok = values[i] == expected->values[i] ||
+             FAIL(error, "its kd_temperatures has %g, not %g", values[i], expected->values[i]);
+    }
+    return ok;
 }
 
 static bool expect_place(hid_t file, const Manifest *manifest, int64_t part, Error *error) {
@@ -126,14 +138,15 @@ static bool expect_place(hid_t file, const Manifest *manifest, int64_t part, Err
         return FAIL_WITHIN(error, "it holds other records than its name says");
     }
     return expect_integer(file, "vocab_size", manifest->format.vocab_size, error) &&
-           has(file, "kd_temperatures", error) && has(file, "version", error) &&
-           has(file, "device", error) && has(file, "tensor_parallel_size", error);
+           expect_temperatures(file, &manifest->format.temperatures, error) &&
+           has(file, "version", error) && has(file, "device", error) &&
+           has(file, "tensor_parallel_size", error);
 }
 
 static bool get_counts(hid_t file, PartCounts *counts, Error *error) {
     for (size_t i = 0; i < COUNT_OF(count_attributes); i++) {
         int64_t count = 0;
-        if (!get(file, count_attributes[i].name, H5T_STD_I64LE, &count, error)) {
+        if (!get(file, count_attributes[i].name, H5T_STD_I64LE, 1, &count, error)) {
             return false;
         }
         if (count < 0 || count > count_limit) {

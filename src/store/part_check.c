@@ -17,7 +17,7 @@ typedef struct {
     int64_t part;
     PartReader *reader;
     PartRow row;
-    bool *seen;
+    int32_t *entry_of;
     ARRAY(Outcome) outcomes;
     PartCounts found;
 } Check;
@@ -70,7 +70,7 @@ static bool check_targets(Check *check, Finish finish, Error *error) {
             return FAIL(error, "position %d follows %d; they must ascend", target.position,
                         previous);
         }
-        if (!target_check(&target, &check->manifest->format, check->seen, error)) {
+        if (!target_check(&target, &check->manifest->format, check->entry_of, error)) {
             return FAIL_WITHIN(error, "position %d", target.position);
         }
         previous = target.position;
@@ -227,7 +227,7 @@ bool part_check(const char *folder, const Manifest *manifest, int64_t part, Part
     Check check = {.manifest = manifest,
                    .part = part,
                    .reader = part_reader_open(path, manifest, part, error),
-                   .seen = NEW_ARRAY(bool, manifest->format.vocab_size)};
+                   .entry_of = NEW_ARRAY(int32_t, manifest->format.vocab_size)};
     bool ok = check.reader && part_reader_check_layout(check.reader, error) &&
               check_first_edges(&check, error) &&
               check_lines(&check, COLUMN_ROW_JSON, check_next_row, error) &&
@@ -241,7 +241,7 @@ bool part_check(const char *folder, const Manifest *manifest, int64_t part, Part
     part_reader_close(check.reader);
     free(check.row.tokens.items);
     free(check.outcomes.items);
-    free(check.seen);
+    free(check.entry_of);
     free(path);
     return ok;
 }

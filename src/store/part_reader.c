@@ -22,9 +22,10 @@ struct PartReader {
     PartCounts counts;
     Source sources[COLUMN_COUNT];
     Buffer line;
-    /* The last target's entries. */
-    int32_t *ids;
+    /* The last target's arrays. */
+    int32_t ids[MAX_TOP_COUNT], draw_ids[MAX_DRAW_COUNT];
     float *stored, *logprobs;
+    float draw_logprobs[MAX_DRAW_COUNT], log_normalizers[MAX_TEMPERATURES];
 };
 
 PartReader *part_reader_open(const char *path, const Manifest *manifest, int64_t part,
@@ -60,7 +61,6 @@ void part_reader_close(PartReader *reader) {
     }
     chunk_codec_clear(&reader->codec);
     buffer_free(&reader->line);
-    free(reader->ids);
     free(reader->stored);
     free(reader->logprobs);
     free(reader);
@@ -232,27 +232,46 @@ bool part_reader_row(PartReader *reader, int64_t index, PartRow *row, Error *err
     return ok || FAIL_WITHIN(error, "row %" PRId64, index);
 }
 
+static bool read_logprobs(PartReader *reader, ColumnId id, int64_t index, float *logprobs,
+                          Error *error) {
+    const TargetFormat *format = &reader->manifest->format;
+    if (!part_reader_read(reader, id, index, 1, reader->stored, error)) {
+        return false;
+    }
+    int64_t count = id == COLUMN_DRAW_LOGPROBS ? format->draw_count : logprobs_per_target(format);
+    numbers_to_float(logprobs, reader->stored, format->stored_type, (size_t)count);
+    return true;
+}
+
 static bool read_entries(PartReader *reader, int64_t index, PartTarget *target, Error *error) {
     const TargetFormat *format = &reader->manifest->format;
     target->entry_count = (int32_t)logprobs_per_target(format);
     if (!reader->logprobs) {
-        reader->ids = NEW_ARRAY(int32_t, format->top_count);
-        reader->stored = NEW_ARRAY(float, target->entry_count);
+        reader->stored = NEW_ARRAY(float, MAX(target->entry_count, format->draw_count));
         reader->logprobs = NEW_ARRAY(float, target->entry_count);
     }
-    bool has_top = format->top_count > 0;
-    if (!part_reader_read(reader, has_top ? COLUMN_TOP_LOGPROBS : COLUMN_LOGPROBS, index, 1,
-                          reader->stored, error)) {
-        return false;
-    }
-    numbers_to_float(reader->logprobs, reader->stored, format->stored_type,
-                     (size_t)target->entry_count);
     target->logprobs = reader->logprobs;
-    target->ids = has_top ? reader->ids : NULL;
+    target->ids = format->top_count > 0 ? reader->ids : NULL;
     target->tail_logprob = -INFINITY;
-    return !has_top ||
-           (part_reader_read(reader, COLUMN_TOP_IDS, index, 1, reader->ids, error) &&
-            part_reader_read(reader, COLUMN_TAIL_LOGPROB, index, 1, &target->tail_logprob, error));
+    if (!target->ids) {
+        return read_logprobs(reader, COLUMN_LOGPROBS, index, reader->logprobs, error);
+    }
+    return read_logprobs(reader, COLUMN_TOP_LOGPROBS, index, reader->logprobs, error) &&
+           part_reader_read(reader, COLUMN_TOP_IDS, index, 1, reader->ids, error) &&
+           part_reader_read(reader, COLUMN_TAIL_LOGPROB, index, 1, &target->tail_logprob, error);
+}
+
+static bool read_optional(PartReader *reader, int64_t index, PartTarget *target, Error *error) {
+    const TargetFormat *format = &reader->manifest->format;
+    target->draw_ids = reader->draw_ids;
+    target->draw_logprobs = reader->draw_logprobs;
+    target->log_normalizers = reader->log_normalizers;
+    return (format->draw_count == 0 ||
+            (part_reader_read(reader, COLUMN_DRAW_IDS, index, 1, reader->draw_ids, error) &&
+             read_logprobs(reader, COLUMN_DRAW_LOGPROBS, index, reader->draw_logprobs, error))) &&
+           (format->temperatures.count == 0 ||
+            part_reader_read(reader, COLUMN_LOG_NORMALIZER, index, 1, reader->log_normalizers,
+                             error));
 }
 
 bool part_reader_target(PartReader *reader, const PartRow *row, int64_t index, PartTarget *target,
@@ -268,5 +287,5 @@ bool part_reader_target(PartReader *reader, const PartRow *row, int64_t index, P
     target->token = row->tokens.items[target->position];
     return part_reader_read(reader, COLUMN_LOGPROB, at, 1, &target->logprob, error) &&
            part_reader_read(reader, COLUMN_ENTROPY, at, 1, &target->entropy, error) &&
-           read_entries(reader, at, target, error);
+           read_entries(reader, at, target, error) && read_optional(reader, at, target, error);
 }

@@ -20,27 +20,25 @@ static double at_most(const Entries *entries, double logprob) {
     return logprob * (1 - entries->rounding) + arithmetic_error;
 }
 
-static bool check_ids(const PartTarget *target, int32_t vocab_size, bool *seen, Entries *entries,
-                      Error *error) {
+/* Leaves in `entry_of` the number, from 1, of each id's entry. */
+static bool check_ids(const PartTarget *target, int32_t vocab_size, int32_t *entry_of,
+                      Entries *entries, Error *error) {
     const int32_t *ids = target->ids;
     while (entries->count > 1 && ids[entries->count - 1] == -1 &&
            target->logprobs[entries->count - 1] == -INFINITY) {
         entries->count--;
     }
-    entries->token_entry = -1;
-    int32_t good = 0;
-    for (; good < entries->count && ids[good] >= 0 && ids[good] < vocab_size && !seen[ids[good]];
-         good++) {
-        seen[ids[good]] = true;
-        entries->token_entry = ids[good] == target->token ? good : entries->token_entry;
+    for (int32_t i = 0; i < entries->count; i++) {
+        if (ids[i] < 0 || ids[i] >= vocab_size) {
+            return FAIL(error, "top_ids has %d, which is outside the vocabulary", ids[i]);
+        }
+        if (entry_of[ids[i]] > 0) {
+            return FAIL(error, "top_ids has %d twice", ids[i]);
+        }
+        entry_of[ids[i]] = i + 1;
     }
-    for (int32_t i = 0; i < good; i++) {
-        seen[ids[i]] = false;
-    }
-    return good == entries->count ||
-           FAIL(error, "top_ids has %d%s", ids[good],
-                ids[good] >= 0 && ids[good] < vocab_size ? " twice"
-                                                         : ", which is outside the vocabulary");
+    entries->token_entry = entry_of[target->token] - 1;
+    return true;
 }
 
 static bool sum_entries(const PartTarget *target, Entries *entries, Error *error) {
@@ -108,12 +106,87 @@ static bool check_tail_and_entropy(const PartTarget *target, const Entries *entr
                 least, most);
 }
 
-bool target_check(const PartTarget *target, const TargetFormat *format, bool *seen, Error *error) {
+/* The entries end where their mass first reaches the format's, or else at the K-th. */
+static bool check_cut(const PartTarget *target, const Entries *entries, const TargetFormat *format,
+                      Error *error) {
+    double slack = entries->rounding * entries->entropy + arithmetic_error;
+    double before_last = entries->mass - exp((double)target->logprobs[entries->count - 1]);
+    bool is_cut = entries->count < target->entry_count;
+    return ((!is_cut || (format->mass < 1 && entries->mass >= format->mass - slack)) &&
+            before_last < format->mass + slack) ||
+           FAIL(error, "it keeps %d entries with the mass %g, which is not what --mass %g gives",
+                entries->count, entries->mass, format->mass);
+}
+
+/* A draw has the logprob of its entry, or one that fits in the tail. */
+static bool check_draw(const PartTarget *target, const Entries *entries, int32_t index,
+                       const int32_t *entry_of, Error *error) {
+    int32_t id = target->draw_ids[index];
+    float logprob = target->draw_logprobs[index];
+    int32_t entry = target->ids ? entry_of[id] - 1 : id;
+    double most = fminf(target->logprobs[entries->count - 1], target->tail_logprob);
+    bool fits = entry >= 0 ? logprob == target->logprobs[entry]
+                           : logprob * (1 + entries->rounding) <= at_most(entries, most);
+    return (isfinite(logprob) && fits) ||
+           FAIL(error, "the draw of %d has the logprob %g, which the entries rule out", id,
+                logprob);
+}
+
+static bool check_draws(const PartTarget *target, const Entries *entries,
+                        const TargetFormat *format, const int32_t *entry_of, Error *error) {
+    for (int32_t i = 0; i < format->draw_count; i++) {
+        int32_t id = target->draw_ids[i];
+        if (id < (i > 0 ? target->draw_ids[i - 1] : 0) || id >= format->vocab_size) {
+            return FAIL(error, "draw_ids has %d out of order or outside the vocabulary", id);
+        }
+        if (!check_draw(target, entries, i, entry_of, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* The tail's share lies between that of one token with all its mass and that of an even spread. */
+static bool check_normalizer(const PartTarget *target, const Entries *entries, int32_t vocab_size,
+                             double temperature, double stored, Error *error) {
+    double best = -INFINITY;
+    double worst = 0;
+    for (int32_t i = 0; i < entries->count; i++) {
+        best = fmax(best, target->logprobs[i]);
+    }
+    double sum = 0;
+    for (int32_t i = 0; i < entries->count; i++) {
+        double term = expf((float)((target->logprobs[i] - best) / temperature));
+        sum += term;
+        worst = term > 0 ? fmin(worst, target->logprobs[i]) : worst;
+    }
+    double lump = (target->tail_logprob - best) / temperature;
+    double even = lump + (1 - 1 / temperature) * log(MAX(vocab_size - entries->count, 1));
+    double least = best / temperature + log(sum + exp(fmin(lump, even)));
+    double most = best / temperature + log(sum + exp(fmax(lump, even)));
+    double slack = (arithmetic_error - entries->rounding * worst) / temperature + arithmetic_error;
+    return (stored >= least - slack && stored <= most + slack) ||
+           FAIL(error, "its log_normalizer at %g is %g, but its probabilities give %g to %g",
+                temperature, stored, least, most);
+}
+
+bool target_check(const PartTarget *target, const TargetFormat *format, int32_t *entry_of,
+                  Error *error) {
     Entries entries = {.count = target->entry_count,
                        .token_entry = target->token,
                        .rounding = format->stored_type == TYPE_FLOAT16 ? 0x1p-11 : 0x1p-23};
-    return (!target->ids || check_ids(target, format->vocab_size, seen, &entries, error)) &&
-           sum_entries(target, &entries, error) && check_mass(target, &entries, error) &&
-           check_logprob(target, &entries, error) &&
-           check_tail_and_entropy(target, &entries, format->vocab_size, error);
+    bool ok = (!target->ids || check_ids(target, format->vocab_size, entry_of, &entries, error)) &&
+              sum_entries(target, &entries, error) && check_mass(target, &entries, error) &&
+              check_logprob(target, &entries, error) &&
+              check_tail_and_entropy(target, &entries, format->vocab_size, error) &&
+              check_cut(target, &entries, format, error) &&
+              check_draws(target, &entries, format, entry_of, error);
+    for (int32_t i = 0; ok && i < format->temperatures.count; i++) {
+        ok = check_normalizer(target, &entries, format->vocab_size, format->temperatures.values[i],
+                              target->log_normalizers[i], error);
+    }
+    for (int32_t i = 0; ok && target->ids && i < entries.count; i++) {
+        entry_of[target->ids[i]] = 0;
+    }
+    return ok;
 }

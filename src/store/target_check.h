@@ -4,8 +4,8 @@
 
 #include "llmbatch/store/part_reader.h"
 
-/* `seen` is scratch: a false for each id of the vocabulary, and left so. */
-MUST_CHECK bool target_check(const PartTarget *target, const TargetFormat *format, bool *seen,
-                             Error *error);
+/* `entry_of` is scratch: a zero for each id of the vocabulary, and left so unless this fails. */
+MUST_CHECK bool target_check(const PartTarget *target, const TargetFormat *format,
+                             int32_t *entry_of, Error *error);
 
 #endif

@@ -13,7 +13,8 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     model = write_checkpoint(folder / "model", "qwen2-window")
     inputs = write_jsonl(folder / "in.jsonl", rows_with_shared_prefixes())
-    return ["--model", model, "--device=cpu", "--threads=1", "--store=float32", inputs]
+    stored = ["--store=float32", "--draws=7", "--kd-temperatures=2"]
+    return ["--model", model, "--device=cpu", "--threads=1", *stored, inputs]
 
 
 @pytest.fixture(scope="module")

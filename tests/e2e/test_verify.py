@@ -67,7 +67,11 @@ def test_a_sound_folder_passes_up_to_its_share_of_rejects():
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["--logprobs", "all"], ["--logprobs", 1, "--store", "float32", "--targets", "all"]],
+    [
+        ["--mass", 0.999, "--draws", 1024, "--kd-temperatures", "0.01,0.9,100"],
+        ["--logprobs", "all", "--draws", 5, "--kd-temperatures", "0.01,3,100"],
+        ["--logprobs", 1, "--store", "float32", "--targets", "all"],
+    ],
 )
 def test_what_a_job_writes_passes(options):
     long = "The cat sat on the mat. " * 9
@@ -121,6 +125,32 @@ def test_a_broken_invariant_is_named(name, index, value, message):
     said = fault()
     assert message in said
     assert PART.name in said
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "value", "message"),
+    [
+        ("targets/draw_ids", (2, 7), 0, "draw_ids has 0 out of order"),
+        ("targets/draw_ids", (2, 7), 10**6, "outside the vocabulary"),
+        ("targets/draw_logprobs", (2, 0), 0, "which the entries rule out"),
+        ("targets/draw_logprobs", (2, 0), np.nan, "has the logprob nan"),
+        ("targets/log_normalizer", (2, 0), 0.1, "log_normalizer at 1 is 0.1"),
+        ("targets/log_normalizer", (2, 1), 0, "log_normalizer at 2 is 0"),
+    ],
+)
+def test_a_wrong_draw_or_normaliser_is_named(name, index, value, message):
+    inputs = write_jsonl("in.jsonl", [{"text": "The cat sat on the mat."}])
+    job = ["--model", TEACHER, "--device=cpu", "--overwrite", "-o", "out", inputs]
+    llmbatch(*job, "--draws=8", "--kd-temperatures=1,2")
+    with edited() as part:
+        part[name][index] = value
+    assert message in fault()
+
+
+def test_entries_must_end_where_the_mass_says():
+    shutil.rmtree("out")
+    write_output("out", mass=0.5)
+    assert "which is not what --mass 0.5 gives" in fault()
 
 
 def test_a_whole_distribution_must_add_up():

@@ -11,6 +11,8 @@ static const Sampling unfiltered = {.temperature = 1, .top_p = 1};
 typedef struct {
     int set, threads, shards;
     int32_t vocab_size, top_count, rows, target_count;
+    int32_t draw_count;
+    Temperatures temperatures;
     const float *logits;
     StepTarget *targets;
     ResultArrays results; /* filled by run_select() */
@@ -56,6 +58,8 @@ static void select_as_member(Group *group, void *context) {
                               (Geometry){.hidden_size = trial->rows,
                                          .vocab_size = trial->vocab_size,
                                          .top_count = trial->top_count,
+                                         .draw_count = trial->draw_count,
+                                         .temperatures = trial->temperatures,
                                          .max_tokens = trial->rows,
                                          .max_targets = trial->target_count,
                                          .slots = trial->target_count});
@@ -70,7 +74,11 @@ static void select_as_member(Group *group, void *context) {
         trial->results = (ResultArrays){
             duplicate(results.summaries, targets * sizeof(TargetSummary)),
             duplicate(results.top_ids, targets * (size_t)trial->top_count * sizeof(int32_t)),
-            duplicate(results.logprobs, targets * (size_t)logprob_count(trial) * sizeof(float))};
+            duplicate(results.logprobs, targets * (size_t)logprob_count(trial) * sizeof(float)),
+            duplicate(results.draw_ids, targets * (size_t)trial->draw_count * sizeof(int32_t)),
+            duplicate(results.draw_logprobs, targets * (size_t)trial->draw_count * sizeof(float)),
+            duplicate(results.log_normalizers,
+                      targets * (size_t)trial->temperatures.count * sizeof(float))};
     }
     (void)group_minimum(group, 0); /* waits for member 0's results */
     for (size_t i = 0; i < targets; i++) {
@@ -83,6 +91,8 @@ static void select_as_member(Group *group, void *context) {
 
 static void free_results(Trial *trial) {
     free(trial->results.summaries), free(trial->results.top_ids), free(trial->results.logprobs);
+    free(trial->results.draw_ids), free(trial->results.draw_logprobs);
+    free(trial->results.log_normalizers);
 }
 
 static void run_select(Trial *trial) {
@@ -154,6 +164,45 @@ static int32_t expected_token(const Token *sorted, int32_t count, const StepTarg
 #define assert_logprob(value, expected)                                                            \
     assert_near(value, expected, 3e-7 + FLT_EPSILON * fmin(fabs(expected), FLT_MAX))
 
+static int compare_doubles(const void *first, const void *second) {
+    return (*(const double *)first > *(const double *)second) -
+           (*(const double *)first < *(const double *)second);
+}
+
+/* Each draw's point lies in its token's stretch of the cumulative distribution. */
+static void check_draws(const Trial *trial, int32_t index, const float *logits, double total) {
+    double points[MAX_DRAW_COUNT];
+    for (int32_t i = 0; i < trial->draw_count; i++) {
+        points[i] = (double)random_key(trial->targets[index].key, (uint64_t)i) * 0x1p-64;
+    }
+    qsort(points, (size_t)trial->draw_count, sizeof *points, compare_doubles);
+    double below = 0;
+    for (int32_t i = 0, id = 0; i < trial->draw_count; i++) {
+        int32_t drawn = trial->results.draw_ids[index * trial->draw_count + i];
+        assert_that(drawn >= id && drawn < trial->vocab_size);
+        for (; id < drawn; id++) {
+            below += exp(logits[id] - total);
+        }
+        assert_that(points[i] > below - 1e-6 && points[i] < below + exp(logits[id] - total) + 1e-6);
+        assert_logprob(trial->results.draw_logprobs[index * trial->draw_count + i],
+                       logits[id] - total);
+    }
+}
+
+static void check_normalizers(const Trial *trial, int32_t index, const Token *sorted) {
+    for (int32_t i = 0; i < trial->temperatures.count; i++) {
+        double temperature = trial->temperatures.values[i];
+        double sum = 0;
+        double plain = 0;
+        for (int32_t at = 0; at < trial->vocab_size; at++) {
+            sum += exp(((double)sorted[at].logit - sorted[0].logit) / temperature);
+            plain += exp((double)sorted[at].logit - sorted[0].logit);
+        }
+        assert_near(trial->results.log_normalizers[index * trial->temperatures.count + i],
+                    log(sum) - log(plain) / temperature, 2e-6);
+    }
+}
+
 static void check_target(const Trial *trial, int32_t index, const Token *sorted) {
     const float *logits = trial->logits + trial->targets[index].source * trial->vocab_size;
     const TargetSummary *summary = &trial->results.summaries[index];
@@ -170,6 +219,8 @@ static void check_target(const Trial *trial, int32_t index, const Token *sorted)
                 expected_token(sorted, trial->vocab_size, &trial->targets[index]));
     assert_logprob(summary->logprob, logits[summary->token] - total);
     assert_near(summary->entropy, entropy, 1e-6);
+    check_draws(trial, index, logits, total);
+    check_normalizers(trial, index, sorted);
     for (int32_t i = 0; i < trial->top_count; i++) {
         assert_that(trial->results.top_ids[index * trial->top_count + i] == sorted[i].id);
         assert_logprob(logprobs[i], sorted[i].logit - total);
@@ -230,6 +281,8 @@ static void check_hard_rows(Trial trial) {
     enum { GIVEN = 2, PER_ROW = COUNT_OF(settings) + GIVEN };
     float *logits = hard_logits(trial.vocab_size);
     trial.logits = logits;
+    trial.draw_count = trial.top_count == 1 ? 0 : 40;
+    trial.temperatures = (Temperatures){trial.top_count == 12 ? 0 : 3, {0.5, 1, 4}};
     trial.rows = HARD_ROWS;
     trial.target_count = HARD_ROWS * PER_ROW;
     trial.targets = make_targets(&trial, unfiltered);
@@ -267,6 +320,8 @@ END_TEST
 
 START_TEST(a_large_vocabulary_loses_no_mass) {
     Trial trial = {.vocab_size = 150001, .top_count = 64, .rows = 1, .target_count = 2};
+    trial.draw_count = MAX_DRAW_COUNT;
+    trial.temperatures = (Temperatures){2, {1, 3}};
     float *logits = rig_random(1, trial.vocab_size, 0.5F, TYPE_FLOAT32);
     logits[3] = 17.5F; /* each of the others is under half an ulp of it */
     trial.logits = logits;

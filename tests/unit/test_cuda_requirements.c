@@ -55,6 +55,8 @@ START_TEST(sizes_without_kernels_are_refused) {
     assert_contains(error.message, "not 96");
     ck_assert(!cuda_supports(&(Geometry){.head_size = 128, .hidden_size = 100}, &error));
     assert_contains(error.message, "not 100");
+    ck_assert(!cuda_supports(&(Geometry){.head_size = 64, .draw_count = 1}, &error));
+    assert_contains(error.message, "--draws");
 }
 END_TEST
 

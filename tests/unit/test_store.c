@@ -21,6 +21,7 @@ static const char manifest_text[] =
     "\"job_id\": \"0123456789abcdef0123456789abcdef\", \"date\": \"2026-01-31T23:59:59Z\","
     "\"inputs\": [{\"path\": \"in\"}], \"model\": {\"path\": \"m\"}, \"tokenizer\": null,"
     "\"settings\": {\"top_p\": 0.9}, \"vocab_size\": 2, \"logprobs\": 1, \"store\": \"float32\","
+    "\"mass\": 1, \"draws\": 0, \"kd_temperatures\": [],"
     "\"tensor_parallel_size\": 4, \"shard_count\": 2,"
     "\"first_task\": 0, \"task_step\": 0, \"parts\": ["
     "{\"record_start\": 0, \"record_end\": 1, \"file\": 0, \"offset\": 0, \"line\": 1,"

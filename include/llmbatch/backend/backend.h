@@ -46,6 +46,8 @@ typedef struct {
      * one, and perhaps fewer than top_count. The stride is a multiple of 8. */
     int32_t vocab_stride;
     int32_t top_count; /* at most vocab_size; 0 reports the whole vocabulary */
+    int32_t draw_count;
+    Temperatures temperatures;
     int32_t max_tokens, max_spans, max_blocks, max_targets; /* a Step's counts */
     int32_t max_length;                                     /* of a row */
     int32_t slots;

@@ -11,6 +11,8 @@ enum {
     /* The host prepares a step while the one before it runs. */
     STEPS_IN_FLIGHT = 2,
     MAX_TOP_COUNT = 1024,
+    MAX_DRAW_COUNT = 1024,
+    MAX_TEMPERATURES = 16,
     /* As StepTarget.token: draw one. As TargetSummary.token: a logit was NaN or infinite. */
     NO_TOKEN = -1,
 };
@@ -33,9 +35,19 @@ typedef struct {
     float min_p;       /* 0: off. Relative to the best token, after temperature */
 } Sampling;
 
+/* Those at which a normaliser is reported. */
+typedef struct {
+    int32_t count;
+    double values[MAX_TEMPERATURES];
+} Temperatures;
+
+/* A token's weight at a temperature is this times exp((logit - best logit) / temperature), rounded
+ * down. Sums of integers have no order, and that of 2^23 such weights fits in 63 bits. */
+#define BEST_TOKEN_WEIGHT 0x1p40F
+
 /* A distribution that the step must report. */
 typedef struct {
-    uint64_t key;   /* of the draw */
+    uint64_t key;   /* of its draws */
     int32_t source; /* index into Step.tokens of the token that predicts this one */
     int32_t token;  /* the given token, or NO_TOKEN */
     int32_t slot;   /* where the device keeps a drawn token for the next step */
@@ -70,6 +82,11 @@ typedef struct {
     const TargetSummary *summaries;
     const int32_t *top_ids; /* [targets, top_count], best logit first, ties by lower id */
     const float *logprobs;  /* [targets, top_count], or [targets, vocab_size] if top_count is 0 */
+    /* [targets, draw_count], ids ascending. Draw j is the token at which the weights at temperature
+     * 1, added up by id, first exceed random_below(key, j, their total). */
+    const int32_t *draw_ids;
+    const float *draw_logprobs;
+    const float *log_normalizers; /* [targets, temperatures]: logsumexp(logprobs / temperature) */
 } StepResults;
 
 #endif

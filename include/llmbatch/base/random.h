@@ -16,6 +16,11 @@ PORTABLE uint64_t random_key(uint64_t key, uint64_t number) {
     return bits ^ bits >> 31;
 }
 
+/* Uniform in [0, bound). */
+PORTABLE uint64_t random_below(uint64_t key, uint64_t number, uint64_t bound) {
+    return (uint64_t)(((__uint128_t)random_key(key, number) * bound) >> 64);
+}
+
 /* The MurmurHash3 finaliser: 32-bit products cost a GPU a quarter of what 64-bit ones do. */
 PORTABLE uint32_t random_scramble(uint32_t bits) {
     bits = (bits ^ bits >> 16) * 0x85ebca6bU;

@@ -18,8 +18,8 @@ typedef struct {
 typedef struct {
     int32_t position;
     TargetSummary summary;
-    const int32_t *top_ids;
-    const float *logprobs;
+    const int32_t *top_ids, *draw_ids;
+    const float *logprobs, *draw_logprobs, *log_normalizers;
 } Target;
 
 /* The leader's hooks; all are called from its thread. */

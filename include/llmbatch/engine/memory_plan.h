@@ -8,7 +8,8 @@ typedef struct {
     const ModelConfig *config;
     bool on_gpu;
     NumberType weight_type, activation_type;
-    int32_t top_count, max_length;
+    int32_t top_count, draw_count, max_length;
+    Temperatures temperatures;
     int32_t max_rows, max_step_tokens; /* 0: planned */
 } PlanRequest;
 

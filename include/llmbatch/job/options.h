@@ -3,6 +3,7 @@
 #ifndef LLMBATCH_JOB_OPTIONS_H
 #define LLMBATCH_JOB_OPTIONS_H
 
+#include "llmbatch/backend/step.h"
 #include "llmbatch/input/example.h"
 
 typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_CPU } DeviceChoice;
@@ -26,6 +27,9 @@ typedef struct {
 
     int64_t logprobs; /* 0: all */
     int store;
+    double mass;
+    int64_t draws;
+    Temperatures kd_temperatures;
 
     int task, targets;
     bool chat, regenerate, truncate;

@@ -19,6 +19,9 @@ typedef enum {
     COLUMN_TOP_LOGPROBS,
     COLUMN_TAIL_LOGPROB,
     COLUMN_LOGPROBS,
+    COLUMN_DRAW_IDS,
+    COLUMN_DRAW_LOGPROBS,
+    COLUMN_LOG_NORMALIZER,
     COLUMN_REJECT_JSON,
     COLUMN_COUNT
 } ColumnId;
@@ -39,9 +42,9 @@ typedef struct {
     const char *name;
     Axis axis;
     ElementType type;
-    bool present;         /* in parts of this format */
-    int64_t width;        /* the second dimension, or 0 if there is none */
-    size_t packed_offset; /* of the item in a packed target */
+    bool present;          /* in parts of this format */
+    int64_t width;         /* the second dimension, or 0 if there is none */
+    int64_t packed_offset; /* of the item in a packed target */
 } Column;
 
 Column column_describe(ColumnId id, const TargetFormat *format);

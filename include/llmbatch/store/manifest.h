@@ -3,6 +3,7 @@
 #ifndef LLMBATCH_STORE_MANIFEST_H
 #define LLMBATCH_STORE_MANIFEST_H
 
+#include "llmbatch/backend/step.h"
 #include "llmbatch/base/json.h"
 #include "llmbatch/base/number_type.h"
 #include "llmbatch/input/records.h"
@@ -15,6 +16,9 @@ typedef struct {
     int32_t vocab_size;
     int32_t top_count; /* 0: the whole vocabulary */
     NumberType stored_type;
+    double mass; /* below 1, the entries after those that reach it are cut */
+    int32_t draw_count;
+    Temperatures temperatures;
 } TargetFormat;
 
 typedef struct {
@@ -57,6 +61,9 @@ Manifest *manifest_parse(Text text, Error *error);
 
 /* The same as manifest_read(), but a folder without one is an error. */
 Manifest *manifest_require(const char *folder, Error *error);
+
+/* A new array of the format's temperatures. */
+json_t *manifest_temperatures(const TargetFormat *format);
 
 int64_t manifest_record_count(const Manifest *manifest);
 

@@ -49,6 +49,8 @@ typedef struct {
     int32_t entry_count;
     const int32_t *ids; /* NULL with the whole vocabulary: entry i is id i */
     const float *logprobs;
+    const int32_t *draw_ids; /* these three are as wide as the format says */
+    const float *draw_logprobs, *log_normalizers;
 } PartTarget;
 
 /* `index` counts the row's targets from 0. */

@@ -5,6 +5,7 @@
 
 #include "llmbatch/base/json.h"
 #include "llmbatch/base/thread_pool.h"
+#include "llmbatch/store/packed_target.h"
 #include "llmbatch/store/part.h"
 
 typedef struct PartWriter PartWriter;
@@ -14,23 +15,6 @@ typedef struct {
     const char *device;
     int32_t tensor_parallel_size;
 } PartOrigin;
-
-/* A packed target is this head, then int32 ids[top_count], then the logprobs in the stored type,
- * then padding up to packed_target_size(). */
-typedef struct {
-    int32_t position;
-    float logprob, entropy, tail_logprob;
-} TargetHead;
-
-static inline int64_t logprobs_per_target(const TargetFormat *format) {
-    return format->top_count > 0 ? format->top_count : format->vocab_size;
-}
-
-static inline int64_t packed_target_size(const TargetFormat *format) {
-    return round_up((int64_t)sizeof(TargetHead) + format->top_count * (int64_t)sizeof(int32_t) +
-                        logprobs_per_target(format) * number_type_size(format->stored_type),
-                    sizeof(int32_t));
-}
 
 /* All borrowed for the call. */
 typedef struct {

@@ -1,0 +1,119 @@
+/* The stored draws and the normalisers, from the integer weights that step.h defines.
+ *
+ * The shards exchange their totals. Each then knows which of the draws' points fall in its part of
+ * the cumulative weight, and finds their tokens; the totals of its runs spare it most logits. */
+#include "llmbatch/base/random.h"
+#include "select.h"
+
+static int32_t run_length(const Device *device, int32_t run) {
+    return MIN(LOGIT_RUN, device->id_count - run * LOGIT_RUN);
+}
+
+static void weigh_run(const Chunk *chunk, int64_t row, int32_t run, float temperature,
+                      uint64_t weights[LOGIT_RUN]) {
+    float relative[LOGIT_RUN] = {0};
+    int32_t count = run_length(chunk->device, run);
+    memcpy(relative, chunk_logits(chunk, row) + (int64_t)run * LOGIT_RUN,
+           (size_t)count * sizeof(float));
+    chunk->device->kernels->exponentiate(relative, count, chunk->memory->verdicts[row].mass.maximum,
+                                         temperature);
+    for (int32_t i = 0; i < count; i++) {
+        weights[i] = (uint64_t)(int64_t)(relative[i] * BEST_TOKEN_WEIGHT);
+    }
+}
+
+/* Also leaves each run's total in `run_totals`. */
+static uint64_t weigh_all(const Chunk *chunk, int64_t row, float temperature) {
+    const Device *device = chunk->device;
+    uint64_t *run_totals = chunk->memory->run_totals + row * chunk->memory->run_count;
+    uint64_t total = 0;
+    for (int32_t run = 0; run * LOGIT_RUN < device->id_count; run++) {
+        uint64_t weights[LOGIT_RUN];
+        weigh_run(chunk, row, run, temperature, weights);
+        uint64_t sum = 0;
+        for (int32_t i = 0; i < run_length(device, run); i++) {
+            sum += weights[i];
+        }
+        run_totals[run] = sum;
+        total += sum;
+    }
+    return total;
+}
+
+static void total_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const Chunk *chunk = context;
+    const Geometry *geometry = &chunk->device->geometry;
+    const Temperatures *temperatures = &geometry->temperatures;
+    uint64_t *totals = weight_totals(chunk, row);
+    memset(totals, 0, (size_t)weight_total_count(geometry) * sizeof *totals);
+    if (chunk->memory->verdicts[row].token == NO_TOKEN) {
+        return;
+    }
+    for (int32_t i = 0; i < temperatures->count; i++) {
+        totals[i] = weigh_all(chunk, row, (float)temperatures->values[i]);
+    }
+    if (geometry->draw_count > 0) {
+        totals[temperatures->count + group_index(chunk->device->group)] = weigh_all(chunk, row, 1);
+    }
+}
+
+static int compare_points(const void *left, const void *right) {
+    uint64_t a = *(const uint64_t *)left;
+    uint64_t b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+static void draw_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const Chunk *chunk = context;
+    const Device *device = chunk->device;
+    const int32_t count = device->geometry.draw_count;
+    Ranked *drawn = chunk->memory->stored_draws + row * count;
+    memset(drawn, 0, (size_t)count * sizeof *drawn);
+
+    const uint64_t *shard_totals = weight_totals(chunk, row) + device->geometry.temperatures.count;
+    uint64_t total = 0;
+    uint64_t before = 0; /* the weight of all lower ids */
+    for (int32_t shard = 0; shard < device->geometry.shards; shard++) {
+        before = shard == group_index(device->group) ? total : before;
+        total += shard_totals[shard];
+    }
+    uint64_t points[MAX_DRAW_COUNT];
+    int32_t next = 0;
+    for (int32_t i = 0; i < count; i++) {
+        points[i] = random_below(chunk->targets[row].key, (uint64_t)i, total);
+        next += points[i] < before;
+    }
+    qsort(points, (size_t)count, sizeof *points, compare_points);
+
+    const uint64_t *run_totals = chunk->memory->run_totals + row * chunk->memory->run_count;
+    for (int32_t run = 0; total > 0 && next < count && run * LOGIT_RUN < device->id_count; run++) {
+        if (points[next] >= before + run_totals[run]) {
+            before += run_totals[run];
+            continue;
+        }
+        uint64_t weights[LOGIT_RUN];
+        weigh_run(chunk, row, run, 1, weights);
+        for (int32_t i = 0; i < run_length(device, run); i++) {
+            int32_t place = run * LOGIT_RUN + i;
+            for (before += weights[i]; next < count && points[next] < before; next++) {
+                drawn[next] = ranked(chunk_logits(chunk, row)[place], device->first_id + place);
+            }
+        }
+    }
+}
+
+void cpu_weigh(Chunk *chunk) {
+    const Device *device = chunk->device;
+    const Geometry *geometry = &device->geometry;
+    thread_pool_run(device->pool, chunk->count, total_row, chunk);
+    group_sum_integers(device->group, chunk->memory->weight_totals,
+                       (size_t)(chunk->count * weight_total_count(geometry)));
+    if (geometry->draw_count > 0) {
+        thread_pool_run(device->pool, chunk->count, draw_row, chunk);
+        /* Each draw is one shard's, and the others hold a zero for it. */
+        group_sum_integers(device->group, chunk->memory->stored_draws,
+                           (size_t)(chunk->count * geometry->draw_count));
+    }
+}
