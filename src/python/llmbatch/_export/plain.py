@@ -1,0 +1,77 @@
+"""The forms that belong to no one trainer."""
+
+from pathlib import Path
+
+import numpy as np
+
+from .._best_entries import with_best_entries
+from .._dataset import Dataset
+from .._part import Row
+from .form import Form
+from .json_files import json_text, write_json_lines
+
+
+class Parquet(Form):
+    """All that a row has, aligned as it is stored."""
+
+    name = "parquet"
+    is_parquet = True
+
+    def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
+        from .parquet_files import write_parquet
+
+        about = {
+            "kd_temperatures": rows.kd_temperatures,
+            "vocab_size": {job["job_id"]: job["vocab_size"] for job in rows.manifests},
+        }
+        records = (self._record(*both) for both in zip(rows, rows.details(), strict=True))
+        write_parquet(records, folder, self.settings.file_rows, json_text(about))
+        return []
+
+    def _record(self, row: Row, details: Row) -> Row:
+        if self.settings.logprobs:
+            row = with_best_entries(row, self.entries)
+        # These have no one type across rows, so they are JSON in a string.
+        identifier, messages = details["id"], details.get("messages")
+        record = {
+            **{name: details[name] for name in ("job_id", "record", "sample", "file", "line")},
+            "id": identifier if isinstance(identifier, str | None) else json_text(identifier),
+            "finish": details["finish"],
+            "text": details.get("text"),
+            "messages": None if messages is None else json_text(messages),
+            "extra": json_text(details["extra"]),
+            "prompt_length": details["prompt_length"],
+        }
+        for name, values in row.items():
+            if isinstance(values, np.ndarray) and name != "kd_temperatures":
+                # Few readers of Parquet know float16.
+                record[name] = values.astype(np.float32) if values.dtype == np.float16 else values
+        return record
+
+
+class Chat(Form):
+    """Each prompt's messages with the teacher's answer, for plain fine-tuning."""
+
+    name = "chat"
+    options = ()
+
+    def objection(self, details: Row) -> str | None:
+        if details["finish"] == "scored":
+            return "scored and not generated"
+        if details["finish"] == "truncated":
+            return "cut by --truncate"
+        if details.get("text") is None:
+            return "without text, for want of a tokenizer"
+        if details.get("messages") is None:
+            return "with a prompt that is not a chat"
+        if details["finish"] == "length":  # a template would close it as if it were whole
+            return "with an answer that was cut short"
+        return super().objection(details)
+
+    def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
+        chats = (
+            {"messages": [*row["messages"], {"role": "assistant", "content": row["text"]}]}
+            for row in rows.details()
+        )
+        write_json_lines(chats, folder, "train-{:06}.jsonl", self.settings.file_rows)
+        return []
