@@ -24,6 +24,9 @@ from whole_job import run
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Rows, given tokens a row, generated tokens a row.
 WORKLOADS = [(32, 128, 0), (4, 1024, 0), (1, 32, 128), (32, 32, 48), (256, 4, 10)]
+# Each is timed beside the plain job, on the first workload.
+OPTIONS = ["--mass=0.99", "--draws=50", "--kd-temperatures=2,4"]
+REPEATS = 5
 
 
 def timed(work: Callable[[], object]) -> tuple[float, float]:
@@ -39,14 +42,14 @@ def timed(work: Callable[[], object]) -> tuple[float, float]:
     return end[0] - start[0], end[1] - start[1]
 
 
-def run_llmbatch(program: str, tokens: torch.Tensor, generated: int) -> None:
+def run_llmbatch(program: str, tokens: torch.Tensor, generated: int, *more: str) -> None:
     with tempfile.TemporaryDirectory(prefix="llmbatch-bench-") as folder:
         rows = Path(folder, "rows.jsonl")
         field = "prompt_token_ids" if generated else "input_ids"
         rows.write_text("".join(json.dumps({field: row}) + "\n" for row in tokens.tolist()))
         options = [f"--max-tokens={generated}", f"--max-num-seqs={len(tokens)}", "--ignore-eos"]
         job = [f"--model={MODEL}", "--device=cpu", "-o", f"{folder}/out", str(rows)]
-        run(program, *job, *(options if generated else []))
+        run(program, *job, *more, *(options if generated else []))
 
 
 def run_transformers(model: Any, tokens: torch.Tensor, generated: int) -> None:
@@ -55,6 +58,18 @@ def run_transformers(model: Any, tokens: torch.Tensor, generated: int) -> None:
     else:
         for batch in tokens.split(max(1, 1024 // tokens.shape[1])):
             fetch_top(model(batch, use_cache=False).logits)
+
+
+def print_costs(program: str, tokens: torch.Tensor) -> None:
+    """The least CPU time of several turns, since the differences are smaller than the noise."""
+    ways = [[], *([option] for option in OPTIONS)]
+    turns = [
+        [timed(partial(run_llmbatch, program, tokens, 0, *way))[1] for way in ways]
+        for _ in range(REPEATS)
+    ]
+    plain, *others = map(min, zip(*turns, strict=True))
+    for option, seconds in zip(OPTIONS, others, strict=True):
+        print(f"{option}: {seconds / plain - 1:+.1%} of CPU time")
 
 
 def main() -> None:
@@ -73,6 +88,7 @@ def main() -> None:
         for name, our, their in zip(("clock", "CPU time"), ours, theirs, strict=True):
             print(f"  {name} {our:.1f} s and {their:.1f} s, ratio {their / our:.2f}", end="")
         print(flush=True)
+    print_costs(program, torch.randint(model.config.vocab_size, WORKLOADS[0][:2]))
 
 
 if __name__ == "__main__":

@@ -93,8 +93,9 @@ class Workload:
 
 ALL_PEERS = ("limit", "compiled", "transformers")
 WIDE, EAGER = {"K=1,024": "--logprobs=1024"}, {"eager": "--enforce-eager"}
+MASS = {"mass 0.99": "--mass=0.99"}
 WORKLOADS = {
-    "score-1024": Workload(512, 1024, peers=ALL_PEERS, variants=WIDE),
+    "score-1024": Workload(512, 1024, peers=ALL_PEERS, variants=WIDE | MASS),
     "score-ragged": Workload(256, 1024, ragged=(50, 4000), peers=("limit",)),
     "score-8192": Workload(64, 8192, peers=("limit", "compiled")),
     "generate-128-128": Workload(
