@@ -61,6 +61,7 @@ static json_t *describe_tokenizer(const Teacher *teacher, Error *error) {
     json_t *tokenizer = json_object();
     json_put(tokenizer, "files", json_hash(hash));
     json_put(tokenizer, "size", json_integer(tokenizer_size(teacher->tokenizer)));
+    json_put(tokenizer, "vocabulary", json_hash(tokenizer_vocabulary_hash(teacher->tokenizer)));
     json_put(tokenizer, "chat_template",
              teacher->chat ? json_hash(chat_template_hash(teacher->chat)) : json_null());
     return tokenizer;

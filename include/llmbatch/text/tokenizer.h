@@ -25,6 +25,9 @@ void tokenizer_free(Tokenizer *tokenizer); /* accepts NULL */
 int32_t tokenizer_size(const Tokenizer *tokenizer);
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
 
+/* Of each token's id and spelling and nothing else, as docs/output.md defines it. */
+uint64_t tokenizer_vocabulary_hash(const Tokenizer *tokenizer);
+
 /* The bytes that a token stands for in the middle of a text, which need not be whole characters.
  * Empty for an id without a token. They last as long as the tokenizer. */
 Text tokenizer_token_bytes(const Tokenizer *tokenizer, int32_t id);

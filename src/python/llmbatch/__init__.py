@@ -1,7 +1,23 @@
 """Reads the teacher's distributions that llmbatch stores, and trains students on them."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from ._dataset import Dataset
 from ._errors import DataError
 
 __version__ = "0.1.0"
-__all__ = ["DataError", "Dataset"]
+__all__ = ["DataError", "Dataset", "Stream", "collate", "kd_loss"]
+
+if TYPE_CHECKING:
+    from ._collate import collate
+    from ._loss import kd_loss
+    from ._stream import Stream
+else:
+    # These import PyTorch, which is slow and optional, so they wait until they are asked for.
+    _LAZY = {"Stream": "._stream", "collate": "._collate", "kd_loss": "._loss"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name], __name__), name)

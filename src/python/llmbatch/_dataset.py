@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from ._folder import open_folder
 from ._kept import kept_numbers
 from ._part import Integers, Row
 from ._table import Table
+from ._vocabulary import Tokenizer, check_student
+
+if TYPE_CHECKING:
+    from ._stream import Stream
 
 StrPath = str | os.PathLike[str]
 
@@ -135,6 +139,30 @@ class Dataset:
         narrowed = copy.copy(self)
         narrowed._columns = columns
         return narrowed
+
+    def stream(
+        self, *, seed: int = 0, rank: int = 0, world_size: int = 1, buffer_bytes: int = 256 << 20
+    ) -> "Stream":
+        """One rank's share of the rows, shuffled. Each reader holds about `buffer_bytes` of them.
+
+        Every rank gets as many as every other. To that end fewer than `world_size` rows come twice
+        in an epoch, and none is left out.
+        """
+        from ._stream import Stream
+
+        return Stream(
+            self._table,
+            self._subset,
+            self._columns,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            buffer_bytes=buffer_bytes,
+        )
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Raises DataError unless it has each of the teacher's tokens, at the same id."""
+        check_student(self._table.folders[0], tokenizer)
 
     def _with_rows(self, numbers: Integers) -> "Dataset":
         subset = copy.copy(self)

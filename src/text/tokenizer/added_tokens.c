@@ -50,9 +50,13 @@ static bool read_token(AddedTokens *added, Reader *reader, const json_t *item, E
     int32_t place = vocabulary_find(&reader->places, content);
     if (place == NO_TOKEN) {
         int32_t id = vocabulary_find(reader->vocabulary, content);
+        if (id == NO_TOKEN) {
+            id = reader->next_id++;
+            vocabulary_add(&added->beyond_model, content, id);
+        }
         place = (int32_t)added->all.count;
         vocabulary_add(&reader->places, content, place);
-        ARRAY_PUSH(&added->all, (AddedToken){.id = id == NO_TOKEN ? reader->next_id++ : id});
+        ARRAY_PUSH(&added->all, (AddedToken){.id = id});
     }
     AddedToken *token = &added->all.items[place];
     bool was_special = token->special;
@@ -103,6 +107,7 @@ void added_tokens_free(AddedTokens *added) {
         buffer_free(&added->all.items[i].spelling);
     }
     free(added->all.items);
+    vocabulary_free(&added->beyond_model);
     free(added->raw.sorted.items);
     free(added->normalized.sorted.items);
 }

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     ARRAY(AddedToken) all;
     AddedTokenIndex raw, normalized; /* to search before and after normalising */
+    Vocabulary beyond_model;         /* those that the model lacks, spelled as in the file */
 } AddedTokens;
 
 /* Fills zeroed `added` from a list of objects; it needs freeing after a failure too. As in the

@@ -109,6 +109,11 @@ int32_t tokenizer_size(const Tokenizer *tokenizer) {
     return tokenizer->decoder.size;
 }
 
+uint64_t tokenizer_vocabulary_hash(const Tokenizer *tokenizer) {
+    return vocabulary_hash(&tokenizer->model.vocabulary) +
+           vocabulary_hash(&tokenizer->added.beyond_model);
+}
+
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
     const DecodedToken *token = token_decoder_find(&tokenizer->decoder, id);
     return token && token->special;

@@ -59,6 +59,28 @@ Text vocabulary_spelling(const Vocabulary *vocabulary, size_t entry) {
     return (Text){vocabulary->spellings.data + found->start, found->size};
 }
 
+static uint64_t fnv1a_more(uint64_t hash, uint8_t byte) {
+    return (hash ^ byte) * 0x100000001b3;
+}
+
+/* FNV-1a, because the Python package computes the same without a library. */
+uint64_t vocabulary_hash(const Vocabulary *vocabulary) {
+    uint64_t sum = 0;
+    for (size_t entry = 0; entry < vocabulary->entries.count; entry++) {
+        uint32_t id = (uint32_t)vocabulary->entries.items[entry].id;
+        Text spelling = vocabulary_spelling(vocabulary, entry);
+        uint64_t hash = 0xcbf29ce484222325;
+        for (size_t i = 0; i < sizeof id; i++) {
+            hash = fnv1a_more(hash, (uint8_t)(id >> (8 * i)));
+        }
+        for (size_t i = 0; i < spelling.size; i++) {
+            hash = fnv1a_more(hash, (uint8_t)spelling.data[i]);
+        }
+        sum += hash ^ (hash >> 32);
+    }
+    return sum;
+}
+
 void vocabulary_free(Vocabulary *vocabulary) {
     buffer_free(&vocabulary->spellings);
     free(vocabulary->entries.items);

@@ -37,6 +37,9 @@ int32_t vocabulary_find(const Vocabulary *vocabulary, Text spelling);
 /* Valid until the next addition. */
 Text vocabulary_spelling(const Vocabulary *vocabulary, size_t entry);
 
+/* A sum over the entries, so that of two vocabularies together is the sum of theirs. */
+uint64_t vocabulary_hash(const Vocabulary *vocabulary);
+
 void vocabulary_free(Vocabulary *vocabulary);
 
 #endif

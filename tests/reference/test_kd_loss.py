@@ -1,0 +1,371 @@
+"""collate and kd_loss, against torch's kl_div on whole distributions."""
+
+import math
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import kl_div
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
+
+import harness
+from llmbatch import Dataset, _loss, collate, kd_loss
+
+DIVERGENCES = ["forward", "reverse", "jsd"]
+TAILS = ["bucket", "renormalize", "draws"]
+TEMPERATURES = [1, 0.7, 2]
+VOCAB = 958
+RECORDS = [
+    {"text": "The river ran past the old mill, and the miller sang."},
+    {"prompt": "Once upon a time", "completion": " there was a small red boat."},
+    {"prompt": "Tell me a story.", "max_tokens": 12, "n": 2},
+    {"text": "Two words"},
+]
+EXTRAS = ["--kd-temperatures", "0.7,2", "--draws", 16]
+EXACT = ["--store", "float32"]
+JOBS = {
+    "dense": ["--logprobs", "all", *EXACT],
+    "top": ["--logprobs", 8, *EXACT, *EXTRAS],
+    "mass": ["--logprobs", 32, "--mass", 0.8, *EXACT, *EXTRAS],
+    "whole": ["--logprobs", VOCAB, *EXACT, *EXTRAS],
+    "half": ["--logprobs", 64, *EXTRAS],
+    "plain": ["--logprobs", 8],
+    "many draws": ["--logprobs", 2, *EXACT, "--kd-temperatures", "0.7,2", "--draws", 1024],
+}
+
+
+@pytest.fixture(scope="module")
+def rows_of(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("jobs")
+    records = harness.write_jsonl(folder / "records.jsonl", RECORDS)
+
+    def rows(name):
+        if not (folder / name).exists():
+            where = ["--device", "cpu", "--threads", 1, "-o", folder / name]
+            harness.llmbatch("--model", harness.TEACHER, *where, *JOBS[name], records)
+        return list(Dataset(folder / name))
+
+    return rows
+
+
+@pytest.fixture(scope="module")
+def batch_of(rows_of):
+    return lambda name: collate(rows_of(name))
+
+
+@pytest.fixture(scope="module")
+def teacher_logits(batch_of):
+    model = AutoModelForCausalLM.from_pretrained(harness.TEACHER, dtype=torch.float32)
+    batch = batch_of("dense")
+    with torch.no_grad():
+        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+
+
+@pytest.fixture
+def logits(teacher_logits):
+    """Of a student that has learnt something."""
+    noise = torch.randn(teacher_logits.shape, generator=torch.Generator().manual_seed(0))
+    return (0.8 * teacher_logits + noise).requires_grad_()
+
+
+def divergence_of(teacher, student, name):
+    def kl(p, q):
+        return kl_div(q.log(), p.log(), reduction="sum", log_target=True)
+
+    if name == "jsd":
+        mixture = (teacher + student) / 2
+        return (kl(teacher, mixture) + kl(student, mixture)) / 2
+    return kl(teacher, student) if name == "forward" else kl(student, teacher)
+
+
+def expected_loss(dense, logits, divergence, temperature=1, entries=None, bucket=True):
+    """Target by target, in float64. Of `entries` it takes only which tokens were stored."""
+    losses = []
+    for r, row in enumerate(dense):
+        for t, position in enumerate(row["position"]):
+            teacher = (torch.tensor(row["logprobs"][t]).double() / temperature).softmax(0)
+            student = (logits[r, position - 1].double() / temperature).softmax(0)
+            ids = range(VOCAB) if entries is None else entries[r]["top_ids"][t].tolist()
+            ids = [token for token in ids if 0 <= token < len(student)]
+            p, q = teacher[ids], student[ids]
+            if entries is not None and bucket:
+                p, q = (torch.cat([x, 1 - x.sum(0, True)]) for x in (p, q))
+            losses.append(divergence_of(p / p.sum(), q / q.sum(), divergence))
+    return torch.stack(losses).mean()
+
+
+def assert_same_loss(loss, expected, logits):
+    torch.testing.assert_close(loss.double(), expected, rtol=1e-4, atol=1e-6)
+    gradients = (torch.autograd.grad(3 * value, logits)[0] for value in (loss, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-6)
+
+
+def test_collate_pads_on_the_right_and_labels_the_targets(rows_of):
+    rows = rows_of("mass")
+    batch = collate(rows)
+    assert {len(values) for values in batch.values()} == {len(rows)}
+    for r, row in enumerate(rows):
+        tokens, targets = len(row["input_ids"]), len(row["position"])
+        assert batch["input_ids"][r, :tokens].tolist() == row["input_ids"].tolist()
+        assert batch["attention_mask"][r].nonzero().flatten().tolist() == list(range(tokens))
+        labelled = (batch["labels"][r] != -100).nonzero().flatten()
+        assert labelled.tolist() == row["position"].tolist()
+        assert (batch["position"][r, targets:] == -1).all()
+        np.testing.assert_array_equal(batch["top_ids"][r, :targets], row["top_ids"])
+        assert batch["record"][r] == row["record"]
+
+
+def test_labels_give_transformers_the_stored_logprobs(rows_of):
+    rows = rows_of("plain")
+    batch = collate(rows)
+    model = AutoModelForCausalLM.from_pretrained(harness.TEACHER, dtype=torch.float32)
+    loss = model(**{name: batch[name] for name in ("input_ids", "attention_mask", "labels")}).loss
+    stored = np.concatenate([row["logprob"] for row in rows])
+    assert loss.item() == pytest.approx(-stored.mean(), abs=1e-4)
+
+
+@pytest.mark.parametrize("temperature", TEMPERATURES)
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+class TestAgainstWholeDistributions:
+    def test_dense(self, rows_of, batch_of, logits, divergence, temperature):
+        loss = kd_loss(logits, batch_of("dense"), divergence=divergence, temperature=temperature)
+        expected = expected_loss(rows_of("dense"), logits, divergence, temperature)
+        assert_same_loss(loss, expected, logits)
+
+    @pytest.mark.parametrize("tail", TAILS)
+    def test_empty_tail(self, rows_of, batch_of, logits, divergence, temperature, tail):
+        options = {"divergence": divergence, "temperature": temperature, "tail": tail}
+        expected = expected_loss(rows_of("dense"), logits, divergence, temperature)
+        assert_same_loss(kd_loss(logits, batch_of("whole"), **options), expected, logits)
+
+    @pytest.mark.parametrize("job", ["top", "mass"])
+    @pytest.mark.parametrize("tail", ["bucket", "renormalize"])
+    @pytest.mark.parametrize("vocab", [VOCAB, 600, 1024])
+    def test_entries(self, rows_of, batch_of, logits, divergence, temperature, job, tail, vocab):
+        student = torch.nn.functional.pad(logits, (0, vocab - VOCAB))
+        options = {"divergence": divergence, "temperature": temperature}
+        loss = kd_loss(student, batch_of(job), tail=tail, **options)
+        entries = {"entries": rows_of(job), "bucket": tail == "bucket"}
+        assert_same_loss(
+            loss, expected_loss(rows_of("dense"), student, **options, **entries), student
+        )
+
+    @pytest.mark.parametrize("job", ["dense", "whole"])
+    def test_smaller_student(self, rows_of, batch_of, logits, divergence, temperature, job):
+        student, options = logits[..., :600], {"divergence": divergence, "temperature": temperature}
+        expected = expected_loss(rows_of("dense"), student, **options)
+        assert_same_loss(kd_loss(student, batch_of(job), **options), expected, student)
+
+    def test_draws_have_no_bias(self, rows_of, logits, divergence, temperature):
+        """With each token as the one draw in turn, weighted by its chance, the loss is exact."""
+        row, dense = rows_of("top")[0], rows_of("dense")[0]
+        first = {name: row[name][:1] for name in ("position", "tail_logprob", "log_normalizer")}
+        first |= {name: row[name][:1] for name in ("top_ids", "top_logprobs")}
+        fixed = {name: row[name] for name in ("vocab_size", "kd_temperatures")}
+        fixed |= first | {"input_ids": row["input_ids"][:2]}
+        chances = dense["logprobs"][0]
+        batch = collate(
+            [
+                fixed | {"draw_ids": np.array([[token]]), "draw_logprobs": np.array([[chance]])}
+                for token, chance in enumerate(chances)
+            ]
+        )
+        student = logits[:1, :2].double()
+        options = {"divergence": divergence, "temperature": temperature}
+        expected = expected_loss([dense | first], student, **options)
+        copies = student.detach().expand(VOCAB, -1, -1).clone().requires_grad_()
+        kd_loss(copies, batch, tail="draws", target_count=1, **options).backward()
+        mean = torch.tensor(chances).double().exp() @ copies.grad[:, 0]
+        wanted = torch.autograd.grad(expected, student)[0][0, 0]
+        torch.testing.assert_close(mean, wanted, rtol=1e-3, atol=1e-5)
+
+    @pytest.mark.parametrize("tail", TAILS)
+    def test_own_student(self, batch_of, teacher_logits, divergence, temperature, tail):
+        options = {"divergence": divergence, "temperature": temperature, "tail": tail}
+        for job, rounding in ("top", 1e-5), ("mass", 1e-5), ("half", 1e-3):
+            assert abs(kd_loss(teacher_logits, batch_of(job), **options)) < rounding
+            for shift in -1, 1:
+                assert kd_loss(teacher_logits.roll(shift, 1), batch_of(job), **options) > 0.05
+
+
+@pytest.mark.parametrize("temperature", TEMPERATURES)
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+def test_the_jobs_draws_find_what_the_bucket_hides(
+    rows_of, batch_of, logits, divergence, temperature
+):
+    options = {"divergence": divergence, "temperature": temperature}
+    expected = expected_loss(rows_of("dense"), logits, **options)
+    bucket, draws = (kd_loss(logits, batch_of("many draws"), tail=t, **options) for t in TAILS[::2])
+    assert abs(draws - expected) < 0.25 * (expected - bucket)
+
+
+@pytest.mark.parametrize("divergence", ["reverse", "jsd"])
+def test_few_draws_do_not_reward_a_wrong_student(batch_of, teacher_logits, divergence):
+    wrong, options = teacher_logits.roll(1, 1), {"divergence": divergence, "temperature": 0.7}
+    bucket, draws = (kd_loss(wrong, batch_of("top"), tail=t, **options) for t in TAILS[::2])
+    assert draws > bucket > 0
+
+
+def test_a_larger_student_pays_for_its_own_tokens(rows_of, batch_of, logits):
+    student = torch.nn.functional.pad(logits, (0, 50), value=3)
+    lost = -student.log_softmax(2)[..., :VOCAB].logsumexp(2)[:, :-1]
+    lost = lost[batch_of("dense")["labels"][:, 1:] != -100].mean()
+    expected = expected_loss(rows_of("dense"), logits, "forward") + lost
+    assert lost > 0.01
+    for job in "dense", "whole":
+        assert kd_loss(student, batch_of(job)).item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_a_tail_that_rounding_swamps_keeps_its_size():
+    """At temperature 0.5 it holds 1e-7, and float16 leaves the entries' sum off by far more."""
+    teacher = torch.tensor([0.52, 0.479, *[0.001 / 18] * 18], dtype=torch.float64).log()
+    row = {
+        "input_ids": np.zeros(2, "i4"),
+        "position": np.ones(1, "i4"),
+        "top_ids": np.array([[0, 1]], "i4"),
+        "top_logprobs": teacher[None, :2].numpy().astype("f2"),
+        "tail_logprob": np.log([0.001], dtype="f4"),
+        "log_normalizer": (teacher / 0.5).logsumexp(0).reshape(1, 1).float().numpy(),
+        "kd_temperatures": np.array([0.5], "f4"),
+        "vocab_size": 20,
+    }
+    logits = torch.zeros(1, 2, 20)
+    loss = kd_loss(logits, collate([row]), divergence="reverse", temperature=0.5)
+    p = (teacher / 0.5).softmax(0)
+    q = torch.tensor([0.05, 0.05, 0.9], dtype=torch.float64)
+    expected = divergence_of(torch.cat([p[:2], p[2:].sum(0, True)]), q, "reverse")
+    assert abs(loss - expected) < math.log(20)
+
+
+def test_an_outside_count_makes_parts_add_up_to_the_whole(rows_of, logits):
+    rows = rows_of("top")
+    count = sum(len(row["position"]) for row in rows)
+    for given in count, torch.tensor(count), torch.tensor([count]):
+        parts = [
+            kd_loss(logits[r : r + 1, : len(row["input_ids"])], collate([row]), target_count=given)
+            for r, row in enumerate(rows)
+        ]
+        assert_same_loss(sum(parts), kd_loss(logits, collate(rows)).double(), logits)
+
+
+def test_rows_of_different_widths_share_a_batch(rows_of, logits):
+    rows = rows_of("top")[:2] + rows_of("mass")[2:]
+    expected = expected_loss(rows_of("dense"), logits, "forward", entries=rows)
+    assert_same_loss(kd_loss(logits, collate(rows)), expected, logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_logits_are_computed_in_float32(batch_of, logits, dtype):
+    half = logits.detach().to(dtype).requires_grad_()
+    single = half.detach().float().requires_grad_()
+    with torch.autocast("cpu", dtype):
+        loss = kd_loss(half, batch_of("half"), tail="draws")
+    expected = kd_loss(single, batch_of("half"), tail="draws")
+    (1024 * (loss + expected)).backward()
+    assert loss.dtype == torch.float32
+    assert loss == expected
+    assert torch.equal(half.grad, single.grad.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+@pytest.mark.parametrize("job", ["dense", "mass", "whole"])
+def test_gradients_are_finite(batch_of, logits, job, divergence, dtype):
+    batch, masked = batch_of(job), logits.detach().clone()
+    masked[..., 1::3] = -math.inf
+    if job == "dense":
+        batch["logprobs"][..., ::2] = -math.inf
+    larger = torch.nn.functional.pad(masked, (0, 9))
+    for student in masked, larger, masked[..., :2], 300 * logits.detach():
+        for tail in TAILS:
+            for temperature in TEMPERATURES:
+                given = student.to(dtype).requires_grad_()
+                loss = kd_loss(
+                    given, batch, divergence=divergence, tail=tail, temperature=temperature
+                )
+                assert loss.isfinite()
+                assert torch.autograd.grad(loss, given)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("count", [None, 0, 5])
+@pytest.mark.parametrize("job", ["dense", "top"])
+def test_a_batch_without_targets_gives_zero(rows_of, job, count):
+    row = rows_of(job)[0]
+    arrays = [name for name, values in row.items() if np.shape(values)[:1] == row["position"].shape]
+    batch = collate([row | {name: row[name][:0] for name in arrays}])
+    logits = torch.randn(1, len(row["input_ids"]), VOCAB, requires_grad=True)
+    loss = kd_loss(logits, batch, temperature=2, target_count=count)
+    loss.backward()
+    assert loss == 0
+    assert not logits.grad.any()
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that the operations' results hold at once."""
+
+    def __init__(self, existing):
+        super().__init__()
+        self.sizes, self.peak = {existing.untyped_storage().data_ptr(): 0}, 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if isinstance(result, torch.Tensor):
+            storage = result.untyped_storage()
+            if storage.data_ptr() not in self.sizes:
+                self.sizes[storage.data_ptr()] = storage.nbytes()
+                weakref.finalize(storage, self.sizes.pop, storage.data_ptr())
+                self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
+def test_chunks_change_nothing_and_bound_the_memory(batch_of, logits, monkeypatch):
+    batch, wide = batch_of("top"), torch.nn.functional.pad(logits, (0, 9000))
+    expected = kd_loss(wide, batch, tail="draws")
+    monkeypatch.setattr(_loss, "_CHUNK_ELEMENTS", 2 * wide.shape[2])
+    assert_same_loss(kd_loss(wide, batch, tail="draws"), expected.double(), wide)
+    half = wide.detach().bfloat16().requires_grad_()
+    with Allocations(half) as allocations:
+        torch.autograd.grad(kd_loss(half, batch, tail="draws"), half)
+    assert (
+        half.nbytes
+        <= allocations.peak
+        < half.nbytes + 8 * 4 * _loss._CHUNK_ELEMENTS
+        < 2 * half.nbytes
+    )
+
+
+@pytest.mark.parametrize(
+    ("job", "options", "message"),
+    [
+        ("plain", {"temperature": 2}, "--kd-temperatures were none"),
+        ("top", {"temperature": 3}, "--kd-temperatures were 0.7,2; .* tail='renormalize'"),
+        ("top", {"temperature": 3, "tail": "draws"}, "temperature 3 is not known"),
+        ("plain", {"tail": "draws"}, "run the job with --draws"),
+        ("plain", {"temperature": 0}, "must be above 0"),
+        ("plain", {"tail": "drop"}, "not one of bucket, renormalize, draws"),
+        ("plain", {"divergence": "kl"}, "not one of forward, reverse, jsd"),
+    ],
+)
+def test_refused_options(batch_of, logits, job, options, message):
+    with pytest.raises(ValueError, match=message):
+        kd_loss(logits, batch_of(job), **options)
+
+
+def test_renormalizing_is_exact_at_any_temperature(rows_of, batch_of, logits):
+    loss = kd_loss(logits, batch_of("top"), tail="renormalize", temperature=3)
+    expected = expected_loss(rows_of("dense"), logits, "forward", 3, rows_of("top"), bucket=False)
+    assert_same_loss(loss, expected, logits)
+
+
+def test_refused_logits_and_rows(rows_of, batch_of, logits):
+    with pytest.raises(ValueError, match="not shifted"):
+        kd_loss(logits[:, :-1], batch_of("plain"))
+    row = rows_of("plain")[0]
+    with pytest.raises(ValueError, match="remove_unused_columns=False"):
+        collate([{"input_ids": row["input_ids"]}])
+    with pytest.raises(ValueError, match="target past its last token"):
+        collate([row | {"input_ids": row["input_ids"][:3]}, row])
+    with pytest.raises(ValueError, match="only some of the rows have draw_ids"):
+        collate([row, rows_of("top")[0]])
