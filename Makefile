@@ -1,9 +1,14 @@
 # Builds build/llmbatch. Plain `make` installs nothing; `make demo` and `make test` install what is
-# missing. The settings below can be given on the command line.
+# missing. The settings below can be given on the command line; docs/install.md explains them.
 
-BUILD ?= build
+# Never from the environment, where conda's compilers use the name for something else.
+BUILD = build
 MPICC ?= mpicc
-NVCC ?= $(or $(wildcard $(CUDA_HOME)/bin/nvcc),$(shell command -v nvcc))
+# Each names a folder that holds include/ and lib/, for a library outside the compiler's own.
+HDF5_HOME ?=
+CUDA_HOME ?=
+NCCL_HOME ?=
+NVCC ?= $(or $(wildcard $(CUDA_HOME:%=%/bin/nvcc)),$(shell command -v nvcc))
 # 1 builds the CUDA back end, 0 leaves it out.
 CUDA ?= $(if $(NVCC),1,0)
 # Machine code is built for each, and PTX for the last.
@@ -15,12 +20,9 @@ SANITIZE ?=
 WERROR ?= 0
 # A Python that already has what the demo or the tests need. By default that is installed in .venv.
 PYTHON ?=
-export MPICC NVCC
+export MPICC NVCC HDF5_HOME NCCL_HOME
 
-PACKAGES := hdf5 libzstd zlib jansson oniguruma libutf8proc libxxhash
-system_includes = $(patsubst -I%,-isystem %,$(1))
-package_cflags := $(call system_includes,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
-package_libs := $(shell pkg-config --libs $(PACKAGES) 2>/dev/null)
+include src/install/libraries.mk
 
 warnings := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wvla -Wundef \
             -Wstrict-prototypes -Wmissing-prototypes $(if $(filter 1,$(WERROR)),-Werror)
@@ -28,6 +30,8 @@ sanitizers := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all 
 preprocessor := -D_GNU_SOURCE -Iinclude $(package_cflags) $(CPPFLAGS)
 # A fused multiply-add is written out where it is wanted, so that no loop's tail rounds differently.
 c_flags := -std=c11 -ffp-contract=off -fvisibility=hidden -pthread $(warnings) $(sanitizers) $(CFLAGS)
+# conda and packaging tools export -O2, with which the CPU's kernels are slower.
+c_flags += $(if $(filter environment,$(origin CFLAGS)),-O3)
 link_flags := -pthread $(sanitizers) $(LDFLAGS)
 libraries := $(package_libs) -lm
 
@@ -39,6 +43,7 @@ else
 sources += cuda/absent.c
 endif
 include src/store/plugin.mk
+include src/cli/pages/pages.mk
 objects := $(sources:%=$(BUILD)/%.o)
 archive := $(BUILD)/libllmbatch.a
 
@@ -48,6 +53,7 @@ archive := $(BUILD)/libllmbatch.a
 .PHONY: all clean demo libraries FORCE
 
 all: $(BUILD)/llmbatch
+	@touch $(BUILD)/complete
 
 $(BUILD)/llmbatch: $(BUILD)/src/cli/main.c.o $(archive)
 	$(MPICC) $(link_flags) -o $@ $^ $(libraries)
@@ -56,16 +62,21 @@ $(archive): $(objects) $(BUILD)/members
 	@rm -f $@
 	@$(AR) rcs $@ $(objects)
 
-# Changes when a source comes or goes, as with CUDA=0 after CUDA=1.
+# A recipe that keeps a text in its target, whose date moves only when the text does.
+quote = '$(subst ','\'',$(1))'
+keep = @mkdir -p $(@D); echo $(call quote,$(1)) | cmp -s - $@ || echo $(call quote,$(1)) >$@
+
+# These change with CUDA=0 after CUDA=1, say, or with another MPI module.
 $(BUILD)/members: FORCE
-	@mkdir -p $(@D)
-	@echo $(objects) | cmp -s - $@ || echo $(objects) >$@
+	$(call keep,$(objects) $(link_flags) $(libraries))
+$(BUILD)/c-settings: FORCE
+	$(call keep,$(shell command -v $(firstword $(MPICC))) $(preprocessor) $(filter-out -Werror,$(c_flags)))
 
 $(objects) $(BUILD)/src/cli/main.c.o: | libraries
 libraries:
 	@jobs/system-packages check build $(if $(filter 1,$(CUDA)),cuda)
 
-$(BUILD)/%.c.o: %.c
+$(BUILD)/%.c.o: %.c $(BUILD)/c-settings
 	@mkdir -p $(@D)
 	@echo "CC $<"
 	@$(MPICC) $(preprocessor) $(c_flags) -MMD -MP -c -o $@ $<
@@ -89,5 +100,6 @@ demo:
 clean:
 	rm -rf $(BUILD)
 
+include src/install/install.mk
 include tests/tests.mk
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

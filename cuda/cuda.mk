@@ -1,9 +1,15 @@
 # The CUDA back end's part of the build; the top Makefile includes it.
 
-cuda_root := $(or $(CUDA_HOME),$(abspath $(dir $(realpath $(NVCC)))/..))
+nvcc_path := $(or $(shell command -v $(NVCC)),$(error CUDA=1 needs an nvcc: set CUDA_HOME))
+cuda_root := $(if $(wildcard $(CUDA_HOME:%=%/bin/nvcc)),$(CUDA_HOME),$(dir $(realpath $(nvcc_path)))..)
 # NVIDIA's installer has lib64, conda has targets/*/lib, and a distribution's package needs neither.
-cuda_library_folders := $(wildcard $(NCCL_HOME:%=%/lib) $(cuda_root)/lib64 $(cuda_root)/targets/*/lib)
-cuda_archs := $(shell printf '%s\n' $(CUDA_ARCHS) | sort -n)
+cuda_library_folders := $(call library_folders,$(NCCL_HOME)) \
+                        $(abspath $(wildcard $(cuda_root)/lib64 $(cuda_root)/targets/*/lib))
+# Modules and CMake write them as 8.0,9.0 or 80;90.
+cuda_archs := $(shell echo '$(CUDA_ARCHS)' | tr -d . | tr -s ' ,;' '\n' | sort -nu)
+ifneq ($(shell echo '$(cuda_archs) ' | grep -xE '(([89]|1[0-9])[0-9] )+' >/dev/null || echo wrong),)
+$(error CUDA_ARCHS must be compute capabilities from 80 up, such as '80 90', not '$(CUDA_ARCHS)')
+endif
 newest_arch := $(lastword $(cuda_archs))
 # 1 adds the kernels of cuda/hopper, which are for sm_90 alone and need CUDA 12.4.
 nvcc_release := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
@@ -22,7 +28,7 @@ $(BUILD)/cuda/hopper/%: code_flags := -gencode=arch=compute_90a,code=sm_90a
 
 # Host code without kernels is .cpp, which is compiled once and not for each architecture.
 sources += $(wildcard cuda/*.cu cuda/*.cpp $(if $(filter 1,$(HOPPER_KERNELS)),cuda/hopper/*.cu))
-libraries += $(cuda_library_folders:%=-L%) $(cuda_library_folders:%=-Wl,-rpath,%) \
+libraries += $(cuda_library_folders:%=-L%) $(call run_path,$(cuda_library_folders)) \
              -lcublasLt -lnccl -lcudart_static -lstdc++ -ldl -lrt
 
 $(BUILD)/%.cu.o: %.cu $(BUILD)/cuda-settings
@@ -35,7 +41,5 @@ $(BUILD)/%.cpp.o: %.cpp $(BUILD)/cuda-settings
 	@echo "NVCC $<"
 	@$(NVCC) $(nvcc_flags) -MMD -MP -c -o $@ $<
 
-cuda_settings := $(nvcc_release) $(cuda_archs) $(HOPPER_KERNELS)
 $(BUILD)/cuda-settings: FORCE
-	@mkdir -p $(@D)
-	@echo $(cuda_settings) | cmp -s - $@ || echo $(cuda_settings) >$@
+	$(call keep,$(nvcc_release) $(cuda_archs) $(HOPPER_KERNELS) $(NCCL_HOME) $(NVCCFLAGS))

@@ -50,7 +50,7 @@ void help_print(const Command *command) {
     printf(
         "\nEach option can also come from the environment, as LLMBATCH_MAX_TOKENS does for\n"
         "--max-tokens, or from --config. A flag beats the environment, which beats the file.\n"
-        "`llmbatch COMMAND --help` lists a command's own options.\n"
+        "`llmbatch COMMAND --help` lists a command's own options, and --version names the build.\n"
         "\nExit codes: 0 done, 1 failed, 2 refused before any work, 3 done with too many rejects,\n"
         "75 stopped by a signal. After 1 or 75, the same command resumes.\n");
 }

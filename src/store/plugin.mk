@@ -8,8 +8,9 @@ sources := $(filter-out $(plugin_entry),$(sources))
 
 all: $(plugin)
 
-$(plugin): $(plugin_entry) src/store/zstd_filter.c src/store/zstd_filter.h
+$(plugin): $(plugin_entry) src/store/zstd_filter.c src/store/zstd_filter.h $(BUILD)/c-settings | libraries
 	@mkdir -p $(@D)
 	@echo "CC $@"
 	@$(MPICC) $(preprocessor) $(filter-out $(sanitizers),$(c_flags)) -fPIC -shared \
-	    -Wl,-z,defs -Wl,--as-needed $(LDFLAGS) -o $@ $(filter %.c,$^) $(shell pkg-config --libs libzstd)
+	    -Wl,-z,defs -Wl,--as-needed $(LDFLAGS) -o $@ $(filter %.c,$^) \
+	    $(shell pkg-config --libs libzstd) $(call run_path,$(call package_folders,libzstd))
