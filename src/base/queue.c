@@ -76,10 +76,3 @@ void *queue_pop(Queue *queue) {
     free(entry);
     return item;
 }
-
-bool queue_is_ready(Queue *queue) {
-    mutex_lock(&queue->mutex);
-    bool ready = queue->first || queue->closed;
-    mutex_unlock(&queue->mutex);
-    return ready;
-}

@@ -175,35 +175,7 @@ static json_t *collect_originals(const Survey *survey, json_t *record) {
     return originals;
 }
 
-json_t *record_decode(Text text, json_t **originals, Error *reason) {
-    Survey survey = {.text = text};
-    json_t *record = NULL;
-    if (survey_text(&survey, reason)) {
-        if (survey.copied > 0) {
-            buffer_append(&survey.respelled, text.data + survey.copied, text.size - survey.copied);
-            text = buffer_text(&survey.respelled);
-        }
-        record = parse(text, reason);
-    }
-    if (record && !json_is_object(record)) {
-        error_set(reason, "the record is %s, but must be an object such as {\"prompt\": \"...\"}",
-                  record_kind_of(record));
-        json_decref(record);
-        record = NULL;
-    }
-    *originals = record && survey.fields.count > 0 ? collect_originals(&survey, record) : NULL;
-    survey_free(&survey);
-    return record;
-}
-
-json_t *record_decode_nested(Text text, Error *reason) {
-    Survey survey = {.text = text};
-    json_t *value = survey_text(&survey, reason) ? parse(text, reason) : NULL;
-    survey_free(&survey);
-    return value;
-}
-
-const char *record_kind_of(const json_t *value) {
+static const char *kind_of(const json_t *value) {
     switch (value ? json_typeof(value) : JSON_NULL) {
     case JSON_OBJECT:
         return "an object";
@@ -219,6 +191,34 @@ const char *record_kind_of(const json_t *value) {
     default:
         return "a boolean";
     }
+}
+
+json_t *record_decode(Text text, json_t **originals, Error *reason) {
+    Survey survey = {.text = text};
+    json_t *record = NULL;
+    if (survey_text(&survey, reason)) {
+        if (survey.copied > 0) {
+            buffer_append(&survey.respelled, text.data + survey.copied, text.size - survey.copied);
+            text = buffer_text(&survey.respelled);
+        }
+        record = parse(text, reason);
+    }
+    if (record && !json_is_object(record)) {
+        error_set(reason, "the record is %s, but must be an object such as {\"prompt\": \"...\"}",
+                  kind_of(record));
+        json_decref(record);
+        record = NULL;
+    }
+    *originals = record && survey.fields.count > 0 ? collect_originals(&survey, record) : NULL;
+    survey_free(&survey);
+    return record;
+}
+
+json_t *record_decode_nested(Text text, Error *reason) {
+    Survey survey = {.text = text};
+    json_t *value = survey_text(&survey, reason) ? parse(text, reason) : NULL;
+    survey_free(&survey);
+    return value;
 }
 
 Excerpt record_excerpt(const json_t *value) {

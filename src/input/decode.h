@@ -12,9 +12,6 @@ json_t *record_decode(Text text, json_t **originals, Error *reason);
 /* Any JSON value that a record holds inside a string; no number is respelled. */
 json_t *record_decode_nested(Text text, Error *reason);
 
-/* "a string", "a list" and so on, for messages. */
-const char *record_kind_of(const json_t *value);
-
 /* A value as short JSON for messages; `.text` lives to the end of the caller's full expression. */
 typedef struct {
     char text[64];

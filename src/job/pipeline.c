@@ -21,7 +21,6 @@ void pipeline_start(Pipeline *pipeline, int32_t step_tokens) {
 }
 
 void pipeline_finish(Pipeline *pipeline) {
-
     PulseState before = pulse_enter(PULSE_RESTING);
     thread_join(pipeline->reader);
     thread_join(pipeline->writer);

@@ -9,12 +9,9 @@
 START_TEST(a_queue_takes_one_heavy_item_and_drains_after_closing) {
     int item = 0;
     Queue *queue = queue_create(10);
-    ck_assert(!queue_is_ready(queue));
     queue_push(queue, &item, 1000);
-    ck_assert(queue_is_ready(queue));
     queue_close(queue);
     ck_assert_ptr_eq(queue_pop(queue), &item);
-    ck_assert(queue_is_ready(queue));
     ck_assert_ptr_null(queue_pop(queue));
     queue_free(queue);
 }

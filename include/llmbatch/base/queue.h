@@ -21,7 +21,4 @@ void queue_close(Queue *queue);
 /* Waits for an item; NULL once the queue is closed and empty. */
 void *queue_pop(Queue *queue);
 
-/* Whether queue_pop() would return at once, given that no other thread pops. */
-bool queue_is_ready(Queue *queue);
-
 #endif

@@ -47,7 +47,7 @@ Value jinja_generator(Run *run, List list) {
     return generator;
 }
 
-Value jinja_pair(Run *run, Value first, Value second) {
+static Value make_pair(Run *run, Value first, Value second) {
     List pair = jinja_new_list(run, 2);
     pair.items[0] = first;
     pair.items[1] = second;
@@ -125,11 +125,6 @@ bool jinja_is_true(Value value) {
     }
 }
 
-bool jinja_is_iterable(Value value) {
-    return value.kind == KIND_UNDEFINED ||
-           (value.kind >= KIND_STRING && value.kind <= KIND_MAPPING);
-}
-
 int64_t jinja_length(Run *run, Value value) {
     if (jinja_has_list(value)) {
         return (int64_t)value.list.count;
@@ -173,7 +168,7 @@ List jinja_items(Run *run, Value value) {
 List jinja_pairs(Run *run, const Mapping *mapping) {
     List pairs = jinja_new_list(run, mapping->count);
     for (size_t i = 0; i < pairs.count; i++) {
-        pairs.items[i] = jinja_pair(run, mapping->entries[i].key, mapping->entries[i].value);
+        pairs.items[i] = make_pair(run, mapping->entries[i].key, mapping->entries[i].value);
     }
     return pairs;
 }

@@ -117,7 +117,6 @@ static inline bool jinja_is_given(Value value) {
 Value jinja_from_json(Run *run, const json_t *json);
 Value jinja_new_mapping(Run *run, Kind kind);
 Value jinja_generator(Run *run, List list);
-Value jinja_pair(Run *run, Value first, Value second);
 
 /* Fails with "cannot ACTION a list", or with the name of what is undefined. */
 NO_RETURN void jinja_refuse(Run *run, const char *action, Value value);
@@ -129,7 +128,6 @@ int64_t jinja_as_integer(Run *run, Value value);
 double jinja_as_real(Run *run, Value value);
 
 bool jinja_is_true(Value value);
-bool jinja_is_iterable(Value value);
 int64_t jinja_length(Run *run, Value value);
 
 /* What a loop over `value` would visit. Uses a generator up. */
