@@ -23,6 +23,19 @@ static int32_t chunk_targets(const Geometry *geometry) {
     return (int32_t)MIN(MAX(fitting, CHUNK_UNIT), MIN(geometry->max_targets, MAX_CHUNK_TARGETS));
 }
 
+static int64_t pair_count(const Geometry *geometry) {
+    return (int64_t)geometry->max_tokens * geometry->arithmetic.experts_per_token;
+}
+
+/* With a scale for each of the narrowest tiles. */
+static int64_t fp8_input_bytes(const Geometry *geometry) {
+    int64_t attended = (int64_t)geometry->query_heads * geometry->head_size;
+    int64_t width = MAX(attended, MAX(geometry->hidden_size, geometry->mlp_size));
+    int64_t values =
+        MAX(geometry->max_tokens * width, pair_count(geometry) * geometry->expert_size);
+    return values + divide_up(values, FP8_ALIGNMENT) * FLOAT_BYTES;
+}
+
 WorkingLayout cuda_working_layout(const Geometry *geometry) {
     WorkingLayout layout = {.chunk_targets = chunk_targets(geometry)};
     int64_t chunk = layout.chunk_targets;
@@ -42,6 +55,7 @@ WorkingLayout cuda_working_layout(const Geometry *geometry) {
         ACTIVATION_BYTES * shards * slice_values(tokens * geometry->hidden_size, shards);
     int64_t split_bytes = FLOAT_BYTES * geometry->query_heads * (geometry->head_size + 2);
     bool has_splits = decode_split_count(geometry->max_length) > 1;
+    int64_t pairs = pair_count(geometry);
     const int64_t sizes[AREA_COUNT] = {
         [AREA_STEP] = step_packed_capacity(geometry),
         [AREA_SLOTS] = ((int64_t)geometry->slots + 1) * (int64_t)sizeof(int32_t),
@@ -56,6 +70,11 @@ WorkingLayout cuda_working_layout(const Geometry *geometry) {
         [AREA_SEARCHES] = chunk * (int64_t)sizeof(FilterSearch),
         [AREA_HISTOGRAMS] = chunk * HISTOGRAM_BINS * (int64_t)sizeof(uint64_t),
         [AREA_PRODUCT] = PRODUCT_WORKSPACE_BYTES,
+        [AREA_ROUTES] =
+            FLOAT_BYTES * ((tokens + 1) * geometry->arithmetic.expert_count + 3 * pairs),
+        [AREA_PAIR_GATED] = ACTIVATION_BYTES * pairs * geometry->expert_size,
+        [AREA_PAIR_OUTPUT] = ACTIVATION_BYTES * pairs * geometry->hidden_size,
+        [AREA_FP8_INPUT] = geometry->arithmetic.has_fp8_weights ? fp8_input_bytes(geometry) : 0,
     };
     for (int area = 0; area < AREA_COUNT; area++) {
         layout.offsets[area + 1] = layout.offsets[area] + aligned(sizes[area]);

@@ -74,6 +74,12 @@ typedef enum {
     AREA_SEARCHES,   /* [chunk] */
     AREA_HISTOGRAMS, /* [chunk, HISTOGRAM_BINS] */
     AREA_PRODUCT,
+    /* Planned for the kernels that cuda_supports() lists as lacking, and empty without them. A pair
+     * is a token with one of its experts; pairs are sorted by expert. */
+    AREA_ROUTES,      /* router logits; each pair's token, place and share; each expert's start */
+    AREA_PAIR_GATED,  /* [pairs, expert_size] */
+    AREA_PAIR_OUTPUT, /* [pairs, hidden_size], before a token's are added up in order */
+    AREA_FP8_INPUT,   /* a product's input as FP8, and its scales */
     AREA_COUNT,
 } Area;
 

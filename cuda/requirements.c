@@ -1,24 +1,44 @@
 #include "requirements.h"
 
 #include "layout.h"
+#include "llmbatch/base/buffer.h"
 
 enum { FIRST_DRIVER_WITH_NCCL_GRAPHS = 11030, FIRST_NCCL_WITH_GRAPHS = 20906 };
 
 bool cuda_supports(const Geometry *geometry, Error *error) {
-    if (geometry->head_size != 64 && geometry->head_size != 128) {
-        return FAIL(error, "the GPU's attention takes heads of 64 or 128, not %d; use --device cpu",
-                    geometry->head_size);
+    const Arithmetic *arithmetic = &geometry->arithmetic;
+    const struct {
+        bool is_needed;
+        const char *name;
+    } operations[] = {
+        {arithmetic->expert_count > 0, "mixtures of experts"},
+        {arithmetic->has_fp8_weights, "FP8 weights"},
+        {arithmetic->gate == GATE_GELU_TANH, "the GELU activation"},
+        {arithmetic->embedding_scale != 0, "scaled embeddings"},
+        {arithmetic->has_addend_norms, "norms after attention and the MLP"},
+        {arithmetic->score_cap != 0 || arithmetic->logit_cap != 0, "soft caps"},
+        {geometry->draw_count > 0, "--draws"},
+        {geometry->temperatures.count > 0, "--kd-temperatures"},
+    };
+    Buffer lacking = {0};
+    for (size_t i = 0; i < COUNT_OF(operations); i++) {
+        if (operations[i].is_needed) {
+            buffer_printf(&lacking, ", %s", operations[i].name);
+        }
     }
-    if (geometry->draw_count > 0 || geometry->temperatures.count > 0) {
-        return FAIL(error,
-                    "the GPU has no kernels for --draws and --kd-temperatures; use --device cpu");
+    if (geometry->head_size != 64 && geometry->head_size != 128) {
+        buffer_printf(&lacking, ", attention heads of %d (it takes 64 or 128)",
+                      geometry->head_size);
     }
     if (geometry->hidden_size % VECTOR_VALUES != 0) {
-        return FAIL(error,
-                    "the GPU takes hidden sizes that are multiples of %d, not %d; use --device cpu",
-                    VECTOR_VALUES, geometry->hidden_size);
+        buffer_printf(&lacking, ", a hidden size of %d (it takes multiples of %d)",
+                      geometry->hidden_size, VECTOR_VALUES);
     }
-    return true;
+    bool ok =
+        lacking.size == 0 || FAIL(error, "the GPU back end has no kernels for %s; use --device cpu",
+                                  lacking.data + strlen(", "));
+    buffer_free(&lacking);
+    return ok;
 }
 
 /* A driver runs every build of its own major version and older. */

@@ -5,8 +5,6 @@
 
 #include "llmbatch/backend/backend.h"
 
-bool cuda_supports(const Geometry *geometry, Error *error);
-
 bool cuda_driver_suffices(int driver_version, int build_version, Error *error);
 
 /* For a card newer than all that the build has machine code for. */

@@ -123,7 +123,7 @@ static void build(Bench *bench) {
     bench->table = random_matrix(bench, 4 * LAYERS, VOCAB, HIDDEN);
     bench->stream =
         (ResidualNorm){take(device, TOKENS * HIDDEN * 4), take(device, TOKENS * HIDDEN * 2),
-                       powers_of(bench, 1, HIDDEN), 1e-5F};
+                       powers_of(bench, 1, HIDDEN), 1e-5F, NULL};
     bench->attended = take(device, TOKENS * HIDDEN * 2);
     bench->gated = take(device, TOKENS * MLP * 2);
     Attention attention = {.qkv = take(device, TOKENS * QKV * 2),

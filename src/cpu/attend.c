@@ -20,6 +20,7 @@ typedef struct {
     const Attention *attention;
     const StepSpan *piece;
     int64_t group, head_size, padded_size;
+    float score_cap;
     float *queries; /* staged */
     float *scores;  /* [rows, STAGE_STRIDE] */
     float *outputs; /* [rows, padded_size], not yet divided by the softmax's sum */
@@ -35,7 +36,8 @@ typedef struct {
 static Tile take_tile(Arena *arena, const Geometry *geometry) {
     Tile tile = {.group = geometry->query_heads / geometry->kv_heads,
                  .head_size = geometry->head_size,
-                 .padded_size = round_up(geometry->head_size, PANEL_WIDTH)};
+                 .padded_size = round_up(geometry->head_size, PANEL_WIDTH),
+                 .score_cap = geometry->arithmetic.score_cap};
     int64_t rows = PIECE_TOKENS * tile.group;
     tile.queries = ARENA_ARRAY(arena, float, cpu_staged_count(rows, tile.head_size));
     tile.scores = ARENA_ARRAY(arena, float, (rows * STAGE_STRIDE));
@@ -87,8 +89,13 @@ static void add_values(const Tile *tile, int32_t first_token, int32_t tokens, Ra
     int64_t first_row = first_token * tile->group;
     int64_t rows = tokens * tile->group;
     for (int64_t row = first_row; row < first_row + rows; row++) {
-        tile->kernels->fold_scores(&tile->softmaxes[row], tile->scores + row * STAGE_STRIDE,
-                                   range.first, range.end, tile->attention->score_scale,
+        float *scores = tile->scores + row * STAGE_STRIDE;
+        float scale = tile->attention->score_scale;
+        if (tile->score_cap > 0) {
+            tile->kernels->soft_cap(scores, range.end, scale, tile->score_cap);
+            scale = 1;
+        }
+        tile->kernels->fold_scores(&tile->softmaxes[row], scores, range.first, range.end, scale,
                                    tile->outputs + row * tile->padded_size, tile->padded_size);
     }
     for (int64_t column = 0; column < tile->head_size; column += PANEL_WIDTH) {

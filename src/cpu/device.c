@@ -146,6 +146,7 @@ const Backend *cpu_backend(void) {
         .upload = copy,
         .download = copy,
         .matrix_create = cpu_matrix_create,
+        .matrix_create_fp8 = cpu_matrix_create_fp8,
         .matrix_write = cpu_matrix_write,
         .synchronize = cpu_synchronize,
         .submit = cpu_submit,
@@ -156,6 +157,7 @@ const Backend *cpu_backend(void) {
         .attend = cpu_attend,
         .gated_linear = cpu_gated_linear,
         .linear_add_norm = cpu_linear_add_norm,
+        .experts_add_norm = cpu_experts_add_norm,
         .select = cpu_select,
     };
     return &backend;

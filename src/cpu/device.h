@@ -31,12 +31,22 @@ typedef struct {
 
 typedef struct SelectMemory SelectMemory;
 
+typedef struct {
+    /* [tokens, expert_count]: the router's logits, and then the chosen experts' shares. */
+    float *shares;
+    bool *chosen;
+    /* For a chunk of one expert's tokens: */
+    int32_t *tokens;
+    float *gate_and_up, *outputs;
+} ExpertMemory;
+
 /* What prepare() takes. */
 typedef struct {
     DeviceStep step;
     int32_t *slots;
     float *staged;  /* a chunk of a product's input */
     float *product; /* an output that is not the caller's to see */
+    ExpertMemory experts;
     SelectMemory *select;
     ResultArrays results[STEPS_IN_FLIGHT];
 } Workspace;
@@ -92,9 +102,15 @@ void cpu_gated_linear(Device *device, const DeviceStep *step, const void *input,
                       const Matrix *weights, const float *bias, void *output);
 void cpu_linear_add_norm(Device *device, const DeviceStep *step, const void *input,
                          const Matrix *weights, const float *bias, const ResidualNorm *stream);
+void cpu_experts_add_norm(Device *device, const DeviceStep *step, const Experts *experts,
+                          const ResidualNorm *stream);
 void cpu_select(Device *device, const DeviceStep *step, const void *normed, const Matrix *head);
 
+/* Collective. The end of linear_add_norm, for this shard's addend in the workspace's `product`. */
+void cpu_add_norm(Device *device, int64_t tokens, const float *bias, const ResidualNorm *stream);
+
 /* The operations' own working memory. */
+ExpertMemory cpu_expert_memory(Arena *arena, const Geometry *geometry);
 int64_t cpu_attend_bytes(const Geometry *geometry);
 SelectMemory *cpu_select_memory(Arena *arena, const Geometry *geometry);
 

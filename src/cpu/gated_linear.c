@@ -15,7 +15,8 @@ static void gate_row(void *context, int64_t row, int thread) {
     int64_t size = gating->device->geometry.mlp_size;
     float *both = gating->device->work.product + row * 2 * size;
     row_add(both, gating->bias, 2 * size);
-    gating->device->kernels->gate(gating->output + row * size, both, both + size, size);
+    gating->device->kernels->gate(gating->output + row * size, both, both + size, size,
+                                  gating->device->geometry.arithmetic.gate);
 }
 
 void cpu_gated_linear(Device *device, const DeviceStep *step, const void *input,

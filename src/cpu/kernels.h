@@ -5,8 +5,7 @@
 #ifndef LLMBATCH_CPU_KERNELS_H
 #define LLMBATCH_CPU_KERNELS_H
 
-#include "llmbatch/backend/step.h"
-#include "llmbatch/base/number_type.h"
+#include "llmbatch/backend/backend.h"
 
 enum {
     /* A sum along an array is kept as this many, of every SUM_LANES-th value, until its end. */
@@ -25,7 +24,7 @@ typedef struct {
     const float *input; /* [rows, STAGE_STRIDE] */
     int64_t rows, depth;
     const void *weights; /* [depth, weight_stride] */
-    NumberType type;
+    NumberType type;     /* not TYPE_FLOAT8, which is widened first */
     int64_t weight_stride;
     float *output; /* [rows, output_stride] */
     int64_t output_stride;
@@ -59,8 +58,14 @@ typedef struct {
     double thread_flops; /* roughly */
 
     void (*multiply)(const PanelProduct *product);
-    /* output = silu(gate) .* up. `count` is a multiple of SUM_LANES. */
-    void (*gate)(float *output, const float *gate, const float *up, int64_t count);
+    /* weights[k][j] = the FP8 value bytes[k][j] * scales[j], for j below PANEL_WIDTH. */
+    void (*widen)(float *weights, const uint8_t *bytes, const float *scales, int64_t depth);
+    /* output = function(gate) .* up. `count` is a multiple of SUM_LANES. */
+    void (*gate)(float *output, const float *gate, const float *up, int64_t count,
+                 GateFunction function);
+    /* Replaces each x with the soft cap of x * scale. Works on whole SUM_LANES, also past `count`.
+     */
+    void (*soft_cap)(float *values, int64_t count, float scale, float cap);
     /* Takes in a block's BLOCK_TOKENS scores, of which those in [first, end) count, and replaces
      * them with their weights. `output`, the weighted sum so far, follows the maximum; its `size`
      * is a multiple of SUM_LANES. */

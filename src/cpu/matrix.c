@@ -24,12 +24,29 @@ Matrix *cpu_matrix_create(Device *device, int64_t rows, int64_t columns, NumberT
     return matrix;
 }
 
+Matrix *cpu_matrix_create_fp8(Device *device, int64_t rows, int64_t columns,
+                              const Fp8Scales *scales) {
+    int64_t bytes = divide_up(rows, scales->tile_rows) * divide_up(columns, scales->tile_columns) *
+                    (int64_t)sizeof(float);
+    Matrix *matrix = cpu_matrix_create(device, rows, columns, TYPE_FLOAT8);
+    float *kept = cpu_allocate(device, bytes);
+    if (matrix && kept) {
+        matrix->fp8 = *scales;
+        matrix->fp8.scales = memcpy(kept, scales->scales, (size_t)bytes);
+    }
+    return matrix;
+}
+
 /* Copies `count` numbers; the steps between them are in numbers too. */
 static void copy_strided(char *to, int64_t to_step, const char *from, int64_t from_step,
                          int64_t count, NumberType type) {
     if (type == TYPE_FLOAT32) {
         for (int64_t i = 0; i < count; i++) {
             memcpy(to + i * to_step * 4, from + i * from_step * 4, 4);
+        }
+    } else if (type == TYPE_FLOAT8) {
+        for (int64_t i = 0; i < count; i++) {
+            to[i * to_step] = from[i * from_step];
         }
     } else {
         for (int64_t i = 0; i < count; i++) {
@@ -38,9 +55,23 @@ static void copy_strided(char *to, int64_t to_step, const char *from, int64_t fr
     }
 }
 
-/* The slice's numbers from `index` on as `type`: in place, or else converted into `storage`. */
-static const char *read_run(const WeightSlice *slice, int64_t index, int64_t count, NumberType type,
+static void divide_by_scales(const Matrix *matrix, int64_t row, int64_t first, int64_t count,
+                             float *values) {
+    const float *scales = matrix_row_scales(matrix, row);
+    for (int64_t column = first; column < first + count;) {
+        float scale = scales[column / matrix->fp8.tile_columns];
+        for (int64_t end = matrix_tile_end(matrix, column, first + count); column < end; column++) {
+            values[column - first] /= scale;
+        }
+    }
+}
+
+/* What the matrix keeps from (row, column) on: in the slice, or else converted into `storage`. */
+static const char *read_run(const Writing *writing, int64_t row, int64_t column, int64_t count,
                             char *storage) {
+    const WeightSlice *slice = writing->slice;
+    NumberType type = writing->matrix->type;
+    int64_t index = (row - writing->first_row) * slice->row_stride + column;
     float values[RUN_COLUMNS];
     if (slice->data) {
         const char *from = (const char *)slice->data + index * number_type_size(slice->type);
@@ -53,6 +84,9 @@ static const char *read_run(const WeightSlice *slice, int64_t index, int64_t cou
             values[i] =
                 random_weight(slice->random_key, slice->random_start + (uint64_t)(index + i));
         }
+    }
+    if (type == TYPE_FLOAT8) {
+        divide_by_scales(writing->matrix, row, column, count, values);
     }
     numbers_from_float(storage, type, values, (size_t)count);
     return storage;
@@ -70,10 +104,8 @@ static void write_panel(void *context, int64_t task, int thread) {
         int64_t count = MIN(RUN_COLUMNS, slice->columns - column);
         for (int64_t row = first; row < end; row++) {
             char storage[RUN_COLUMNS * sizeof(float)];
-            int64_t index = (row - writing->first_row) * slice->row_stride + column;
             copy_strided(matrix->panels + matrix_offset(matrix, row, column), PANEL_WIDTH,
-                         read_run(slice, index, count, matrix->type, storage), 1, count,
-                         matrix->type);
+                         read_run(writing, row, column, count, storage), 1, count, matrix->type);
         }
     }
 }
@@ -83,6 +115,7 @@ void cpu_matrix_write(Device *device, Matrix *matrix, int64_t first_row, const W
         return;
     }
     REQUIRE(first_row + slice->rows <= matrix->rows && slice->columns <= matrix->columns);
+    REQUIRE(slice->type != TYPE_FLOAT8 || matrix->type == TYPE_FLOAT8);
     Writing writing = {matrix, first_row, slice};
     int64_t panels = divide_up(first_row % PANEL_WIDTH + slice->rows, PANEL_WIDTH);
     thread_pool_run(device->pool, panels, write_panel, &writing);

@@ -1,4 +1,4 @@
-/* The two operations that write the residual stream, and then its norm. */
+/* The operations that write the residual stream, and then its norm. */
 #include "matrix.h"
 #include "rows.h"
 
@@ -7,7 +7,8 @@ typedef struct {
     const DeviceStep *step;
     const ResidualNorm *stream;
     const Matrix *table;
-    const float *addend, *bias; /* either may be NULL */
+    float *addend;     /* NULL after a look-up */
+    const float *bias; /* or NULL */
 } Update;
 
 static void look_up(void *context, int64_t token, int thread) {
@@ -18,6 +19,10 @@ static void look_up(void *context, int64_t token, int thread) {
     int32_t row = update->step->ids[token] - device->first_id;
     if (row >= 0 && row < device->id_count) {
         cpu_matrix_read_row(update->table, row, residual);
+        float scale = device->geometry.arithmetic.embedding_scale;
+        for (int64_t i = 0; scale != 0 && i < device->geometry.hidden_size; i++) {
+            residual[i] *= scale;
+        }
     } else {
         memset(residual, 0, (size_t)device->geometry.hidden_size * sizeof *residual);
     }
@@ -29,8 +34,14 @@ static void add_and_norm(void *context, int64_t token, int thread) {
     const ResidualNorm *stream = update->stream;
     int64_t size = update->device->geometry.hidden_size;
     float *residual = stream->residual + token * size;
-    row_add(residual, update->addend ? update->addend + token * size : NULL, size);
-    row_add(residual, update->bias, size);
+    if (update->addend) {
+        float *addend = update->addend + token * size;
+        row_add(addend, update->bias, size);
+        if (stream->addend_weight) {
+            row_norm(addend, addend, stream->addend_weight, size, stream->epsilon);
+        }
+        row_add(residual, addend, size);
+    }
     row_norm((float *)stream->normed + token * size, residual, stream->norm_weight, size,
              stream->epsilon);
 }
@@ -45,12 +56,15 @@ void cpu_embed_norm(Device *device, const DeviceStep *step, const Matrix *table,
     thread_pool_run(device->pool, tokens, add_and_norm, &update);
 }
 
-void cpu_linear_add_norm(Device *device, const DeviceStep *step, const void *input,
-                         const Matrix *weights, const float *bias, const ResidualNorm *stream) {
-    int64_t tokens = step->host->token_count;
+void cpu_add_norm(Device *device, int64_t tokens, const float *bias, const ResidualNorm *stream) {
     float *product = device->work.product;
-    cpu_multiply(device, input, tokens, weights, product);
     group_sum_floats(device->group, product, (size_t)(tokens * device->geometry.hidden_size));
     Update update = {.device = device, .stream = stream, .addend = product, .bias = bias};
     thread_pool_run(device->pool, tokens, add_and_norm, &update);
+}
+
+void cpu_linear_add_norm(Device *device, const DeviceStep *step, const void *input,
+                         const Matrix *weights, const float *bias, const ResidualNorm *stream) {
+    cpu_multiply(device, input, step->host->token_count, weights, device->work.product);
+    cpu_add_norm(device, step->host->token_count, bias, stream);
 }

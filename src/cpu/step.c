@@ -20,7 +20,7 @@ static Workspace take_workspace(Arena *arena, const Geometry *geometry) {
     int64_t chunk_rows = MIN(CHUNK_ROWS, MAX(tokens, geometry->max_targets));
     int64_t attended = (int64_t)geometry->query_heads * geometry->head_size;
     int64_t depth = MAX(attended, geometry->hidden_size);
-    depth = MAX(depth, geometry->mlp_size);
+    depth = MAX(depth, MAX(geometry->mlp_size, geometry->expert_size));
     Workspace work = {0};
     work.step.ids = ARENA_ARRAY(arena, int32_t, tokens);
     work.step.pieces = ARENA_ARRAY(arena, StepSpan, geometry->max_spans + tokens / PIECE_TOKENS);
@@ -28,6 +28,7 @@ static Workspace take_workspace(Arena *arena, const Geometry *geometry) {
     work.staged = ARENA_ARRAY(arena, float, cpu_staged_count(chunk_rows, depth));
     work.product = ARENA_ARRAY(
         arena, float, MAX(tokens * geometry->hidden_size, chunk_rows * 2 * geometry->mlp_size));
+    work.experts = cpu_expert_memory(arena, geometry);
     work.select = cpu_select_memory(arena, geometry);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
         work.results[i] = take_results(arena, geometry);

@@ -47,6 +47,10 @@ static void survey_row(void *context, int64_t row, int thread) {
     Survey *survey = own_survey(chunk, row);
     const Device *device = chunk->device;
     float *logits = chunk_logits(chunk, row);
+    float cap = device->geometry.arithmetic.logit_cap;
+    if (cap > 0) {
+        device->kernels->soft_cap(logits, device->id_count, 1, cap);
+    }
     survey->finite = device->kernels->all_finite(logits, device->id_count);
     if (!survey->finite) {
         return;

@@ -32,7 +32,7 @@ static Shard working_shard(void) {
     shard.table = rig_random_matrix(rig, 1, rig_id_count(rig), hidden);
     shard.stream = (ResidualNorm){rig_tensor(rig, TYPE_FLOAT32, hidden, NULL).data,
                                   rig_tensor(rig, rig->type, hidden, NULL).data,
-                                  rig_random_tensor(rig, TYPE_FLOAT32, 2, hidden, 1).data, 1};
+                                  rig_random_tensor(rig, TYPE_FLOAT32, 2, hidden, 1).data, 1, NULL};
     Error error;
     ck_assert_msg(run_step(&shard, &error), "%s", error.message);
     group_minimum(rig_group(), 0);

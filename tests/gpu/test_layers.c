@@ -32,9 +32,9 @@ static void run_operations(void *context, const DeviceStep *step) {
     Device *device = layers->rig.device;
     const Tensor *outputs = layers->outputs;
     ResidualNorm embedded = {outputs[EMBEDDED].data, outputs[EMBEDDED_NORM].data,
-                             layers->norm_weight.data, 1e-5F};
+                             layers->norm_weight.data, 1e-5F, NULL};
     ResidualNorm added = {outputs[ADDED].data, outputs[ADDED_NORM].data, layers->norm_weight.data,
-                          0.25F};
+                          0.25F, NULL};
     backend->embed_norm(device, step, layers->table, &embedded);
     backend->linear(device, step, layers->input.data, layers->qkv, outputs[LINEAR].data);
     backend->gated_linear(device, step, layers->input.data, layers->gate_up, layers->gate_bias.data,
@@ -147,7 +147,7 @@ START_TEST(weights_arrive_exactly) {
     Tensor residual = rig_tensor(rig, TYPE_FLOAT32, (ROWS + 1) * WIDTH, NULL);
     lookup.stream =
         (ResidualNorm){residual.data, rig_tensor(rig, rig->type, residual.count, NULL).data,
-                       rig_tensor(rig, TYPE_FLOAT32, WIDTH, values).data, 1};
+                       rig_tensor(rig, TYPE_FLOAT32, WIDTH, values).data, 1, NULL};
     Step step = step_create(&rig->geometry);
     step_add_span(&step, 0, ROWS + 1, NULL, NULL);
     float *expected = NEW_ARRAY(float, residual.count);

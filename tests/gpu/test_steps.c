@@ -69,9 +69,10 @@ static Model model_open(Side side, Geometry geometry, Schedule schedule) {
     model.gate_up = rig_random_matrix(rig, 4, 2 * (int64_t)geometry.mlp_size, hidden);
     model.down = rig_random_matrix(rig, 5, hidden, geometry.mlp_size);
     int64_t row_bytes = tokens * number_type_size(rig->type);
-    model.stream = (ResidualNorm){rig->backend->allocate(rig->device, tokens * hidden * 4),
-                                  rig->backend->allocate(rig->device, row_bytes * hidden),
-                                  rig_random_tensor(rig, TYPE_FLOAT32, 6, hidden, 1).data, 1e-5F};
+    model.stream =
+        (ResidualNorm){rig->backend->allocate(rig->device, tokens * hidden * 4),
+                       rig->backend->allocate(rig->device, row_bytes * hidden),
+                       rig_random_tensor(rig, TYPE_FLOAT32, 6, hidden, 1).data, 1e-5F, NULL};
     int32_t blocks = geometry.max_blocks + 1;
     model.attention = (Attention){
         .qkv = rig->backend->allocate(rig->device, row_bytes * (query_width + kv_width)),

@@ -6,11 +6,14 @@ enum { LENGTH = 150, ROW_BLOCKS = 3, CACHE_BLOCKS = 1 + 2 * ROW_BLOCKS };
 typedef struct {
     int32_t query_heads, kv_heads, head_size, window;
     bool has_bias, has_norms;
+    float cap;
 } Heads;
 
 static const Heads cases[] = {
-    {1, 1, 2, 0, false, false}, {6, 2, 64, 0, false, true},  {7, 1, 10, 1, true, false},
-    {2, 2, 38, 70, true, true}, {4, 2, 16, 5, false, false}, {1, 1, 262, 64, false, false},
+    {1, 1, 2, 0, false, false, 0},   {6, 2, 64, 0, false, true, 0},
+    {7, 1, 10, 1, true, false, 0},   {2, 2, 38, 70, true, true, 0},
+    {4, 2, 16, 5, false, false, 0},  {1, 1, 262, 64, false, false, 0},
+    {2, 1, 16, 0, false, false, 50}, {2, 1, 32, 21, false, true, 1.5F},
 };
 
 typedef struct {
@@ -88,7 +91,8 @@ static void check_head(const Row *row, const double *qkv, int position, int head
         for (int i = 0; i < heads.head_size; i++) {
             score += query[i] * keys[seen * row->qkv_size + i];
         }
-        double weight = exp(score * row->attention.score_scale);
+        score *= row->attention.score_scale;
+        double weight = exp(heads.cap > 0 ? heads.cap * tanh(score / heads.cap) : score);
         total += weight;
         for (int i = 0; i < heads.head_size; i++) {
             expected[i] += weight * values[seen * row->qkv_size + i];
@@ -118,6 +122,7 @@ static float *attend_row(const Row *row, int set, int threads, int32_t cut) {
     Geometry geometry = {.query_heads = row->heads.query_heads,
                          .kv_heads = row->heads.kv_heads,
                          .head_size = row->heads.head_size,
+                         .arithmetic.score_cap = row->heads.cap,
                          .max_tokens = 1 + cut,
                          .max_spans = 3};
     Call call = {rig_open(set, threads, NULL, geometry), row->attention,

@@ -89,7 +89,7 @@ static void count_up(void *context, const DeviceStep *step) {
     float residual[RING];
     float normed[RING];
     cpu_backend()->embed_norm(counter->device, step, counter->table,
-                              &(ResidualNorm){residual, normed, ones, 0});
+                              &(ResidualNorm){residual, normed, ones, 0, NULL});
     cpu_backend()->select(counter->device, step, normed, counter->head);
 }
 

@@ -159,15 +159,84 @@ START_TEST(matrix_write_takes_rectangles_of_any_type) {
 }
 END_TEST
 
+/* The first rows are bytes of every value, and the others are narrowed from floats. Tiles divide
+ * neither the matrix, nor its panels, nor a product's stages. */
+START_TEST(fp8_weights_give_the_bits_of_the_floats_that_they_stand_for) {
+    enum { ROWS = 70, COLUMNS = 300, BYTE_ROWS = 37, TOKENS = 5 };
+    static const int64_t tiles[][2] = {{1, COLUMNS}, {24, 96}, {128, 128}, {1, 1}};
+    float *input = rig_random(1, TOKENS * COLUMNS, 1, TYPE_FLOAT32);
+    float *scales = rig_random(2, ROWS * COLUMNS, 0.01F, TYPE_FLOAT32);
+    float *floats = rig_random(3, ROWS * COLUMNS, 1, TYPE_FLOAT32);
+    float *meant = NEW_ARRAY(float, ROWS *COLUMNS);
+    uint8_t *bytes = NEW_ARRAY(uint8_t, ROWS * COLUMNS);
+    for (size_t t = 0; t < COUNT_OF(tiles); t++) {
+        Fp8Scales fp8 = {.tile_rows = tiles[t][0], .tile_columns = tiles[t][1], .scales = scales};
+        for (int64_t at = 0; at < ROWS * COLUMNS; at++) {
+            float scale =
+                scales[at / COLUMNS / fp8.tile_rows * divide_up(COLUMNS, fp8.tile_columns) +
+                       at % COLUMNS / fp8.tile_columns];
+            bytes[at] = at >= COLUMNS && at % 128 == 127 ? 0 : (uint8_t)at; /* NaN in row 0 alone */
+            if (at >= BYTE_ROWS * COLUMNS) {
+                numbers_from_float(&bytes[at], TYPE_FLOAT8, &(float){floats[at] / scale}, 1);
+            }
+            numbers_to_float(&meant[at], &bytes[at], TYPE_FLOAT8, 1);
+            meant[at] *= scale;
+        }
+        const Backend *cpu = cpu_backend();
+        Device *device =
+            rig_open(_i, 2, NULL, (Geometry){.hidden_size = COLUMNS, .max_tokens = TOKENS});
+        Matrix *matrix = cpu->matrix_create_fp8(device, ROWS, COLUMNS, &fp8);
+        cpu->matrix_write(device, matrix, 0,
+                          &(WeightSlice){bytes, TYPE_FLOAT8, BYTE_ROWS, COLUMNS, COLUMNS, 0, 0});
+        cpu->matrix_write(device, matrix, BYTE_ROWS,
+                          &(WeightSlice){floats + BYTE_ROWS * COLUMNS, TYPE_FLOAT32,
+                                         ROWS - BYTE_ROWS, COLUMNS, COLUMNS, 0, 0});
+        Call call = {device, input, .weights = matrix, .output = NEW_ARRAY(float, TOKENS *ROWS)};
+        rig_run_tokens(device, NULL, TOKENS, call_linear, &call);
+        float *expected =
+            multiply(_i, 1, (Shape){TOKENS, ROWS, COLUMNS}, input, meant, TYPE_FLOAT32);
+        for (int at = 0; at < TOKENS * ROWS; at++) {
+            assert_that(at % ROWS == 0 ? isnan(call.output[at]) : call.output[at] == expected[at]);
+        }
+        cpu->close(device);
+        free(expected), free(call.output);
+    }
+    free(bytes), free(meant), free(floats), free(scales), free(input);
+}
+END_TEST
+
+START_TEST(soft_caps_match_double_precision_and_hide_no_overflow) {
+    enum { COUNT = 4096 };
+    float *values = rig_random(1, COUNT, 8, TYPE_FLOAT32);
+    for (int i = 0; i < COUNT; i++) {
+        values[i] = i < 2 ? (float)(1 - 2 * i) * INFINITY : powf(values[i], 5);
+    }
+    float *capped = duplicate(values, COUNT * sizeof *values);
+    cpu_kernels(_i)->soft_cap(capped, COUNT, 0.25F, 30);
+    ck_assert(isnan(capped[0]) && isnan(capped[1]));
+    for (int i = 2; i < COUNT; i++) {
+        assert_near(capped[i], 30 * tanh(values[i] * 0.25 / 30), 30 * 2 * FLT_EPSILON);
+    }
+    free(capped), free(values);
+}
+END_TEST
+
+static double gate_function(GateFunction function, double x) {
+    return function == GATE_SILU ? x / (1 + exp(-x))
+                                 : x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+}
+
 START_TEST(gated_linear_matches_double_precision) {
     enum { ROWS = CHUNK_ROWS + 5, SIZE = 48, DEPTH = 21 };
     Geometry geometry = {.hidden_size = DEPTH, .mlp_size = SIZE, .max_tokens = ROWS};
+    GateFunction function = geometry.arithmetic.gate = _i % 2 ? GATE_GELU_TANH : GATE_SILU;
     float *input = rig_random(1, ROWS * DEPTH, 2, TYPE_FLOAT32);
     float *weights = rig_random(2, 2 * SIZE * DEPTH, 1, TYPE_BFLOAT16);
     float *bias = rig_random(3, 2 * SIZE, 1, TYPE_FLOAT32);
     bias[0] = -200;
     bias[1] = 200;
-    Call call = {rig_open(_i, 2, NULL, geometry), input, .output = NEW_ARRAY(float, ROWS *SIZE)};
+    Call call = {rig_open(_i / 2, 2, NULL, geometry), input,
+                 .output = NEW_ARRAY(float, ROWS *SIZE)};
     call.weights = rig_matrix(call.device, weights, 2 * SIZE, DEPTH, TYPE_BFLOAT16);
     for (int biased = 0; biased < 2; biased++) {
         call.bias = biased ? bias : NULL;
@@ -178,7 +247,7 @@ START_TEST(gated_linear_matches_double_precision) {
             double gate = dot(row, weights + i * DEPTH, DEPTH) + (biased ? bias[i] : 0);
             double up =
                 dot(row, weights + (SIZE + i) * DEPTH, DEPTH) + (biased ? bias[SIZE + i] : 0);
-            assert_near(call.output[at], gate / (1 + exp(-gate)) * up,
+            assert_near(call.output[at], gate_function(function, gate) * up,
                         2e-6 * (1 + fabs(gate) + fabs(up)));
         }
     }
@@ -213,9 +282,24 @@ static void add_shard_products(double *residual, int shards) {
     }
 }
 
+static void add_expected(double *residual, const Call *call, int shards) {
+    double addend[TOKENS * HIDDEN];
+    for (int at = 0; at < TOKENS * HIDDEN; at++) {
+        addend[at] = call->bias ? call->bias[at % HIDDEN] : 0;
+    }
+    add_shard_products(addend, shards);
+    for (int token = 0; call->stream.addend_weight && token < TOKENS; token++) {
+        rig_norm(addend + token * HIDDEN, call->stream.addend_weight, HIDDEN, call->stream.epsilon);
+    }
+    for (int at = 0; at < TOKENS * HIDDEN; at++) {
+        residual[at] += addend[at];
+    }
+}
+
 static void update_the_stream(Group *group, void *context) {
     NumberType table_type = *(NumberType *)context;
     Geometry geometry = {.hidden_size = HIDDEN, .vocab_size = VOCABULARY, .max_tokens = TOKENS};
+    geometry.arithmetic.embedding_scale = group_size(group) == 2 ? 2 : 0;
     Device *device = rig_open(0, 2, group, geometry);
     float *table = rig_random(1, VOCABULARY * HIDDEN, 1, table_type);
     float *norm_weight = rig_random(2, HIDDEN, 1, TYPE_FLOAT32);
@@ -224,12 +308,13 @@ static void update_the_stream(Group *group, void *context) {
                  .weights = rig_matrix(device, table + device->first_id * HIDDEN, device->id_count,
                                        HIDDEN, table_type),
                  .stream = {NEW_ARRAY(float, TOKENS *HIDDEN), NEW_ARRAY(float, TOKENS *HIDDEN),
-                            norm_weight, 0.01F}};
+                            norm_weight, 0.01F, NULL}};
     int32_t tokens[TOKENS];
     double expected[TOKENS * HIDDEN];
     for (int at = 0; at < TOKENS * HIDDEN; at++) {
         tokens[at / HIDDEN] = (VOCABULARY - 1 + at / HIDDEN * 8) % VOCABULARY;
-        expected[at] = table[tokens[at / HIDDEN] * HIDDEN + at % HIDDEN];
+        expected[at] = table[tokens[at / HIDDEN] * HIDDEN + at % HIDDEN] *
+                       MAX(geometry.arithmetic.embedding_scale, 1);
         call.stream.residual[at] = NAN;
     }
     rig_run_tokens(device, tokens, TOKENS, call_embed_then_add, &call);
@@ -240,13 +325,11 @@ static void update_the_stream(Group *group, void *context) {
     float *weights = rig_random(20 + shard, HIDDEN * SHARD_DEPTH, 1, TYPE_FLOAT16);
     call.input = input;
     call.weights = rig_matrix(device, weights, HIDDEN, SHARD_DEPTH, TYPE_FLOAT16);
-    for (int biased = 0; biased < 2; biased++) {
-        call.bias = biased ? bias : NULL;
+    for (int round = 0; round < 3; round++) {
+        call.bias = round > 0 ? bias : NULL;
+        call.stream.addend_weight = round > 1 ? table : NULL;
         rig_run_tokens(device, tokens, TOKENS, call_embed_then_add, &call);
-        add_shard_products(expected, group_size(group));
-        for (int at = 0; biased && at < TOKENS * HIDDEN; at++) {
-            expected[at] += bias[at % HIDDEN];
-        }
+        add_expected(expected, &call, group_size(group));
         check_stream(&call.stream, expected, 1e-5);
     }
     cpu_backend()->close(device);
@@ -267,7 +350,11 @@ const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, linear_gives_a_row_the_same_bits_in_any_company, 0, rig_set_count());
     tcase_add_loop_test(tests, linear_widens_every_16_bit_weight_exactly, 0, rig_set_count());
     tcase_add_loop_test(tests, matrix_write_takes_rectangles_of_any_type, 0, 9);
-    tcase_add_loop_test(tests, gated_linear_matches_double_precision, 0, rig_set_count());
+    tcase_add_loop_test(tests, gated_linear_matches_double_precision, 0, 2 * rig_set_count());
+    tcase_add_loop_test(tests, fp8_weights_give_the_bits_of_the_floats_that_they_stand_for, 0,
+                        rig_set_count());
+    tcase_add_loop_test(tests, soft_caps_match_double_precision_and_hide_no_overflow, 0,
+                        rig_set_count());
     tcase_add_test(tests, shards_embed_and_add_to_the_residual_stream);
     return "cpu linear";
 }

@@ -52,15 +52,37 @@ END_TEST
 START_TEST(sizes_without_kernels_are_refused) {
     ck_assert(cuda_supports(&(Geometry){.head_size = 64, .hidden_size = 576}, &error));
     ck_assert(!cuda_supports(&(Geometry){.head_size = 96, .hidden_size = 576}, &error));
-    assert_contains(error.message, "not 96");
+    assert_contains(error.message, "heads of 96");
     ck_assert(!cuda_supports(&(Geometry){.head_size = 128, .hidden_size = 100}, &error));
-    assert_contains(error.message, "not 100");
+    assert_contains(error.message, "size of 100");
     ck_assert(!cuda_supports(&(Geometry){.head_size = 64, .draw_count = 1}, &error));
     assert_contains(error.message, "--draws");
 }
 END_TEST
 
+START_TEST(every_departure_from_llama_is_refused_by_name) {
+    static const struct {
+        Arithmetic arithmetic;
+        const char *name;
+    } cases[] = {
+        {{.expert_count = 8}, "for mixtures of experts; use --device cpu"},
+        {{.has_fp8_weights = true}, "FP8"},
+        {{.gate = GATE_GELU_TANH}, "GELU"},
+        {{.embedding_scale = 48}, "scaled embeddings"},
+        {{.has_addend_norms = true}, "norms after"},
+        {{.score_cap = 50}, "soft caps"},
+        {{.logit_cap = 30, .expert_count = 8}, "experts, soft caps"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        Geometry geometry = {.head_size = 64, .hidden_size = 64, .arithmetic = cases[i].arithmetic};
+        ck_assert(!cuda_supports(&geometry, &error));
+        assert_contains(error.message, cases[i].name);
+    }
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, every_departure_from_llama_is_refused_by_name);
     tcase_add_test(tests, ptx_needs_the_minor_version_too);
     tcase_add_test(tests, an_old_driver_is_named_with_both_versions);
     tcase_add_test(tests, a_card_without_code_is_named);

@@ -80,7 +80,36 @@ START_TEST(float16_agrees_with_the_compiler) {
 END_TEST
 #endif
 
+static uint8_t narrow_to_fp8(float value) {
+    uint8_t byte = 0;
+    numbers_from_float(&byte, TYPE_FLOAT8, &value, 1);
+    return byte;
+}
+
+START_TEST(fp8_widens_exactly_rounds_to_even_and_saturates) {
+    const Format e4m3 = {TYPE_FLOAT8, 3, 7, 0};
+    for (unsigned bits = 0; bits < 256; bits++) {
+        unsigned magnitude = bits % 128;
+        float sign = bits < 128 ? 1 : -1;
+        float value = 0;
+        numbers_to_float(&value, &(uint8_t){(uint8_t)bits}, TYPE_FLOAT8, 1);
+        assert_that(magnitude == 127 ? isnan(value)
+                                     : value == sign * defined_value(&e4m3, magnitude));
+        assert_that(narrow_to_fp8(value) == bits);
+        if (magnitude < 126) {
+            float middle = (value + sign * (float)defined_value(&e4m3, magnitude + 1)) / 2;
+            assert_that(narrow_to_fp8(nextafterf(middle, 0)) == bits);
+            assert_that(narrow_to_fp8(middle) == bits + bits % 2);
+            assert_that(narrow_to_fp8(nextafterf(middle, 2 * middle)) == bits + 1);
+        }
+    }
+    ck_assert(defined_value(&e4m3, 126) == FLOAT8_MAX);
+    ck_assert(narrow_to_fp8(470) == 126 && narrow_to_fp8(-INFINITY) == 254);
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, fp8_widens_exactly_rounds_to_even_and_saturates);
     tcase_add_loop_test(tests, every_number_widens_exactly_from_any_address, 0, COUNT_OF(formats));
     tcase_add_loop_test(tests, narrowing_rounds_to_nearest_and_ties_to_even, 0, COUNT_OF(formats));
 #ifdef __FLT16_MANT_DIG__

@@ -6,13 +6,16 @@
 
 #include "llmbatch/base/common.h"
 
-typedef enum { TYPE_FLOAT32, TYPE_FLOAT16, TYPE_BFLOAT16 } NumberType;
+/* TYPE_FLOAT8 is E4M3. It has no infinity, so narrowing to it stops at FLOAT8_MAX. */
+typedef enum { TYPE_FLOAT32, TYPE_FLOAT16, TYPE_BFLOAT16, TYPE_FLOAT8 } NumberType;
+
+#define FLOAT8_MAX 448.0F
 
 PORTABLE int64_t number_type_size(NumberType type) {
-    return type == TYPE_FLOAT32 ? 4 : 2;
+    return type == TYPE_FLOAT32 ? 4 : type == TYPE_FLOAT8 ? 1 : 2;
 }
 
-/* "float32", "float16" or "bfloat16". */
+/* "float32", "float16", "bfloat16" or "fp8". */
 const char *number_type_name(NumberType type);
 
 /* The side that is not float needs no alignment. */

@@ -1,4 +1,4 @@
-/* The kernels of a layer's two non-linear functions. */
+/* The kernels of a layer's non-linear functions. */
 #ifndef LLMBATCH_CPU_KERNELS_ACTIVATIONS_H
 #define LLMBATCH_CPU_KERNELS_ACTIVATIONS_H
 
@@ -6,12 +6,24 @@
 
 #include "vector.h"
 
-KERNEL void gate(float *output, const float *gates, const float *up, int64_t count) {
+KERNEL void gate(float *output, const float *gates, const float *up, int64_t count,
+                 GateFunction function) {
     for (int64_t i = 0; i < count; i += LANES) {
         Floats x = load(gates + i);
-        Floats small = exp_nonpositive(choose(x < 0, x, -x));
-        Floats silu = choose(x < 0, x * small, x) / (1 + small);
-        store(output + i, silu * load(up + i));
+        Floats z = function == GATE_SILU ? x : 1.59576912F * (x + 0.044715F * (x * x * x));
+        Floats small = exp_nonpositive(choose(z < 0, z, -z));
+        Floats gated = choose(z < 0, x * small, x) / (1 + small); /* x * sigmoid(z) */
+        store(output + i, gated * load(up + i));
+    }
+}
+
+KERNEL void soft_cap(float *values, int64_t count, float scale, float cap) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats z = load(values + i) * (2 * scale / cap);
+        Floats small = exp_nonpositive(choose(z < 0, z, -z));
+        Floats magnitude = cap * (1 - small) / (1 + small);
+        /* An overflow must stay visible: z * 0 is NaN unless z is finite. */
+        store(values + i, choose(z < 0, -magnitude, magnitude) + z * 0);
     }
 }
 

@@ -30,6 +30,10 @@ INLINE Floats load_float16(const uint16_t *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
 }
 
+INLINE Integers load_bytes(const uint8_t *from) {
+    return (Integers)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
+}
+
 /* F16C is older than either. */
 static bool is_supported(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

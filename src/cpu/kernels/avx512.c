@@ -28,6 +28,10 @@ INLINE Floats load_float16(const uint16_t *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
 }
 
+INLINE Integers load_bytes(const uint8_t *from) {
+    return (Integers)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
+}
+
 static bool is_supported(void) {
     return __builtin_cpu_supports("avx512f");
 }

@@ -83,6 +83,25 @@ INLINE void multiply_as(const PanelProduct *product, NumberType type) {
     multiply_tiles(product, type, row, 1);
 }
 
+/* Subnormals come from integers, because a subnormal operand costs a hundred cycles. */
+INLINE Floats load_float8(const uint8_t *from) {
+    Integers bytes = load_bytes(from);
+    Integers magnitudes = bytes & 0x7f;
+    Floats subnormal = __builtin_convertvector(magnitudes, Floats) * 0x1p-9F;
+    Integers normal = ((magnitudes << 20) + (120 << 23)) | (magnitudes == 0x7f);
+    Words values = (Words)choose(magnitudes < 8, subnormal, (Floats)normal);
+    return (Floats)(values | (Words)(bytes & 0x80) << 24);
+}
+
+KERNEL void widen(float *weights, const uint8_t *bytes, const float *scales, int64_t depth) {
+    for (int64_t k = 0; k < depth; k++, weights += PANEL_WIDTH, bytes += PANEL_WIDTH) {
+        UNROLLED
+        for (int64_t lane = 0; lane < PANEL_WIDTH; lane += LANES) {
+            store(weights + lane, load_float8(bytes + lane) * load(scales + lane));
+        }
+    }
+}
+
 KERNEL void multiply(const PanelProduct *product) {
     if (product->type == TYPE_BFLOAT16) {
         multiply_as(product, TYPE_BFLOAT16);

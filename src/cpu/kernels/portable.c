@@ -38,6 +38,10 @@ INLINE Floats load_float16(const uint16_t *from) {
     return (Floats)(magnitudes | not_finite | (halves & 0x8000) << 16);
 }
 
+INLINE Integers load_bytes(const uint8_t *from) {
+    return (Integers){from[0], from[1], from[2], from[3]};
+}
+
 static bool is_supported(void) {
     return true;
 }

@@ -20,6 +20,7 @@ INLINE Floats larger(Floats a, Floats b); /* `b` where either is NaN */
 INLINE float largest_lane(Floats values);
 INLINE uint32_t lanes_at_least(Floats values, Floats floor); /* a bit for each lane */
 INLINE Floats load_float16(const uint16_t *from);
+INLINE Integers load_bytes(const uint8_t *from);
 
 INLINE Floats load(const void *from) {
     return *(const UnalignedFloats *)from;
