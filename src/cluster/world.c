@@ -51,8 +51,10 @@ bool world_start(Error *error) {
     if (!launch_prepare(error)) {
         return false;
     }
+    /* SERIALIZED is enough. But asked for that, Open MPI before 4.1.7 and 5.0.4 tells UCX that only
+     * one thread calls it, and UCX then omits the flushes that keep InfiniBand sends intact. */
     int granted = 0;
-    if (MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &granted) != MPI_SUCCESS) {
+    if (MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &granted) != MPI_SUCCESS) {
         return FAIL(error, "MPI did not start");
     }
     if (granted < MPI_THREAD_SERIALIZED) {
