@@ -278,8 +278,11 @@ static Verdict tick_as_judge(Supervisor *supervisor, double elapsed, bool report
         supervisor->silences[rank] = 0;
     }
     Verdict verdict = judge(supervisor, elapsed);
-    for (int32_t rank = 1; rank < world_size() && (report_is_due || verdict.kind); rank++) {
-        world_post(rank, CHANNEL_VERDICT, &verdict, sizeof verdict);
+    /* Signs of life only answer reports: sends to a hung rank would pile up and slow every tick. */
+    for (int32_t rank = 1; rank < world_size(); rank++) {
+        if (verdict.kind != VERDICT_NONE || supervisor->silences[rank] == 0) {
+            world_post(rank, CHANNEL_VERDICT, &verdict, sizeof verdict);
+        }
     }
     if (report_is_due && verdict.kind == VERDICT_NONE && supervisor->job->show_gauges) {
         show_gauges(supervisor);
@@ -325,6 +328,18 @@ static Verdict await_verdict(Supervisor *supervisor) {
                                     : tick_as_witness(supervisor, elapsed, due);
     }
     return verdict;
+}
+
+/* Collective. MPI may end only once every message is received, and UCX lists on standard output
+ * those that were not. An empty report is a rank's last. */
+static void drain_reports(Buffer *message) {
+    if (world_rank() != 0) {
+        world_send(0, CHANNEL_REPORT, NULL, 0);
+        return;
+    }
+    for (int32_t rank = 1; rank < world_size(); rank += message->size == 0) {
+        (void)world_receive(rank, CHANNEL_REPORT, message);
+    }
 }
 
 NO_RETURN static void abandon(const SupervisedJob *job, Verdict verdict, const char *cause) {
@@ -382,6 +397,7 @@ ExitCode supervise(const SupervisedJob *job) {
     }
     set_deadline(fmin(job->timeout, 60), verdict.code, "");
     thread_join(work);
+    drain_reports(&supervisor.message);
     world_stop();
     free(supervisor.reports);
     free(supervisor.silences);

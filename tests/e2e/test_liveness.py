@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import assert_same_output, llmbatch, part_paths, run, started
+from harness import assert_same_output, command, llmbatch, part_paths, run, started, tool
 from small_jobs import gpus, on_mock_gpus, only_error, rank_processes, stray_files, wait_for_parts
 
 HOST = socket.gethostname()
@@ -97,3 +97,20 @@ def test_the_worker_at_fault_is_named_and_not_its_waiting_peers(small_job, fault
     assert f"rank 1 on {HOST}, GPU 2 " in only_error(stderr)
     assert cause in only_error(stderr)
     assert not stray_files("out")
+
+
+def supervision_counts(slow_rank):
+    """The messages that each of two ranks sent, and those that each received."""
+    lines = run(command(slow_rank, program=tool("slow_rank"), ranks=2)).stdout.splitlines()
+    _, sent, received = zip(*sorted(tuple(map(int, line.split())) for line in lines), strict=True)
+    return sent, received
+
+
+def test_reports_that_cross_the_verdict_are_received_before_mpi_ends():
+    sent, received = supervision_counts(slow_rank=0)
+    assert sent == received[::-1]
+
+
+def test_signs_of_life_do_not_pile_up_for_a_rank_that_lags():
+    sent, _ = supervision_counts(slow_rank=1)
+    assert sent[0] <= sent[1]
