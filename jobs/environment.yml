@@ -5,7 +5,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - gcc_linux-64=13
+  - gcc_linux-64>=12,<14
   - make
   - pkg-config
   - openmpi=5
@@ -16,6 +16,8 @@ dependencies:
   - oniguruma
   - libutf8proc
   - xxhash
-  # For `make test`.
+  # For `make demo` and `make test`.
   - check
+  - groff
+  - python=3.12
   - strace
