@@ -36,7 +36,10 @@ def _temperature(text: str) -> float:
 def _path(text: str) -> Path:
     if not text:  # an unset variable, which Path would take for the current folder
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser().resolve()
+    try:
+        return Path(text).expanduser().resolve()
+    except RuntimeError as error:  # an unknown user, or a loop of links
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from error
 
 
 def _describe_export(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +69,8 @@ def _prepare_export(given: argparse.Namespace) -> Work:
 def _describe_report(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="OUT", type=_path, help="the output folder of a job, finished or not")
-    add("-o", "--output", metavar="FILE", type=_path, default="report.html", help="%(default)s")
+    page = "the page to write (default: %(default)s)"
+    add("-o", "--output", metavar="FILE", type=_path, default="report.html", help=page)
     add("--model", metavar="DIR", type=_path, help="where tokenizer.json is, if it has moved")
     parser.set_defaults(prepare=_prepare_report)
 
@@ -78,7 +82,7 @@ def _prepare_report(given: argparse.Namespace) -> Work:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m llmbatch", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"llmbatch {__version__}")
-    commands = parser.add_subparsers(required=True)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, about, describe in [
         ("export", "write the rows in the form that a trainer reads", _describe_export),
         ("report", "describe a job's output on one HTML page", _describe_report),
@@ -91,10 +95,8 @@ def _say(message: str) -> None:
     print(f"llmbatch: {visible(message)}", file=sys.stderr)
 
 
-def main() -> int:
-    given = _parser().parse_args()
-    for number in (signal.SIGINT, signal.SIGTERM):  # leaving by an exception removes the draft
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+def main(arguments: list[str]) -> int:
+    given = _parser().parse_args(arguments)
     status = REFUSED
     try:
         work: Work = given.prepare(given)
@@ -111,4 +113,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    for number in (signal.SIGINT, signal.SIGTERM):  # leaving by an exception removes the draft
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    sys.exit(main(sys.argv[1:]))

@@ -27,7 +27,7 @@ class Export:
     def __init__(
         self, rows: Dataset, form: type[Form], settings: Settings, destination: Path
     ) -> None:
-        if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        if destination.exists():
             raise DataError(f"{destination} exists already; remove it, or name another with -o")
         if not len(rows):
             raise DataError("there are no rows to export")

@@ -26,7 +26,7 @@ _MEANINGS = {
 }
 
 
-def page(found: Survey, vocabulary: Vocabulary, notices: Sequence[str]) -> str:
+def render_page(found: Survey, vocabulary: Vocabulary, notices: Sequence[str]) -> str:
     style, script = (_asset(name) for name in ("page.css", "page.js"))
     # Whatever the data holds, the browser runs nothing else and fetches nothing.
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"

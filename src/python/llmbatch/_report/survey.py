@@ -69,7 +69,7 @@ class Survey:
         return sum(getattr(part, name) for part in self.parts)
 
 
-def survey(rows: Dataset) -> Survey:
+def take_survey(rows: Dataset) -> Survey:
     """`rows` is the whole of one folder."""
     random = np.random.default_rng(0)
     parts, starts = rows._table.parts, rows._table.starts
