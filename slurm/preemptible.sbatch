@@ -27,10 +27,12 @@ case $status in
 75 | 138 | 143) ;;
 *) exit $status ;;
 esac
+# One task of an array has the array's own id, which to Slurm's commands means all the tasks.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 # Slurm does not requeue a job that exits within its grace time, so the job must ask. One that was
 # cancelled is no longer RUNNING, and stays cancelled.
 if [ "${SLURM_RESTART_COUNT:-0}" -lt $most_restarts ] &&
-    [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    [ "$(squeue --noheader --jobs="$job" --format=%T)" = RUNNING ]; then
+    scontrol requeue "$job"
 fi
 exit $status
