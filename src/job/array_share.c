@@ -23,6 +23,7 @@ bool share_resolve(const Options *options, const Manifest *manifest, Share *shar
     int32_t first = launch_number("SLURM_ARRAY_TASK_MIN");
     int32_t last = launch_number("SLURM_ARRAY_TASK_MAX");
     int32_t count = launch_number("SLURM_ARRAY_TASK_COUNT");
+    /* Slurm sets this to what follows a colon in --array, so it is 1 for any list such as 2,4,6. */
     int32_t step = MAX(launch_number("SLURM_ARRAY_TASK_STEP"), 1);
     if (first < 0 || task < first || last < task || count < 1) {
         return FAIL(error, "--shard array works only in a task of a Slurm array (sbatch --array); "
@@ -37,9 +38,8 @@ bool share_resolve(const Options *options, const Manifest *manifest, Share *shar
     }
     *share = (Share){{(task - first) / step, count}, first, step};
     return is_even ||
-           FAIL(
-               error,
-               "the array's %d indices from %d to %d are not evenly spaced, and task %d is not one "
-               "of an array that began %s; use --array=0-%d, or give each task --shard I/N",
-               count, first, last, task, options->output, count - 1);
+           FAIL(error,
+                "the array's %d indices from %d to %d are not one range, and task %d is not one "
+                "of an array that began %s; use --array=0-%d, or give each task --shard I/N",
+                count, first, last, task, options->output, count - 1);
 }
