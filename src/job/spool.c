@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "llmbatch/base/file.h"
+#include "llmbatch/base/hash.h"
 #include "llmbatch/base/thread.h"
 #include "llmbatch/store/folder.h"
 
@@ -64,8 +65,9 @@ static bool spill(Spool *spool, SpoolPage *page, Error *error) {
         spool->scratch_bytes += spool->page_targets * spool->target_bytes;
     }
     mutex_unlock(&spool->lock);
-    if (!file_write_at(spool->scratch, page->memory, (size_t)(page->count * spool->target_bytes),
-                       page->offset)) {
+    size_t size = (size_t)(page->count * spool->target_bytes);
+    page->hash = hash_more(0, (Text){page->memory, size});
+    if (!file_write_at(spool->scratch, page->memory, size, page->offset)) {
         return FAIL_ERRNO(error, "cannot write a scratch file in %s", spool->folder);
     }
     free_memory(spool, page);
@@ -98,13 +100,21 @@ void *spool_append(Spool *spool, TargetLog *log, int64_t most, Error *error) {
     return page->memory + page->count++ * spool->target_bytes;
 }
 
-static bool give_page(Spool *spool, const SpoolPage *page, TargetSink *sink, void *context,
-                      Error *error) {
-    if (!page->memory && !file_read_at(spool->scratch, spool->read_back,
-                                       (size_t)(page->count * spool->target_bytes), page->offset)) {
+/* NFS may accept a write and fail it later, and the scratch file is never synced to find out. */
+static bool read_page(Spool *spool, const SpoolPage *page, Error *error) {
+    size_t size = (size_t)(page->count * spool->target_bytes);
+    if (!file_read_at(spool->scratch, spool->read_back, size, page->offset)) {
         return FAIL_ERRNO(error, "cannot read a scratch file in %s", spool->folder);
     }
-    return sink(context, page->memory ? page->memory : spool->read_back, page->count, error);
+    return hash_more(0, (Text){spool->read_back, size}) == page->hash ||
+           FAIL(error, "a scratch file in %s lost what was written to it; check space and quota",
+                spool->folder);
+}
+
+static bool give_page(Spool *spool, const SpoolPage *page, TargetSink *sink, void *context,
+                      Error *error) {
+    return (page->memory || read_page(spool, page, error)) &&
+           sink(context, page->memory ? page->memory : spool->read_back, page->count, error);
 }
 
 bool spool_drain(Spool *spool, TargetLog *log, TargetSink *sink, void *context, Error *error) {

@@ -12,6 +12,7 @@ typedef struct Spool Spool;
 typedef struct {
     char *memory; /* NULL: in the scratch file */
     int64_t offset;
+    uint64_t hash;           /* of what was written there */
     int64_t count, capacity; /* in targets */
 } SpoolPage;
 

@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include "../../src/job/spool.h"
 #include "unit.h"
 
@@ -75,7 +78,26 @@ START_TEST(rows_of_a_single_page_leave_memory_too) {
 }
 END_TEST
 
+START_TEST(a_write_that_the_file_system_lost_later_is_noticed) {
+    Spool *spool = spool_create(unit_folder(), KIB, 0);
+    TargetLog log = {0};
+    Error error;
+    char *target = spool_append(spool, &log, 1, &error);
+    assert_ok(target, error);
+    target[KIB / 2] = 1;
+    /* The scratch file has no name, but gets the lowest free descriptor. */
+    int scratch = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    ck_assert_int_eq(close(scratch), 0);
+    assert_ok(spool_seal(spool, &log, &error), error);
+    ck_assert(ftruncate(scratch, 0) == 0 && ftruncate(scratch, KIB) == 0);
+    ck_assert(!spool_drain(spool, &log, check_targets, &(Expectation){KIB, 0}, &error));
+    assert_contains(error.message, "lost what was written");
+    spool_free(spool);
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, a_write_that_the_file_system_lost_later_is_noticed);
     tcase_add_test(tests, rows_of_a_single_page_leave_memory_too);
     tcase_add_loop_test(tests, targets_come_back_in_order_from_memory_or_from_the_scratch_file, 0,
                         9);
