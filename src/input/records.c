@@ -4,6 +4,7 @@
 
 #include "layout.h"
 #include "llmbatch/base/memory.h"
+#include "llmbatch/base/pulse.h"
 #include "stream.h"
 
 /* The first piece of a file is also all that its layout is told from. */
@@ -33,6 +34,7 @@ RecordReader *record_reader_open(char *const *paths, size_t count, Error *error)
         if (!input_stream_check(paths[i], error)) {
             return NULL;
         }
+        pulse_beat();
     }
     RecordReader *reader = NEW(RecordReader);
     reader->paths = paths;

@@ -59,6 +59,7 @@ static void scan_init(Scan *scan, const Options *options) {
     *scan = (Scan){.options = options, .files = NEW_ARRAY(FileFacts, options->operands.count)};
     for (size_t i = 0; i < options->operands.count; i++) {
         scan->files[i].stamp = file_stamp(options->operands.items[i]);
+        pulse_beat();
     }
 }
 

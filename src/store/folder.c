@@ -65,6 +65,7 @@ static bool sweep_drafts(const char *folder, Error *error) {
     bool ok = list_folder(folder, &listing, error);
     for (size_t i = 0; i < listing.drafts.count; i++) {
         (void)unlink(listing.drafts.items[i]);
+        pulse_beat();
     }
     listing_clear(&listing);
     return ok;
@@ -243,6 +244,7 @@ bool folder_clear(const char *folder, Error *error) {
         char *path = part_path(folder, listing.parts.items[i]);
         ok = remove_file(path, error);
         free(path);
+        pulse_beat();
     }
     ok = ok && sweep_drafts(folder, error) && folder_sync(folder, error) &&
          remove_file(manifest, error) && folder_sync(folder, error);

@@ -114,6 +114,13 @@ def test_overwrite_replaces_only_llmbatchs_files(job, finished):
     assert stray_files("out") == ["notes.txt"]
 
 
+def test_removing_many_large_parts_is_no_stall(job, finished):
+    parts = [word for path in part_paths(finished) for word in ("-P", path)]
+    slowly = ["strace", "-f", "-o", "trace", *parts, "-e", "inject=/^unlink:delay_enter=500000"]
+    job("--limit", 1, "--overwrite", "--timeout", 3, wrapper=slowly)
+    assert len(traced_calls("trace", "unlink", "unlinkat")) * 0.5 > 3
+
+
 def test_parts_without_a_manifest_are_not_taken_for_ours(job, finished):
     (finished / "manifest.json").unlink()
     assert "no manifest" in job(status=2).stderr
@@ -175,7 +182,8 @@ def test_neighbouring_indices_are_a_resubmission_unless_they_start_at_the_first(
 
 
 def test_a_sparse_array_cannot_begin_a_job(job):
-    assert "not evenly" in job("--shard", "array", env=array_task(5, 1, 9, 3), status=2).stderr
+    """Slurm gives --array=1,5,9 the step 1, so a task cannot tell it from 1,2,9."""
+    assert "not one range" in job("--shard", "array", env=array_task(5, 1, 9, 3), status=2).stderr
     assert "sbatch --array" in job("--shard", "array", status=2).stderr
     assert not Path("out").exists()
 
