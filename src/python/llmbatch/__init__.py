@@ -20,4 +20,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_LAZY[name], __name__), name)
+        try:
+            return getattr(import_module(_LAZY[name], __name__), name)
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(f"llmbatch.{name} needs PyTorch: {error}") from error

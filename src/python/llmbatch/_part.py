@@ -24,6 +24,8 @@ Integers = NDArray[np.int64]
 
 # Rows that lie closer than this are read as one: the gap is cheaper than another call.
 _GAP_BYTES = 256 << 10
+# About the most that one call reads, unless a row is longer.
+_RUN_BYTES = 1 << 20
 
 
 @contextmanager
@@ -150,7 +152,8 @@ def _read_index(part: Part) -> RowIndex:
 def _read_slices(dataset: h5py.Dataset, starts: Integers, ends: Integers) -> Iterator[NDArray[Any]]:
     """dataset[start:end] for ascending slices, with one read for each run of near ones."""
     item_bytes = dataset.dtype.itemsize * int(np.prod(dataset.shape[1:]))
-    breaks = np.flatnonzero((starts[1:] - ends[:-1]) * item_bytes > _GAP_BYTES) + 1
+    apart = (starts[1:] - ends[:-1]) * item_bytes > _GAP_BYTES
+    breaks = np.flatnonzero(apart | (np.diff(starts * item_bytes // _RUN_BYTES) > 0)) + 1
     for run_starts, run_ends in zip(np.split(starts, breaks), np.split(ends, breaks), strict=True):
         first = run_starts[0]
         run = dataset[first : run_ends[-1]]
