@@ -92,8 +92,8 @@ def test_the_figures_are_the_folders(job):
 
     assert f"Mean {targets['entropy'].mean():.2f}," in text(page.section("Entropy"))
     assert sum(counts_in_plot(page.section("Entropy"))) == len(targets["entropy"])
-    assert sum(counts_in_plot(page.section("Tokens a row"))) == 8
-    assert f"most {max(len(row.tokens) for row in rows)}." in text(page.section("Tokens a row"))
+    assert sum(counts_in_plot(page.section("Tokens per row"))) == 8
+    assert f"most {max(len(row.tokens) for row in rows)}." in text(page.section("Tokens per row"))
     assert [count for _, count, _ in page.table("Finish reasons")] == ["3", "2", "3", "0"]
     causes = [(count, place) for count, place, _ in page.table("Rejects")]
     assert causes == [("2", f"{job}.jsonl:8"), ("1", f"{job}.jsonl:10")]
@@ -162,6 +162,7 @@ def test_in_a_browser_the_keyboard_and_the_pointer_bring_up_alternatives(hostile
     source = source.replace("script-src", f"script-src 'sha256-{digest}'", 1)
     Path("driven.html").write_text(f"{source}<script>{script}</script>", encoding="utf-8")
     flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
+    flags.append("--host-resolver-rules=MAP * ~NOTFOUND")
     shown = run(["chromium", *flags, "--user-data-dir=profile", Path("driven.html").resolve()])
     page = Page(shown.stdout)
     assert json.loads(page.root.find(".//title").text) == ["1", "2", "1", "1", None, "5"]

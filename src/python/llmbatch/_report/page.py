@@ -76,7 +76,7 @@ def _heading(found: Survey) -> Markup:
     manifest = found.manifest
     done = f"{len(found.parts):,} of {counted(len(manifest['parts']), 'part')}"
     date = manifest["date"].replace("T", " ").replace("Z", " UTC")
-    about = tag("p.note", f"llmbatch report · {done} · started {date}")
+    about = tag("p.note", f"llmbatch report · {done} · started ", tag("time", date))
     return tag("header", tag("h1", quoted(found.folder.name)), about)
 
 
@@ -174,7 +174,7 @@ def _lengths(found: Survey) -> list[Markup]:
     source = _source(len(found.finishes), found.total("rows"), "row")
     return [
         _section(
-            f"{unit.title()} a row",
+            f"{unit.title()} per row",
             f"{about}Median {np.median(counts):,.0f}, most {counts.max():,}. {source}",
             keys,
             charts.histogram({f: counts[found.finishes == f] for f in present}, unit, "rows", 1),
@@ -202,10 +202,10 @@ def _rejects(found: Survey) -> Markup:
         rows.append([rest, "", counted(len(others), "other cause")])
     records = sum(part.record_end - part.record_start for part in found.parts)
     source = _source(sum(cause.count for cause in found.causes), total, "reject")
+    note = f"{total:,} of {counted(records, 'record')} ({total / records:.2%}), by cause. {source} "
     return _section(
         "Rejects",
-        f"{total:,} of {counted(records, 'record')} ({total / records:.2%}), by cause. {source} "
-        "llmbatch status --rejects lists each.",
+        join([note, tag("code", "llmbatch status --rejects"), " lists each."]),
         table("rejects", ["Records", "The first", "Its reason"], rows),
     )
 
@@ -235,6 +235,6 @@ def _job(found: Survey) -> Markup:
     shown = {
         name: quoted(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
         for name, value in facts.items()
-        if value is not None and value is not False
+        if value not in (None, [], {}) and value is not False
     }
     return _section("Job", "From manifest.json.", _terms("facts", shown))
