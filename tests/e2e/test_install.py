@@ -15,7 +15,9 @@ from installation import make
 pytestmark = pytest.mark.skipif(
     "-fsanitize" in (BUILD / "c-settings").read_text(), reason="nobody installs a sanitized build"
 )
-needs_git = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
+needs_git = pytest.mark.skipif(
+    not ((ROOT / ".git").exists() and shutil.which("git")), reason="no git, or no git checkout"
+)
 
 
 @pytest.fixture(scope="module")
