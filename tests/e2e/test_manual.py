@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from documents import PAGES, anchors, links
+from documents import PAGES, README, anchors, links
 from harness import BUILD, ROOT, llmbatch, run, tool
 
 COMMANDS = ["", "plan", "tokenize", "doctor", "status", "verify", "show"]
@@ -142,5 +142,11 @@ def test_relative_links_resolve(page):
 
 
 def test_the_readme_leads_to_every_page():
-    linked = {(ROOT / link.partition("#")[0]) for link in links(PAGES[0])}
-    assert set(PAGES[1:]) <= linked
+    """By a link of its own, or by one on a page that it links."""
+
+    def pages_linked_by(page):
+        targets = {(page.parent / link.partition("#")[0]).resolve() for link in links(page)}
+        return targets & set(PAGES)
+
+    listed = pages_linked_by(README)
+    assert set(PAGES) - listed.union(*map(pages_linked_by, listed)) <= {README}
