@@ -1,0 +1,75 @@
+"""jobs/train_student.py against one step of plain PyTorch on the teacher's whole distribution."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from harness import ROOT, TEACHER, llmbatch, read_rows, run, write_jsonl
+
+sys.path.insert(0, str(ROOT / "jobs"))
+import train_student
+
+# With plain descent at this rate, a step is the gradient itself.
+ONE_STEP = ["--max_steps=1", "--optim=sgd", "--learning_rate=1", "--max_grad_norm=0", "--use_cpu"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A student, and four answers whose lengths differ widely."""
+    folder = tmp_path_factory.mktemp("student")
+    records = [{"prompt": "Tell me a story.", "max_tokens": n} for n in (1, 3, 17, 40)]
+    source = write_jsonl(folder / "prompts.jsonl", records)
+    # As many entries as the vocabulary has, so that the tail is empty.
+    options = ["--chat", "--device=cpu", "--logprobs=958", "--store=float32", "--kd-temperatures=2"]
+    llmbatch("--model", TEACHER, *options, "-o", folder / "data", source)
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(TEACHER, num_hidden_layers=1)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "student")
+    AutoTokenizer.from_pretrained(TEACHER).save_pretrained(folder / "student")
+    return folder
+
+
+def load(path):
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+
+
+def arguments(folder, *more):
+    paths = [f"--student={folder}/student", f"--data={folder}/data", "--output_dir=trained"]
+    return [*paths, *ONE_STEP, *more]
+
+
+def assert_one_exact_step(folder, token_weight=0, temperature=1):
+    teacher, student, losses = load(TEACHER), load(folder / "student"), []
+    for row in read_rows(folder / "data"):
+        tokens, own = torch.tensor(row.tokens).long(), slice(row.prompt_length - 1, -1)
+        logits, wanted = (model(tokens[None]).logits[0, own] for model in (student, teacher))
+        soft = (wanted.detach() / temperature).softmax(1)
+        distilled = -(soft * (logits / temperature).log_softmax(1)).sum(1) * temperature**2
+        plain = -logits.log_softmax(1).gather(1, tokens[row.prompt_length :, None])[:, 0]
+        losses.append(token_weight * plain + (1 - token_weight) * distilled)
+    torch.cat(losses).mean().backward()
+    for before, after in zip(student.parameters(), load("trained").parameters(), strict=True):
+        torch.testing.assert_close(before - after, before.grad, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("micro_batches", "token_weight", "temperature"), [(1, 0, 1), (4, 0, 1), (2, 1, 1), (2, 0.3, 2)]
+)
+def test_a_step_is_the_same_however_it_is_split(folder, micro_batches, token_weight, temperature):
+    split = [f"--per_device_train_batch_size={4 // micro_batches}"]
+    split += [f"--gradient_accumulation_steps={micro_batches}"]
+    loss = [f"--token_weight={token_weight}", f"--temperature={temperature}"]
+    train_student.main(arguments(folder, *split, *loss))
+    assert_one_exact_step(folder, token_weight, temperature)
+
+
+def test_and_on_two_ranks(folder):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--standalone", "--local-addr=127.0.0.1", Path(train_student.__file__)]
+    split = ["--per_device_train_batch_size=1", "--gradient_accumulation_steps=2"]
+    env = {"PYTHONPATH": ROOT / "src/python", "GLOO_SOCKET_IFNAME": "lo"}
+    run([*launch, *arguments(folder, *split)], env=env)
+    assert_one_exact_step(folder)
