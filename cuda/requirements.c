@@ -35,8 +35,10 @@ bool cuda_supports(const Geometry *geometry, Error *error) {
                       geometry->hidden_size, VECTOR_VALUES);
     }
     bool ok =
-        lacking.size == 0 || FAIL(error, "the GPU back end has no kernels for %s; use --device cpu",
-                                  lacking.data + strlen(", "));
+        lacking.size == 0 ||
+        FAIL(error,
+             "the GPU back end has no kernels for %s; the CPU runs this job, with --device cpu",
+             lacking.data + strlen(", "));
     buffer_free(&lacking);
     return ok;
 }

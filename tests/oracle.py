@@ -1,7 +1,14 @@
 """What Transformers computes. Only the tests that may use PyTorch import this."""
 
+import json
+from pathlib import Path
+
+import safetensors.torch
 import torch
 import transformers
+
+import fp8
+from accuracy import NEAR_TIE
 
 transformers.logging.disable_progress_bar()
 
@@ -13,8 +20,65 @@ def load(folder, dtype=torch.float32, device="cpu"):
         attn_implementation="eager" if dtype == torch.float32 else None,
         output_loading_info=True,
     )
+    # Text needs no vision tower, and the tiny checkpoints have none.
+    seeing = ("model.vision_tower.", "model.multi_modal_projector.")
+    report["missing_keys"] = [key for key in report["missing_keys"] if not key.startswith(seeing)]
     assert not any(report.values()), report
     return model.to(device)
+
+
+def rewrite(folder, new_folder, change):
+    """A copy of a model that declares no quantisation, with the tensors that `change` returns."""
+    folder, new_folder = Path(folder), Path(new_folder)
+    tensors = {}
+    for path in folder.glob("*.safetensors"):
+        tensors |= safetensors.torch.load_file(path)
+    new_folder.mkdir()
+    safetensors.torch.save_file(change(tensors), new_folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("quantization_config", None)
+    (new_folder / "config.json").write_text(json.dumps(config))
+    return new_folder
+
+
+def widened(folder, new_folder, scheme_name):
+    """An FP8 checkpoint of tests/fp8.py as the float32 weights that PyTorch takes it to mean."""
+    scheme = fp8.SCHEMES[scheme_name]
+
+    def widen(weights, scales):
+        (*planes, rows, columns), (down, across) = weights.shape, scheme.block_of(weights.shape)
+        grid = scales.float().reshape(*planes, -(-rows // down), -(-columns // across))
+        spread = grid.repeat_interleave(down, -2).repeat_interleave(across, -1)
+        return weights.float() * spread[..., :rows, :columns]
+
+    def change(tensors):
+        return {
+            name: widen(tensor, tensors[name + scheme.scale_name])
+            if tensor.dtype == torch.float8_e4m3fn
+            else tensor
+            for name, tensor in tensors.items()
+            if "_scale" not in name
+        }
+
+    return rewrite(folder, new_folder, change)
+
+
+def rounded(folder, new_folder):
+    """A 16-bit checkpoint as the float32 weights that `--quantization fp8` must make of it."""
+
+    def round_rows(weights):
+        scales = weights.abs().amax(-1, keepdim=True) / fp8.MAXIMUM
+        return (weights / scales).to(torch.float8_e4m3fn).float() * scales
+
+    def change(tensors):
+        return {
+            name: round_rows(tensor.float())
+            if ".layers." in name and tensor.ndim > 1 and not name.endswith(".gate.weight")
+            else tensor
+            for name, tensor in tensors.items()
+        }
+
+    return rewrite(folder, new_folder, change)
 
 
 @torch.no_grad()
@@ -22,6 +86,24 @@ def distributions(model, tokens, first=1):
     """The log-distribution of each token from position `first` on, as a tensor of float32."""
     ids = torch.tensor([[int(token) for token in tokens]], device=model.device)
     return model(ids, use_cache=False).logits[0, first - 1 : -1].float().log_softmax(-1)
+
+
+def near_ties(model, tokens, first=1):
+    """The indices among distributions() of those whose token, in some layer, nearly chose another
+    expert."""
+    gaps = [torch.full([len(tokens)], torch.inf)]
+
+    def note(router, _, output):
+        last, runner_up = output[0].topk(router.top_k + 1).values[:, -2:].T
+        gaps.append(last - runner_up)
+
+    routers = [part for part in model.modules() if type(part).__name__.endswith("TopKRouter")]
+    hooks = [router.register_forward_hook(note) for router in routers]
+    if hooks:
+        distributions(model, tokens)
+    for hook in hooks:
+        hook.remove()
+    return (torch.stack(gaps).amin(0)[first - 1 : -1] < NEAR_TIE).nonzero()[:, 0].numpy()
 
 
 def greedy(model, prompt, count, stop=()):

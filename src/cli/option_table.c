@@ -1,6 +1,7 @@
 #include "option_table.h"
 
 #include "llmbatch/backend/step.h"
+#include "llmbatch/cluster/layout.h"
 #include "llmbatch/cluster/world.h"
 
 #define AT(field) offsetof(Options, field)
@@ -74,6 +75,8 @@ const Option option_table[] = {
      "'auto' takes the CPU only where there is no GPU", "auto", .heading = "Devices and batches"},
     {"dtype", "auto|bfloat16|float16", VALUE_CHOICE, AT(dtype),
      "on a GPU; the CPU computes in float32", .fallback = "auto"},
+    {"quantization", "auto|fp8", VALUE_CHOICE, AT(quantization),
+     "'fp8' rounds 16-bit weights as they are loaded", .fallback = "auto"},
     {"load-format", "auto|dummy", VALUE_CHOICE, AT(load_format),
      "'dummy' makes seeded random weights, for benchmarks", .fallback = "auto"},
     {"tensor-parallel-size", "N", VALUE_INTEGER, AT(tensor_parallel_size),
@@ -105,8 +108,10 @@ const Option option_table[] = {
     {"timeout", "SECONDS", VALUE_REAL, AT(timeout), "the longest stall before the job ends", "600",
      0.1, .high = 1e9},
 
-    {"gpus", "N", VALUE_INTEGER, AT(gpus), "the GPUs to plan for, eight a node", .low = 1,
-     .high = 1 << 16, .commands = COMMAND_PLAN, .heading = "For one command"},
+    {"gpus", "N", VALUE_INTEGER, AT(gpus), "the GPUs to plan for", .low = 1, .high = 1 << 16,
+     .commands = COMMAND_PLAN, .heading = "For one command"},
+    {"gpus-per-node", "N", VALUE_INTEGER, AT(gpus_per_node), "how many of them share a node", "8",
+     1, MAX_DEVICES_PER_RANK, .commands = COMMAND_PLAN},
     {"gpu-memory", "GIB", VALUE_REAL, AT(gpu_memory), "the memory of each", "80", 1e-3, 1e6,
      .commands = COMMAND_PLAN},
     {"gpu-tflops", "N", VALUE_REAL, AT(gpu_tflops), "the rate of its 16-bit matrix products", "640",

@@ -9,36 +9,38 @@
 #include "llmbatch/store/part_writer.h"
 #include "time_estimate.h"
 
-enum { GPUS_PER_NODE = 8, MOST_GPUS_TRIED = 128 };
+enum { MOST_GPUS_TRIED = 128 };
 
 /* About what zstd leaves of a real teacher's targets. */
 static const double compressed_share = 0.6;
 
 typedef struct {
     Census census;
-    int32_t gpus, shards;
-    bool spans_nodes;
+    int32_t gpus, nodes, shards;
+    bool spans_nodes, has_kernels;
+    Error obstacle; /* without kernels */
     MemoryPlan memory;
     int64_t budget, rows_at_once, disk_bytes;
     TimeEstimate time;
 } Plan;
 
-/* For one rank a node, as `srun --gpus-per-node=8` starts them. */
+/* For one rank a node, as `srun --gpus-per-node` starts them. */
 static bool choose_layout(const Options *options, const PlanRequest *request, Plan *plan,
                           Error *error) {
-    int32_t nodes = (int32_t)divide_up(plan->gpus, GPUS_PER_NODE);
-    RankInfo *ranks = NEW_ARRAY(RankInfo, nodes);
+    int32_t per_node = (int32_t)options->gpus_per_node;
+    plan->nodes = (int32_t)divide_up(plan->gpus, per_node);
+    RankInfo *ranks = NEW_ARRAY(RankInfo, plan->nodes);
     for (int32_t gpu = 0; gpu < plan->gpus; gpu++) {
-        RankInfo *rank = &ranks[gpu / GPUS_PER_NODE];
+        RankInfo *rank = &ranks[gpu / per_node];
         DeviceInfo *device = &rank->devices[rank->device_count++];
         device->memory_bytes = (int64_t)(options->gpu_memory * GIB);
-        REQUIRE(snprintf(rank->host, sizeof rank->host, "%d", gpu / GPUS_PER_NODE) > 0 &&
+        REQUIRE(snprintf(rank->host, sizeof rank->host, "%d", gpu / per_node) > 0 &&
                 snprintf(device->uuid, sizeof device->uuid, "%d", gpu) > 0);
     }
     LayoutRules rules = {.on_gpu = true,
                          .workers_per_device = (int32_t)options->workers_per_device};
     Layout layout;
-    bool ok = layout_create(ranks, nodes, rules, &layout, error) &&
+    bool ok = layout_create(ranks, plan->nodes, rules, &layout, error) &&
               sizing_choose_shards(request, options, &layout, 0, &plan->shards, error);
     if (ok) {
         plan->spans_nodes = !layout_keeps_replicas_in_nodes(&layout, plan->shards);
@@ -62,11 +64,7 @@ static bool plan_gpus(const Options *options, const Teacher *teacher, Plan *plan
             break;
         }
     }
-    const Backend *cuda = cuda_backend();
-    Error unsupported;
-    if (ok && cuda && !cuda->supports(&plan->memory.geometry, &unsupported)) {
-        log_warning("%s", unsupported.message);
-    }
+    plan->has_kernels = ok && cuda_supports(&plan->memory.geometry, &plan->obstacle);
     return ok;
 }
 
@@ -108,6 +106,7 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
         {"max_targets", census->targets},
         {"longest_row", census->longest_row},
         {"gpus", plan->gpus},
+        {"nodes", plan->nodes},
         {"tensor_parallel_size", plan->shards},
         {"replicas", plan->gpus * options->workers_per_device / plan->shards},
         {"budget_bytes", plan->budget},
@@ -121,9 +120,14 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
     };
     json_t *report = json_object();
     json_put(report, "architecture", json_string(teacher->config->architecture));
+    json_put(report, "quantization",
+             teacher->config->arithmetic.has_fp8_weights ? json_string("fp8") : json_null());
+    json_put(report, "gpu_obstacle",
+             plan->has_kernels ? json_null() : json_string(plan->obstacle.message));
     for (size_t i = 0; i < COUNT_OF(figures); i++) {
         json_put(report, figures[i].key, json_integer(figures[i].value));
     }
+    json_put(report, "replicas_span_nodes", json_boolean(plan->spans_nodes));
     json_put(report, "estimated_seconds", json_real(plan->time.seconds));
     json_put(report, "estimated_link_seconds", json_real(plan->time.link_seconds));
     json_put(report, "shapes", json_incref(census->shapes));
@@ -160,14 +164,28 @@ static void print_input(const Census *census) {
            readable_count(census->targets).text, readable_count(census->longest_row).text);
 }
 
+static void print_model(const Teacher *teacher, const Plan *plan) {
+    const ModelConfig *config = teacher->config;
+    printf("Model    %s, %d layers", config->architecture, config->layer_count);
+    if (config->arithmetic.expert_count > 0) {
+        printf(", %d of %d experts a token", config->arithmetic.experts_per_token,
+               config->arithmetic.expert_count);
+    }
+    printf(", in %s%s\n", number_type_name(teacher->gpu_type),
+           config->arithmetic.has_fp8_weights ? " with FP8 weights" : "");
+    if (!plan->has_kernels) {
+        printf("         It cannot run on a GPU: %s\n", plan->obstacle.message);
+    }
+}
+
 static void print_text(const Options *options, const Teacher *teacher, const Plan *plan) {
     print_input(&plan->census);
+    print_model(teacher, plan);
     int64_t replicas = plan->gpus * options->workers_per_device / plan->shards;
-    printf("Model    %s, %d layers, in %s\n", teacher->config->architecture,
-           teacher->config->layer_count, number_type_name(teacher->gpu_type));
-    printf("Layout   %d GPU%s of %g GiB: %" PRId64 " replica%s of %d shard%s\n", plan->gpus,
-           plural(plan->gpus), options->gpu_memory, replicas, plural(replicas), plan->shards,
-           plural(plan->shards));
+    printf("Layout   %d GPU%s of %g GiB on %d node%s: %" PRId64 " replica%s of %d shard%s%s\n",
+           plan->gpus, plural(plan->gpus), options->gpu_memory, plan->nodes, plural(plan->nodes),
+           replicas, plural(replicas), plan->shards, plural(plan->shards),
+           plan->spans_nodes ? ", across nodes" : "");
     Buffer memory = {0};
     sizing_describe(&plan->memory, &memory);
     printf("Memory   per GPU, %s\n", memory.data);

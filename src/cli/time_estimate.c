@@ -34,11 +34,13 @@ TimeEstimate time_estimate(const ModelConfig *config, const MemoryPlan *plan, in
     double prefill_links =
         all_reduce_seconds(config, plan, machine, given, given / plan->geometry.max_tokens);
 
-    /* A decode step reads all the weights however few its rows, and each row's whole cache. */
+    /* A decode step reads all the weights however few its rows, but for experts that none of them
+     * chose, and each row's whole cache. */
     double batch = fmax(fmin((double)rows_at_once, (double)census->rows / machine->replicas), 1);
     double steps = generated / batch;
+    double step_bytes = (double)plan->weight_bytes * model_share_read(config, batch);
     double products = fmax(generated * (flops.token + flops.target) / rate,
-                           steps * (double)plan->weight_bytes / machine->memory_speed);
+                           steps * step_bytes / machine->memory_speed);
     double cache_reads =
         census->generated_pairs * (double)plan->block_bytes / BLOCK_TOKENS / machine->memory_speed;
 

@@ -98,6 +98,9 @@ Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error) {
         teacher_free(teacher);
         return NULL;
     }
+    if (teacher->config && options->quantization == QUANTIZATION_FP8) {
+        model_config_quantize(teacher->config);
+    }
     return teacher;
 }
 

@@ -41,3 +41,12 @@ const char *config_word(ConfigReader *reader, const json_t *object, const char *
     }
     return json_is_string(value) ? json_string_value(value) : fallback;
 }
+
+json_t *config_object(ConfigReader *reader, const json_t *object, const char *key) {
+    json_t *value = json_member(object, key);
+    if (value && !json_is_object(value)) {
+        CONFIG_REFUSE(reader, "'%s' must be an object", key);
+        return NULL;
+    }
+    return value;
+}

@@ -24,5 +24,6 @@ double config_positive(ConfigReader *reader, const json_t *object, const char *k
 bool config_flag(ConfigReader *reader, const json_t *object, const char *key, bool fallback);
 const char *config_word(ConfigReader *reader, const json_t *object, const char *key,
                         const char *fallback);
+json_t *config_object(ConfigReader *reader, const json_t *object, const char *key); /* or NULL */
 
 #endif

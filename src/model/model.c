@@ -47,18 +47,33 @@ int64_t model_block_bytes(const ModelConfig *config, const ModelShard *shard, Nu
            config->layer_count;
 }
 
+/* The weights of all layers' matrices, with this many experts in each mixture. */
+static double layer_weights(const ModelConfig *config, double experts) {
+    double attention = 2.0 * (config->query_heads + config->kv_heads) * config->head_size;
+    double mixture = config->arithmetic.expert_count + 3 * experts * config->expert_size;
+    double rows = 0;
+    for (int32_t layer = 0; layer < config->layer_count; layer++) {
+        rows += attention + (config->layers[layer].has_experts ? mixture : 3.0 * config->mlp_size);
+    }
+    return rows * config->hidden_size;
+}
+
 ModelFlops model_flops(const ModelConfig *config) {
-    double queries = (double)config->query_heads * config->head_size;
-    double keys = (double)config->kv_heads * config->head_size;
-    double layer = config->hidden_size * (2 * queries + 2 * keys + 3.0 * config->mlp_size);
-    return (ModelFlops){.token = 2 * layer * config->layer_count,
-                        .pair = 4 * queries * config->layer_count,
+    return (ModelFlops){.token = 2 * layer_weights(config, config->arithmetic.experts_per_token),
+                        .pair = 4.0 * config->query_heads * config->head_size * config->layer_count,
                         .target = 2.0 * config->hidden_size * config->vocab_size};
 }
 
+double model_share_read(const ModelConfig *config, double tokens) {
+    double experts = MAX(config->arithmetic.expert_count, 1);
+    double idle = pow(1 - config->arithmetic.experts_per_token / experts, tokens);
+    return layer_weights(config, experts * (1 - idle)) / layer_weights(config, experts);
+}
+
 static void load_layer(Model *model, const ModelSetup *setup, int32_t index,
-                       const float *rope_frequencies) {
+                       const float *const *rope_frequencies) {
     const ModelConfig *config = setup->config;
+    const LayerConfig *own = &config->layers[index];
     Layer *layer = &model->layers[index];
     for (WeightRole role = FIRST_LAYER_ROLE; role < ROLE_COUNT; role++) {
         layer->weights[role] = weight_load(setup, role, index);
@@ -73,10 +88,10 @@ static void load_layer(Model *model, const ModelSetup *setup, int32_t index,
         .query_norm = layer->weights[QUERY_NORM].vector,
         .key_norm = layer->weights[KEY_NORM].vector,
         .epsilon = config->norm_epsilon,
-        .rope_frequencies = rope_frequencies,
-        .rope_scale = config->rope.scale,
-        .score_scale = (float)(1 / sqrt(config->head_size)),
-        .window = config->windows[index],
+        .rope_frequencies = rope_frequencies[own->rope],
+        .rope_scale = config->ropes[own->rope].scale,
+        .score_scale = config->score_scale,
+        .window = own->window,
     };
 }
 
@@ -99,8 +114,11 @@ Model *model_load(const ModelSetup *setup, Error *error) {
     if (!model->weights[HEAD].matrix) {
         model->weights[HEAD] = model->weights[EMBEDDING];
     }
-    const float *frequencies =
-        weight_upload(setup, config->rope.frequencies, config->head_size / 2);
+    const float *frequencies[ROPE_COUNT] = {0};
+    for (RopeKind kind = 0; kind < ROPE_COUNT && config->ropes[kind].frequencies; kind++) {
+        frequencies[kind] =
+            weight_upload(setup, config->ropes[kind].frequencies, config->head_size / 2);
+    }
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
         load_layer(model, setup, layer, frequencies);
     }
@@ -143,15 +161,23 @@ void model_forward(void *context, const DeviceStep *step) {
         backend->linear(device, step, stream.normed, weights[QKV].matrix, attention->qkv);
         backend->rope_store(device, step, attention);
         backend->attend(device, step, attention, attended);
+        stream.addend_weight = weights[ATTENTION_ADDEND_NORM].vector;
         stream.norm_weight = weights[MLP_NORM].vector;
         backend->linear_add_norm(device, step, attended, weights[OUTPUT].matrix,
                                  weights[OUTPUT_BIAS].vector, &stream);
 
-        backend->gated_linear(device, step, stream.normed, weights[GATE_UP].matrix,
-                              weights[GATE_UP_BIAS].vector, gated);
+        stream.addend_weight = weights[MLP_ADDEND_NORM].vector;
         stream.norm_weight = norm_before(model, layer + 1);
-        backend->linear_add_norm(device, step, gated, weights[DOWN].matrix,
-                                 weights[DOWN_BIAS].vector, &stream);
+        if (weights[ROUTER].matrix) {
+            Experts experts = {weights[ROUTER].matrix, weights[EXPERT_GATE_UP].matrix,
+                               weights[EXPERT_DOWN].matrix};
+            backend->experts_add_norm(device, step, &experts, &stream);
+        } else {
+            backend->gated_linear(device, step, stream.normed, weights[GATE_UP].matrix,
+                                  weights[GATE_UP_BIAS].vector, gated);
+            backend->linear_add_norm(device, step, gated, weights[DOWN].matrix,
+                                     weights[DOWN_BIAS].vector, &stream);
+        }
     }
     backend->select(device, step, stream.normed, model->weights[HEAD].matrix);
 }

@@ -6,8 +6,9 @@
 
 typedef struct {
     ConfigReader *reader;
-    const json_t *parameters;
+    const json_t *settings, *parameters;
     ModelConfig *config;
+    Rope *rope;
     double theta;
     int32_t count; /* of frequencies */
 } Scaling;
@@ -29,18 +30,21 @@ static double parameter_unless_zero(const Scaling *scaling, const char *key, dou
 
 static double original_length(const Scaling *scaling) {
     const char *key = "original_max_position_embeddings";
-    return config_positive(scaling->reader, scaling->config->source, key,
+    return config_positive(scaling->reader, scaling->settings, key,
                            parameter(scaling, key, scaling->config->max_length));
 }
 
+/* Gemma 3's configs give the length that their scaling has already extended. */
 static void extend_length(ModelConfig *config, double length) {
-    config->max_length = (int32_t)fmin(fmax(config->max_length, length), 1 << 29);
+    if (!(config->features & HAS_LOCAL_ROPE)) {
+        config->max_length = (int32_t)fmin(fmax(config->max_length, length), 1 << 29);
+    }
 }
 
 static void scale_linear(const Scaling *scaling) {
     double factor = parameter(scaling, "factor", REQUIRED);
     for (int32_t i = 0; i < scaling->count; i++) {
-        scaling->config->rope.frequencies[i] /= (float)factor;
+        scaling->rope->frequencies[i] /= (float)factor;
     }
     extend_length(scaling->config, scaling->config->max_length * factor);
 }
@@ -51,7 +55,7 @@ static void scale_llama3(const Scaling *scaling) {
     double high = parameter(scaling, "high_freq_factor", REQUIRED);
     double length = original_length(scaling);
     for (int32_t i = 0; i < scaling->count; i++) {
-        float *frequency = &scaling->config->rope.frequencies[i];
+        float *frequency = &scaling->rope->frequencies[i];
         float wavelength = 1 / *frequency * (float)(2 * M_PI);
         if (wavelength > (float)(length / low)) {
             *frequency /= factor;
@@ -72,7 +76,7 @@ static double yarn_index(const Scaling *scaling, double length, double turns) {
 }
 
 static void scale_yarn(const Scaling *scaling) {
-    Rope *rope = &scaling->config->rope;
+    Rope *rope = scaling->rope;
     double length = original_length(scaling);
     double factor = parameter(scaling, "factor", scaling->config->max_length / length);
     double gain = parameter_unless_zero(scaling, "mscale", 0);
@@ -96,34 +100,31 @@ static void scale_yarn(const Scaling *scaling) {
     extend_length(scaling->config, length * factor);
 }
 
-static const json_t *find_parameters(ConfigReader *reader, const json_t *source) {
-    const json_t *parameters = json_member(source, "rope_scaling");
-    if (!parameters || (json_is_object(parameters) && json_object_size(parameters) == 0)) {
-        parameters = json_member(source, "rope_parameters");
-    }
-    if (parameters && !json_is_object(parameters)) {
-        CONFIG_REFUSE(reader, "'rope_scaling' and 'rope_parameters' must be objects");
-    }
-    if (json_member(parameters, "full_attention") || json_member(parameters, "sliding_attention")) {
-        CONFIG_REFUSE(reader, "RoPE parameters by layer type are not supported");
-    }
-    return parameters;
+static bool is_by_layer_type(const json_t *parameters) {
+    return json_member(parameters, "full_attention") ||
+           json_member(parameters, "sliding_attention");
 }
 
-void rope_read(ConfigReader *reader, ModelConfig *config) {
-    Scaling scaling = {.reader = reader,
-                       .parameters = find_parameters(reader, config->source),
-                       .config = config,
-                       .count = config->head_size / 2};
-    scaling.theta = parameter(&scaling, "rope_theta",
-                              config_positive(reader, config->source, "rope_theta", 1e4));
+/* Where `parameters` lack rope_theta, the setting `theta_key` gives it. */
+static void read_one(Scaling scaling, const json_t *parameters, const char *theta_key,
+                     RopeKind kind) {
+    ConfigReader *reader = scaling.reader;
+    if (is_by_layer_type(parameters)) {
+        CONFIG_REFUSE(
+            reader,
+            "RoPE parameters by layer type are supported only in Gemma 3's 'rope_parameters'");
+    }
+    scaling.parameters = parameters;
+    double theta = config_positive(reader, scaling.settings, theta_key, 0);
+    scaling.theta = parameter(&scaling, "rope_theta", theta > 0 ? theta : REQUIRED);
     const char *partial = "partial_rotary_factor";
-    if (parameter(&scaling, partial, config_positive(reader, config->source, partial, 1)) != 1) {
+    if (parameter(&scaling, partial, config_positive(reader, scaling.settings, partial, 1)) != 1) {
         CONFIG_REFUSE(reader, "'%s' is not supported", partial);
     }
-    config->rope = (Rope){.frequencies = NEW_ARRAY(float, scaling.count), .scale = 1};
+    scaling.rope = &scaling.config->ropes[kind];
+    *scaling.rope = (Rope){.frequencies = NEW_ARRAY(float, scaling.count), .scale = 1};
     for (int32_t i = 0; i < scaling.count; i++) {
-        config->rope.frequencies[i] = 1 / wave_divisor(&scaling, i);
+        scaling.rope->frequencies[i] = 1 / wave_divisor(&scaling, i);
     }
 
     const char *type = config_word(reader, scaling.parameters, "rope_type",
@@ -139,4 +140,27 @@ void rope_read(ConfigReader *reader, ModelConfig *config) {
                       "the RoPE type '%s' is not supported; default, linear, llama3 and yarn are",
                       type);
     }
+}
+
+void rope_read(ConfigReader *reader, const json_t *settings, ModelConfig *config) {
+    Scaling scaling = {
+        .reader = reader, .settings = settings, .config = config, .count = config->head_size / 2};
+    json_t *old_spelling = config_object(reader, settings, "rope_scaling");
+    const json_t *parameters = config_object(reader, settings, "rope_parameters");
+    if (!(config->features & HAS_LOCAL_ROPE)) {
+        read_one(scaling, json_object_size(old_spelling) > 0 ? old_spelling : parameters,
+                 "rope_theta", ROPE_GLOBAL);
+        return;
+    }
+    if (json_object_size(parameters) > 0 && !is_by_layer_type(parameters)) {
+        CONFIG_REFUSE(reader,
+                      "'rope_parameters' must have 'full_attention' and 'sliding_attention'");
+    }
+    json_t *full = config_object(reader, parameters, "full_attention");
+    json_t *global = full ? json_copy(full) : json_object();
+    REQUIRE(!old_spelling || json_object_update(global, old_spelling) == 0);
+    read_one(scaling, global, "rope_theta", ROPE_GLOBAL);
+    read_one(scaling, config_object(reader, parameters, "sliding_attention"),
+             "rope_local_base_freq", ROPE_LOCAL);
+    json_decref(global);
 }

@@ -6,7 +6,7 @@
 #include "config_reader.h"
 #include "llmbatch/model/config.h"
 
-/* Needs head_size and max_length. Sets `rope`, and raises max_length where scaling extends it. */
-void rope_read(ConfigReader *reader, ModelConfig *config);
+/* Needs head_size and max_length. Sets `ropes`, and raises max_length where scaling extends it. */
+void rope_read(ConfigReader *reader, const json_t *settings, ModelConfig *config);
 
 #endif

@@ -18,7 +18,7 @@ static const struct {
     {"F16", 2, true, TYPE_FLOAT16},
     {"F32", 4, true, TYPE_FLOAT32},
     {"F64", .size = 8},
-    {"F8_E4M3", .size = 1},
+    {"F8_E4M3", 1, true, TYPE_FLOAT8},
     {"F8_E5M2", .size = 1},
     {"F8_E8M0", .size = 1},
     {"BOOL", .size = 1},

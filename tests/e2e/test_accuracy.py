@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from accuracy import Expected, assert_accurate
-from checkpoints import FIRST_BYTE, VARIANTS, random_tokens, write_checkpoint
+from checkpoints import FIRST_BYTE, GPU_VARIANTS, VARIANTS, random_tokens, write_checkpoint
 from harness import llmbatch, read_rows, write_jsonl
 
 EXPECTED = Path(__file__).with_name("expected") / "logprobs.npz"
 # The scored row fills four cache blocks, and the generated one crosses into its third.
 SCORED, PROMPT, GENERATED = random_tokens(210), random_tokens(122, seed=1), 12
+# The variants that also run with --quantization fp8.
+ROUNDED = ["llama-biases", "mixtral-fused", "gemma2"]
 
 
 def expected_rows(variant):
@@ -28,11 +30,12 @@ def run_rows(variant, *options, ranks=None):
         write_jsonl("rows.jsonl", records),
         ranks=ranks,
     )
-    return zip(read_rows("rows.logprobs"), expected_rows(variant), strict=True)
+    expected = expected_rows(f"{variant}.fp8" if "--quantization=fp8" in options else variant)
+    return zip(read_rows("rows.logprobs"), expected, strict=True)
 
 
 @pytest.mark.parametrize("shards", [1, 2, 4])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*GPU_VARIANTS, "mixtral", "gemma2", "fp8-blocks"])
 def test_top_entries_match_transformers(variant, shards):
     options = ["--store=float32", "--logprobs=20", f"--tp={shards}"]
     for row, expected in run_rows(variant, *options, ranks=shards if shards > 1 else None):
@@ -47,6 +50,14 @@ def test_whole_distributions_match_transformers(variant, shards):
     layout = [f"--tp={shards}", f"--workers-per-device={shards}"]
     for row, expected in run_rows(variant, "--store=float32", "--logprobs=all", *layout):
         assert "top_ids" not in row.targets
+        assert_accurate(row, expected)
+
+
+@pytest.mark.parametrize("shards", [1, 2, 4])
+@pytest.mark.parametrize("variant", ROUNDED)
+def test_weights_rounded_at_load_match_those_that_pytorch_rounded_whole(variant, shards):
+    layout = [f"--tp={shards}", f"--workers-per-device={shards}"]
+    for row, expected in run_rows(variant, "--store=float32", "--quantization=fp8", *layout):
         assert_accurate(row, expected)
 
 

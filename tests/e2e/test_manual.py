@@ -62,7 +62,7 @@ def test_the_manual_page_lists_every_option_and_command(table):
         scope = f" {'Also' if in_job else 'Only'} for {', '.join(named)}." if named else ""
         expected.append(option["entry"] + scope)
     assert entries(listed, 7)[2:] == expected
-    assert long_flags_in(page.stdout) - flags_of(table) == {"--gpus-per-node"}
+    assert long_flags_in(page.stdout) <= flags_of(table)
     assert re.findall(r"^ +llmbatch (\w*) ?\[OPTIONS\]", page.stdout, re.MULTILINE) == COMMANDS
     version = llmbatch("--version").stdout.partition(",")[0]
     assert version in page.stdout.splitlines()[-1]

@@ -12,13 +12,13 @@ import torch
 
 import oracle
 from accuracy import Expected, assert_accurate
-from checkpoints import VARIANTS, random_tokens, write_checkpoint
+from checkpoints import GPU_VARIANTS, random_tokens, write_checkpoint
 from gpu_jobs import DEVICE, DRY_RUN, run_job, run_jobs
 from harness import ROOT, TEACHER
 
 MODELS, DTYPES, HEAD_SIZES = ["teacher", "wide"], ["bfloat16", "float16"], [64, 128]
 # The variants take the head sizes in turn, which gives each family both.
-FAMILY_CASES = [(name, HEAD_SIZES[index % 2]) for index, name in enumerate(VARIANTS)]
+FAMILY_CASES = [(name, HEAD_SIZES[index % 2]) for index, name in enumerate(GPU_VARIANTS)]
 ANSWERS = {
     "Tell me a story.": "Far away, in a quiet harbour, lived Nia the sailor. The end.",
     "What is the capital of Peru?": "The capital of Peru is Lima.",

@@ -21,7 +21,9 @@ FABLE = (
 
 
 def expect(model, tokens, first):
-    return Expected.from_distributions(tokens, oracle.distributions(model, tokens, first).numpy())
+    logprobs = oracle.distributions(model, tokens, first).numpy()
+    ties = oracle.near_ties(model, tokens, first)
+    return Expected.from_distributions(tokens, logprobs, near_ties=ties)
 
 
 def greatest_error(folder, records, expected, shards, *options):
@@ -34,21 +36,24 @@ def greatest_error(folder, records, expected, shards, *options):
     return max(assert_accurate(*pair) for pair in zip(rows, expected, strict=True))
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [name for name in VARIANTS if not VARIANTS[name].scheme])
 def test_checkpoints_that_transformers_saved(name):
     variant = VARIANTS[name]
     model = oracle.load(write_checkpoint("made", name, seed=1), getattr(torch, variant.dtype))
-    model.save_pretrained("saved", max_shard_size="100KB" if variant.files > 1 else "1GB")
+    size = "100KB" if variant.files > 1 else "1GB"
+    model.save_pretrained("saved", max_shard_size=size, save_original_format=not variant.fused)
     transformers.AutoTokenizer.from_pretrained("made").save_pretrained("saved")
 
     model = oracle.load("saved")
-    longest, prompt = random_tokens(model.config.max_position_embeddings), random_tokens(60, 2)
+    longest = random_tokens(model.config.get_text_config().max_position_embeddings)
+    prompt = random_tokens(60, 2)
     records = [{"input_ids": longest}, {"prompt_token_ids": prompt, "max_tokens": 20}]
     generated = oracle.greedy(model, prompt, 20)
     expected = [expect(model, longest, 1), expect(model, generated, len(prompt))]
     for shards, stored in [(1, "all"), (2, "64"), (4, "8")]:
         options = [f"--logprobs={stored}", "--ignore-eos", "--max-num-batched-tokens=300"]
-        greatest_error("saved", records, expected, shards, *options)
+        error = greatest_error("saved", records, expected, shards, *options)
+        print(f"greatest error: {error:.1e}")
 
 
 def test_the_tiny_checkpoints_would_show_a_setting_ignored():
@@ -76,6 +81,14 @@ def test_the_tiny_checkpoints_would_show_a_setting_ignored():
         rope("llama-yarn", truncate=True),
         rope("llama-yarn", mscale_all_dim=None),
         rope("qwen3-yarn", attention_factor=None),
+        ("qwen3-moe", {"norm_topk_prob": False}),
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": 30.0}),
+        ("gemma2", {"query_pre_attn_scalar": 16}),
+        ("gemma2", {"hidden_activation": "silu"}),
+        ("gemma3", {"rope_local_base_freq": 1e4}),
+        ("gemma3", {"sliding_window_pattern": 2}),
+        rope("gemma3", factor=1.0),
     ]:
         change = (logprobs(name) - logprobs(name, **settings)).abs().max()
         assert change > 50 * TOLERANCE, (name, settings)

@@ -47,6 +47,10 @@ static bool list_devices(DeviceInfo **devices, int32_t *count, Error *error) {
     return cuda_driver_suffices(has_fault("old-driver") ? 12040 : 13000, 13000, error);
 }
 
+static bool supports(const Geometry *geometry, Error *error) {
+    return (has_fault("real-kernels") ? cuda_supports : cpu_backend()->supports)(geometry, error);
+}
+
 static Device *open_device(const DeviceOptions *options, Error *error) {
     own_gpu = visible_gpu(options->ordinal);
     if (has_fault("busy")) {
@@ -107,6 +111,7 @@ int main(int argc, char **argv) {
     mock = *cpu_backend();
     mock.name = "cuda";
     mock.list_devices = list_devices;
+    mock.supports = supports;
     mock.open = open_device;
     mock.connect = connect_group;
     mock.graph_obstacle = graph_obstacle;

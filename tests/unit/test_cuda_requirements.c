@@ -65,7 +65,7 @@ START_TEST(every_departure_from_llama_is_refused_by_name) {
         Arithmetic arithmetic;
         const char *name;
     } cases[] = {
-        {{.expert_count = 8}, "for mixtures of experts; use --device cpu"},
+        {{.expert_count = 8}, "for mixtures of experts; the CPU runs this job, with --device cpu"},
         {{.has_fp8_weights = true}, "FP8"},
         {{.gate = GATE_GELU_TANH}, "GELU"},
         {{.embedding_scale = 48}, "scaled embeddings"},

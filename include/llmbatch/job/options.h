@@ -8,6 +8,7 @@
 
 typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_CPU } DeviceChoice;
 typedef enum { DTYPE_AUTO, DTYPE_BFLOAT16, DTYPE_FLOAT16 } DtypeChoice;
+typedef enum { QUANTIZATION_AUTO, QUANTIZATION_FP8 } QuantizationChoice;
 typedef enum { STORE_FLOAT16, STORE_FLOAT32 } StoreChoice;
 typedef enum { TARGETS_RESPONSE, TARGETS_ALL } TargetsChoice;
 typedef enum { LOAD_AUTO, LOAD_DUMMY } LoadChoice;
@@ -42,7 +43,7 @@ typedef struct {
     json_t *stop_token_ids;
     bool ignore_eos;
 
-    int device, dtype, load_format;
+    int device, dtype, quantization, load_format;
     int64_t tensor_parallel_size, max_num_seqs, max_num_batched_tokens;
     double gpu_memory_utilization;
     bool refill, no_prefix_sharing, enforce_eager;
@@ -54,7 +55,7 @@ typedef struct {
     Shard shard; /* a count of 0: from the Slurm array */
     double timeout, max_reject_fraction;
 
-    int64_t gpus;                                                /* plan */
+    int64_t gpus, gpus_per_node;                                 /* plan */
     double gpu_memory;                                           /* plan, in GiB */
     double gpu_tflops, gpu_bandwidth, link_speed, network_speed; /* plan; the last three in GB/s */
     bool json;                                                   /* plan, doctor, status */

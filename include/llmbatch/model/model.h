@@ -20,7 +20,8 @@ typedef struct {
 } ModelSetup;
 
 /* Checks that the checkpoint holds just the tensors that the config calls for, in their shapes.
- * As in Transformers, a stored output head is used even where the config ties it. */
+ * The config learns their spelling and which are FP8. As in Transformers, a stored output head is
+ * used even where the config ties it. */
 MUST_CHECK bool model_match_checkpoint(ModelConfig *config, const Checkpoint *checkpoint,
                                        Error *error);
 
@@ -36,6 +37,9 @@ typedef struct {
 } ModelFlops;
 
 ModelFlops model_flops(const ModelConfig *config);
+
+/* The share of the layers' weights that a step of `tokens` reads, if all experts are as likely. */
+double model_share_read(const ModelConfig *config, double tokens);
 
 /* Collective. Takes all of the worker's device memory and reads its slice of the weights. */
 Model *model_load(const ModelSetup *setup, Error *error);
