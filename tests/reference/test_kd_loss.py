@@ -24,6 +24,7 @@ RECORDS = [
     {"text": "Two words"},
 ]
 EXTRAS = ["--kd-temperatures", "0.7,2", "--draws", 16]
+MANY_DRAWS = ["--kd-temperatures", "0.7,2", "--draws", 1024]
 EXACT = ["--store", "float32"]
 JOBS = {
     "dense": ["--logprobs", "all", *EXACT],
@@ -32,7 +33,8 @@ JOBS = {
     "whole": ["--logprobs", VOCAB, *EXACT, *EXTRAS],
     "half": ["--logprobs", 64, *EXTRAS],
     "plain": ["--logprobs", 8],
-    "many draws": ["--logprobs", 2, *EXACT, "--kd-temperatures", "0.7,2", "--draws", 1024],
+    "many draws": ["--logprobs", 2, *EXACT, *MANY_DRAWS],
+    "many draws, mass": ["--logprobs", 8, "--mass", 0.3, *MANY_DRAWS],
 }
 
 
@@ -105,6 +107,7 @@ def assert_same_loss(loss, expected, logits):
 def test_collate_pads_on_the_right_and_labels_the_targets(rows_of):
     rows = rows_of("mass")
     batch = collate(rows)
+    assert any((row["top_ids"] < 0).any() for row in rows)
     assert {len(values) for values in batch.values()} == {len(rows)}
     for r, row in enumerate(rows):
         tokens, targets = len(row["input_ids"]), len(row["position"])
@@ -181,6 +184,34 @@ class TestAgainstWholeDistributions:
         wanted = torch.autograd.grad(expected, student)[0][0, 0]
         torch.testing.assert_close(mean, wanted, rtol=1e-3, atol=1e-5)
 
+    @pytest.mark.parametrize("vocab", [VOCAB, 600])
+    def test_draws_in_exact_proportion(self, rows_of, logits, divergence, temperature, vocab):
+        """The teacher is rounded to counts, and each token is drawn as often as its count."""
+        row = rows_of("dense")[0]
+        counts = np.ceil(4000 * np.exp(row["logprobs"][2])).astype(int)
+        logprobs, best = np.log(counts / counts.sum()), np.argsort(-counts)[:8]
+        draws = np.repeat(np.arange(VOCAB), counts)
+        target = {
+            "position": row["position"][2],
+            "top_ids": np.append(best, -1),
+            "top_logprobs": np.append(logprobs[best], -np.inf),
+            "tail_logprob": np.logaddexp.reduce(np.delete(logprobs, best)),
+            "draw_ids": draws,
+            "draw_logprobs": logprobs[draws],
+            "log_normalizer": [np.logaddexp.reduce(logprobs / temperature)],
+        }
+        stored = {name: np.array([values]) for name, values in target.items()}
+        stored |= {"input_ids": row["input_ids"], "vocab_size": VOCAB}
+        batch = collate([stored | {"kd_temperatures": np.array([temperature], "f4")}])
+        student = logits[:1, : len(row["input_ids"]), :vocab]
+        loss = kd_loss(student, batch, divergence=divergence, tail="draws", temperature=temperature)
+
+        p = torch.tensor(logprobs / temperature).softmax(0)[:vocab]
+        in_tail = ~np.isin(np.arange(vocab), best)
+        p[in_tail] *= (1 - p[~in_tail].sum()) / p[in_tail].sum()
+        q = (student[0, target["position"] - 1].double() / temperature).softmax(0)
+        assert_same_loss(loss, divergence_of(p, q, divergence), student)
+
     @pytest.mark.parametrize("tail", TAILS)
     def test_own_student(self, batch_of, teacher_logits, divergence, temperature, tail):
         options = {"divergence": divergence, "temperature": temperature, "tail": tail}
@@ -192,12 +223,13 @@ class TestAgainstWholeDistributions:
 
 @pytest.mark.parametrize("temperature", TEMPERATURES)
 @pytest.mark.parametrize("divergence", DIVERGENCES)
+@pytest.mark.parametrize("job", ["many draws", "many draws, mass"])
 def test_the_jobs_draws_find_what_the_bucket_hides(
-    rows_of, batch_of, logits, divergence, temperature
+    rows_of, batch_of, logits, job, divergence, temperature
 ):
     options = {"divergence": divergence, "temperature": temperature}
     expected = expected_loss(rows_of("dense"), logits, **options)
-    bucket, draws = (kd_loss(logits, batch_of("many draws"), tail=t, **options) for t in TAILS[::2])
+    bucket, draws = (kd_loss(logits, batch_of(job), tail=t, **options) for t in TAILS[::2])
     assert abs(draws - expected) < 0.25 * (expected - bucket)
 
 
@@ -367,5 +399,7 @@ def test_refused_logits_and_rows(rows_of, batch_of, logits):
         collate([{"input_ids": row["input_ids"]}])
     with pytest.raises(ValueError, match="target past its last token"):
         collate([row | {"input_ids": row["input_ids"][:3]}, row])
+    with pytest.raises(ValueError, match="target at its first token"):
+        collate([row | {"input_ids": row["input_ids"][1:], "position": row["position"] - 1}])
     with pytest.raises(ValueError, match="only some of the rows have draw_ids"):
         collate([row, rows_of("top")[0]])

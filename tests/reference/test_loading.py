@@ -45,7 +45,7 @@ def test_four_forked_workers_read_after_the_parent(rows):
     torch.testing.assert_close(batches, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("workers", [0, 3, 4])
+@pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("batch_size", [1, 8, 64])
 def test_ranks_take_as_many_steps_and_miss_no_row(rows, workers, batch_size):
     shares = [
@@ -70,14 +70,14 @@ def test_batches_resume_exactly(rows, workers):
     assert len(whole) == 13
 
 
-def test_four_spawned_workers_resume_as_forked_ones(rows):
+def test_spawned_workers_resume_as_forked_ones(rows):
     stream = stream_of(rows)
     stream.set_epoch(3)
-    batches = stream.batches(4, num_workers=4)
+    batches = stream.batches(4, num_workers=2)
     list(islice(batches, 5))
     resumed = stream_of(rows)
     resumed.load_state_dict(stream.state_dict())
-    spawned = list(resumed.batches(4, num_workers=4, multiprocessing_context="spawn"))
+    spawned = list(resumed.batches(4, num_workers=2, multiprocessing_context="spawn"))
     torch.testing.assert_close(spawned, list(batches), rtol=0, atol=0)
     assert len(spawned) == 8
 

@@ -50,6 +50,8 @@ def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
     lengths = torch.tensor([len(row["input_ids"]) for row in rows])
     if (position >= lengths[:, None]).any():
         raise ValueError("a row has a target past its last token; cut its targets with its tokens")
+    if (position == 0).any():
+        raise ValueError("a row has a target at its first token, which nothing predicts")
     row, target = (position >= 0).nonzero(as_tuple=True)
     labels = torch.full_like(ids, _NO_LABEL)
     labels[row, position[row, target]] = ids[row, position[row, target]]

@@ -81,18 +81,28 @@ def bucketed(logits: Tensor, stored: Stored, kind: Divergence, temperature: floa
     drawn = others.gather(1, ids)
     tail_ratio = student[:, -1:] - teacher[:, -1:]
     in_tail = known & (drawn > _ABSENT / 2)
-    return divergence + _within_tail(
-        drawn - normalizer, tail_ratio, in_tail, stored, kind, temperature
+    teacher = _drawn_teacher(stored, temperature, in_tail, stored["draw_ids"] >= logits.shape[1])
+    return divergence + _within_tail(teacher, drawn - normalizer, tail_ratio, in_tail, stored, kind)
+
+
+def _drawn_teacher(stored: Stored, temperature: float, in_tail: Tensor, lacking: Tensor) -> Tensor:
+    """The draws' logprobs. Those in the tail share the mass of those that the student lacks."""
+    chance = stored["draw_logprobs"]
+    teacher = chance / temperature - stored.get("log_normalizer", 0)
+    whole, own = (
+        (teacher - chance).where(chosen, _ABSENT).logsumexp(1, True)
+        for chosen in (in_tail | lacking, in_tail)
     )
+    return teacher + (whole - own)
 
 
 def _within_tail(
+    teacher: Tensor,
     student: Tensor,
     tail_ratio: Tensor,
     in_tail: Tensor,
     stored: Stored,
     kind: Divergence,
-    temperature: float,
 ) -> Tensor:
     """An unbiased estimate of what the bucket hides.
 
@@ -106,7 +116,6 @@ def _within_tail(
     that keeps its gradient bounded.
     """
     chance = stored["draw_logprobs"]
-    teacher = chance / temperature - stored.get("log_normalizer", 0)
     teacher, student, charged = (
         (logprob - chance).where(in_tail, 0) for logprob in (teacher, student, teacher + tail_ratio)
     )
