@@ -197,18 +197,10 @@ bool layout_check_replicas(const Layout *layout, int32_t shards, Error *error) {
                     layout->rules.on_gpu ? "allocate a multiple of it"
                                          : "on the CPU each rank is a worker, so use mpirun -n");
     }
-    for (size_t i = 0; i < count && layout->rules.on_gpu; i++) {
-        const WorkerPlace *worker = &layout->workers.items[i];
-        for (size_t earlier = i - i % (size_t)shards; earlier < i; earlier++) {
-            if (layout->workers.items[earlier].device == worker->device) {
-                return FAIL(error,
-                            "two shards of one replica would share GPU %d within rank %d on %s, "
-                            "which NCCL cannot do; give each its own rank",
-                            worker->device->ordinal, worker->address.rank, worker->rank->host);
-            }
-        }
-    }
-    return true;
+    /* NCCL takes a GPU once in a communicator, and two that threads use at once may deadlock. */
+    return shards == 1 || !layout->rules.on_gpu || layout->rules.workers_per_device == 1 ||
+           FAIL(error, "NCCL cannot serve several workers of one rank on one GPU, so "
+                       "--workers-per-device needs a tensor-parallel size of 1");
 }
 
 bool layout_keeps_replicas_in_nodes(const Layout *layout, int32_t shards) {

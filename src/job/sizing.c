@@ -49,11 +49,16 @@ int64_t sizing_expected_budget(const Options *options, const Layout *layout) {
     return least;
 }
 
+static bool can_form_replicas(const PlanRequest *request, const Layout *layout, int32_t shards,
+                              Error *error) {
+    return model_can_be_split(request->config, shards, error) &&
+           layout_check_replicas(layout, shards, error);
+}
+
 /* Higher is better, and 0 will not do. */
 static int merit(const PlanRequest *request, const Layout *layout, int32_t shards, int64_t budget) {
     Error unused;
-    if (!layout_check_replicas(layout, shards, &unused) ||
-        !model_can_be_split(request->config, shards, &unused)) {
+    if (!can_form_replicas(request, layout, shards, &unused)) {
         return 0;
     }
     MemoryPlan plan = memory_plan_tightest(request, shards, budget);
@@ -91,8 +96,7 @@ bool sizing_choose_shards(const PlanRequest *request, const Options *options, co
     int64_t budget = sizing_expected_budget(options, layout);
     if (options->tensor_parallel_size > 0) {
         *shards = (int32_t)options->tensor_parallel_size;
-        return model_can_be_split(request->config, *shards, error) &&
-               layout_check_replicas(layout, *shards, error) &&
+        return can_form_replicas(request, layout, *shards, error) &&
                (merit(request, layout, *shards, budget) > 0 ||
                 refuse_size(request, *shards, budget, error));
     }
@@ -111,7 +115,7 @@ bool sizing_choose_shards(const PlanRequest *request, const Options *options, co
         }
     }
     Error unused;
-    while (best == 0 && !model_can_be_split(request->config, workers, &unused)) {
+    while (best == 0 && !can_form_replicas(request, layout, workers, &unused)) {
         workers--;
     }
     return best > 0 || refuse_size(request, workers, budget, error);

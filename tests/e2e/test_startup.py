@@ -95,8 +95,9 @@ def test_two_ranks_on_one_gpu_need_the_option(small_job):
     assert_same_output("out", small_job.expected)
 
 
-def test_two_shards_of_one_rank_cannot_share_a_gpu(small_job):
-    assert "NCCL" in refusal(small_job, "--tp", 2, "--workers-per-device", 2, env=gpus(1))
+@pytest.mark.parametrize("count", [1, 2], ids=["of one replica", "of two replicas"])
+def test_two_shards_of_one_rank_cannot_share_a_gpu(small_job, count):
+    assert "NCCL" in refusal(small_job, "--tp", 2, "--workers-per-device", 2, env=gpus(count))
 
 
 def test_an_old_driver_is_named_with_both_versions(small_job):
