@@ -31,19 +31,37 @@ bool launch_is_first_task(void) {
     return !launch_is_parallel() || launch_number(has_pmix() ? "PMIX_RANK" : "SLURM_PROCID") <= 0;
 }
 
+/* Slurm's PMIx lets each task start MPI once, but the task of `srun --pty bash` is a shell in which
+ * jobs follow each other. A lone task needs no launcher. */
+static void leave_lone_step(void) {
+    /* Open MPI aborts if it finds itself in a step without PMIx. */
+    const char *const names[] = {"SLURM_STEP_ID", "SLURM_STEPID", "PMIX_RANK", "PMIX_NAMESPACE"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        REQUIRE(unsetenv(names[i]) == 0);
+    }
+}
+
+static bool pmix_is_slurms(void) {
+    const char *name = getenv("PMIX_NAMESPACE");
+    return name && text_starts_with(text_of(name), text_of("slurm.pmix."));
+}
+
 bool launch_prepare(Error *error) {
     /* Without a launcher, Open MPI 4 would fork a daemon. */
     REQUIRE(setenv("OMPI_MCA_ess_singleton_isolated", "1", 0) == 0);
     /* Its survey of the hardware would otherwise touch every GPU, and can hang on an X display. */
     REQUIRE(setenv("HWLOC_COMPONENTS", "-gl,-opencl", 0) == 0);
+    if (step_tasks() == 1 && pmix_is_slurms()) {
+        leave_lone_step();
+        return true;
+    }
     if (has_pmix() || step_tasks() < 0) {
         return true;
     }
     const char *cure = "add --mpi=pmix to srun, or start llmbatch with mpirun";
     if (step_tasks() == 1) {
         log_warning("srun gave this task no PMIx, so it runs alone; for more ranks, %s", cure);
-        /* Open MPI aborts if it finds itself in a step without PMIx. */
-        REQUIRE(unsetenv("SLURM_STEP_ID") == 0 && unsetenv("SLURM_STEPID") == 0);
+        leave_lone_step();
         return true;
     }
     if (!getenv("PMI_FD")) {

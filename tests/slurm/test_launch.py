@@ -1,6 +1,7 @@
 """srun's launch forms, on a real Slurm."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -91,6 +92,15 @@ def test_a_batch_script_without_srun_is_one_rank(cluster, small_job):
     cluster.run("sbatch", "--wait", "-N2", "-n4", "--gpus-per-node=2", "-o", "log", "--wrap", job)
     assert "1 of the 2 nodes allocated are idle" in Path("log").read_text()
     assert_same_output("out", small_job.expected)
+
+
+def test_jobs_can_follow_each_other_in_a_shell_that_srun_started(cluster, small_job):
+    job = ["llmbatch", *small_job.arguments, "--device=cpu"]
+    script = '"$@" -o first && "$@" -o second && mpirun -n 2 --oversubscribe "$@" -o third'
+    stderr = cluster.run("srun", "-n1", "sh", "-c", script, "sh", *job).stderr
+    assert re.findall(r"layout: .*, (\d+) rank", stderr) == ["1", "1", "2"]
+    for folder in ("first", "second", "third"):
+        assert_same_output(folder, small_job.expected)
 
 
 def test_a_killed_rank_ends_a_job_that_srun_would_leave_hanging(cluster, small_job):
