@@ -68,7 +68,12 @@ def test_a_stopped_job_requeues_itself_and_finishes(cluster, small_job, slow_gpu
         cluster.run("scancel", "--signal=USR1", job)  # what --signal sends
     wait_until(lambda: cluster.show(job)[0]["JobState"] == "PENDING", "the requeue", pause=0.2)
     assert len(part_paths("out")) < small_job.part_count
-    # Slurm would hold it back for two minutes.
+    # Slurm would hold it back for two minutes. Its next step gets the old one's id, and would be
+    # ended with it.
+    logs = [cluster.env["LOCAL_CLUSTER"] / f"{node}.log" for node in ("n1", "n2")]
+    wait_until(
+        lambda: all(f"[{job}.0] done with job" in log.read_text() for log in logs), "the step's end"
+    )
     cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
     [ended] = cluster.wait_for_end(job)
     assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1")
