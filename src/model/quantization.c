@@ -1,9 +1,9 @@
 #include "quantization.h"
 
 #include <fnmatch.h>
-#include <regex.h>
 
 #include "config_reader.h"
+#include "llmbatch/text/regex.h"
 #include "tensors.h"
 
 #define ONLY_FP8 "is not supported; use a 16-bit or an FP8 checkpoint"
@@ -127,28 +127,10 @@ static void read_method(Declaration *declaration, const json_t *object, const ch
     }
 }
 
-/* Python's expressions and POSIX's agree on what these lists use, once \d is spelled out. */
-static bool matches_expression(const char *expression, const char *module) {
-    Buffer posix = {0};
-    buffer_printf(&posix, "^(");
-    for (const char *digit; (digit = strstr(expression, "\\d")); expression = digit + 2) {
-        buffer_printf(&posix, "%.*s[0-9]", (int)(digit - expression), expression);
-    }
-    buffer_printf(&posix, "%s)", expression);
-    regex_t compiled;
-    bool matches = regcomp(&compiled, posix.data, REG_EXTENDED | REG_NOSUB) == 0;
-    if (matches) {
-        matches = regexec(&compiled, module, 0, NULL, 0) == 0;
-        regfree(&compiled);
-    }
-    buffer_free(&posix);
-    return matches;
-}
-
 /* A plain name stands for whole parts of a module's, so "mlp.gate" is not in "mlp.gate_proj". */
 static bool matches(const char *pattern, const char *module) {
     if (strncmp(pattern, "re:", 3) == 0) {
-        return matches_expression(pattern + 3, module);
+        return regex_matches_start(text_of(pattern + 3), text_of(module));
     }
     if (strchr(pattern, '*')) {
         return fnmatch(pattern, module, 0) == 0;
@@ -171,10 +153,10 @@ static bool is_listed(const json_t *patterns, const char *module) {
     return false;
 }
 
-/* The first piece of a role speaks for it, since tools treat what they fuse alike. */
+/* The first expert speaks for the others, of which there may be thousands. */
 static bool is_declared(const Piece *piece, const void *context) {
     const Declaration *declaration = context;
-    if (piece->stack_row > 0) {
+    if (piece->expert > 0) {
         return true;
     }
     char *module =

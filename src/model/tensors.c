@@ -137,11 +137,12 @@ Stack stack_describe(const ModelConfig *config, const ModelShard *shard, WeightR
                        .columns = extent(config, shard, kind->columns),
                        .is_vector = kind->columns == NO_AXIS,
                        .is_norm = strstr(kind->name, "norm.") != NULL,
+                       .expert = i / count,
                        .stack_row = stack.rows};
         piece.plane_rows = piece.rows.size;
         if (kind->fused_name && config->spelling.fuses_experts) {
             piece.planes = config->arithmetic.expert_count;
-            piece.plane = i / count;
+            piece.plane = piece.expert;
             piece.plane_rows = count * piece.rows.size;
             piece.plane_row = i % count * piece.rows.size;
         }

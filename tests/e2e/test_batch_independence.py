@@ -3,7 +3,7 @@
 import pytest
 
 from checkpoints import random_tokens, rows_with_shared_prefixes, write_checkpoint
-from harness import assert_same_rows, llmbatch, read_rows, write_jsonl
+from harness import assert_same_output, assert_same_rows, llmbatch, read_rows, write_jsonl
 
 ALONE = ["--max-num-seqs=1", "--no-prefix-sharing"]
 
@@ -46,6 +46,26 @@ def test_batching_changes_no_bit_at_four_shards(job):
     llmbatch(*job, "--tp=4", "--workers-per-device=4", "--max-num-seqs=4", "--refill", "-o", "few")
     llmbatch(*job, "--tp=4", "--no-prefix-sharing", "-o", "all", ranks=4)
     assert_same_rows(read_rows("few"), read_rows("all"))
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [
+        ("mixtral", "--quantization=fp8"),
+        pytest.param("qwen3-moe", "--tp=2 --workers-per-device=2", marks=pytest.mark.threads),
+        ("gemma2", "--tp=2 --workers-per-device=2"),
+        ("gemma3", ""),
+        ("fp8-uneven-blocks", "--tp=4 --workers-per-device=4"),
+    ],
+)
+def test_batching_changes_no_bit_with_experts_gemma_or_fp8(variant, settings):
+    job = ["--model", write_checkpoint("model", variant), "--device=cpu", "--store=float32"]
+    job += [*settings.split(), write_jsonl("in.jsonl", rows_with_shared_prefixes())]
+    llmbatch(*job, *ALONE, "--threads=1", "-o", "alone")
+    llmbatch(*job, "--max-num-batched-tokens=4096", "--no-prefix-sharing", "-o", "whole")
+    llmbatch(*job, "--max-num-batched-tokens=33", "--refill", "--threads=3", "-o", "cut")
+    assert_same_output("whole", "alone")
+    assert_same_output("cut", "alone")
 
 
 def test_a_full_batch_of_longest_rows_fits_the_plan():

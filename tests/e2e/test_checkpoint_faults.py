@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from checkpoints import write_checkpoint
-from harness import assert_same_output, llmbatch, read_rows, write_jsonl
-from small_jobs import only_error
+from harness import assert_same_output, llmbatch, read_rows, run, write_jsonl
+from small_jobs import gpus, mock_events, on_mock_gpus, only_error
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,16 @@ def with_config(**settings):
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "'low_freq_factor'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"model_type": "deepseek_v3", "architectures": None}, "'deepseek_v3') is not supported"),
+        ({"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}, "GptOssForCausalLM"),
+        ({"model_type": "gemma3", "architectures": None}, "'text_config' must be an object"),
+        (
+            {"model_type": "mixtral", "architectures": None, "num_local_experts": 1},
+            "2 of 1 experts",
+        ),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_algo": "NVFP4"}}, "NVFP4"),
+        ({"compression_config": {"config_groups": {"0": {"weights": {"num_bits": 4}}}}}, "int4"),
         ({"hidden_size": "64"}, "'hidden_size' must be"),
         ({"num_key_value_heads": 3}, "cannot share 3"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
@@ -68,6 +77,44 @@ def test_a_damaged_file(damage, message):
     assert message in refusal("model")
 
 
+@pytest.mark.parametrize(
+    ("variant", "name", "message"),
+    [
+        ("mixtral", "block_sparse_moe.experts.7.w3.weight", "experts.7.w3.weight is missing"),
+        ("fp8-channels", "mlp.up_proj.weight_scale", "up_proj.weight is FP8, but has neither"),
+    ],
+)
+def test_a_missing_expert_or_scale(variant, name, message):
+    write_checkpoint("model", variant, edit=lambda tensors: tensors.pop(f"model.layers.1.{name}"))
+    assert message in refusal("model")
+
+
+def test_scales_that_contradict_the_declared_blocks():
+    declared = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    write_checkpoint("model", "fp8-uneven-blocks", quantization_config=declared)
+    assert "for each block of a size that config.json gives" in refusal("model")
+
+
+@pytest.mark.parametrize(
+    ("variant", "option", "lacking"),
+    [
+        ("qwen3-moe", "auto", "mixtures of experts;"),
+        ("gemma2", "auto", "the GELU activation, scaled embeddings, norms after"),
+        ("fp8-modelopt", "auto", "FP8 weights;"),
+        ("llama3", "fp8", "FP8 weights;"),
+    ],
+)
+def test_a_gpu_refuses_what_only_the_cpu_runs(variant, option, lacking):
+    model = write_checkpoint("model", variant, head_size=64)
+    job = ["--model", model, "--quantization", option, "in.jsonl"]
+    stderr = run(on_mock_gpus(*job), env=gpus(2, "real-kernels"), status=2).stderr
+    assert not mock_events(stderr, "loading")
+    assert not Path("in.logprobs").exists()
+    for said in (only_error(stderr), llmbatch("plan", *job).stdout):
+        assert f"no kernels for {lacking}" in said
+        assert "the CPU runs this job" in said
+
+
 def test_missing_files_refuse_the_job_itself():
     model = write_checkpoint("model", "mistral")
     (model / "model-00002-of-00002.safetensors").unlink()
@@ -89,9 +136,10 @@ def test_stored_rope_frequencies_and_a_trainers_extra_head_change_nothing():
     assert_same_output("extra.out", "plain.out")
 
 
-def test_dummy_weights_need_only_a_config_and_do_not_depend_on_the_shards():
+@pytest.mark.parametrize("variant", ["qwen2", "fp8-uneven-blocks"])
+def test_dummy_weights_need_only_a_config_and_do_not_depend_on_the_shards(variant):
     Path("bare").mkdir()
-    (write_checkpoint("model", "qwen2") / "config.json").rename("bare/config.json")
+    (write_checkpoint("model", variant) / "config.json").rename("bare/config.json")
     job = ["--model=bare", "--load-format=dummy", "--device=cpu", "--logprobs=all", "in.jsonl"]
     for shards in (1, 4):
         llmbatch(

@@ -11,18 +11,42 @@ GIB = 1 << 30
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 # The sizes above, the vocabulary, and the parameters that Transformers counts for such a model.
 SHAPES = {
-    "8B": ("llama", 4096, 14336, 32, 32, 8, 128256, 8_030_261_248),
-    "70B": ("llama", 8192, 28672, 80, 64, 8, 128256, 70_553_706_496),
-    "405B": ("llama", 16384, 53248, 126, 128, 8, 128256, 405_853_388_800),
-    "72B": ("qwen2", 8192, 29568, 80, 64, 8, 152064, 72_706_203_648),
+    "Llama-8B": ("llama", 4096, 14336, 32, 32, 8, 128256, 8_030_261_248),
+    "Llama-70B": ("llama", 8192, 28672, 80, 64, 8, 128256, 70_553_706_496),
+    "Llama-405B": ("llama", 16384, 53248, 126, 128, 8, 128256, 405_853_388_800),
+    "Qwen1.5-1.8B": ("qwen2", 2048, 5504, 24, 16, 16, 151936, 1_836_828_672),
+    "Qwen1.5-72B": ("qwen2", 8192, 24576, 80, 64, 64, 152064, 72_287_920_128),
+    "Qwen2.5-72B": ("qwen2", 8192, 29568, 80, 64, 8, 152064, 72_706_203_648),
+    "Qwen3-0.6B": ("qwen3", 1024, 3072, 28, 16, 8, 151936, 596_049_920),
+    "Qwen3-32B": ("qwen3", 5120, 25600, 64, 64, 8, 151936, 32_762_123_264),
+    "Qwen3-30B": ("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, 30_532_122_624),
+    "Qwen3-235B": ("qwen3_moe", 4096, 12288, 94, 64, 4, 151936, 235_093_634_560),
+    "Mixtral-8x7B": ("mixtral", 4096, 14336, 32, 32, 8, 32000, 46_702_792_704),
+    "Mixtral-8x22B": ("mixtral", 6144, 16384, 56, 48, 8, 32768, 140_630_071_296),
+    "Gemma2-9B": ("gemma2", 3584, 14336, 42, 16, 8, 256000, 9_241_705_984),
+    "Gemma3-27B": ("gemma3_text", 5376, 21504, 62, 32, 16, 262208, 27_009_346_304),
 }
+SETTINGS = {
+    "Qwen3-0.6B": {"tie_word_embeddings": True},
+    "Qwen3-30B": {"num_experts": 128, "moe_intermediate_size": 768},
+    "Qwen3-235B": {"num_experts": 128, "moe_intermediate_size": 1536},
+    "Mixtral-8x7B": {"num_local_experts": 8},
+    "Mixtral-8x22B": {"num_local_experts": 8},
+    "Gemma2-9B": {"head_dim": 256},
+}
+# Those of the parameters that are in the layers' matrices, routers apart.
+ROUNDED = {"Llama-70B": 68_451_041_280, "Qwen3-32B": 31_205_621_760, "Qwen3-235B": 233_798_893_568}
 
 
-def plan(name, *arguments, status=0):
+def published_config(name):
     family, *sizes, vocabulary, _ = SHAPES[name]
     config = dict(zip(KEYS.split(), sizes, strict=True))
     config |= {"model_type": family, "vocab_size": vocabulary, "max_position_embeddings": 32768}
-    Path("config.json").write_text(json.dumps(config))
+    return config | {"head_dim": 128} | SETTINGS.get(name, {})
+
+
+def plan(name, *arguments, status=0, **settings):
+    Path("config.json").write_text(json.dumps(published_config(name) | settings))
     write_jsonl("in.jsonl", [{"prompt_token_ids": [1] * 1024, "max_tokens": 1025}])
     result = llmbatch("plan", "--json", "--model", ".", "in.jsonl", *arguments, status=status)
     return result.stderr if status else json.loads(result.stdout)
@@ -31,26 +55,74 @@ def plan(name, *arguments, status=0):
 @pytest.mark.parametrize(
     ("name", "gpus", "memory", "shards"),
     [
-        ("8B", 16, 80, 1),
-        ("8B", 4, 22, 2),
-        ("70B", 16, 80, 4),
-        ("70B", 8, 140, 2),
-        ("72B", 8, 40, 8),
-        ("405B", 32, 80, 16),
+        ("Llama-8B", 16, 80, 1),
+        ("Llama-8B", 4, 22, 2),
+        ("Llama-70B", 16, 80, 4),
+        ("Llama-70B", 8, 140, 2),
+        ("Llama-405B", 32, 80, 16),
+        ("Qwen1.5-1.8B", 4, 22, 1),
+        ("Qwen1.5-72B", 8, 80, 8),
+        ("Qwen2.5-72B", 8, 40, 8),
+        ("Qwen3-0.6B", 8, 80, 1),
+        ("Qwen3-32B", 8, 80, 2),
+        ("Qwen3-30B", 8, 80, 1),
+        ("Qwen3-235B", 8, 80, 8),
+        ("Mixtral-8x7B", 8, 80, 2),
+        ("Mixtral-8x22B", 8, 80, 4),
+        ("Gemma2-9B", 8, 80, 1),
+        ("Gemma3-27B", 8, 80, 2),
     ],
 )
 def test_the_smallest_useful_replica_is_chosen(name, gpus, memory, shards):
-    got = plan(name, "--gpus", gpus, "--gpu-memory", memory)
+    got, config = plan(name, "--gpus", gpus, "--gpu-memory", memory), published_config(name)
     assert (got["tensor_parallel_size"], got["replicas"]) == (shards, gpus // shards)
     assert got["weight_bytes"] * shards == pytest.approx(2 * SHAPES[name][-1], rel=0.012)
     used = got["weight_bytes"] + got["working_bytes"] + got["cache_bytes"]
     assert 0.85 * memory * GIB < used <= got["budget_bytes"] < 0.9 * memory * GIB
     assert got["rows_at_once"] == min(1024, got["cache_tokens"] // 2048)
+    # Keys and values of two bytes, and one block of 64 tokens that no row gets.
+    heads = config["num_hidden_layers"] * max(config["num_key_value_heads"] // shards, 1)
+    assert got["cache_bytes"] == (got["cache_tokens"] + 64) * heads * config["head_dim"] * 2 * 2
+    assert (got["gpu_obstacle"] is None) == (config["model_type"] in ("llama", "qwen2", "qwen3"))
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "gpus"),
+    [
+        ("Llama-70B", "modelopt", 2),
+        ("Llama-70B", "option", 2),
+        ("Qwen3-32B", "blocks", 1),
+        ("Qwen3-235B", "blocks", 4),
+    ],
+)
+def test_fp8_weights_count_a_byte_each(name, source, gpus):
+    if source == "modelopt":
+        declared = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
+        Path("hf_quant_config.json").write_text(json.dumps(declared))
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    blocks["modules_to_not_convert"] = ["lm_head", "model.layers.0.mlp.gate"]
+    got = plan(
+        name,
+        *["--quantization=fp8"] * (source == "option"),
+        quantization_config=blocks if source == "blocks" else None,
+    )
+    assert (got["quantization"], got["gpus"], got["tensor_parallel_size"]) == ("fp8", gpus, gpus)
+    expected = 2 * SHAPES[name][-1] - ROUNDED[name]
+    assert got["weight_bytes"] * gpus == pytest.approx(expected, rel=0.002)
+    assert "FP8" in got["gpu_obstacle"]
+
+
+@pytest.mark.parametrize(("size", "spans_nodes"), [(2, False), (4, True)])
+def test_four_small_gpus_on_two_nodes(size, spans_nodes):
+    got = plan("Qwen1.5-1.8B", "--gpus=4", "--gpus-per-node=2", "--gpu-memory=22", "--tp", size)
+    assert (got["nodes"], got["replicas"]) == (2, 4 // size)
+    assert got["replicas_span_nodes"] == spans_nodes
 
 
 def test_a_model_that_cannot_fit_says_how_many_gpus_it_needs():
-    assert "it needs 16 such GPUs" in plan("405B", "--gpus", 8, status=2)
-    assert plan("70B")["gpus"] == 4
+    assert "it needs 16 such GPUs" in plan("Llama-405B", "--gpus", 8, status=2)
+    assert "it needs 8 such GPUs" in plan("Qwen3-235B", "--gpus", 2, status=2)
+    assert plan("Llama-70B")["gpus"] == 4
 
 
 def test_the_counts_are_those_of_the_job(small_job):

@@ -56,6 +56,20 @@ def test_checkpoints_that_transformers_saved(name):
         print(f"greatest error: {error:.1e}")
 
 
+def test_fp8_blocks_as_transformers_itself_widens_them():
+    tokens = random_tokens(100)
+    expected = [expect(oracle.load(write_checkpoint("model", "fp8-blocks")), tokens, 1)]
+    print(f"greatest error: {greatest_error('model', [{'input_ids': tokens}], expected, 2):.1e}")
+
+
+@pytest.mark.parametrize("scheme", ["modelopt-channels", "modelopt-blocks", "fbgemm"])
+def test_the_rarer_fp8_layouts(scheme):
+    made = write_checkpoint("model", "llama3", head_size=48, scheme=scheme, intermediate_size=300)
+    tokens = random_tokens(100)
+    expected = [expect(oracle.load(oracle.widened(made, "widened", scheme)), tokens, 1)]
+    greatest_error(made, [{"input_ids": tokens}], expected, 2)
+
+
 def test_the_tiny_checkpoints_would_show_a_setting_ignored():
     def logprobs(name, **settings):
         model = oracle.load(write_checkpoint(name, name, **settings))
