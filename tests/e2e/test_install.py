@@ -9,8 +9,11 @@ from pathlib import Path
 import h5py
 import pytest
 
+from documents import code_blocks
 from harness import BUILD, ROOT, assert_same_output, command, llmbatch, part_paths, read_rows, run
-from installation import make
+from installation import first_on_path, make
+
+INSTALL_PAGE = ROOT / "docs/install.md"
 
 pytestmark = pytest.mark.skipif(
     "-fsanitize" in (BUILD / "c-settings").read_text(), reason="nobody installs a sanitized build"
@@ -56,8 +59,9 @@ def test_install_and_uninstall(small_job, tmp_path):
     assert os.access(prefix / "share/llmbatch/slurm/submit-array", os.X_OK)
     assert_runs_the_job(prefix, small_job)
     assert_h5dump_reads(part_paths("out")[0], prefix / "lib/hdf5/plugin")
-    demo = prefix / "share/llmbatch/jobs/demo"
-    run([prefix / "bin/llmbatch", "plan", "--model", demo / "teacher", demo / "prompts.jsonl"])
+    [trial] = [code for code in code_blocks(INSTALL_PAGE, "sh") if "trial.logprobs" in code]
+    run(["bash", "-ec", trial], env=first_on_path(prefix / "bin"))
+    assert read_rows("trial.logprobs")
 
     (prefix / "share/llmbatch/slurm/mine.sbatch").touch()
     make("uninstall", *where)

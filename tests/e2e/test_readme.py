@@ -3,24 +3,55 @@
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 from documents import readme_commands
-from harness import PROGRAM, ROOT, TEACHER, read_rows, run
-from installation import first_on_path, make
+from harness import BUILD, PROGRAM, ROOT, SANITIZER_ENVIRONMENT, TEACHER, read_rows, run
+from installation import OUTSIDE_MAKE, first_on_path, make
+
+PROMPTS = ROOT / "jobs/demo/prompts.jsonl"
+# The harness cannot see the program inside a shell's line, to tell Open MPI's leaks from ours.
+FULL_STACKS = {"ASAN_OPTIONS": SANITIZER_ENVIRONMENT["ASAN_OPTIONS"] + ":fast_unwind_on_malloc=0"}
 
 
-def test_the_commands_work():
+def commands(is_wanted):
+    lines = [line for line in readme_commands() if is_wanted(line.split()[0])]
+    assert lines
+    return lines
+
+
+def assert_answers_each_prompt(folder):
+    assert len(read_rows(folder)) == len(PROMPTS.read_text().splitlines())
+
+
+def test_the_make_goals(tmp_path):
+    """In a checkout of links, with no hub or GPU, and with the build that is under test."""
+    for name in ("Makefile", "cuda", "include", "jobs", "src", "tests"):
+        Path(name).symlink_to(ROOT / name)
+    Path("build").symlink_to(BUILD)
+    env = OUTSIDE_MAKE | FULL_STACKS | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    env |= {"MAKEFLAGS": "MAKE=true", "HF_HUB_OFFLINE": 1, "HF_HUB_CACHE": tmp_path / "empty"}
+    for line in commands(lambda first: first == "make"):
+        arguments = shlex.split(line, comments=True)[1:]
+        if arguments == ["demo"]:
+            assert "the small bundled teacher" in run(["bash", "-ec", line], env=env).stdout
+        else:
+            # `make test` would run this test again.
+            assert make("--dry-run", *arguments, build=tmp_path / "unbuilt").stdout
+    assert_answers_each_prompt("demo.logprobs")
+
+
+def test_the_other_commands():
     Path("DIR").symlink_to(TEACHER)
-    prompts = Path(shutil.copy(ROOT / "jobs/demo/prompts.jsonl", "."))
-    env = first_on_path(PROGRAM.parent) | {"LLMBATCH_DEVICE": "cpu", "LLMBATCH_MAX_TOKENS": 16}
-    for line in readme_commands():
-        first, *arguments = shlex.split(line, comments=True)
-        if first == "make":
-            assert make("--dry-run", *arguments, build=Path("build").resolve()).stdout
-        elif first == "pip":
+    shutil.copy(PROMPTS, ".")
+    env = first_on_path(PROGRAM.parent) | FULL_STACKS
+    env |= {"LLMBATCH_DEVICE": "cpu", "LLMBATCH_MAX_TOKENS": 16}
+    for line in commands(lambda first: first != "make"):
+        if line.startswith("pip "):
             # tests/e2e/test_install.py installs it.
-            assert (ROOT / arguments[-1].partition("[")[0] / "pyproject.toml").exists(), line
+            package = shlex.split(line, comments=True)[-1].partition("[")[0]
+            assert (ROOT / package / "pyproject.toml").exists(), line
         else:
             run(["bash", "-ec", re.sub(r"^srun( -\S+)*", "", line)], env=env)
-    assert len(read_rows("prompts.logprobs")) == len(prompts.read_text().splitlines())
+    assert_answers_each_prompt("prompts.logprobs")
