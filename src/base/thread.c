@@ -14,6 +14,8 @@ pthread_t thread_start(const char *name, void *(*run)(void *), void *argument) {
     pthread_attr_t attributes;
     REQUIRE(pthread_attr_init(&attributes) == 0);
     REQUIRE(pthread_attr_setstacksize(&attributes, stack_bytes) == 0);
+    /* For the libraries' threads too: NCCL's search of the topology can need more than 2 MiB. */
+    REQUIRE(pthread_setattr_default_np(&attributes) == 0);
     pthread_t thread;
     errno = pthread_create(&thread, &attributes, run, argument);
     if (errno != 0) {

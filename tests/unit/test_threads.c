@@ -107,7 +107,33 @@ START_TEST(a_pool_wakes_its_helpers_and_waits_for_them) {
 }
 END_TEST
 
+static void *measure_stack(void *bytes) {
+    pthread_attr_t attributes;
+    REQUIRE(pthread_getattr_np(pthread_self(), &attributes) == 0 &&
+            pthread_attr_getstacksize(&attributes, bytes) == 0 &&
+            pthread_attr_destroy(&attributes) == 0);
+    return NULL;
+}
+
+static void *start_as_a_library_does(void *bytes) {
+    pthread_t thread;
+    REQUIRE(pthread_create(&thread, NULL, measure_stack, bytes) == 0);
+    thread_join(thread);
+    return NULL;
+}
+
+START_TEST(a_librarys_threads_get_a_full_stack_too) {
+    pthread_attr_t small; /* what `ulimit -s unlimited` gives */
+    REQUIRE(pthread_attr_init(&small) == 0 && pthread_attr_setstacksize(&small, 2 * MIB) == 0 &&
+            pthread_setattr_default_np(&small) == 0 && pthread_attr_destroy(&small) == 0);
+    size_t bytes = 0;
+    thread_join(thread_start("test", start_as_a_library_does, &bytes));
+    ck_assert_uint_ge(bytes, 8 * MIB);
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, a_librarys_threads_get_a_full_stack_too);
     tcase_add_test(tests, a_queue_takes_one_heavy_item_and_drains_after_closing);
     tcase_add_test(tests, a_queue_keeps_order_and_holds_the_producer_back);
     tcase_add_loop_test(tests, a_pool_runs_every_task_once, 0, MAX_THREADS + 1);
