@@ -211,7 +211,21 @@ static void time_loading(const Bench *bench) {
 }
 
 static void open_device(Bench *bench) {
-    const Geometry geometry = {.shards = 1, .hidden_size = HIDDEN, .query_heads = HEADS, .kv_heads = KV_HEADS, .head_size = HEAD, .mlp_size = MLP, .vocab_size = VOCAB, .vocab_stride = VOCAB, .top_count = 64, .max_tokens = TOKENS, .max_spans = ROWS, .max_blocks = BLOCKS, .max_targets = TOKENS, .max_length = TOKENS, .slots = ROWS};
+    const Geometry geometry = {.shards = 1,
+                               .hidden_size = HIDDEN,
+                               .query_heads = HEADS,
+                               .kv_heads = KV_HEADS,
+                               .head_size = HEAD,
+                               .mlp_size = MLP,
+                               .vocab_size = VOCAB,
+                               .vocab_stride = VOCAB,
+                               .top_count = 64,
+                               .max_tokens = TOKENS,
+                               .max_spans = ROWS,
+                               .max_blocks = BLOCKS,
+                               .max_targets = TOKENS,
+                               .max_length = TOKENS,
+                               .slots = ROWS};
     DeviceOptions options = {0, usable_cpu_count(), TYPE_BFLOAT16, false};
     Error error;
     double start = clock_seconds();

@@ -79,7 +79,9 @@ static bool await_step(Device *device, StepResults *results, Error *error) {
     (void)error;
     static const float logprobs[MOST_TARGETS];
     static const int32_t ids[MOST_TARGETS];
-    *results = (StepResults){.summaries = device->results[device->awaited++ % STEPS_IN_FLIGHT], .top_ids = ids, .logprobs = logprobs};
+    *results = (StepResults){.summaries = device->results[device->awaited++ % STEPS_IN_FLIGHT],
+                             .top_ids = ids,
+                             .logprobs = logprobs};
     return true;
 }
 
