@@ -7,8 +7,9 @@ MPICC ?= mpicc
 # Each names a folder that holds include/ and lib/, for a library outside the compiler's own.
 HDF5_HOME ?=
 CUDA_HOME ?=
-NCCL_HOME ?=
 NVCC ?= $(or $(wildcard $(CUDA_HOME:%=%/bin/nvcc)),$(shell command -v nvcc))
+# conda puts NCCL beside nvcc, where nvcc does not look.
+NCCL_HOME ?= $(patsubst %/include/nccl.h,%,$(wildcard $(NVCC:%/bin/nvcc=%/include/nccl.h)))
 # 1 builds the CUDA back end, 0 leaves it out.
 CUDA ?= $(if $(NVCC),1,0)
 # Machine code is built for each, and PTX for the last.
@@ -20,6 +21,9 @@ SANITIZE ?=
 WERROR ?= 0
 # A Python that already has what the demo or the tests need. By default that is installed in .venv.
 PYTHON ?=
+PREFIX ?= /usr/local
+DESTDIR ?=
+HDF5_PLUGIN_DIR ?= $(PREFIX)/lib/hdf5/plugin
 export MPICC NVCC HDF5_HOME NCCL_HOME
 
 include src/install/libraries.mk

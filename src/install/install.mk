@@ -1,9 +1,5 @@
 # make install, uninstall, dist and deb. The top Makefile includes it; docs/install.md is the manual.
 
-PREFIX ?= /usr/local
-DESTDIR ?=
-HDF5_PLUGIN_DIR ?= $(PREFIX)/lib/hdf5/plugin
-
 version := $(shell sed -n 's/.*LLMBATCH_VERSION "\(.*\)"/\1/p' include/llmbatch/base/version.h)
 release := llmbatch-$(version)
 installer = src/install/files $(1) $(BUILD) $(call quote,$(DESTDIR)) $(call quote,$(PREFIX)) \

@@ -69,6 +69,20 @@ def test_install_and_uninstall(small_job, tmp_path):
     assert not (prefix / "share/doc/llmbatch").exists()
 
 
+def test_the_default_prefix(tmp_path, monkeypatch):
+    monkeypatch.delenv("PREFIX", raising=False)
+    make("install", f"DESTDIR={tmp_path}")
+    assert {"bin/llmbatch", "lib/hdf5/plugin/libllmbatch-zstd.so"} <= files_in("usr/local")
+
+
+def test_nccl_is_found_beside_nvcc(tmp_path, monkeypatch):
+    monkeypatch.delenv("NCCL_HOME", raising=False)
+    Path("include").mkdir()
+    Path("include/nccl.h").touch()
+    asked = ["CUDA=0", f"NVCC={tmp_path}/bin/nvcc", "--eval=say: ; @echo $$NCCL_HOME", "say"]
+    assert make(*asked).stdout == f"{tmp_path}\n"
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
