@@ -65,7 +65,7 @@ def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
 
 
 def _padded(arrays: Sequence[NDArray[Any]], padding: float) -> NDArray[Any]:
-    shape = np.max([array.shape for array in arrays], axis=0)
+    shape = map(max, zip(*(array.shape for array in arrays), strict=True))
     dtype = np.result_type(*{array.dtype for array in arrays})
     result = np.full((len(arrays), *shape), padding, dtype)
     for own, array in zip(result, arrays, strict=True):

@@ -13,8 +13,10 @@ import numpy as np
 from ._part import Integers
 from ._table import Table
 
-_BLOCKS_PER_WINDOW = 32
-_MIN_BLOCKS_PER_RANK = 256
+# Whatever its size, a block costs about as much as 4 MiB more of rows would: its part is opened,
+# and the chunks at its ends are decoded whole.
+_BLOCKS_PER_WINDOW = 16
+_MIN_BLOCKS_PER_RANK = 64
 
 
 class EpochOrder:

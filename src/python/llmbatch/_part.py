@@ -5,10 +5,12 @@ share with a forked worker.
 """
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +35,8 @@ def open_part(path: Path, job_id: str) -> Iterator[h5py.File]:
     """Whatever goes wrong with the file, also inside the block, is a DataError that names it."""
     try:
         # Through a file object HDF5 takes no lock, and shares nothing with the user's own handles.
-        with path.open("rb", buffering=0) as stream, h5py.File(stream, "r") as file:
+        # Reads ascend, so only the last chunk is used again; a larger cache is slower.
+        with path.open("rb", buffering=0) as stream, h5py.File(stream, "r", rdcc_nslots=1) as file:
             if file.attrs["job_id"] != job_id.encode():
                 raise DataError(f"{path} is of another job than the manifest that was read")
             yield file
@@ -98,9 +101,9 @@ class Part:
         with open_part(self.path, self.job_id) as file:
             for name in columns:
                 dataset, start = (
-                    (file["tokens/id"], index.token_start)
+                    (_dataset(file, "tokens/id"), index.token_start)
                     if name == "input_ids"
-                    else (file[f"targets/{name}"], index.target_start)
+                    else (_dataset(file, f"targets/{name}"), index.target_start)
                 )
                 slices = _read_slices(dataset, start[places[order]], start[places[order] + 1])
                 for row, values in zip(in_file_order, slices, strict=True):
@@ -135,11 +138,16 @@ def part_name(number: int) -> str:
     return f"part-{number:06}.h5"
 
 
+def _dataset(file: h5py.File, name: str) -> h5py.Dataset:
+    """file[name], in a fraction of its time."""
+    return h5py.Dataset(h5py.h5d.open(file.id, name.encode()), readonly=True)
+
+
 @lru_cache(maxsize=64)
 def _read_index(part: Part) -> RowIndex:
     names = ("record", "sample", "prompt_length", "token_start", "target_start")
     with open_part(part.path, part.job_id) as file:
-        columns = {name: file[f"rows/{name}"][:].astype(np.int64) for name in names}
+        columns = {name: _dataset(file, f"rows/{name}")[:].astype(np.int64) for name in names}
         first = file.attrs["record_start"]
     if (first, len(columns["record"])) != (part.record_start, part.rows):
         raise DataError(
@@ -151,13 +159,12 @@ def _read_index(part: Part) -> RowIndex:
 
 def _read_slices(dataset: h5py.Dataset, starts: Integers, ends: Integers) -> Iterator[NDArray[Any]]:
     """dataset[start:end] for ascending slices, with one read for each run of near ones."""
-    item_bytes = dataset.dtype.itemsize * int(np.prod(dataset.shape[1:]))
+    item_bytes = dataset.dtype.itemsize * math.prod(dataset.shape[1:])
     apart = (starts[1:] - ends[:-1]) * item_bytes > _GAP_BYTES
     breaks = np.flatnonzero(apart | (np.diff(starts * item_bytes // _RUN_BYTES) > 0)) + 1
-    for run_starts, run_ends in zip(np.split(starts, breaks), np.split(ends, breaks), strict=True):
-        first = run_starts[0]
-        run = dataset[first : run_ends[-1]]
-        for start, end in zip(
-            (run_starts - first).tolist(), (run_ends - first).tolist(), strict=True
-        ):
-            yield run[start:end].copy()
+    slices = list(zip(starts.tolist(), ends.tolist(), strict=True))
+    for first, last in pairwise([0, *breaks.tolist(), len(slices)]):
+        offset = slices[first][0]
+        run = dataset[offset : slices[last - 1][1]]
+        for start, end in slices[first:last]:
+            yield run[start - offset : end - offset].copy()

@@ -26,6 +26,7 @@ class Table:
             _check_same_kind(filled[0], folder)
         self.folders = list(folders)
         self.columns = _widest_columns(filled)
+        self._uniform = all(folder.columns == self.columns for folder in filled)
         self.kd_temperatures = filled[0].kd_temperatures if filled else ()
         self.parts = [part for folder in folders for part in folder.parts]
         self.starts: Integers = np.cumsum([0, *(part.rows for part in self.parts)], dtype=np.int64)
@@ -62,7 +63,7 @@ class Table:
         return np.array(sizes, np.int64) + _ROW_OVERHEAD_BYTES
 
     def _complete(self, row: Row, part: Part) -> Row:
-        if len(self.folders) > 1:
+        if not self._uniform:
             for name in row.keys() & self.columns.keys():
                 row[name] = _widened(row[name], self.columns[name])
         row["vocab_size"] = part.vocab_size
