@@ -140,6 +140,19 @@ def test_nemo_aligner_is_told_of_a_short_last_chunk(job):
     assert [record["index"] for record in read_export()] == list(range(8))
 
 
+def test_nemo_aligners_chunks_are_small_and_even():
+    write_output("out", edges=(0, 212), length=3)
+    said = export("nemo-aligner", "out")
+    assert "n_chunks=2, n_examples_per_chunk=106" in said
+    assert [len(path.read_text().split()) for path in Path("exported").iterdir()] == [106, 106]
+
+
+def test_much_padding_is_pointed_out(job):
+    assert "are padding" not in export("distillkit", job, to="even")
+    teacher_job("out", records=[{"input_ids": [40] * length} for length in (5, 5, 10, 80)])
+    assert "69% of the tokens are padding" in export("distillkit", "out")
+
+
 def test_chats_are_the_prompts_with_their_answers_and_the_rest_is_counted(job):
     message = refusal("chat", job)
     assert f"3 rows scored and not generated (the first from {job}.jsonl:2)" in message
@@ -181,6 +194,13 @@ def test_kept_rows_of_several_folders():
     found = [(record["job_id"][0], record["record"], record["sample"]) for record in read_export()]
     assert found == [("a", 0, 0), ("a", 5, 0), ("a", 5, 1), ("b", 1, 1)]
     assert read_export()[3]["top_ids"][0] == [*narrow[2].targets["top_ids"][0], -1, -1]
+
+
+def test_kept_rows_from_a_pipe_into_a_linked_folder(job):
+    Path("link").symlink_to("exported")
+    piped = ["sh", "-c", """echo '{"record": 2}' | "$@" --keep /dev/stdin""", "sh"]
+    export("parquet", job, to="link", wrapper=piped)
+    assert [record["record"] for record in read_export()] == [2]
 
 
 def test_rows_cross_groups_and_files_in_order(monkeypatch):

@@ -3,22 +3,19 @@ import shutil
 from pathlib import Path
 
 import pytest
-from distillkit.configuration import DistillationRunConfig
-from distillkit.main import do_distill
 
 from exports import export, read_export, shift_export
 from harness import TEACHER
 
+distillkit = pytest.importorskip("distillkit.main", reason="DistillKit is not installed")
+
 
 def own_loss(folder, tail):
-    # DistillKit's TRL wants Transformers 4, which has another name for this class.
-    student = Path(shutil.copytree(TEACHER, f"{folder}.student"))
-    config = student / "tokenizer_config.json"
-    config.write_text(config.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
     rows = read_export(folder)
     k = len(rows[0]["token_ids"][0])
     settings = {
-        "model": str(student),
+        "model": str(TEACHER),
+        "model_kwargs": {"dtype": "float32"},
         "output_path": f"{folder}.trained",
         "use_flash_attention": False,
         "sequence_length": len(rows[0]["input_ids"]),
@@ -45,12 +42,13 @@ def own_loss(folder, tail):
             "report_to": "none",
         },
     }
-    do_distill(DistillationRunConfig.model_validate(settings))
+    distillkit.do_distill(distillkit.DistillationRunConfig.model_validate(settings))
     state = json.loads(Path(f"{folder}.trained/checkpoint-1/trainer_state.json").read_text())
     return next(entry["loss"] for entry in state["log_history"] if "loss" in entry)
 
 
-# Its bucket is infinite where the student's mass on the entries rounds to 1, as it does on 256.
+# `zero` renormalises the teacher alone, so its loss is near 0 only if the entries hold nearly all.
+# The bucket of `symmetric_uniform` is infinite if they hold so much that it rounds to 1.
 @pytest.mark.parametrize(("tail", "entries"), [("zero", 256), ("symmetric_uniform", 8)])
 def test_the_teacher_has_nothing_to_learn(job, tail, entries):
     export("distillkit", job, "--logprobs", entries, to="right")

@@ -13,13 +13,14 @@ from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from exports import export, read_export, shift_export
 from harness import TEACHER
 
-CHECKOUT = Path(find_spec("nemo_aligner").origin).parent.parent
+if not (package := find_spec("nemo_aligner")):
+    pytest.skip("no checkout of NeMo-Aligner is on PYTHONPATH", allow_module_level=True)
+CHECKOUT = Path(package.origin).parent.parent
+torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 
 
 def definition(path, name):
@@ -45,7 +46,7 @@ def own_loss(chunks, chunk_rows, backward_kl):
     config = SimpleNamespace(data=SimpleNamespace(top_k=None))
     rows = dataset(config, None, "train", None, np.arange(len(lines)), lines, 128, 0)
     batch = collate([rows[i] for i in range(len(rows))], eos_id=2)
-    student = AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.float32)
+    student = transformers.AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.float32)
     targets = [batch[name] for name in ("topk_logits", "topk_token_ids", "labels")]
     with patch("torch.distributed.all_reduce"):
         losses, *_ = function.apply(student(batch["tokens"]).logits, *targets, 1, 0, backward_kl)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -34,19 +35,25 @@ def _temperature(text: str) -> float:
 
 
 def _path(text: str) -> Path:
+    """Links are left as they are: that of a pipe, as in --keep <(...), leads to no path."""
     if not text:  # an unset variable, which Path would take for the current folder
         raise argparse.ArgumentTypeError("the path is empty")
     try:
-        return Path(text).expanduser().resolve()
-    except RuntimeError as error:  # an unknown user, or a loop of links
+        return Path(text).expanduser()
+    except RuntimeError as error:  # an unknown user
         raise argparse.ArgumentTypeError(f"{text!r}: {error}") from error
+
+
+def _real_path(text: str) -> Path:
+    """A rename onto a link would replace the link."""
+    return Path(os.path.realpath(_path(text)))
 
 
 def _describe_export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", metavar="OUT", nargs="+", type=_path, help="the output folders of jobs")
+    add("folders", metavar="OUT", nargs="+", type=_real_path, help="the output folders of jobs")
     add("--format", required=True, choices=FORMS, help="whose form to write")
-    add("-o", "--output", metavar="DIR", required=True, type=_path, help="the folder to make")
+    add("-o", "--output", metavar="DIR", required=True, type=_real_path, help="a new folder")
     add("--keep", metavar="FILE", type=_path, help="only the rows that this JSON Lines file names")
     add("--logprobs", metavar="K", type=_count, help="only each target's K best entries")
     add("--max-length", metavar="N", type=_count, help="rows of more than N tokens are unfit")
@@ -68,9 +75,9 @@ def _prepare_export(given: argparse.Namespace) -> Work:
 
 def _describe_report(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", metavar="OUT", type=_path, help="the output folder of a job, finished or not")
+    add("folder", metavar="OUT", type=_real_path, help="a job's output folder, finished or not")
     page = "the page to write (default: %(default)s)"
-    add("-o", "--output", metavar="FILE", type=_path, default="report.html", help=page)
+    add("-o", "--output", metavar="FILE", type=_real_path, default="report.html", help=page)
     add("--model", metavar="DIR", type=_path, help="where tokenizer.json is, if it has moved")
     parser.set_defaults(prepare=_prepare_report)
 

@@ -116,8 +116,15 @@ class DistillKit(_Trainer):
 
         records = map(self._record, self.aligned(rows, longest))
         write_parquet(records, folder, self.settings.file_rows)
+        remarks = self.remarks()
+        padding = 1 - sum(row["token_count"] for row in rows.details()) / (len(rows) * longest)
+        if padding > 0.5:
+            remarks.append(
+                f"{padding:.0%} of the tokens are padding up to the longest row; "
+                "--max-length N --skip-unfit leaves out long rows"
+            )
         return [
-            *self.remarks(),
+            *remarks,
             f"DistillKit needs prepacked: true, remove_unused_columns: false, sequence_length: "
             f"{longest}, and d: {self.vocabulary}, k and exact_k: {self.entries}",
         ]
@@ -143,8 +150,8 @@ class NemoAligner(_Trainer):
 
     def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
         records = (self._record(row, index) for index, row in enumerate(self.aligned(rows)))
-        write_json_lines(records, folder, "train_{}.jsonl", self.settings.file_rows)
-        chunk = min(self.settings.file_rows or len(rows), len(rows))
+        chunk = min(self.settings.file_rows or self._chunk_rows(len(rows)), len(rows))
+        write_json_lines(records, folder, "train_{}.jsonl", chunk)
         chunks, rest = divmod(len(rows), chunk)
         advice = [
             f"NeMo-Aligner needs n_chunks={chunks}, n_examples_per_chunk={chunk} and a "
@@ -156,6 +163,11 @@ class NemoAligner(_Trainer):
                 f"train_{chunks}.jsonl, which can serve for validation"
             )
         return self.remarks() + advice
+
+    @staticmethod
+    def _chunk_rows(rows: int) -> int:
+        """Few, since it reads a chunk from its start for each row; and with the least left over."""
+        return min(range(128, 31, -1), key=lambda chunk: rows % chunk)
 
     @staticmethod
     def _record(row: _Aligned, index: int) -> Row:
@@ -189,7 +201,8 @@ class Axolotl(_Trainer):
         write_parquet(records, folder, self.settings.file_rows)
         return [
             *self.remarks(),
-            f"axolotl needs kd_temperature: {temperature} and a sequence_len of at least {longest}",
+            f"axolotl needs kd_temperature: {temperature}, kd_normalize_topk: true and a "
+            f"sequence_len of at least {longest}",
         ]
 
     @staticmethod
