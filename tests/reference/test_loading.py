@@ -3,6 +3,7 @@
 import copy
 import json
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import harness
+from documents import code_blocks
 from llmbatch import DataError, Dataset, collate
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -141,3 +143,15 @@ def test_a_workers_error_names_the_part(rows, tmp_path):
         (tmp_path / path.name).write_bytes(b"" if "000003" in path.name else path.read_bytes())
     with pytest.raises(DataError, match=r"part-000003\.h5"):
         list(Dataset(tmp_path).stream().batches(4, num_workers=2))
+
+
+def test_the_manuals_examples_run():
+    Path("DIR").symlink_to(harness.TEACHER)
+    prompts = harness.write_jsonl("prompts.jsonl", [{"prompt": "Once upon a time", "n": 3}])
+    harness.llmbatch("--model", "DIR", "--device", "cpu", "--max-tokens", 5, prompts)
+    names = {}
+    for example in code_blocks(harness.ROOT / "docs/python.md", "python"):
+        exec(example, names)
+    assert len(names["graded"]) == len(names["texts"]) == 3
+    assert names["stream"].epoch == 1
+    assert all(weight.grad.any() for weight in names["student"].parameters())
