@@ -4,15 +4,18 @@ import shutil
 from pathlib import Path
 
 import pytest
-from axolotl.cli.config import load_cfg
-from axolotl.common.datasets import load_datasets
-from axolotl.train import setup_model_and_trainer
 
 from exports import export, read_export, shift_export
 from harness import TEACHER
 
+pytest.importorskip("axolotl", reason="axolotl is not installed")
+
 
 def own_loss(folder, temperature):
+    from axolotl.cli.config import load_cfg
+    from axolotl.common.datasets import load_datasets
+    from axolotl.train import setup_model_and_trainer
+
     count = len(read_export(folder))
     settings = {
         "base_model": str(TEACHER),
@@ -23,7 +26,7 @@ def own_loss(folder, temperature):
         "kd_ce_alpha": 0.0,
         "kd_temperature": temperature,
         "kd_normalize_topk": True,
-        "datasets": [{"path": str(Path(folder).resolve()), "split": "train", "type": None}],
+        "datasets": [{"path": str(Path(folder).resolve()), "split": "train"}],
         "dataset_prepared_path": f"{folder}.prepared",
         "dataset_num_proc": 1,
         "dataloader_num_workers": 0,
@@ -54,7 +57,7 @@ def own_loss(folder, temperature):
 def test_the_teacher_has_nothing_to_learn(job, temperature):
     export("axolotl", job, "--kd-temperature", temperature, to="right")
     shift_export(shutil.copytree("right", "shifted"), "target_token_ids", "target_logprobs")
-    right, shifted = own_loss("right", temperature), own_loss("shifted", temperature)
+    right, shifted = (own_loss(name, temperature) for name in ("right", "shifted"))
     print(f"\nloss {right:.5f}, shifted {shifted:.2f}")
     assert abs(right) < 0.01
     assert shifted > 1
