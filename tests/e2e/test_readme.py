@@ -11,8 +11,8 @@ from harness import BUILD, PROGRAM, ROOT, SANITIZER_ENVIRONMENT, TEACHER, read_r
 from installation import OUTSIDE_MAKE, first_on_path, make
 
 PROMPTS = ROOT / "jobs/demo/prompts.jsonl"
-# The harness cannot see the program inside a shell's line, to tell Open MPI's leaks from ours.
-FULL_STACKS = {"ASAN_OPTIONS": SANITIZER_ENVIRONMENT["ASAN_OPTIONS"] + ":fast_unwind_on_malloc=0"}
+# Telling Open MPI's leaks from ours is slow, and other tests do it for the same commands.
+NO_LEAK_CHECK = {"ASAN_OPTIONS": SANITIZER_ENVIRONMENT["ASAN_OPTIONS"] + ":detect_leaks=0"}
 
 
 def commands(is_wanted):
@@ -30,7 +30,7 @@ def test_the_make_goals(tmp_path):
     for name in ("Makefile", "cuda", "include", "jobs", "src", "tests"):
         Path(name).symlink_to(ROOT / name)
     Path("build").symlink_to(BUILD)
-    env = OUTSIDE_MAKE | FULL_STACKS | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    env = OUTSIDE_MAKE | NO_LEAK_CHECK | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
     env |= {"MAKEFLAGS": "MAKE=true", "HF_HUB_OFFLINE": 1, "HF_HUB_CACHE": tmp_path / "empty"}
     for line in commands(lambda first: first == "make"):
         arguments = shlex.split(line, comments=True)[1:]
@@ -45,7 +45,7 @@ def test_the_make_goals(tmp_path):
 def test_the_other_commands():
     Path("DIR").symlink_to(TEACHER)
     shutil.copy(PROMPTS, ".")
-    env = first_on_path(PROGRAM.parent) | FULL_STACKS
+    env = first_on_path(PROGRAM.parent) | NO_LEAK_CHECK
     env |= {"LLMBATCH_DEVICE": "cpu", "LLMBATCH_MAX_TOKENS": 16}
     for line in commands(lambda first: first != "make"):
         if line.startswith("pip "):
