@@ -76,6 +76,8 @@ void example_clear(Example *example) {
     json_decref(example->generation.stop);
     json_decref(example->id);
     json_decref(example->messages);
+    json_decref(example->tools);
+    json_decref(example->chat_variables);
     json_decref(example->extra);
     *example = (Example){0};
 }
@@ -229,6 +231,9 @@ static bool encode_chat(ExampleParser *parser, const Conversation *chat, Example
     }
     if (generates) {
         example->messages = json_incref(chat->messages);
+        example->tools = json_incref(chat->tools);
+        example->chat_variables =
+            json_object_size(chat->variables) > 0 ? json_incref(chat->variables) : NULL;
         return encode(parser, text, false, NULL, example, reason);
     }
     return encode(parser, text, false, &parser->sources, example, reason) &&

@@ -80,6 +80,8 @@ static bool write_row(Stage *stage, Ticket *ticket, int32_t sample, Error *error
                         .id = example->id,
                         .text = generated_text(stage, row),
                         .messages = example->messages,
+                        .tools = example->tools,
+                        .chat_variables = example->chat_variables,
                         .extra = example->extra};
     count_row(stage, row, stored.finish);
     bool ok = part_writer_add_row(stage->part, &stored, error) &&

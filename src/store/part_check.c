@@ -49,11 +49,15 @@ static bool check_details(const Check *check, const json_t *details, Finish *fin
     }
     const json_t *text = json_member(details, "text");
     const json_t *messages = json_member(details, "messages");
+    const json_t *tools = json_member(details, "tools");
+    const json_t *variables = json_member(details, "chat_template_kwargs");
     return expect_member(*finish < FINISH_COUNT, "finish", error) &&
            expect_member(json_object_get(details, "id"), "id", error) &&
            check_source(check, details, error) &&
            expect_member(!text || json_is_string(text), "text", error) &&
            expect_member(!messages || json_is_array(messages), "messages", error) &&
+           expect_member(!tools || json_is_array(tools), "tools", error) &&
+           expect_member(!variables || json_is_object(variables), "chat_template_kwargs", error) &&
            expect_member(json_is_object(json_object_get(details, "extra")), "extra", error);
 }
 

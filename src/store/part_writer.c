@@ -75,10 +75,11 @@ PartWriter *part_writer_open(const char *folder, const Manifest *manifest, int64
 }
 
 static json_t *describe_row(const PartWriter *writer, const StoredRow *row) {
-    return json_pack("{sO? so sI ss sO* sO* so}", "id", row->id, "file",
+    return json_pack("{sO? so sI ss sO* sO* sO* sO* so}", "id", row->id, "file",
                      input_path(writer, row->at), "line", (json_int_t)row->at.line, "finish",
                      finish_name(row->finish), "text", row->text, "messages", row->messages,
-                     "extra", row->extra ? json_incref(row->extra) : json_object());
+                     "tools", row->tools, "chat_template_kwargs", row->chat_variables, "extra",
+                     row->extra ? json_incref(row->extra) : json_object());
 }
 
 bool part_writer_add_row(PartWriter *writer, const StoredRow *row, Error *error) {

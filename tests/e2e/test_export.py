@@ -169,6 +169,22 @@ def test_chats_are_the_prompts_with_their_answers_and_the_rest_is_counted(job):
     assert len(read_export()) == 3
 
 
+def test_a_prompts_tools_and_template_variables_go_with_it():
+    tools = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]
+    asked = chat("What is the capital of France?")
+    records = [asked | {"tools": tools, "chat_template_kwargs": {"tone": "dry"}}, asked]
+    teacher_job("out", "--stop", " ", "--chat-template-kwargs", '{"mood": "calm"}', records=records)
+    expected = [(tools, {"mood": "calm", "tone": "dry"}), (None, {"mood": "calm"})]
+    export("chat", "out")
+    assert [(line.get("tools"), line["chat_template_kwargs"]) for line in read_export()] == expected
+    shutil.rmtree("exported")
+    export("parquet", "out")
+    assert expected == [
+        (json.loads(row["tools"] or "null"), json.loads(row["chat_template_kwargs"]))
+        for row in read_export()
+    ]
+
+
 def test_a_chat_stays_on_its_line():
     question = 'What is the capital of France?\u2028\x85\0"é'
     teacher_job("out", "--stop", " ", records=[chat(question)])

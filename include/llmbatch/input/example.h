@@ -50,9 +50,10 @@ typedef struct {
     bool raw_prompt; /* a string prompt to generate from, which met no chat template */
     /* To generate: max_tokens is at least 1 and fits in max_length. To score: one completion. */
     GenerationSettings generation;
-    json_t *id;       /* or NULL */
-    json_t *messages; /* the prompt, if it is a chat to generate from; else NULL */
-    json_t *extra;    /* an object of the fields not used */
+    json_t *id; /* or NULL */
+    /* For a chat to generate from, what its template was given; else, and where absent, NULL. */
+    json_t *messages, *tools, *chat_variables;
+    json_t *extra; /* an object of the fields not used */
 } Example;
 
 typedef struct ExampleParser ExampleParser;

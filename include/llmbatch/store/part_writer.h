@@ -23,9 +23,9 @@ typedef struct {
     const int32_t *tokens;
     int64_t token_count;
     Finish finish;
-    json_t *id;       /* or NULL */
-    json_t *text;     /* NULL unless generated */
-    json_t *messages; /* or NULL */
+    json_t *id;                                /* or NULL */
+    json_t *text;                              /* NULL unless generated */
+    json_t *messages, *tools, *chat_variables; /* each may be NULL */
     json_t *extra;
 } StoredRow;
 

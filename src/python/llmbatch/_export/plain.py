@@ -10,6 +10,9 @@ from .._part import Row
 from .form import Form
 from .json_files import json_text, write_json_lines
 
+# What a chat's template was given, in a row's details.
+CHAT_KEYS = ("messages", "tools", "chat_template_kwargs")
+
 
 class Parquet(Form):
     """All that a row has, aligned as it is stored."""
@@ -32,13 +35,13 @@ class Parquet(Form):
         if self.settings.logprobs:
             row = with_best_entries(row, self.entries)
         # These have no one type across rows, so they are JSON in a string.
-        identifier, messages = details["id"], details.get("messages")
+        identifier = details["id"]
         record = {
             **{name: details[name] for name in ("job_id", "record", "sample", "file", "line")},
             "id": identifier if isinstance(identifier, str | None) else json_text(identifier),
             "finish": details["finish"],
             "text": details.get("text"),
-            "messages": None if messages is None else json_text(messages),
+            **{key: json_text(details[key]) if key in details else None for key in CHAT_KEYS},
             "extra": json_text(details["extra"]),
             "prompt_length": details["prompt_length"],
         }
@@ -69,9 +72,12 @@ class Chat(Form):
         return super().objection(details)
 
     def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
-        chats = (
-            {"messages": [*row["messages"], {"role": "assistant", "content": row["text"]}]}
-            for row in rows.details()
-        )
+        chats = map(self._answered, rows.details())
         write_json_lines(chats, folder, "train-{:06}.jsonl", self.settings.file_rows)
         return []
+
+    @staticmethod
+    def _answered(details: Row) -> Row:
+        chat = {key: details[key] for key in CHAT_KEYS if key in details}
+        answer = {"role": "assistant", "content": details["text"]}
+        return chat | {"messages": [*details["messages"], answer]}
