@@ -140,9 +140,11 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
 }
 
 static void print_input(const Census *census) {
-    printf("Input    %s records: %s rows, %s rejects, %s truncated\n",
-           readable_count(census->counts.records).text, readable_count(census->rows).text,
-           readable_count(census->counts.rejects).text, readable_count(census->truncated).text);
+    printf("Input    %s record%s: %s row%s, %s reject%s, %s truncated\n",
+           readable_count(census->counts.records).text, plural(census->counts.records),
+           readable_count(census->rows).text, plural(census->rows),
+           readable_count(census->counts.rejects).text, plural(census->counts.rejects),
+           readable_count(census->truncated).text);
     const char *task = NULL;
     json_t *shapes = NULL;
     json_object_foreach (census->shapes, task, shapes) {

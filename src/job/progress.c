@@ -128,10 +128,11 @@ void progress_summarize(Progress *progress, const Options *options, const Tally 
     progress->has_ended = true;
     mutex_unlock(&progress->lock);
     double seconds = clock_seconds() - progress->started;
-    log_info("wrote %s rows with %s targets, and %s rejects, in %s part%s (%s)",
-             count_of(tally, TALLY_ROWS).text, count_of(tally, TALLY_TARGETS).text,
-             count_of(tally, TALLY_REJECTS).text, count_of(tally, TALLY_PARTS).text,
-             plural((int64_t)tally->of[TALLY_PARTS]),
+    log_info("wrote %s row%s with %s target%s, and %s reject%s, in %s part%s (%s)",
+             count_of(tally, TALLY_ROWS).text, plural((int64_t)tally->of[TALLY_ROWS]),
+             count_of(tally, TALLY_TARGETS).text, plural((int64_t)tally->of[TALLY_TARGETS]),
+             count_of(tally, TALLY_REJECTS).text, plural((int64_t)tally->of[TALLY_REJECTS]),
+             count_of(tally, TALLY_PARTS).text, plural((int64_t)tally->of[TALLY_PARTS]),
              readable_bytes((int64_t)tally->of[TALLY_FILE_BYTES]).text);
     log_info("time: %.3f s to start, %.3f s of work", progress->started - progress->launched,
              seconds);
