@@ -142,11 +142,5 @@ def test_relative_links_resolve(page):
 
 
 def test_the_readme_leads_to_every_page():
-    """By a link of its own, or by one on a page that it links."""
-
-    def pages_linked_by(page):
-        targets = {(page.parent / link.partition("#")[0]).resolve() for link in links(page)}
-        return targets & set(PAGES)
-
-    listed = pages_linked_by(README)
-    assert set(PAGES) - listed.union(*map(pages_linked_by, listed)) <= {README}
+    linked = {(ROOT / link.partition("#")[0]) for link in links(README)}
+    assert set(PAGES) - {README} <= linked
