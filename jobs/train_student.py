@@ -72,7 +72,8 @@ class StudentTrainer(Trainer):
 
 
 def main(words: list[str] | None = None) -> None:
-    parser = HfArgumentParser([Options, TrainingArguments], description=__doc__)
+    groups: list[Any] = [Options, TrainingArguments]
+    parser = HfArgumentParser(groups, description=__doc__)
     options, arguments = parser.parse_args_into_dataclasses(words)
     if not 0 <= options.token_weight <= 1:
         parser.error("--token_weight must be from 0 to 1")
