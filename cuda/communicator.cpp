@@ -116,6 +116,8 @@ static void drop_handle(Communicator *communicator) {
 void abort(Device *device) {
     Communicator *communicator = device->communicator;
     communicator->aborted = true;
+    /* NCCL restores the caller's device, which in a new thread would open a context on GPU 0. */
+    (void)cudaSetDevice(device->options.ordinal);
     /* A worker that keeps the lock is stuck behind a full launch queue, which only this frees. */
     std::unique_lock<std::timed_mutex> guard(communicator->in_use, std::chrono::seconds(1));
     drop_handle(communicator);

@@ -212,3 +212,12 @@ bool layout_keeps_replicas_in_nodes(const Layout *layout, int32_t shards) {
     }
     return true;
 }
+
+bool layout_is_safe_for_graphs(const Layout *layout, int32_t shards) {
+    for (size_t i = 0; shards > 1 && layout->rules.on_gpu && i < layout->workers.count; i++) {
+        if (layout->workers.items[i].address.worker > 0) {
+            return false;
+        }
+    }
+    return true;
+}

@@ -117,6 +117,20 @@ static void connect_device(Worker *worker) {
     }
 }
 
+static bool choose_graphs(const Worker *worker) {
+    const CrewOrders *orders = worker->crew->orders;
+    if (orders->options->enforce_eager) {
+        return false;
+    }
+    bool is_safe = layout_is_safe_for_graphs(&orders->site->layout, orders->shards);
+    if (!is_safe && worker->index == 0) {
+        log_info("shards run without CUDA graphs, which NCCL does not advise where a rank has "
+                 "several GPUs. A rank for each GPU (--ntasks-per-node) uses them, and speeds up "
+                 "small batches");
+    }
+    return is_safe;
+}
+
 static void *run_worker(void *argument) {
     Worker *worker = argument;
     const CrewOrders *orders = worker->crew->orders;
@@ -129,7 +143,7 @@ static void *run_worker(void *argument) {
     DeviceOptions options = {.ordinal = worker->place->device->ordinal,
                              .threads = worker->threads,
                              .activation_type = orders->activation_type,
-                             .use_graphs = !orders->options->enforce_eager};
+                             .use_graphs = choose_graphs(worker)};
     Error error;
     worker->device = backend->open(&options, &error);
     if (!worker->device) {

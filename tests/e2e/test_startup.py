@@ -110,6 +110,19 @@ def test_a_job_says_when_it_runs_without_graphs(small_job):
     assert run(words, env=gpus(2, "no-graphs")).stderr.count("without CUDA graphs") == 1
 
 
+@pytest.mark.parametrize(
+    ("count", "ranks", "shards", "with_graphs"),
+    [(2, None, 1, 2), (2, 2, 2, 2), (2, None, 2, 0), (3, 2, 3, 0)],
+)
+def test_no_shard_uses_graphs_if_a_rank_has_several_gpus(
+    small_job, count, ranks, shards, with_graphs
+):
+    words = on_mock_gpus(*small_job.arguments, "-o", "out", "--tp", shards, ranks=ranks)
+    stderr = run(words, env=gpus(count)).stderr
+    assert len(mock_events(stderr, "graphs")) == with_graphs
+    assert stderr.count("without CUDA graphs") == (not with_graphs)
+
+
 def test_allocated_gpus_never_turn_into_a_cpu_job(small_job):
     assert "--device cpu" in refusal(small_job, env=gpus(0) | {"SLURM_GPUS_ON_NODE": 8})
     assert "--device cuda" in refusal(small_job, "--device", "cuda", env=gpus(0))

@@ -58,6 +58,9 @@ static Device *open_device(const DeviceOptions *options, Error *error) {
         return NULL;
     }
     log_info("mock: opened %s %ld", world_host(world_rank()), own_gpu);
+    if (options->use_graphs) {
+        log_info("mock: graphs %s %ld", world_host(world_rank()), own_gpu);
+    }
     DeviceOptions on_cpu = {.threads = 1, .activation_type = TYPE_FLOAT32};
     return cpu_backend()->open(&on_cpu, error);
 }

@@ -54,6 +54,8 @@ void layout_free(Layout *layout);
 /* Replica r is the workers from r * shards on. */
 MUST_CHECK bool layout_check_replicas(const Layout *layout, int32_t shards, Error *error);
 bool layout_keeps_replicas_in_nodes(const Layout *layout, int32_t shards);
+/* NCCL's guide warns that captured collectives can deadlock in a process with several GPUs. */
+bool layout_is_safe_for_graphs(const Layout *layout, int32_t shards);
 
 /* Such as "GPU 3 (NVIDIA H100, GPU-5f2c...)". */
 void layout_describe_worker(const Layout *layout, const WorkerPlace *worker, Buffer *text);
