@@ -13,6 +13,13 @@ def _work_in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _check_leaks_of_ranks(request, monkeypatch):
+    """The tests marked `threads` cover what a job does only with several ranks."""
+    if request.node.get_closest_marker("threads"):
+        monkeypatch.setattr("harness.checks_leaks_under_mpirun", True)
+
+
 @pytest.fixture(scope="session")
 def small_job(tmp_path_factory):
     return importlib.import_module("small_jobs").SmallJob(tmp_path_factory.mktemp("small-job"))

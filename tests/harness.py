@@ -43,6 +43,8 @@ SANITIZER_ENVIRONMENT = {
     "UBSAN_OPTIONS": "print_stacktrace=1:exitcode=99",
     "ASAN_OPTIONS": "exitcode=99",
 }
+# The leak check makes a small job ten times as long. conftest.py sets this for some tests.
+checks_leaks_under_mpirun = False
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "plm_rsh_agent", "false"]
 
 
@@ -69,8 +71,9 @@ def started(words, *, env=None, **popen):
     """A running command line, with text pipes. It is ended on the way out if it still runs."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     words, env = [str(word) for word in words], environment(env)
-    if "strace" in words:
-        env["ASAN_OPTIONS"] += ":detect_leaks=0"  # the leak check is a tracer too
+    is_traced = "strace" in words  # the leak check is a tracer too
+    if is_traced or ("mpirun" in words and not checks_leaks_under_mpirun):
+        env["ASAN_OPTIONS"] += ":detect_leaks=0"
     elif {str(PROGRAM), str(tool("mock_gpus"))} & set(words):
         # Open MPI has unloaded its plug-ins by then, so only a full stack shows a leak to be its.
         env["ASAN_OPTIONS"] += ":fast_unwind_on_malloc=0"
