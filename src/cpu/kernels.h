@@ -81,6 +81,9 @@ typedef struct {
     /* Replaces each x <= maximum with exp((x - maximum) / temperature). Works on whole SUM_LANES,
      * also past `count`. */
     void (*exponentiate)(float *logits, int32_t count, float maximum, float temperature);
+    /* The sum of those powers as step.h's integer weights. `count` is a multiple of SUM_LANES, and
+     * at most 4,096. Logits of -inf count for nothing. */
+    uint64_t (*total_weight)(const float *logits, int32_t count, float maximum, float temperature);
     /* A cheap upper bound on each token's score in the target's draw. */
     void (*bound_draws)(float *bounds, const float *logits, int32_t count, int32_t first_id,
                         const StepTarget *target);

@@ -9,14 +9,13 @@ static int32_t run_length(const Device *device, int32_t run) {
     return MIN(LOGIT_RUN, device->id_count - run * LOGIT_RUN);
 }
 
-static void weigh_run(const Chunk *chunk, int64_t row, int32_t run, float temperature,
-                      uint64_t weights[LOGIT_RUN]) {
+static void weigh_run(const Chunk *chunk, int64_t row, int32_t run, uint64_t weights[LOGIT_RUN]) {
     float relative[LOGIT_RUN] = {0};
     int32_t count = run_length(chunk->device, run);
     memcpy(relative, chunk_logits(chunk, row) + (int64_t)run * LOGIT_RUN,
            (size_t)count * sizeof(float));
     chunk->device->kernels->exponentiate(relative, count, chunk->memory->verdicts[row].mass.maximum,
-                                         temperature);
+                                         1);
     for (int32_t i = 0; i < count; i++) {
         weights[i] = (uint64_t)(int64_t)(relative[i] * BEST_TOKEN_WEIGHT);
     }
@@ -28,14 +27,12 @@ static uint64_t weigh_all(const Chunk *chunk, int64_t row, float temperature) {
     uint64_t *run_totals = chunk->memory->run_totals + row * chunk->memory->run_count;
     uint64_t total = 0;
     for (int32_t run = 0; run * LOGIT_RUN < device->id_count; run++) {
-        uint64_t weights[LOGIT_RUN];
-        weigh_run(chunk, row, run, temperature, weights);
-        uint64_t sum = 0;
-        for (int32_t i = 0; i < run_length(device, run); i++) {
-            sum += weights[i];
-        }
-        run_totals[run] = sum;
-        total += sum;
+        /* The survey has padded the row with -inf. */
+        run_totals[run] =
+            device->kernels->total_weight(chunk_logits(chunk, row) + (int64_t)run * LOGIT_RUN,
+                                          (int32_t)round_up(run_length(device, run), SUM_LANES),
+                                          chunk->memory->verdicts[row].mass.maximum, temperature);
+        total += run_totals[run];
     }
     return total;
 }
@@ -94,7 +91,7 @@ static void draw_row(void *context, int64_t row, int thread) {
             continue;
         }
         uint64_t weights[LOGIT_RUN];
-        weigh_run(chunk, row, run, 1, weights);
+        weigh_run(chunk, row, run, weights);
         for (int32_t i = 0; i < run_length(device, run); i++) {
             int32_t place = run * LOGIT_RUN + i;
             for (before += weights[i]; next < count && points[next] < before; next++) {

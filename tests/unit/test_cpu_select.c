@@ -423,6 +423,26 @@ START_TEST(exp_is_within_two_ulp) {
 }
 END_TEST
 
+START_TEST(a_total_weight_is_the_sum_of_the_weights) {
+    enum { MOST = 4096 };
+    float logits[MOST];
+    for (int32_t i = 0; i < MOST; i++) {
+        logits[i] = i % 7 == 0 ? -INFINITY : 3 - (float)(i % 5 * i) / 256;
+    }
+    const float temperatures[] = {0.01F, 1, 100};
+    for (size_t t = 0; t < COUNT_OF(temperatures); t++) {
+        float *powers = duplicate(logits, sizeof logits);
+        cpu_kernels(_i)->exponentiate(powers, MOST, 3, temperatures[t]);
+        uint64_t sum = 0;
+        for (int32_t i = 0; i < MOST; i++) {
+            sum += (uint64_t)(powers[i] * BEST_TOKEN_WEIGHT);
+        }
+        ck_assert_uint_eq(cpu_kernels(_i)->total_weight(logits, MOST, 3, temperatures[t]), sum);
+        free(powers);
+    }
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, select_matches_double_precision, 0, rig_set_count());
     tcase_add_test(tests, sharded_select_matches_double_precision);
@@ -432,5 +452,6 @@ const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, draws_follow_the_filtered_distribution, 0,
                         COUNT_OF(frequency_cases));
     tcase_add_loop_test(tests, exp_is_within_two_ulp, 0, rig_set_count());
+    tcase_add_loop_test(tests, a_total_weight_is_the_sum_of_the_weights, 0, rig_set_count());
     return "cpu select";
 }

@@ -83,6 +83,25 @@ KERNEL void exponentiate(float *logits, int32_t count, float maximum, float temp
     }
 }
 
+/* Few instruction sets convert floats to 64 bits, so a weight is summed as two halves of 20. */
+KERNEL uint64_t total_weight(const float *logits, int32_t count, float maximum, float temperature) {
+    enum { HALF = 1 << 20 }; /* the square root of BEST_TOKEN_WEIGHT */
+    Integers highs = {0};
+    Integers lows = {0};
+    for (int32_t i = 0; i < count; i += LANES) {
+        Floats scaled = exp_nonpositive((load(logits + i) - maximum) / temperature) * (float)HALF;
+        Integers high = __builtin_convertvector(scaled, Integers);
+        Floats rest = scaled - __builtin_convertvector(high, Floats);
+        highs += high;
+        lows += __builtin_convertvector(rest * (float)HALF, Integers);
+    }
+    uint64_t total = 0;
+    for (int lane = 0; lane < LANES; lane++) {
+        total += (uint64_t)highs[lane] * HALF + (uint64_t)lows[lane];
+    }
+    return total;
+}
+
 /* The noise never exceeds -log(uniform), nor that ln 2 for each halving of the uniform. */
 KERNEL void bound_draws(float *bounds, const float *logits, int32_t count, int32_t first_id,
                         const StepTarget *target) {

@@ -11,7 +11,8 @@
         .name = (set_name), .is_supported = is_supported, .thread_flops = (flops),                 \
         .multiply = multiply, .widen = widen, .gate = gate, .soft_cap = soft_cap,                  \
         .fold_scores = fold_scores, .all_finite = all_finite, .measure_mass = measure_mass,        \
-        .find_between = find_between, .exponentiate = exponentiate, .bound_draws = bound_draws,    \
+        .find_between = find_between, .exponentiate = exponentiate, .total_weight = total_weight,  \
+        .bound_draws = bound_draws,                                                                \
     }
 
 #endif
