@@ -26,7 +26,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKLOADS = [(32, 128, 0), (4, 1024, 0), (1, 32, 128), (32, 32, 48), (256, 4, 10)]
 # Each is timed beside the plain job, on the first workload.
 OPTIONS = ["--mass=0.99", "--draws=50", "--kd-temperatures=2,4"]
-REPEATS = 5
+REPEATS = 15
 
 
 def timed(work: Callable[[], object]) -> tuple[float, float]:
@@ -60,16 +60,23 @@ def run_transformers(model: Any, tokens: torch.Tensor, generated: int) -> None:
             fetch_top(model(batch, use_cache=False).logits)
 
 
-def print_costs(program: str, tokens: torch.Tensor) -> None:
-    """The least CPU time of several turns, since the differences are smaller than the noise."""
-    ways = [[], *([option] for option in OPTIONS)]
-    turns = [
-        [timed(partial(run_llmbatch, program, tokens, 0, *way))[1] for way in ways]
-        for _ in range(REPEATS)
-    ]
+def print_costs(program: str, config: dict[str, Any], tokens: torch.Tensor) -> None:
+    """What each option adds to a job with one layer, over the time of the job with all of them.
+
+    The options work on the logits alone, and in the whole job the noise would hide them.
+    """
+
+    def seconds(*options: str) -> float:
+        return timed(partial(run_llmbatch, program, tokens, 0, *options))[1]
+
+    whole = min(seconds() for _ in range(3))
+    with tempfile.TemporaryDirectory(prefix="llmbatch-bench-") as folder:
+        Path(folder, "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+        one_layer = partial(seconds, f"--model={folder}", "--load-format=dummy", "--threads=1")
+        turns = [[one_layer(), *map(one_layer, OPTIONS)] for _ in range(REPEATS)]
     plain, *others = map(min, zip(*turns, strict=True))
-    for option, seconds in zip(OPTIONS, others, strict=True):
-        print(f"{option}: {seconds / plain - 1:+.1%} of CPU time")
+    for option, taken in zip(OPTIONS, others, strict=True):
+        print(f"{option}: {(taken - plain) / whole:+.1%} of CPU time")
 
 
 def main() -> None:
@@ -88,7 +95,8 @@ def main() -> None:
         for name, our, their in zip(("clock", "CPU time"), ours, theirs, strict=True):
             print(f"  {name} {our:.1f} s and {their:.1f} s, ratio {their / our:.2f}", end="")
         print(flush=True)
-    print_costs(program, torch.randint(model.config.vocab_size, WORKLOADS[0][:2]))
+    tokens = torch.randint(model.config.vocab_size, WORKLOADS[0][:2])
+    print_costs(program, model.config.to_dict(), tokens)
 
 
 if __name__ == "__main__":

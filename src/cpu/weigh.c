@@ -5,20 +5,9 @@
 #include "llmbatch/base/random.h"
 #include "select.h"
 
+/* With the -inf that the survey has padded the row with. */
 static int32_t run_length(const Device *device, int32_t run) {
-    return MIN(LOGIT_RUN, device->id_count - run * LOGIT_RUN);
-}
-
-static void weigh_run(const Chunk *chunk, int64_t row, int32_t run, uint64_t weights[LOGIT_RUN]) {
-    float relative[LOGIT_RUN] = {0};
-    int32_t count = run_length(chunk->device, run);
-    memcpy(relative, chunk_logits(chunk, row) + (int64_t)run * LOGIT_RUN,
-           (size_t)count * sizeof(float));
-    chunk->device->kernels->exponentiate(relative, count, chunk->memory->verdicts[row].mass.maximum,
-                                         1);
-    for (int32_t i = 0; i < count; i++) {
-        weights[i] = (uint64_t)(int64_t)(relative[i] * BEST_TOKEN_WEIGHT);
-    }
+    return (int32_t)round_up(MIN(LOGIT_RUN, device->id_count - run * LOGIT_RUN), SUM_LANES);
 }
 
 /* Also leaves each run's total in `run_totals`. */
@@ -27,11 +16,9 @@ static uint64_t weigh_all(const Chunk *chunk, int64_t row, float temperature) {
     uint64_t *run_totals = chunk->memory->run_totals + row * chunk->memory->run_count;
     uint64_t total = 0;
     for (int32_t run = 0; run * LOGIT_RUN < device->id_count; run++) {
-        /* The survey has padded the row with -inf. */
-        run_totals[run] =
-            device->kernels->total_weight(chunk_logits(chunk, row) + (int64_t)run * LOGIT_RUN,
-                                          (int32_t)round_up(run_length(device, run), SUM_LANES),
-                                          chunk->memory->verdicts[row].mass.maximum, temperature);
+        run_totals[run] = device->kernels->total_weight(
+            chunk_logits(chunk, row) + (int64_t)run * LOGIT_RUN, run_length(device, run),
+            chunk->memory->verdicts[row].mass.maximum, temperature);
         total += run_totals[run];
     }
     return total;
@@ -86,18 +73,21 @@ static void draw_row(void *context, int64_t row, int thread) {
 
     const uint64_t *run_totals = chunk->memory->run_totals + row * chunk->memory->run_count;
     for (int32_t run = 0; total > 0 && next < count && run * LOGIT_RUN < device->id_count; run++) {
-        if (points[next] >= before + run_totals[run]) {
-            before += run_totals[run];
-            continue;
-        }
-        uint64_t weights[LOGIT_RUN];
-        weigh_run(chunk, row, run, weights);
-        for (int32_t i = 0; i < run_length(device, run); i++) {
-            int32_t place = run * LOGIT_RUN + i;
-            for (before += weights[i]; next < count && points[next] < before; next++) {
-                drawn[next] = ranked(chunk_logits(chunk, row)[place], device->first_id + place);
+        uint64_t end = before + run_totals[run];
+        if (points[next] < end) {
+            const float *logits = chunk_logits(chunk, row) + (int64_t)run * LOGIT_RUN;
+            float powers[LOGIT_RUN];
+            memcpy(powers, logits, (size_t)run_length(device, run) * sizeof(float));
+            device->kernels->exponentiate(powers, run_length(device, run),
+                                          chunk->memory->verdicts[row].mass.maximum, 1);
+            for (int32_t i = 0; next < count && points[next] < end; i++) {
+                before += (uint64_t)(int64_t)(powers[i] * BEST_TOKEN_WEIGHT);
+                for (; next < count && points[next] < before; next++) {
+                    drawn[next] = ranked(logits[i], device->first_id + run * LOGIT_RUN + i);
+                }
             }
         }
+        before = end;
     }
 }
 
