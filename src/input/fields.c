@@ -1,5 +1,7 @@
 #include "fields.h"
 
+#include <fnmatch.h>
+
 #include "decode.h"
 
 static const char *const keys[FIELD_COUNT] = {
@@ -143,9 +145,10 @@ static void advise_on_fields(json_t *record, Buffer *advice) {
     json_object_foreach (record, name, value) {
         const json_t *first = json_array_get(value, 0);
         if (json_member(first, "role") || json_member(first, "from")) {
-            json_t *quoted = json_string(name);
-            buffer_printf(advice, "--field messages=%s", record_excerpt(quoted).text);
-            json_decref(quoted);
+            /* The advice may be pasted into a shell. */
+            bool is_plain =
+                *name && strlen(name) <= 64 && fnmatch("*[![:alnum:]_.-]*", name, 0) == FNM_NOMATCH;
+            buffer_printf(advice, "--field messages=%s", is_plain ? name : "NAME");
             return;
         }
         has_list_of_objects = has_list_of_objects || json_is_object(first);

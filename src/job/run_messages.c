@@ -93,7 +93,7 @@ ExitCode run_conclude(const Run *run) {
     if (complete) {
         log_info("%s is complete", folder);
     } else {
-        log_info("shard %d/%d is done, and others are not; `llmbatch status %s` lists them",
+        log_info("shard %d/%d is done, and others are not; `llmbatch status` on %s lists them",
                  claim->shard.index, claim->shard.count, folder);
     }
     if (counts.rejects == 0) {
@@ -101,9 +101,8 @@ ExitCode run_conclude(const Run *run) {
     }
     bool allowed = rejects_are_allowed(run->options, counts.rejects, counts.records);
     (allowed ? log_warning : log_error)(
-        "%s of %s records were rejected, %s --max-reject-fraction %g; `llmbatch status --rejects "
-        "%s` "
-        "lists them",
+        "%s of %s records were rejected, %s --max-reject-fraction %g; `llmbatch status --rejects` "
+        "on %s lists them",
         readable_count(counts.rejects).text, readable_count(counts.records).text,
         allowed ? "within" : "more than", run->options->max_reject_fraction, folder);
     return allowed ? EXIT_DONE : EXIT_REJECTS;

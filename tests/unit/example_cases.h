@@ -140,7 +140,8 @@ static const Case cases[] = {
      .extra = "{'seed':'a text','n':0}"},
     {"{'question':'Q','prompt':null}",
      .reason = "has 'question', 'prompt' (null); say which to read, as in --field"},
-    {"{'chat':[" Q "," A "]}", .reason = "as in --field messages='chat'"},
+    {"{'chat':[" Q "," A "]}", .reason = "as in --field messages=chat"},
+    {"{'$(date)':[" Q "," A "]}", .reason = "as in --field messages=NAME"},
     {"{'data':[{'text':'T'}]}", .reason = "if a field holds all the rows"},
     {"{}", .reason = "no field at all"},
 
