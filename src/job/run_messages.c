@@ -78,7 +78,8 @@ ExitCode run_conclude(const Run *run) {
     PartCounts counts = {0};
     bool complete = false;
     Error error;
-    if (!folder_finish(folder, claim->manifest, &complete, &error) ||
+    if (!manifest_check_current(folder, claim->manifest, &error) ||
+        !folder_finish(folder, claim->manifest, &complete, &error) ||
         !folder_count(folder, claim->manifest, claim->shard.index, claim->shard.count, &counts,
                       &error)) {
         log_error("%s", error.message);

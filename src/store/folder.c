@@ -1,5 +1,5 @@
 /* What holds for a folder, wherever a job is killed:
- * 1. The manifest comes first and goes last, so parts always have the manifest of their job.
+ * 1. The manifest comes first and goes last, so no part ever has the manifest of another job.
  * 2. A part that exists is whole (see draft.h), so one listing says what is left to do.
  * 3. _SUCCESS comes last and goes first. Its text follows from the parts alone, so it does not
  *    matter which job publishes it.
@@ -228,6 +228,21 @@ static bool holds_only_our_files(const char *folder, const Listing *listing, con
     return ok;
 }
 
+/* The drafts go before the listing, so that none of them can become a part that it misses. */
+static bool remove_results(const char *folder, const char *success, Error *error) {
+    Listing listing = {0};
+    bool ok = remove_file(success, error) && folder_sync(folder, error) &&
+              sweep_drafts(folder, error) && list_folder(folder, &listing, error);
+    for (size_t i = 0; ok && i < listing.parts.count; i++) {
+        char *path = part_path(folder, listing.parts.items[i]);
+        ok = remove_file(path, error);
+        free(path);
+        pulse_beat();
+    }
+    listing_clear(&listing);
+    return ok && folder_sync(folder, error);
+}
+
 bool folder_clear(const char *folder, Error *error) {
     if (!path_exists(folder)) {
         return true;
@@ -238,16 +253,10 @@ bool folder_clear(const char *folder, Error *error) {
     bool ok = list_folder(folder, &listing, error) &&
               (holds_only_our_files(folder, &listing, manifest, success, error) ||
                FAIL_WITHIN(error, "nothing was overwritten, because a file may be another "
-                                  "program's; remove it, or choose another folder")) &&
-              remove_file(success, error) && folder_sync(folder, error);
-    for (size_t i = 0; ok && i < listing.parts.count; i++) {
-        char *path = part_path(folder, listing.parts.items[i]);
-        ok = remove_file(path, error);
-        free(path);
-        pulse_beat();
-    }
-    ok = ok && sweep_drafts(folder, error) && folder_sync(folder, error) &&
-         remove_file(manifest, error) && folder_sync(folder, error);
+                                  "program's; remove it, or choose another folder"));
+    /* Twice, because the old job may still run, and publishes for as long as it has a manifest. */
+    ok = ok && remove_results(folder, success, error) && remove_file(manifest, error) &&
+         remove_results(folder, success, error);
     listing_clear(&listing);
     free(success);
     free(manifest);

@@ -18,7 +18,14 @@ from harness import (
     started,
     write_jsonl,
 )
-from small_jobs import mixed_records, only_error, stray_files, traced_calls
+from small_jobs import (
+    mixed_records,
+    only_error,
+    stray_files,
+    traced_calls,
+    wait_for_parts,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -119,6 +126,43 @@ def test_removing_many_large_parts_is_no_stall(job, finished):
     slowly = ["strace", "-f", "-o", "trace", *parts, "-e", "inject=/^unlink:delay_enter=500000"]
     job("--limit", 1, "--overwrite", "--timeout", 3, wrapper=slowly)
     assert len(traced_calls("trace", "unlink", "unlinkat")) * 0.5 > 3
+
+
+def paused(call, when, path):
+    """A wrapper that holds a job for three seconds as it enters or exits `call` on `path`."""
+    return [
+        "strace",
+        "-f",
+        "-o",
+        "trace",
+        "-P",
+        path,
+        "-e",
+        f"inject=/^{call}:delay_{when}=3000000",
+    ]
+
+
+def test_overwrite_removes_a_part_that_the_old_job_publishes_meanwhile(small_job, finished):
+    job = [*small_job.arguments, "--device=cpu", "-o", "out", "--seed=1", "--overwrite"]
+    with started(command(*job, wrapper=paused("unlink", "enter", "out/manifest.json"))) as process:
+        wait_until(lambda: not part_paths(finished), "the parts to go")
+        shutil.copy(part_paths(small_job.expected)[3], finished)
+        stderr = process.communicate(timeout=120)[1]
+    assert process.returncode == 0, stderr
+    llmbatch("verify", "out", "--max-reject-fraction", 0.5)
+
+
+def test_a_job_that_loses_its_folder_after_its_last_part_leaves_it_alone(small_job, job):
+    job("--limit", 1, "-o", "other")
+    share = [*small_job.arguments, "--device=cpu", "-o", "out", "--shard", "0/8"]
+    with started(command(*share, wrapper=paused("link", "exit", "out/part-000000.h5"))) as process:
+        wait_for_parts("out")
+        Path("out").rename("old")
+        Path("other").rename("out")
+        stderr = process.communicate(timeout=120)[1]
+    llmbatch("verify", "out")
+    assert process.returncode == 1
+    assert "not this job's folder" in only_error(stderr)
 
 
 def test_parts_without_a_manifest_are_not_taken_for_ours(job, finished):
