@@ -63,8 +63,12 @@ static bool sync_and_link(Draft *draft, const char *path, Error *error) {
     draft->descriptor = -1;
     if (ok && link(draft->path, path) != 0) {
         bool unsupported = errno == EPERM || errno == EOPNOTSUPP || errno == ENOSYS;
-        ok = FAIL_ERRNO(error, "cannot publish %s%s", path,
-                        unsupported ? " (the output needs a file system with hard links)" : "");
+        const char *hint =
+            unsupported ? " (the output needs a file system with hard links)"
+            : errno == ENOENT
+                ? " (its temporary file is gone; another job's --overwrite removes those)"
+                : "";
+        ok = FAIL_ERRNO(error, "cannot publish %s%s", path, hint);
     }
     return ok;
 }

@@ -316,6 +316,18 @@ START_TEST(probe_and_scratch_leave_nothing) {
 }
 END_TEST
 
+START_TEST(a_writer_whose_folder_was_cleared_names_the_cause) {
+    Error error;
+    PartWriter *writer = open_writer(0, &error);
+    assert_ok(writer && add_row(writer, 0, 2, &error) && folder_clear(folder, &error), error);
+    int64_t bytes = 0;
+    ck_assert(!part_writer_publish(writer, &bytes, &error));
+    assert_contains(error.message, "--overwrite");
+    part_writer_close(writer);
+    ck_assert_int_eq(count_files(), 0);
+}
+END_TEST
+
 START_TEST(nothing_is_published_once_drafts_are_abandoned) {
     Error error;
     PartWriter *writer = open_writer(0, &error);
@@ -396,6 +408,7 @@ const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, counts_go_by_shard_and_refuse_another_job);
     tcase_add_test(tests, success_follows_parts_that_are_redone);
     tcase_add_test(tests, clearing_spares_what_others_made);
+    tcase_add_test(tests, a_writer_whose_folder_was_cleared_names_the_cause);
     tcase_add_test(tests, probe_and_scratch_leave_nothing);
     tcase_add_loop_test(tests, no_flipped_bit_changes_a_value_unnoticed, 0, 2);
     tcase_add_test(tests, nothing_is_published_once_drafts_are_abandoned);
