@@ -1,6 +1,7 @@
 #include "conversation.h"
 
 #include "decode.h"
+#include "llmbatch/base/memory.h"
 #include "message.h"
 
 Field conversation_completion_field(const Fields *fields) {
@@ -18,29 +19,58 @@ size_t conversation_count_answers(const Conversation *chat, size_t count) {
     return answers;
 }
 
-bool conversation_check_roles(const ChatTemplate *template, ChatRequest request, Text rendering,
-                              Error *reason) {
-    json_t *usual = json_array();
-    const json_t *rare_role = NULL;
-    for (size_t i = 0; i < json_array_size(request.messages); i++) {
-        json_t *message = json_array_get(request.messages, i);
-        if (message_has_rare_role(message)) {
-            rare_role = json_object_get(message, "role");
-        } else {
-            json_push(usual, json_incref(message));
+/* With a turn's index after it, this is plain enough for any template to print unchanged. */
+static const char turn_mark[] = "xq7vkzw";
+
+static json_t *marked_turn(json_t *message, size_t index) {
+    json_t *copy = json_copy(message);
+    json_t *mark = json_sprintf("%s%zuq", turn_mark, index);
+    bool has_parts = json_is_array(json_object_get(message, "content"));
+    json_put(copy, "content",
+             has_parts ? json_pack("[{s:s, s:o}]", "type", "text", "text", mark) : mark);
+    return copy;
+}
+
+static void clear_printed_turns(Text rendering, bool *missing, size_t count) {
+    const char *end = rendering.data + rendering.size;
+    const char *at = rendering.data;
+    while ((at = memmem(at, (size_t)(end - at), turn_mark, strlen(turn_mark)))) {
+        at += strlen(turn_mark);
+        size_t index = strtoull(at, NULL, 10);
+        if (index < count) {
+            missing[index] = false;
         }
     }
-    request.messages = usual;
-    Buffer without = {0};
+}
+
+/* Renders the chat with a mark for the text of each such turn, and looks for the marks. */
+bool conversation_check_roles(const ChatTemplate *template, ChatRequest request, Error *reason) {
+    size_t count = json_array_size(request.messages);
+    bool *missing = NEW_ARRAY(bool, count);
+    json_t *marked = json_array();
+    for (size_t i = 0; i < count; i++) {
+        json_t *message = json_array_get(request.messages, i);
+        missing[i] = message_has_rare_role(message);
+        json_push(marked, missing[i] ? marked_turn(message, i) : json_incref(message));
+    }
+    request.messages = marked;
+    Buffer rendering = {0};
     Error ignored;
-    bool passed_over = rare_role && chat_render(template, &request, &without, &ignored) &&
-                       text_equal(buffer_text(&without), rendering);
-    buffer_free(&without);
-    json_decref(usual);
-    return !passed_over || FAIL(reason,
-                                "the chat template leaves out turns whose role is %s: make it "
-                                "system, user, assistant or tool",
-                                record_excerpt(rare_role).text);
+    bool ok = true;
+    if (memchr(missing, true, count) && chat_render(template, &request, &rendering, &ignored)) {
+        clear_printed_turns(buffer_text(&rendering), missing, count);
+        for (size_t i = 0; ok && i < count; i++) {
+            ok = !missing[i] ||
+                 FAIL(reason,
+                      "the chat template leaves out turns whose role is %s: make it system, user, "
+                      "assistant or tool",
+                      record_excerpt(json_object_get(json_array_get(marked, i), "role")).text);
+        }
+    }
+    buffer_free(&rendering);
+    json_decref(marked);
+    free(missing);
+    return ok;
 }
 
 static bool add_list(Conversation *chat, Fields *fields, Field field, Error *reason) {

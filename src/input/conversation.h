@@ -23,10 +23,9 @@ MUST_CHECK bool conversation_read(Conversation *chat, Fields *fields, const json
                                   Error *reason);
 void conversation_free(Conversation *chat);
 
-/* Fails if the template, which made `rendering` of the request, passed over the turns whose roles
- * are not the usual ones. */
+/* Fails if the template passes over a turn whose role is not one of the usual ones. */
 MUST_CHECK bool conversation_check_roles(const ChatTemplate *template, ChatRequest request,
-                                         Text rendering, Error *reason);
+                                         Error *reason);
 
 /* Which of `completion` and `response` goes with the record's prompt; it may be absent. */
 Field conversation_completion_field(const Fields *fields);

@@ -226,7 +226,7 @@ static bool encode_chat(ExampleParser *parser, const Conversation *chat, Example
                               : chat_render_answers(rules->chat, &request, rules->tokenizer,
                                                     &parser->text, &parser->answers, reason);
     Text text = buffer_text(&parser->text);
-    if (!rendered || !conversation_check_roles(rules->chat, request, text, reason)) {
+    if (!rendered || !conversation_check_roles(rules->chat, request, reason)) {
         return false;
     }
     if (generates) {

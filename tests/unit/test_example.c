@@ -201,6 +201,24 @@ START_TEST(a_turn_that_the_template_passes_over_is_a_reject) {
     load_template(
         "{% for turn in messages if turn.role == 'user' %}{{ turn.content }}{% endfor %}");
     expect_reject(record, "leaves out turns whose role is 'developer'");
+    expect_reject("{'messages':[{'role':'prompter','content':'Q'}]}", "role is 'prompter'");
+    tear_down();
+}
+END_TEST
+
+START_TEST(a_printed_turn_hides_none_that_is_passed_over) {
+    set_up((ExampleRules){0}, NULL);
+    load_template("{% for turn in messages %}{% if turn.role == 'user' or loop.first %}"
+                  "{{ turn.content if turn.content is string else turn.content[0].text }}"
+                  "{% endif %}{% endfor %}");
+    expect_row("{'messages':[{'role':'developer','content':[{'text':'D'}]}," Q "]}", "DQ...");
+    expect_row("{'messages':[{'role':'developer','content':''}," Q "]}", "Q...");
+    expect_reject("{'messages':[{'role':'developer','content':'D'}," Q
+                  ",{'role':'function','content':'F'}]}",
+                  "role is 'function'");
+    expect_reject("{'messages':[{'role':'developer','content':'D'}," Q
+                  ",{'role':'developer','content':'E'}]}",
+                  "role is 'developer'");
     tear_down();
 }
 END_TEST
@@ -335,6 +353,7 @@ const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, a_template_that_reads_parts_gets_them);
     tcase_add_test(tests, prompt_length_ends_at_the_completion_or_the_last_answer);
     tcase_add_test(tests, a_turn_that_the_template_passes_over_is_a_reject);
+    tcase_add_test(tests, a_printed_turn_hides_none_that_is_passed_over);
     tcase_add_test(tests, says_what_the_model_lacks);
     tcase_add_test(tests, refuses_rules_that_no_record_could_meet);
     tcase_add_test(tests, holds_records_to_the_limits);
