@@ -127,6 +127,13 @@ static bool has_line_like_a_record(Text head) {
     return false;
 }
 
+static bool is_json_string(Text line) {
+    json_t *value = json_loadb(line.data, line.size, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+    bool is_string = json_is_string(value);
+    json_decref(value);
+    return is_string;
+}
+
 /* For a file that starts with neither a brace nor a bracket. */
 static bool check_not_other_text(const char *path, Text head, Error *error) {
     Text rest = head;
@@ -145,6 +152,15 @@ static bool check_not_other_text(const char *path, Text head, Error *error) {
     }
     if (second.size == 0) {
         return true; /* one bad line proves nothing */
+    }
+    /* The cures below would keep the quotes and escapes of these as text. */
+    if (is_json_string(first) && is_json_string(second)) {
+        return FAIL(error,
+                    "%s has a quoted string on each line, but each must be a JSON object: %s", path,
+                    text_starts_with(first, text_of("\"{\\\""))
+                        ? "its rows were encoded twice, which jq -c fromjson FILE undoes"
+                        : "jq -c '{prompt: .}' FILE makes a prompt of each string; if it is CSV, "
+                          "use datasets.Dataset.from_csv(FILE).to_json('rows.jsonl')");
     }
     bool has_columns = memchr(first.data, ',', first.size) ||
                        memchr(first.data, '\t', first.size) || memchr(first.data, ';', first.size);
