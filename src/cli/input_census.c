@@ -1,6 +1,7 @@
 #include "input_census.h"
 
 #include "llmbatch/backend/step.h"
+#include "llmbatch/engine/sequence.h"
 
 enum { REJECTS_KEPT = 10 };
 
@@ -36,6 +37,10 @@ static void count_example(Census *census, const Example *example) {
         (double)(copies * generated) * ((double)given + (double)generated / 2);
     census->targets += copies * targets;
     census->longest_row = MAX(census->longest_row, given + generated);
+    Sequence row = {.is_target = example->is_target,
+                    .token_count = (int32_t)given,
+                    .max_new_tokens = (int32_t)generated};
+    census->most_fed_tokens = MAX(census->most_fed_tokens, sequence_fed_tokens(&row));
     census->cache_blocks += copies * divide_up(given + generated - 1, BLOCK_TOKENS);
     count_shape(census->shapes, example);
 }

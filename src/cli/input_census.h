@@ -9,6 +9,7 @@ typedef struct {
     WalkCounts counts;
     int64_t rows, truncated;
     int64_t given_tokens, generated_tokens, targets, longest_row, cache_blocks;
+    int64_t most_fed_tokens;             /* the cache that one row needs */
     double given_pairs, generated_pairs; /* of a token and one that it attends to */
     json_t *shapes;                      /* records, as {task: {shape: count}} */
     json_t *first_rejects;               /* a few objects with record, file, line and reason */

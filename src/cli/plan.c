@@ -84,10 +84,20 @@ static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
                        .replicas = plan->gpus / plan->shards};
     plan->time =
         time_estimate(teacher->config, &plan->memory, plan->rows_at_once, census, &machine);
-    if (census->longest_row > memory_plan_cache_tokens(&plan->memory) + 1) {
-        log_warning("the longest row would not fit in the cache, and would fail the job; lower "
-                    "--max-model-len or raise --tensor-parallel-size");
+}
+
+static ExitCode foresee_exit(const Options *options, const Plan *plan) {
+    const Census *census = &plan->census;
+    int64_t room = memory_plan_cache_tokens(&plan->memory);
+    if (census->most_fed_tokens > room) {
+        log_error("the longest row would not fit in the cache, and would fail the job; set "
+                  "--max-model-len %" PRId64 " or less, or raise --tensor-parallel-size",
+                  room + 1);
+        return EXIT_FAILED;
     }
+    return rejects_are_allowed(options, census->counts.rejects, census->counts.records)
+               ? EXIT_DONE
+               : EXIT_REJECTS;
 }
 
 static void print_json(const Options *options, const Teacher *teacher, const Plan *plan) {
@@ -216,9 +226,7 @@ ExitCode command_plan(const Options *options) {
         census_take(options, teacher, &plan.census, &error)) {
         derive(options, teacher, &plan);
         (options->json ? print_json : print_text)(options, teacher, &plan);
-        code = rejects_are_allowed(options, plan.census.counts.rejects, plan.census.counts.records)
-                   ? EXIT_DONE
-                   : EXIT_REJECTS;
+        code = foresee_exit(options, &plan);
     } else {
         log_error("%s", error.message);
     }

@@ -125,6 +125,22 @@ def test_a_model_that_cannot_fit_says_how_many_gpus_it_needs():
     assert plan("Llama-70B")["gpus"] == 4
 
 
+def test_a_row_that_cannot_fit_in_the_cache_fails_the_plan():
+    cluster = "--gpus", 2, "--gpu-memory", 80
+    longest = plan("Llama-70B", *cluster)["cache_tokens"] + 1
+
+    def planned(record, status):
+        rows = write_jsonl("long.jsonl", [record])
+        return llmbatch("plan", "--json", "--model", ".", *cluster, rows, status=status)
+
+    planned({"prompt_token_ids": [1], "max_tokens": longest - 1}, 0)
+    planned({"input_ids": [1] * (longest + 1), "labels": [1] * longest + [-100]}, 0)
+    planned({"input_ids": [1] * (longest + 1)}, 1)
+    result = planned({"prompt_token_ids": [1], "max_tokens": longest}, 1)
+    assert f"--max-model-len {longest} " in result.stderr
+    assert json.loads(result.stdout)["longest_row"] == longest + 1
+
+
 def test_the_counts_are_those_of_the_job(small_job):
     got = json.loads(llmbatch("plan", "--json", *small_job.arguments).stdout)
     rows = read_rows(small_job.expected)
