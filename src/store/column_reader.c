@@ -61,6 +61,18 @@ void column_reader_clear(ColumnReader *reader) {
     *reader = (ColumnReader){0};
 }
 
+/* Needs HDF5's lock. HDF5 2 reads nothing into too small a buffer, and gives the size it needs. */
+static bool read_chunk(hid_t dataset, const hsize_t *offset, uint32_t *skipped_filters,
+                       Buffer *frame) {
+#if H5_VERSION_GE(2, 0, 0)
+    size_t size = frame->size;
+    return H5Dread_chunk2(dataset, H5P_DEFAULT, offset, skipped_filters, frame->data, &size) >= 0 &&
+           size == frame->size;
+#else
+    return H5Dread_chunk(dataset, H5P_DEFAULT, offset, skipped_filters, frame->data) >= 0;
+#endif
+}
+
 static bool fetch_frame(ColumnReader *reader, int64_t index, size_t chunk_size, Error *error) {
     const hsize_t offset[] = {(hsize_t)(index * reader->chunk_items), 0};
     hsize_t size = 0;
@@ -74,9 +86,10 @@ static bool fetch_frame(ColumnReader *reader, int64_t index, size_t chunk_size, 
         return FAIL(error, "damaged: larger than a chunk can be");
     }
     buffer_truncate(&reader->frame, 0);
-    char *frame = buffer_extend(&reader->frame, size);
+    (void)buffer_extend(&reader->frame, size);
     hdf5_enter();
-    bool ok = H5Dread_chunk(reader->dataset, H5P_DEFAULT, offset, &skipped_filters, frame) >= 0;
+    bool ok = read_chunk(reader->dataset, offset, &skipped_filters, &reader->frame) ||
+              FAIL(error, "its size is not the one in its index");
     return hdf5_leave(reader->file, ok, error) &&
            (skipped_filters == 0 || FAIL(error, "it was stored without its filters"));
 }
