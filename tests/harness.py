@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import subprocess
+import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +78,11 @@ def started(words, *, env=None, **popen):
     elif {str(PROGRAM), str(tool("mock_gpus"))} & set(words):
         # Open MPI has unloaded its plug-ins by then, so only a full stack shows a leak to be its.
         env["ASAN_OPTIONS"] += ":fast_unwind_on_malloc=0"
-    with subprocess.Popen(words, env=env, encoding="utf-8", **pipes | popen) as process:
+    # One mpirun that ends removes the folder in which another, of a parallel test, is starting.
+    session = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    if "mpirun" in words:
+        env["OMPI_MCA_orte_tmpdir_base"] = session.name
+    with session, subprocess.Popen(words, env=env, encoding="utf-8", **pipes | popen) as process:
         try:
             yield process
         finally:

@@ -31,6 +31,12 @@ bool launch_is_first_task(void) {
     return !launch_is_parallel() || launch_number(has_pmix() ? "PMIX_RANK" : "SLURM_PROCID") <= 0;
 }
 
+/* Under Open MPI 4, a user's lone processes on a host share one session folder, which the first to
+ * end removes while another may be starting. Nothing is kept there without peers. */
+static void forgo_session_folder(void) {
+    REQUIRE(setenv("OMPI_MCA_orte_create_session_dirs", "0", 0) == 0);
+}
+
 /* Slurm's PMIx lets each task start MPI once, but the task of `srun --pty bash` is a shell in which
  * jobs follow each other. A lone task needs no launcher. */
 static void leave_lone_step(void) {
@@ -39,6 +45,7 @@ static void leave_lone_step(void) {
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         REQUIRE(unsetenv(names[i]) == 0);
     }
+    forgo_session_folder();
 }
 
 static bool pmix_is_slurms(void) {
@@ -55,7 +62,13 @@ bool launch_prepare(Error *error) {
         leave_lone_step();
         return true;
     }
-    if (has_pmix() || step_tasks() < 0) {
+    if (has_pmix()) {
+        return true;
+    }
+    if (step_tasks() < 0) {
+        if (!getenv("PMI_FD")) {
+            forgo_session_folder();
+        }
         return true;
     }
     const char *cure = "add --mpi=pmix to srun, or start llmbatch with mpirun";

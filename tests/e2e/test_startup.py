@@ -16,6 +16,7 @@ from small_jobs import (
     on_mock_gpus,
     only_error,
     trace_processes,
+    traced_calls,
 )
 
 HOST = socket.gethostname()
@@ -37,6 +38,15 @@ def test_nothing_forks(small_job, tmp_path, ranks):
         *small_job.arguments, "--device=cpu", "-o", "out", ranks=ranks, wrapper=trace_processes(log)
     )
     assert_no_fork(log, ranks or 1)
+
+
+def test_lone_jobs_share_no_folder_that_one_could_remove_under_another(small_job, tmp_path):
+    log = tmp_path / "trace"
+    wrapper = ["strace", "-f", "-qq", "-e", "trace=mkdir,mkdirat", "-o", log]
+    llmbatch(*small_job.arguments, "--device=cpu", "-o", "out", wrapper=wrapper)
+    made = traced_calls(log, "mkdir", "mkdirat")
+    assert any('"out"' in line for line in made)
+    assert not [line for line in made if "/jf.0" in line]  # Open MPI's folder for job family 0
 
 
 @pytest.mark.threads
