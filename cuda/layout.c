@@ -36,26 +36,37 @@ static int64_t fp8_input_bytes(const Geometry *geometry) {
     return values + divide_up(values, FP8_ALIGNMENT) * FLOAT_BYTES;
 }
 
+static void place_results(WorkingLayout *layout, const Geometry *geometry) {
+    int64_t targets = geometry->max_targets;
+    int64_t ids = targets * (int64_t)sizeof(int32_t);
+    int64_t floats = targets * FLOAT_BYTES;
+    layout->ids_offset = aligned(targets * (int64_t)sizeof(TargetSummary));
+    layout->logprobs_offset = layout->ids_offset + aligned(ids * geometry->top_count);
+    layout->draw_ids_offset =
+        layout->logprobs_offset + aligned(floats * logprobs_per_target(geometry));
+    layout->draw_logprobs_offset = layout->draw_ids_offset + aligned(ids * geometry->draw_count);
+    layout->normalizers_offset =
+        layout->draw_logprobs_offset + aligned(floats * geometry->draw_count);
+    layout->results_bytes =
+        layout->normalizers_offset + aligned(floats * geometry->temperatures.count);
+}
+
 WorkingLayout cuda_working_layout(const Geometry *geometry) {
     WorkingLayout layout = {.chunk_targets = chunk_targets(geometry)};
     int64_t chunk = layout.chunk_targets;
-    int64_t targets = geometry->max_targets;
     int64_t tokens = geometry->max_tokens;
     int32_t shards = geometry->shards;
 
     layout.summary_bytes =
         (int64_t)sizeof(ShardSummary) + geometry->top_count * (int64_t)sizeof(uint64_t);
-    layout.ids_offset = aligned(targets * (int64_t)sizeof(TargetSummary));
-    layout.logprobs_offset =
-        aligned(layout.ids_offset + targets * geometry->top_count * (int64_t)sizeof(int32_t));
-    layout.results_bytes =
-        aligned(layout.logprobs_offset + targets * logprobs_per_target(geometry) * FLOAT_BYTES);
+    place_results(&layout, geometry);
 
     int64_t addend_bytes =
         ACTIVATION_BYTES * shards * slice_values(tokens * geometry->hidden_size, shards);
     int64_t split_bytes = FLOAT_BYTES * geometry->query_heads * (geometry->head_size + 2);
     bool has_splits = decode_split_count(geometry->max_length) > 1;
     int64_t pairs = pair_count(geometry);
+    int64_t runs = geometry->draw_count ? divide_up(geometry->vocab_stride, RUN_LOGITS) : 0;
     const int64_t sizes[AREA_COUNT] = {
         [AREA_STEP] = step_packed_capacity(geometry),
         [AREA_SLOTS] = ((int64_t)geometry->slots + 1) * (int64_t)sizeof(int32_t),
@@ -69,6 +80,10 @@ WorkingLayout cuda_working_layout(const Geometry *geometry) {
         [AREA_MAXIMA] = chunk * FLOAT_BYTES,
         [AREA_SEARCHES] = chunk * (int64_t)sizeof(FilterSearch),
         [AREA_HISTOGRAMS] = chunk * HISTOGRAM_BINS * (int64_t)sizeof(uint64_t),
+        [AREA_WEIGHT_TOTALS] =
+            chunk * weight_totals_per_target(geometry) * (int64_t)sizeof(uint64_t),
+        [AREA_RUN_TOTALS] = chunk * runs * (int64_t)sizeof(uint64_t),
+        [AREA_DRAWS] = chunk * geometry->draw_count * (int64_t)sizeof(uint64_t),
         [AREA_PRODUCT] = PRODUCT_WORKSPACE_BYTES,
         [AREA_ROUTES] =
             FLOAT_BYTES * ((tokens + 1) * geometry->arithmetic.expert_count + 3 * pairs),

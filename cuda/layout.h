@@ -13,6 +13,7 @@ enum {
     MAX_SPLITS = 16,
     HISTOGRAM_BITS = 11,
     HISTOGRAM_BINS = 1 << HISTOGRAM_BITS,
+    RUN_LOGITS = 128, /* a stored draw reads only the run that its point falls in */
     /* Too small for the partial tiles of a split-K or stream-K product. */
     PRODUCT_WORKSPACE_BYTES = 256 * 1024,
 };
@@ -73,6 +74,10 @@ typedef enum {
     AREA_MAXIMA,     /* [chunk] */
     AREA_SEARCHES,   /* [chunk] */
     AREA_HISTOGRAMS, /* [chunk, HISTOGRAM_BINS] */
+    /* For the stored draws and the normalisers, and empty without them. */
+    AREA_WEIGHT_TOTALS, /* [chunk, weight_totals_per_target()] */
+    AREA_RUN_TOTALS,    /* [chunk, runs of a shard] */
+    AREA_DRAWS,         /* [chunk, draw_count] keys */
     AREA_PRODUCT,
     /* Planned for the kernels that cuda_supports() lists as lacking, and empty without them. A pair
      * is a token with one of its experts; pairs are sorted by expert. */
@@ -87,8 +92,9 @@ typedef struct {
     int64_t offsets[AREA_COUNT + 1]; /* the last is the size of the whole */
     int32_t chunk_targets;           /* whose logits exist at one time */
     int64_t summary_bytes;           /* of a ShardSummary with its keys */
-    /* One step's results: summaries, then ids, then logprobs. */
-    int64_t ids_offset, logprobs_offset, results_bytes;
+    /* One step's results: the summaries, then the other arrays of StepResults. */
+    int64_t ids_offset, logprobs_offset, draw_ids_offset, draw_logprobs_offset, normalizers_offset;
+    int64_t results_bytes;
 } WorkingLayout;
 
 WorkingLayout cuda_working_layout(const Geometry *geometry);
@@ -104,6 +110,11 @@ static inline int64_t slice_values(int64_t count, int32_t shards) {
 
 static inline int64_t logprobs_per_target(const Geometry *geometry) {
     return geometry->top_count ? geometry->top_count : geometry->vocab_size;
+}
+
+/* A target's sums of weights: one for each temperature, then for the draws one for each shard. */
+static inline int32_t weight_totals_per_target(const Geometry *geometry) {
+    return geometry->temperatures.count + (geometry->draw_count ? geometry->shards : 0);
 }
 
 #endif

@@ -16,9 +16,7 @@ bool cuda_supports(const Geometry *geometry, Error *error) {
         {arithmetic->gate == GATE_GELU_TANH, "the GELU activation"},
         {arithmetic->embedding_scale != 0, "scaled embeddings"},
         {arithmetic->has_addend_norms, "norms after attention and the MLP"},
-        {arithmetic->score_cap != 0 || arithmetic->logit_cap != 0, "soft caps"},
-        {geometry->draw_count > 0, "--draws"},
-        {geometry->temperatures.count > 0, "--kd-temperatures"},
+        {arithmetic->score_cap != 0, "soft caps"},
     };
     Buffer lacking = {0};
     for (size_t i = 0; i < COUNT_OF(operations); i++) {

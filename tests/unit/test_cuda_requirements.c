@@ -55,8 +55,6 @@ START_TEST(sizes_without_kernels_are_refused) {
     assert_contains(error.message, "heads of 96");
     ck_assert(!cuda_supports(&(Geometry){.head_size = 128, .hidden_size = 100}, &error));
     assert_contains(error.message, "size of 100");
-    ck_assert(!cuda_supports(&(Geometry){.head_size = 64, .draw_count = 1}, &error));
-    assert_contains(error.message, "--draws");
 }
 END_TEST
 
@@ -71,7 +69,7 @@ START_TEST(every_departure_from_llama_is_refused_by_name) {
         {{.embedding_scale = 48}, "scaled embeddings"},
         {{.has_addend_norms = true}, "norms after"},
         {{.score_cap = 50}, "soft caps"},
-        {{.logit_cap = 30, .expert_count = 8}, "experts, soft caps"},
+        {{.score_cap = 30, .expert_count = 8}, "experts, soft caps"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         Geometry geometry = {.head_size = 64, .hidden_size = 64, .arithmetic = cases[i].arithmetic};
