@@ -137,10 +137,14 @@ static void return_results(Device *device, const Flight &flight, int64_t targets
                   "copy results");
         }
     };
+    const WorkingLayout &layout = device->layout;
+    const Geometry &geometry = device->geometry;
     copy(0, targets * sizeof(TargetSummary));
-    copy(device->layout.ids_offset, targets * device->geometry.top_count * sizeof(int32_t));
-    copy(device->layout.logprobs_offset,
-         targets * logprobs_per_target(&device->geometry) * sizeof(float));
+    copy(layout.ids_offset, targets * geometry.top_count * sizeof(int32_t));
+    copy(layout.logprobs_offset, targets * logprobs_per_target(&geometry) * sizeof(float));
+    copy(layout.draw_ids_offset, targets * geometry.draw_count * sizeof(int32_t));
+    copy(layout.draw_logprobs_offset, targets * geometry.draw_count * sizeof(float));
+    copy(layout.normalizers_offset, targets * geometry.temperatures.count * sizeof(float));
     check(device, cudaEventRecord(flight.returned, stream), "record an event");
 }
 
@@ -193,9 +197,15 @@ bool wait(Device *device, StepResults *results, Error *error) {
     *results = {};
     if (await(device, flight.returned) && flight.host_results) {
         const char *bytes = flight.host_results;
+        const WorkingLayout &layout = device->layout;
         results->summaries = reinterpret_cast<const TargetSummary *>(bytes);
-        results->top_ids = reinterpret_cast<const int32_t *>(bytes + device->layout.ids_offset);
-        results->logprobs = reinterpret_cast<const float *>(bytes + device->layout.logprobs_offset);
+        results->top_ids = reinterpret_cast<const int32_t *>(bytes + layout.ids_offset);
+        results->logprobs = reinterpret_cast<const float *>(bytes + layout.logprobs_offset);
+        results->draw_ids = reinterpret_cast<const int32_t *>(bytes + layout.draw_ids_offset);
+        results->draw_logprobs =
+            reinterpret_cast<const float *>(bytes + layout.draw_logprobs_offset);
+        results->log_normalizers =
+            reinterpret_cast<const float *>(bytes + layout.normalizers_offset);
     }
     return report(device, error);
 }

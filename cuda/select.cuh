@@ -32,6 +32,7 @@ struct Chunk {
     }
 };
 
+void cap_logits(Device *device, const Chunk &chunk, float cap);
 /* Collective. Leaves the maxima, and the floors of top-k and top-p, for the targets with filters.
  */
 void find_filter_floors(Device *device, const Chunk &chunk, int32_t filters);
@@ -66,6 +67,44 @@ DEVICE_INLINE int32_t key_id(uint64_t key) {
 
 DEVICE_INLINE float exponential(float exponent) {
     return power_of_two(exponent * LOG2_E);
+}
+
+struct Distribution {
+    float maximum, log_mass, entropy;
+    bool is_finite;
+
+    DEVICE_INLINE float logprob(float logit) const {
+        return (logit - maximum) - log_mass;
+    }
+};
+
+DEVICE_INLINE Distribution combine_summaries(const Chunk &chunk) {
+    Distribution whole = {-INFINITY, 0, 0, true};
+    for (int shard = 0; shard < chunk.shards; shard++) {
+        whole.maximum = fmaxf(whole.maximum, chunk.summary(shard)->maximum);
+        whole.is_finite &= !isnan(chunk.summary(shard)->maximum);
+    }
+    float mass = 0;
+    float moment = 0;
+    for (int shard = 0; shard < chunk.shards; shard++) {
+        const ShardSummary *part = chunk.summary(shard);
+        float shift = part->maximum - whole.maximum;
+        mass = fmaf(expf(shift), part->mass, mass);
+        moment = fmaf(expf(shift), fmaf(shift, part->mass, part->moment), moment);
+    }
+    whole.log_mass = logf(mass);
+    whole.entropy = whole.log_mass - moment / mass;
+    return whole;
+}
+
+/* Of the values of this lane and the lower ones. */
+DEVICE_INLINE uint64_t sum_through_lane(uint64_t value) {
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        uint64_t lower = __shfl_up_sync(ALL_LANES, value, distance);
+        value += int(threadIdx.x % WARP) >= distance ? lower : 0;
+    }
+    return value;
 }
 
 constexpr int PASS_THREADS = 512;
@@ -105,6 +144,29 @@ DEVICE_INLINE void pass_over_logits(const Chunk &chunk, Visit visit, Between bet
 
 template <class Visit> DEVICE_INLINE void pass_over_logits(const Chunk &chunk, Visit visit) {
     pass_over_logits(chunk, visit, [] {});
+}
+
+/* Bitonic, by a block of PASS_THREADS. `keys` has room up to a power of two. Also a barrier. */
+DEVICE_INLINE void sort_descending(uint64_t *keys, int count) {
+    int size = 1 << (32 - __clz(count - 1));
+    for (int i = count + threadIdx.x; i < size; i += PASS_THREADS) {
+        keys[i] = 0;
+    }
+    __syncthreads();
+    for (int run = 2; run <= size; run *= 2) {
+        for (int distance = run / 2; distance > 0; distance /= 2) {
+            for (int pair = threadIdx.x; pair < size / 2; pair += PASS_THREADS) {
+                int low = 2 * pair - (pair & (distance - 1));
+                uint64_t a = keys[low];
+                uint64_t b = keys[low + distance];
+                if ((a < b) == ((low & run) == 0)) {
+                    keys[low] = b;
+                    keys[low + distance] = a;
+                }
+            }
+            __syncthreads();
+        }
+    }
 }
 
 } // namespace gpu

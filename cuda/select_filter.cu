@@ -86,11 +86,7 @@ static __global__ void read_digit(Chunk chunk, Digit digit) {
     for (int i = 0; i < LANE_BINS; i++) {
         own += histogram[bin - i];
     }
-    uint64_t through_own = own;
-    for (int distance = 1; distance < WARP; distance *= 2) {
-        uint64_t above = __shfl_up_sync(ALL_LANES, through_own, distance);
-        through_own += int(threadIdx.x) >= distance ? above : 0;
-    }
+    uint64_t through_own = sum_through_lane(own);
     uint64_t total = __shfl_sync(ALL_LANES, through_own, WARP - 1);
     if (digit.known_bits == 0) {
         search.wanted = digit.filter == FILTER_TOP_K

@@ -12,15 +12,6 @@ struct Destination {
     const float *all_logits; /* [shards, count, vocab_stride], if top_count is 0 */
 };
 
-struct Distribution {
-    float maximum, log_mass, entropy;
-    bool is_finite;
-
-    DEVICE_INLINE float logprob(float logit) const {
-        return (logit - maximum) - log_mass;
-    }
-};
-
 /* A mass relative to its greatest term. */
 struct Tail {
     float top = -INFINITY, mass = 0;
@@ -34,25 +25,6 @@ struct Tail {
         *this = {greater, relative_to(greater) + other.relative_to(greater)};
     }
 };
-
-static DEVICE_INLINE Distribution combine(const Chunk &chunk) {
-    Distribution whole = {-INFINITY, 0, 0, true};
-    for (int shard = 0; shard < chunk.shards; shard++) {
-        whole.maximum = fmaxf(whole.maximum, chunk.summary(shard)->maximum);
-        whole.is_finite &= !isnan(chunk.summary(shard)->maximum);
-    }
-    float mass = 0;
-    float moment = 0;
-    for (int shard = 0; shard < chunk.shards; shard++) {
-        const ShardSummary *part = chunk.summary(shard);
-        float shift = part->maximum - whole.maximum;
-        mass = fmaf(expf(shift), part->mass, mass);
-        moment = fmaf(expf(shift), fmaf(shift, part->mass, part->moment), moment);
-    }
-    whole.log_mass = logf(mass);
-    whole.entropy = whole.log_mass - moment / mass;
-    return whole;
-}
 
 static DEVICE_INLINE int count_greater(const uint64_t *descending, int count, uint64_t key) {
     int low = 0;
@@ -120,7 +92,7 @@ static DEVICE_INLINE int32_t drawn_token(const Chunk &chunk) {
 static __global__ void __launch_bounds__(THREADS) merge(Chunk chunk, Destination to) {
     const StepTarget target = chunk.targets[blockIdx.x];
     const int64_t number = chunk.first + blockIdx.x;
-    const Distribution whole = combine(chunk);
+    const Distribution whole = combine_summaries(chunk);
     TargetSummary summary = {NO_TOKEN, 0, 0, 0};
     if (whole.is_finite) {
         summary.token = target.token == NO_TOKEN ? drawn_token(chunk) : target.token;

@@ -3,8 +3,10 @@
  * The first draws, and keeps the maxima of 4,096 interleaved groups. The n-th greatest of those is
  * a cut that at least n logits reach, and seldom many more. The second sums the masses and collects
  * the logits at or above the cut, which are then sorted. One more than top_count is wanted, so that
- * the tail can be summed relative to its own greatest term and never underflows. */
-#include "select.cuh"
+ * the tail can be summed relative to its own greatest term and never underflows.
+ *
+ * The second pass waits for memory, so where it can, it also sums the integer weights. */
+#include "select_weights.cuh"
 
 extern "C" {
 #include "llmbatch/base/random.h"
@@ -104,15 +106,20 @@ static DEVICE_INLINE uint64_t cut_through_ties(const Chunk &chunk, int wanted) {
 }
 
 /* The mass and the moment take every logit in a fixed order, whatever the cut. */
-static DEVICE_INLINE Masses collect(const Chunk &chunk, float maximum, uint64_t cut,
-                                    Candidates &candidates) {
+template <bool WEIGHS>
+static DEVICE_INLINE Masses collect(const Chunk &chunk, const Weighing &weighing, float maximum,
+                                    uint64_t cut, Candidates &candidates) {
     if (threadIdx.x == 0) {
         candidates.count = 0;
     }
     __syncthreads();
     const float cut_logit = key_value(cut);
     Masses sums = {};
-    pass_over_logits(chunk, [&](float logit, int id, int) {
+    Weigher weigher;
+    auto visit = [&](float logit, int id, int batch_place) {
+        if constexpr (WEIGHS) {
+            weigher.visit(logit - maximum, batch_place);
+        }
         float mass = exponential(logit - maximum);
         sums.mass += mass;
         sums.moment = fmaf(mass, logit - maximum, sums.moment);
@@ -125,33 +132,16 @@ static DEVICE_INLINE Masses collect(const Chunk &chunk, float maximum, uint64_t 
             }
         }
         sums.under_cut += under_cut;
-    });
+    };
+    if constexpr (WEIGHS) {
+        pass_over_logits(chunk, visit, [&] { weigher.end_batch(weighing); });
+        weigher.finish(weighing, chunk.shard);
+    } else {
+        pass_over_logits(chunk, visit);
+    }
     return {block_reduce<PASS_THREADS>(sums.mass, Sum()),
             block_reduce<PASS_THREADS>(sums.moment, Sum()),
             block_reduce<PASS_THREADS>(sums.under_cut, Sum())};
-}
-
-/* Bitonic. */
-static DEVICE_INLINE void sort_descending(uint64_t *keys, int count) {
-    int size = 1 << (32 - __clz(count - 1));
-    for (int i = count + threadIdx.x; i < size; i += PASS_THREADS) {
-        keys[i] = 0;
-    }
-    __syncthreads();
-    for (int run = 2; run <= size; run *= 2) {
-        for (int distance = run / 2; distance > 0; distance /= 2) {
-            for (int pair = threadIdx.x; pair < size / 2; pair += PASS_THREADS) {
-                int low = 2 * pair - (pair & (distance - 1));
-                uint64_t a = keys[low];
-                uint64_t b = keys[low + distance];
-                if ((a < b) == ((low & run) == 0)) {
-                    keys[low] = b;
-                    keys[low + distance] = a;
-                }
-            }
-            __syncthreads();
-        }
-    }
 }
 
 struct Survey {
@@ -196,7 +186,9 @@ static DEVICE_INLINE Survey survey(const Chunk &chunk, const StepTarget &target,
     return found;
 }
 
-static __global__ void __launch_bounds__(PASS_THREADS, 2) scan(Chunk chunk) {
+template <bool WEIGHS>
+static __global__ void __launch_bounds__(PASS_THREADS, 2)
+    scan(Chunk chunk, const __grid_constant__ Weighing weighing) {
     __shared__ Candidates candidates;
     const StepTarget target = chunk.targets[blockIdx.x];
     const int wanted = min(chunk.top_count + 1, chunk.vocab.count);
@@ -210,7 +202,7 @@ static __global__ void __launch_bounds__(PASS_THREADS, 2) scan(Chunk chunk) {
     }
 
     Masses masses;
-    while (masses = collect(chunk, found.maximum, found.cut, candidates),
+    while (masses = collect<WEIGHS>(chunk, weighing, found.maximum, found.cut, candidates),
            candidates.count > MAX_CANDIDATES) {
         found.cut = cut_through_ties(chunk, wanted);
     }
@@ -243,7 +235,11 @@ static __global__ void __launch_bounds__(PASS_THREADS, 2) scan(Chunk chunk) {
 }
 
 void scan_logits(Device *device, const Chunk &chunk) {
-    launch(device, scan, {chunk.count, PASS_THREADS}, chunk);
+    launch(device, scan<false>, {chunk.count, PASS_THREADS}, chunk, Weighing());
+}
+
+void scan_and_weigh_logits(Device *device, const Chunk &chunk, const Weighing &weighing) {
+    launch(device, scan<true>, {chunk.count, PASS_THREADS}, chunk, weighing);
 }
 
 } // namespace gpu
