@@ -1,5 +1,6 @@
 /* select() against the CPU's. A target's input picks one column of the head, and 1/256 of the next,
- * so the logits are the same exact numbers on both back ends and every id must agree. */
+ * so the logits are the same exact numbers on both back ends and every id must agree. What
+ * rounding may move is checked against float64: stored draws, normalisers and capped logits. */
 #include "rig.h"
 
 typedef enum {
@@ -11,8 +12,10 @@ typedef enum {
     FALLING,
     PEAKED, /* its tail is below float32's range */
     NEGATIVE,
-    CLUMPED,  /* the best ids are all alike modulo 64 */
-    INFINITE, /* in one logit */
+    CLUMPED,   /* the best ids are all alike modulo 64 */
+    ISLANDS,   /* only the first id, a middle one and the last have any weight */
+    INFINITE,  /* in one logit */
+    UNDEFINED, /* NaN in all */
     PATTERNS,
 } Pattern;
 
@@ -29,9 +32,34 @@ typedef struct {
     int32_t vocab_size, top_count, repeats;
 } Case;
 
+/* What a job may add to a Case. It takes the first of all_temperatures. */
+typedef struct {
+    int32_t draw_count, temperature_count;
+    float logit_cap;
+} Extras;
+
+static const Temperatures all_temperatures = {
+    MAX_TEMPERATURES, {2, 0.01, 100, 1, 0.7, 0.05, 0.1, 0.3, 0.5, 0.9, 1.1, 1.5, 3, 4, 8, 25}};
+
 static const Case cases[] = {
     {9001, 20, 1},   {101, 0, 1},   {101, 101, 1},     {101, 64, 15}, /* two chunks */
     {128256, 64, 1}, {50257, 1, 2}, {151936, 1024, 1}, {2500, 1024, 1}, {32003, 0, 1},
+};
+
+static const struct {
+    Case sizes;
+    Extras extras;
+} extended_cases[] = {
+    {{9001, 20, 1}, {50, 3, 0}},
+    {{101, 0, 1}, {1, 0, 0}},
+    {{2503, 0, 1}, {33, 2, 30}},
+    {{101, 64, 15}, {7, 2, 0}}, /* two chunks */
+    {{151936, 64, 1}, {MAX_DRAW_COUNT, MAX_TEMPERATURES, 0}},
+    {{50257, 1, 1}, {0, 1, 0}},
+    {{32768, 5, 1}, {513, 0, 0}}, /* no partial run */
+    {{32003, 0, 1}, {MAX_DRAW_COUNT, 4, 0}},
+    {{262147, 8, 1}, {100, 1, 30}},
+    {{20011, 0, 1}, {0, 0, 2.5F}},
 };
 
 static float coarse_logit(Pattern pattern, int32_t id, int32_t vocab_size) {
@@ -52,6 +80,8 @@ static float coarse_logit(Pattern pattern, int32_t id, int32_t vocab_size) {
         return roundf(normal) - 100;
     case CLUMPED:
         return roundf(normal * 4) / 8 + (id % 64 == 5 ? 16.0F : 0);
+    case ISLANDS:
+        return id == 0 || id == vocab_size / 3 || id == vocab_size - 1 ? 0 : -64;
     case INFINITE:
         return id == vocab_size / 2 ? 0x1p100F : 0;
     default:
@@ -75,6 +105,8 @@ typedef struct {
     TargetSummary *summaries;
     int32_t *ids;
     float *logprobs;
+    int32_t *draw_ids;
+    float *draw_logprobs, *log_normalizers;
 } Selection;
 
 static void run_select(void *context, const DeviceStep *step) {
@@ -89,7 +121,7 @@ static void make_operands(Selection *selection) {
     float normed[PATTERNS][WIDTH] = {0};
     for (int64_t pattern = 0; pattern < PATTERNS; pattern++) {
         normed[pattern][2 * pattern] = pattern == INFINITE ? 0x1p100F : 1;
-        normed[pattern][2 * pattern + 1] = 0x1p-8F;
+        normed[pattern][2 * pattern + 1] = pattern == UNDEFINED ? NAN : 0x1p-8F;
         for (int64_t i = 0; i < rig_id_count(rig); i++) {
             int32_t id = rig_first_id(rig) + (int32_t)i;
             float *pair = head + i * WIDTH + 2 * pattern;
@@ -102,14 +134,27 @@ static void make_operands(Selection *selection) {
     free(head);
 }
 
-static Selection compute(Side side, Case one) {
+static uint64_t target_key(int64_t target) {
+    return random_key(7, (uint64_t)target);
+}
+
+/* Of `count` ids or floats. */
+static void *copy_words(const void *words, int64_t count) {
+    return count ? duplicate(words, (size_t)count * 4) : NULL;
+}
+
+static Selection compute(Side side, Case one, Extras extras) {
     int32_t per_pattern = KINDS * one.repeats;
     int32_t count = PATTERNS * per_pattern;
     Geometry geometry = {.hidden_size = WIDTH,
                          .vocab_size = one.vocab_size,
                          .top_count = one.top_count,
+                         .draw_count = extras.draw_count,
+                         .temperatures = all_temperatures,
+                         .arithmetic = {.logit_cap = extras.logit_cap},
                          .max_targets = count,
                          .slots = count};
+    geometry.temperatures.count = extras.temperature_count;
     Selection selection = {.rig = rig_open(side, TYPE_BFLOAT16, geometry, false),
                            .count = rig_shard() == 0 ? count : 0,
                            .width = one.top_count ? one.top_count : one.vocab_size};
@@ -117,7 +162,7 @@ static Selection compute(Side side, Case one) {
     Step step = step_create(&selection.rig.geometry);
     step_add_span(&step, 0, PATTERNS, NULL, NULL);
     for (int32_t i = 0; i < count; i++) {
-        uint64_t key = random_key(7, (uint64_t)i);
+        uint64_t key = target_key(i);
         bool is_given = i % KINDS == KINDS - 1;
         step.targets[step.target_count++] =
             (StepTarget){.key = key,
@@ -128,10 +173,14 @@ static Selection compute(Side side, Case one) {
     }
     StepResults results = rig_run(&selection.rig, &step, run_select, &selection);
     if (selection.count) {
-        size_t values = (size_t)(count * selection.width);
+        int64_t draws = selection.count * extras.draw_count;
         selection.summaries = duplicate(results.summaries, (size_t)count * sizeof(TargetSummary));
-        selection.ids = one.top_count ? duplicate(results.top_ids, values * sizeof(int32_t)) : NULL;
-        selection.logprobs = duplicate(results.logprobs, values * sizeof(float));
+        selection.ids = copy_words(results.top_ids, selection.count * one.top_count);
+        selection.logprobs = copy_words(results.logprobs, selection.count * selection.width);
+        selection.draw_ids = copy_words(results.draw_ids, draws);
+        selection.draw_logprobs = copy_words(results.draw_logprobs, draws);
+        selection.log_normalizers =
+            copy_words(results.log_normalizers, selection.count * extras.temperature_count);
     }
     step_free(&step);
     rig_close(&selection.rig);
@@ -142,22 +191,34 @@ static void selection_free(Selection *selection) {
     free(selection->summaries);
     free(selection->ids);
     free(selection->logprobs);
+    free(selection->draw_ids);
+    free(selection->draw_logprobs);
+    free(selection->log_normalizers);
 }
 
-static void expect_logprob(const char *name, int64_t target, float value, float expected) {
-    expect(value == expected || fabsf(value - expected) <= 2e-5F + 3e-7F * fabsf(expected),
+static void expect_near(const char *name, int64_t target, double value, double expected,
+                        double allowed) {
+    expect(value == expected || fabs(value - expected) <= allowed,
            "target %ld: %s is %.9g, not %.9g", target, name, value, expected);
 }
 
+static double logprob_error(double logprob) {
+    return 2e-5 + 3e-7 * fabs(logprob);
+}
+
+static void expect_logprob(const char *name, int64_t target, float value, float expected) {
+    expect_near(name, target, value, expected, logprob_error(expected));
+}
+
 START_TEST(selection_matches_the_cpu) {
-    Selection expected = compute(REFERENCE, cases[_i]);
-    Selection found = compute(TESTED, cases[_i]);
+    Selection expected = compute(REFERENCE, cases[_i], (Extras){0});
+    Selection found = compute(TESTED, cases[_i], (Extras){0});
     for (int64_t i = 0; i < found.count; i++) {
         TargetSummary summary = found.summaries[i];
         TargetSummary wanted = expected.summaries[i];
         expect(summary.token == wanted.token, "target %ld: token %d, not %d", i, summary.token,
                wanted.token);
-        bool is_infinite = i / (found.count / PATTERNS) == INFINITE;
+        bool is_infinite = i / (found.count / PATTERNS) >= INFINITE;
         expect((summary.token == NO_TOKEN) == is_infinite, "target %ld: finite or not", i);
         if (is_infinite) {
             continue;
@@ -179,8 +240,8 @@ START_TEST(selection_matches_the_cpu) {
 END_TEST
 
 START_TEST(bits_depend_on_neither_top_count_nor_sampling) {
-    Selection few = compute(TESTED, (Case){20011, 4, 1});
-    Selection many = compute(TESTED, (Case){20011, 700, 1});
+    Selection few = compute(TESTED, (Case){20011, 4, 1}, (Extras){0});
+    Selection many = compute(TESTED, (Case){20011, 700, 1}, (Extras){0});
     for (int64_t i = 0; i < few.count / PATTERNS * INFINITE; i++) {
         expect_same_bits("token, logprob and entropy", &few.summaries[i], &many.summaries[i], 3);
         expect_same_bits("ids", few.ids + i * 4, many.ids + i * 700, 4);
@@ -196,9 +257,182 @@ START_TEST(bits_depend_on_neither_top_count_nor_sampling) {
 }
 END_TEST
 
+/* Half of a float32's last place, as a share of it at most. */
+#define ROUNDING 0x1p-24
+
+/* A sum of weights as a multiple of the best token's, and the most that a back end's may differ. */
+typedef struct {
+    double value, error;
+} Weight;
+
+/* A pattern in float64. */
+typedef struct {
+    int32_t vocab_size;
+    double *gaps;     /* each logit less the best */
+    double gap_error; /* from the cap */
+    double *before;   /* [vocab_size + 1]: the weight of all lower ids */
+    Weight total, tempered[MAX_TEMPERATURES];
+} Exact;
+
+/* The exponential is within 2 ulp, its argument is rounded up to four times, and the integer drops
+ * less than a unit. The best logit's weight is exact, so a flat row has no margin at all. */
+static Weight total_weight(const Exact *exact, double temperature) {
+    Weight total = {0};
+    for (int32_t id = 0; id < exact->vocab_size; id++) {
+        double exponent = exact->gaps[id] / temperature;
+        double weight = exp(exponent);
+        total.value += weight;
+        total.error += weight * expm1(exact->gap_error / temperature);
+        if (exponent < 0) {
+            total.error += weight * (4 - 4 * exponent) * ROUNDING + 1 / BEST_TOKEN_WEIGHT;
+        }
+    }
+    return total;
+}
+
+static Exact exact_create(Pattern pattern, const Geometry *geometry) {
+    const int32_t size = geometry->vocab_size;
+    const double cap = geometry->arithmetic.logit_cap;
+    /* Each of a gap's two logits has a quotient, a tanh within 2 ulp and a product. */
+    Exact exact = {.vocab_size = size,
+                   .gaps = NEW_ARRAY(double, size),
+                   .gap_error = 2 * 6 * ROUNDING * cap,
+                   .before = NEW_ARRAY(double, size + 1)};
+    double best = -INFINITY;
+    for (int32_t id = 0; id < size; id++) {
+        double logit = coarse_logit(pattern, id, size) + fine_logit(pattern, id, size) * 0x1p-8;
+        exact.gaps[id] = cap != 0 ? cap * tanh(logit / cap) : logit;
+        best = fmax(best, exact.gaps[id]);
+    }
+    for (int32_t id = 0; id < size; id++) {
+        exact.gaps[id] -= best;
+        exact.before[id + 1] = exact.before[id] + exp(exact.gaps[id]);
+    }
+    exact.total = total_weight(&exact, 1);
+    for (int32_t i = 0; i < geometry->temperatures.count; i++) {
+        exact.tempered[i] = total_weight(&exact, geometry->temperatures.values[i]);
+    }
+    return exact;
+}
+
+static bool expect_token(const Exact *exact, const char *name, int64_t target, int32_t id,
+                         float logprob) {
+    if (id < 0 || id >= exact->vocab_size) {
+        expect(false, "target %ld: %s has id %d", target, name, id);
+        return false;
+    }
+    double expected = exact->gaps[id] - log(exact->total.value);
+    expect_near(name, target, logprob, expected, logprob_error(expected) + exact->gap_error);
+    return true;
+}
+
+static int compare_doubles(const void *left, const void *right) {
+    double a = *(const double *)left;
+    double b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static void expect_draws(const Exact *exact, const Selection *found, int64_t target) {
+    const int32_t count = found->rig.geometry.draw_count;
+    double points[MAX_DRAW_COUNT];
+    for (int32_t i = 0; i < count; i++) {
+        points[i] =
+            (double)random_key(target_key(target), (uint64_t)i) * 0x1p-64 * exact->total.value;
+    }
+    qsort(points, (size_t)count, sizeof *points, compare_doubles);
+    /* The point and a boundary each move by at most the total's error, and the point is floored. */
+    const double margin = 2 * exact->total.error + 1 / BEST_TOKEN_WEIGHT;
+    for (int32_t i = 0; i < count; i++) {
+        const int64_t at = target * count + i;
+        const int32_t id = found->draw_ids[at];
+        if (!expect_token(exact, "a draw", target, id, found->draw_logprobs[at])) {
+            continue;
+        }
+        expect(i == 0 || found->draw_ids[at - 1] <= id, "target %ld: draw %d is out of order",
+               target, i);
+        expect(points[i] >= exact->before[id] - margin &&
+                   points[i] <= exact->before[id + 1] + margin,
+               "target %ld: draw %d is id %d, from %.12g to %.12g, but its point is %.12g", target,
+               i, id, exact->before[id], exact->before[id + 1], points[i]);
+    }
+}
+
+/* A normaliser belongs to the logprobs as they are reported, so it starts from their best. */
+static void expect_normalizers(const Exact *exact, const Selection *found, int64_t target) {
+    const Temperatures *temperatures = &found->rig.geometry.temperatures;
+    double best = -INFINITY;
+    for (int64_t i = 0; i < found->width; i++) {
+        best = fmax(best, found->logprobs[target * found->width + i]);
+    }
+    for (int32_t i = 0; i < temperatures->count; i++) {
+        Weight total = exact->tempered[i];
+        double shift = best / temperatures->values[i];
+        double expected = log(total.value) + shift;
+        expect_near("a normaliser", target,
+                    found->log_normalizers[target * temperatures->count + i], expected,
+                    -log1p(-total.error / total.value) + ROUNDING * (fabs(shift) + fabs(expected)));
+    }
+}
+
+static void expect_exact(const Exact *exact, const Selection *found, int64_t target) {
+    const TargetSummary *summary = &found->summaries[target];
+    expect_token(exact, "the token", target, summary->token, summary->logprob);
+    for (int64_t i = 0; i < found->width; i++) {
+        int64_t at = target * found->width + i;
+        expect_token(exact, "an entry", target, found->ids ? found->ids[at] : (int32_t)i,
+                     found->logprobs[at]);
+    }
+    expect_draws(exact, found, target);
+    expect_normalizers(exact, found, target);
+}
+
+START_TEST(draws_normalizers_and_caps_match_float64) {
+    Selection found = compute(TESTED, extended_cases[_i].sizes, extended_cases[_i].extras);
+    const int64_t per_pattern = found.count / PATTERNS;
+    for (int64_t first = 0; first < per_pattern * INFINITE; first += per_pattern) {
+        Exact exact = exact_create((Pattern)(first / per_pattern), &found.rig.geometry);
+        for (int64_t target = first; target < first + per_pattern; target++) {
+            expect_exact(&exact, &found, target);
+        }
+        free(exact.gaps);
+        free(exact.before);
+    }
+    for (int64_t target = per_pattern * INFINITE; target < found.count; target++) {
+        expect(found.summaries[target].token == NO_TOKEN, "target %ld passed for finite", target);
+    }
+    selection_free(&found);
+}
+END_TEST
+
+START_TEST(draws_and_normalizers_change_no_other_bits) {
+    enum { TOP = 20, DRAWS = 40, TEMPERATURES = 5 };
+    const Case sizes = {20011, TOP, 1};
+    Selection plain = compute(TESTED, sizes, (Extras){0});
+    Selection drawn = compute(TESTED, sizes, (Extras){DRAWS, 0, 0});
+    Selection tempered = compute(TESTED, sizes, (Extras){0, TEMPERATURES, 0});
+    Selection both = compute(TESTED, sizes, (Extras){DRAWS, TEMPERATURES, 0});
+    const int64_t finite = both.count / PATTERNS * INFINITE;
+    expect_same_bits("summaries", both.summaries, plain.summaries,
+                     finite * (int64_t)sizeof(TargetSummary) / 4);
+    expect_same_bits("ids", both.ids, plain.ids, finite * TOP);
+    expect_same_bits("logprobs", both.logprobs, plain.logprobs, finite * TOP);
+    expect_same_bits("draws", both.draw_ids, drawn.draw_ids, finite * DRAWS);
+    expect_same_bits("their logprobs", both.draw_logprobs, drawn.draw_logprobs, finite * DRAWS);
+    expect_same_bits("normalisers", both.log_normalizers, tempered.log_normalizers,
+                     finite * TEMPERATURES);
+    selection_free(&both);
+    selection_free(&tempered);
+    selection_free(&drawn);
+    selection_free(&plain);
+}
+END_TEST
+
 const char *rig_suite(TCase *tests) {
     tcase_add_loop_test(tests, selection_matches_the_cpu, 0, rig_runs_all() ? COUNT_OF(cases) : 3);
+    tcase_add_loop_test(tests, draws_normalizers_and_caps_match_float64, 0,
+                        rig_runs_all() ? COUNT_OF(extended_cases) : 3);
     if (rig_runs_all()) {
+        tcase_add_test(tests, draws_and_normalizers_change_no_other_bits);
         tcase_add_test(tests, bits_depend_on_neither_top_count_nor_sampling);
     }
     return "select";

@@ -2,7 +2,7 @@
  */
 #include "rig.h"
 
-enum { TOP_COUNT = 8, GENERATED = 4, LONGEST_PROMPT = 700 };
+enum { TOP_COUNT = 8, DRAWS = 5, TEMPERATURES = 2, GENERATED = 4, LONGEST_PROMPT = 700 };
 enum { ROW_BLOCKS = (LONGEST_PROMPT + GENERATED) / BLOCK_TOKENS + 1 };
 
 typedef struct {
@@ -22,6 +22,9 @@ typedef struct {
     TargetSummary summary;
     int32_t ids[TOP_COUNT];
     float logprobs[TOP_COUNT];
+    /* Zeros, unless the Geometry has draws, and then it has temperatures too. */
+    int32_t draw_ids[DRAWS];
+    float draw_logprobs[DRAWS], log_normalizers[TEMPERATURES];
 } Result;
 
 typedef struct {
@@ -99,6 +102,13 @@ static void collect(Job *job) {
         result->summary = results.summaries[i];
         memcpy(result->ids, results.top_ids + i * TOP_COUNT, sizeof result->ids);
         memcpy(result->logprobs, results.logprobs + i * TOP_COUNT, sizeof result->logprobs);
+        if (job->model.rig.geometry.draw_count > 0) {
+            memcpy(result->draw_ids, results.draw_ids + i * DRAWS, sizeof result->draw_ids);
+            memcpy(result->draw_logprobs, results.draw_logprobs + i * DRAWS,
+                   sizeof result->draw_logprobs);
+            memcpy(result->log_normalizers, results.log_normalizers + i * TEMPERATURES,
+                   sizeof result->log_normalizers);
+        }
     }
 }
 
@@ -234,6 +244,17 @@ START_TEST(bits_survive_any_schedule) {
 }
 END_TEST
 
+START_TEST(draws_normalizers_and_capped_logits_survive_any_schedule) {
+    Geometry geometry = narrow;
+    geometry.draw_count = DRAWS;
+    geometry.temperatures = (Temperatures){TEMPERATURES, {0.7, 2}};
+    geometry.arithmetic.logit_cap = 2;
+    /* The second's last batch is padded, from 5 rows to 8. */
+    const Schedule schedules[] = {{21, 4096, false}, {16, 900, true}, {1, 333, true}};
+    expect_equal_runs(geometry, 21, schedules, COUNT_OF(schedules));
+}
+END_TEST
+
 START_TEST(bits_survive_any_schedule_at_the_width_of_llama_3_8b) {
     const Geometry wide = {.hidden_size = 4096,
                            .query_heads = 32,
@@ -252,6 +273,7 @@ const char *rig_suite(TCase *tests) {
     tcase_add_test(tests, generated_tokens_score_alike_on_the_cpu);
     if (rig_runs_all()) {
         tcase_add_test(tests, bits_survive_any_schedule);
+        tcase_add_test(tests, draws_normalizers_and_capped_logits_survive_any_schedule);
     }
     if (rig_runs_all() && rig_has_gpu() && rig_shards() == 1) {
         tcase_add_test(tests, bits_survive_any_schedule_at_the_width_of_llama_3_8b);
