@@ -76,8 +76,7 @@ _GEMMA3_DEFAULTS = {
 # Two shards cut every block of the MLP's middle, and four cut all.
 _BLOCKS = {"hidden_size": 256, "head_dim": 32, "intermediate_size": 384}
 
-# Those that the GPU back end has kernels for.
-GPU_VARIANTS = {
+VARIANTS = {
     "llama2": Variant("llama", {"rms_norm_eps": 0.01}, kv_heads=4, dtype="float16"),
     "llama3": Variant("llama", _old_rope(5e5, **_LLAMA3) | _TIED),
     "llama3-new-spelling": Variant("llama", _new_rope(5e5, **_LLAMA3) | _TIED, files=3),
@@ -103,8 +102,6 @@ GPU_VARIANTS = {
         dtype="float32",
         files=4,
     ),
-}
-VARIANTS = GPU_VARIANTS | {
     "mixtral": Variant("mixtral", {"num_local_experts": 8, "num_experts_per_tok": 2}, files=2),
     "mixtral-fused": Variant(
         "mixtral", {"num_local_experts": 3, "sliding_window": 70}, 5, 1, "float16", fused=True

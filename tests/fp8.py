@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAXIMUM = 448
+EXTRA_SCALE = 0.05
 # The values of E4M3's bytes 0 to 126. The byte 127 is NaN, and the top bit is the sign.
 _VALUES = np.array([(b % 8 + 8 * (b > 7)) * 2.0 ** (max(b // 8, 1) - 10) for b in range(127)])
 
@@ -37,6 +38,17 @@ class Scheme:
     def block_of(self, shape):
         return [side or size for side, size in zip(self.block, shape[-2:], strict=True)]
 
+    def rounds_input(self, name):
+        """Whether FP8 tensor cores take this weight's product. q, k and v are one matrix."""
+        stack = [re.sub(r"\.[qkv]_proj", f".{letter}_proj", name) for letter in "qkv"]
+        is_fp8 = all(re.search(self.modules, member) for member in stack)
+        fits = self.block[1] is None or all(side % 32 == 0 for side in self.block)
+        return is_fp8 and fits and "_proj" in name and not name.endswith("bias")
+
+    def input_scale(self, name):
+        ends = [end for end, extra in self.extras.items() if extra == "input_scale"]
+        return EXTRA_SCALE if any(f"{end}." in name for end in ends) else None
+
 
 def _compressed_tensors(ignore, **weights):
     group = {
@@ -60,6 +72,8 @@ def _modelopt(algorithm):
     }
 
 
+# What `--quantization fp8` makes.
+AT_LOAD = Scheme((1, None), {})
 _MODELOPT = {"file": "hf_quant_config.json", "modules": r"attn\.._proj|0\.mlp\.\w+_proj"}
 SCHEMES = {
     "blocks": Scheme(
@@ -142,4 +156,4 @@ def quantize(tensors, scheme):
             )
             for end, extra in scheme.extras.items():
                 if module := re.match(rf".*{end}\.", name):
-                    tensors[module[0] + extra] = Stored("float32", np.array(0.05))
+                    tensors[module[0] + extra] = Stored("float32", np.array(EXTRA_SCALE))

@@ -1,6 +1,7 @@
 """What Transformers computes. Only the tests that may use PyTorch import this."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -14,10 +15,15 @@ transformers.logging.disable_progress_bar()
 
 
 def load(folder, dtype=torch.float32, device="cpu"):
+    # Transformers' fused attention leaves a soft cap out.
+    is_capped = getattr(
+        transformers.AutoConfig.from_pretrained(folder), "attn_logit_softcapping", 0
+    )
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=dtype,
-        attn_implementation="eager" if dtype == torch.float32 else None,
+        attn_implementation="eager" if dtype == torch.float32 or is_capped else None,
+        experts_implementation="eager",
         output_loading_info=True,
     )
     # Text needs no vision tower, and the tiny checkpoints have none.
@@ -63,22 +69,61 @@ def widened(folder, new_folder, scheme_name):
     return rewrite(folder, new_folder, change)
 
 
+def through_fp8(values, scale=None):
+    """Rounds to E4M3 and back. Without a scale, each row has its own."""
+    wide = values.float()
+    scale = scale or (wide.abs().amax(-1, keepdim=True) / fp8.MAXIMUM).clamp(min=1e-30)
+    narrow = (wide / scale).clamp(-fp8.MAXIMUM, fp8.MAXIMUM).to(torch.float8_e4m3fn)
+    return narrow.float() * scale
+
+
+def is_rounded_at_load(name, tensor):
+    return ".layers." in name and tensor.ndim > 1 and not name.endswith(".gate.weight")
+
+
 def rounded(folder, new_folder):
     """A 16-bit checkpoint as the float32 weights that `--quantization fp8` must make of it."""
 
-    def round_rows(weights):
-        scales = weights.abs().amax(-1, keepdim=True) / fp8.MAXIMUM
-        return (weights / scales).to(torch.float8_e4m3fn).float() * scales
-
     def change(tensors):
         return {
-            name: round_rows(tensor.float())
-            if ".layers." in name and tensor.ndim > 1 and not name.endswith(".gate.weight")
-            else tensor
+            name: through_fp8(tensor) if is_rounded_at_load(name, tensor) else tensor
             for name, tensor in tensors.items()
         }
 
     return rewrite(folder, new_folder, change)
+
+
+class _RoundedInputs(torch.overrides.TorchFunctionMode):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def __torch_function__(self, function, _, arguments=(), keywords=None):
+        if function is torch.nn.functional.linear:
+            inputs, *rest = arguments
+            arguments = (through_fp8(inputs, self.scale).to(inputs.dtype), *rest)
+        return function(*arguments, **keywords or {})
+
+
+def round_inputs(model, scheme):
+    """Makes the model round each token's input to a product as FP8 tensor cores need it. A layer's
+    experts are one module, whose inner products no hook would see. Returns how many changed."""
+    count = 0
+    for name, module in model.named_modules():
+        weights = [f"{name}.{own}" for own, _ in module.named_parameters(recurse=False)]
+        if any(map(scheme.rounds_input, weights)):
+            module.forward = partial(_call_within, scheme.input_scale(weights[0]), module.forward)
+            count += 1
+    return count
+
+
+def _call_within(scale, forward, *arguments, **keywords):
+    with _RoundedInputs(scale):
+        return forward(*arguments, **keywords)
+
+
+def routers(model):
+    return [part for part in model.modules() if type(part).__name__.endswith("TopKRouter")]
 
 
 @torch.no_grad()
@@ -86,6 +131,13 @@ def distributions(model, tokens, first=1):
     """The log-distribution of each token from position `first` on, as a tensor of float32."""
     ids = torch.tensor([[int(token) for token in tokens]], device=model.device)
     return model(ids, use_cache=False).logits[0, first - 1 : -1].float().log_softmax(-1)
+
+
+def divergences(reference, other):
+    """Each target's KL. Normalised again in float64, since float32's rounding is as large as
+    float16's divergence."""
+    reference, other = reference.double().log_softmax(-1), other.double().log_softmax(-1)
+    return (reference.exp() * (reference - other)).sum(-1)
 
 
 def near_ties(model, tokens, first=1):
@@ -97,8 +149,7 @@ def near_ties(model, tokens, first=1):
         last, runner_up = output[0].topk(router.top_k + 1).values[:, -2:].T
         gaps.append(last - runner_up)
 
-    routers = [part for part in model.modules() if type(part).__name__.endswith("TopKRouter")]
-    hooks = [router.register_forward_hook(note) for router in routers]
+    hooks = [router.register_forward_hook(note) for router in routers(model)]
     if hooks:
         distributions(model, tokens)
     for hook in hooks:

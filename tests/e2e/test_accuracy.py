@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from accuracy import Expected, assert_accurate
-from checkpoints import FIRST_BYTE, GPU_VARIANTS, VARIANTS, random_tokens, write_checkpoint
+from checkpoints import FIRST_BYTE, VARIANTS, random_tokens, write_checkpoint
 from harness import llmbatch, read_rows, write_jsonl
 
 EXPECTED = Path(__file__).with_name("expected") / "logprobs.npz"
@@ -35,7 +35,7 @@ def run_rows(variant, *options, ranks=None):
 
 
 @pytest.mark.parametrize("shards", [1, 2, 4])
-@pytest.mark.parametrize("variant", [*GPU_VARIANTS, "mixtral", "gemma2", "fp8-blocks"])
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_top_entries_match_transformers(variant, shards):
     options = ["--store=float32", "--logprobs=20", f"--tp={shards}"]
     for row, expected in run_rows(variant, *options, ranks=shards if shards > 1 else None):

@@ -6,6 +6,8 @@ from gpu_jobs import DEVICE, DRY_RUN
 
 # cuDNN's attention spends longer planning for each length than these tests spend computing.
 torch.backends.cuda.enable_cudnn_sdp(False)
+# oracle.load() checks what Transformers' long reports say, and they would bury the figures.
+transformers.logging.set_verbosity_error()
 
 
 @pytest.fixture(scope="session")

@@ -18,21 +18,32 @@ LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 AT_ONCE, MAX_LENGTH = 2 if DRY_RUN else 5, 512
 
 
-def run_job(model, records, *options, ranks=None, wrapper=()):
-    """The rows of a job, once its output has passed `llmbatch verify`."""
+def run_job(model, records, *options, ranks=None, wrapper=(), output="out"):
+    """The rows of a job, once its output has passed `llmbatch verify`. Unless `ranks` says
+    otherwise, each tensor shard is a rank. The output is kept if its path is absolute."""
+    shards = max((int(word[5:]) for word in options if word.startswith("--tp=")), default=1)
+    ranks = ranks or (shards if shards > 1 else None)
     common = [f"--device={DEVICE}", f"--max-model-len={MAX_LENGTH}", "--threads=2"]
     if ranks:
         common.append("--allow-shared-gpu")
     with tempfile.TemporaryDirectory() as folder:
-        job = ["--model", model, *common, "--store=float32", "--timeout=45", *options]
+        job = ["--model", model, *common, "--store=float32", "--timeout=45", "-o", output, *options]
         inputs = write_jsonl(Path(folder, "in.jsonl"), records)
         llmbatch(*job, inputs, ranks=ranks, wrapper=wrapper, env=LOOPBACK, cwd=folder, timeout=90)
-        llmbatch("verify", "in.logprobs", cwd=folder)
-        return read_rows(Path(folder, "in.logprobs"))
+        llmbatch("verify", output, cwd=folder)
+        return read_rows(Path(folder, output))
 
 
-def run_jobs(jobs):
+def run_jobs(jobs, **keywords):
     """Takes each job's arguments to run_job() by name. Returns finished futures by name, so that
     a job's failure is that of the test which asks for its result."""
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        return {name: pool.submit(run_job, *arguments) for name, arguments in jobs.items()}
+        return {name: pool.submit(run_job, *job, **keywords) for name, job in jobs.items()}
+
+
+def chosen(request, parameter):
+    """The values that a parameter has in the module's tests which are to run, so that a fixture
+    starts no job for the others."""
+    tests = [test for test in request.session.items if test.module is request.module]
+    given = [test.callspec.params for test in tests if hasattr(test, "callspec")]
+    return list(dict.fromkeys(values[parameter] for values in given if parameter in values))

@@ -1,23 +1,16 @@
 """However a GPU job is batched or spread over replicas, each row gets the same bits."""
 
 import json
-import shutil
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
 
-from checkpoints import EOS, random_tokens, rows_with_shared_prefixes, write_checkpoint
-from gpu_jobs import DEVICE, DRY_RUN, run_job, run_jobs
+from batching import ALL_AT_ONCE, assert_same_as_all_at_once, assert_same_in_shards, run_each_way
+from checkpoints import EOS, random_tokens, write_checkpoint
+from gpu_jobs import DEVICE, run_job
 from harness import TEACHER, assert_same_rows, llmbatch, read_rows, write_jsonl
+from records import MANY_RECORDS
 
-SHORT_ROWS = 30 if DRY_RUN else 1100
-RECORDS = rows_with_shared_prefixes() + [
-    {"prompt_token_ids": random_tokens(1 + seed % 23, seed), "max_tokens": 2 + seed % 5}
-    for seed in range(SHORT_ROWS)
-]
-ALL_AT_ONCE = "--max-num-seqs=1024 --max-num-batched-tokens=8192"
 WAYS = [
     "--max-num-seqs=1 --limit=30",
     "--max-num-seqs=7 --max-num-batched-tokens=33 --limit=50",
@@ -36,34 +29,24 @@ def model(request, wide_model):
 
 @pytest.fixture(scope="module")
 def jobs(model):
-    return run_jobs({way: (model, RECORDS, *way.split()) for way in [ALL_AT_ONCE, *WAYS]})
+    return run_each_way(model, WAYS)
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_batching_changes_no_bit(jobs, way):
-    rows, expected = jobs[way].result(), jobs[ALL_AT_ONCE].result()
-    limit = int(way.partition("--limit=")[2] or len(RECORDS))
-    assert_same_rows(rows, [row for row in expected if row.record < limit])
+    assert_same_as_all_at_once(jobs, way)
 
 
 def test_replicas_on_one_gpu_change_no_bit(model, jobs):
     """Threads of one rank with the wide model; ranks, each with two threads, with the teacher."""
     ranks = 2 if model == TEACHER else None
     layout = [*REPLICAS, "--workers-per-device=2"]
-    assert_same_rows(run_job(model, RECORDS, *layout, ranks=ranks), jobs[ALL_AT_ONCE].result())
+    assert_same_rows(run_job(model, MANY_RECORDS, *layout, ranks=ranks), jobs[ALL_AT_ONCE].result())
 
 
 @pytest.mark.parametrize("shards", [2, 4])
 def test_batching_changes_no_bit_with_shards(model, shards):
-    """A sum of four depends on its order, which NCCL would choose by the size of the step. The
-    larger step here is also cut in halves, whose sums overlap the arithmetic."""
-    records = [record | {"max_tokens": 2} for record in RECORDS[:3]] + [RECORDS[-1]]
-    records += [{"input_ids": random_tokens(length, length)} for length in (9, *range(499, 504))]
-    ways = ["--max-num-seqs=4 --max-num-batched-tokens=1000 --refill", ALL_AT_ONCE]
-    with ThreadPoolExecutor() as pool:
-        job = partial(run_job, model, records, f"--tp={shards}", ranks=shards)
-        few, many = pool.map(lambda way: job(*way.split()), ways)
-    assert_same_rows(few, many)
+    assert_same_in_shards(model, shards)
 
 
 @pytest.mark.parametrize("head_size", [64, 128])
@@ -88,13 +71,3 @@ def test_a_full_batch_of_longest_rows_fits_the_plan(wide_model):
     batch = ["--max-num-seqs=16", f"--max-model-len={length}"]
     rows = run_job(wide_model, prompts, "--logprobs=1024", "--targets=all", *batch)
     assert [row.targets["top_ids"].shape for row in rows] == [(length - 1, 1024)] * 16
-
-
-@pytest.mark.skipif(DRY_RUN, reason="compute-sanitizer needs a GPU")
-def test_compute_sanitizer_finds_nothing():
-    assert shutil.which("compute-sanitizer")
-    model = write_checkpoint("model", "qwen3-yarn", head_size=128).resolve()
-    records = [record | {"top_k": 50, "min_p": 0.01} for record in RECORDS[:6]] + [RECORDS[18]]
-    job = (model, records, "--max-num-seqs=8", "--max-num-batched-tokens=150", "--refill")
-    wrapper = ["compute-sanitizer", "--error-exitcode", 9]
-    assert_same_rows(run_job(*job, wrapper=wrapper), run_job(*job))

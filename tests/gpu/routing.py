@@ -1,0 +1,99 @@
+"""Makes Transformers take the experts that a job took, where the choice is a near tie.
+
+Rounding decides a near tie. One token that goes the other way can cost more divergence than all the
+rounding in its row, and it moves every later token that attends to it, so leaving those out would
+leave little. Instead, a near tie is settled whichever way brings its token closer to the job, and
+every token is held to the usual bound. A wrong choice that is no near tie remains an error.
+"""
+
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+import oracle
+
+
+class Pass(NamedTuple):
+    logprobs: torch.Tensor  # [tokens - 1, vocabulary]
+    logits: torch.Tensor  # the routers': [layers, tokens, experts]
+    routes: torch.Tensor  # [layers, tokens, experts a token]
+
+    def leads(self):
+        """The last chosen expert's logit less the best other's: negative if it was overruled."""
+        others = self.logits.scatter(-1, self.routes, -torch.inf)
+        return (self.logits.gather(-1, self.routes).amin(-1) - others.amax(-1))[:, :-1]
+
+
+def _run(model, tokens, routes=None):
+    """Takes the given experts, and the routers' own where those are -1 or not given."""
+    logits, taken = [], []
+
+    def steer(router, _, output):
+        own_logits, own_shares, experts = output
+        if routes is not None:
+            given = routes[len(taken)].to(experts.device)
+            experts = torch.where(given < 0, experts, given)
+        shares = own_logits.float().softmax(-1).gather(-1, experts)
+        if getattr(router, "norm_topk_prob", True):
+            shares /= shares.sum(-1, keepdim=True)
+        logits.append(own_logits.float())
+        taken.append(experts)
+        return own_logits, shares.to(own_shares.dtype), experts
+
+    hooks = [router.register_forward_hook(steer) for router in oracle.routers(model)]
+    logprobs = oracle.distributions(model, tokens)
+    for hook in hooks:
+        hook.remove()
+    return Pass(logprobs, torch.stack(logits).cpu(), torch.stack(taken).cpu())
+
+
+def _other_routes(current, token, margins):
+    """Each exchange of two of a token's experts that are a near tie. All later choices are open."""
+    for layer, margin in enumerate(margins.tolist()):
+        logits, chosen = (
+            current.logits[layer, token].tolist(),
+            current.routes[layer, token].tolist(),
+        )
+        for (place, expert), other in product(enumerate(chosen), range(len(logits))):
+            if other not in chosen and 0 <= logits[expert] - logits[other] < margin:
+                routes = current.routes.clone()
+                routes[:, token + 1 :] = routes[layer + 1 :, token] = -1
+                routes[layer, token, place] = other
+                yield routes
+
+
+def _settle(model, tokens, current, stored, margins, usual):
+    """From the first token on. One that is no farther than `usual` from the job needs no trial."""
+
+    def distances(candidate):
+        return oracle.divergences(candidate.logprobs, stored).tolist()
+
+    apart = distances(current)
+    for token in range(len(stored)):
+        while apart[token] > usual:
+            trials = [_run(model, tokens, each) for each in _other_routes(current, token, margins)]
+            best = min([current, *trials], key=lambda candidate: distances(candidate)[token])
+            if best is current:
+                break
+            current, apart = best, distances(best)
+    return current
+
+
+def follow(reference, peer, rows):
+    """Both models' log-distributions on the job's routes, for rows in which every token is a
+    target; then which targets' tokens have a near tie, and which took the second choice."""
+    exact = [_run(reference, row.tokens) for row in rows]
+    rough = [_run(peer, row.tokens, own.routes) for row, own in zip(rows, exact, strict=True)]
+    pairs = list(zip(exact, rough, strict=True))
+    # A near tie is one that the peer's greatest error in that layer, on both logits, could upset.
+    margins = 2 * torch.cat([(a.logits - b.logits).abs() for a, b in pairs], 1).amax((1, 2))
+    usual = float(torch.cat([oracle.divergences(a.logprobs, b.logprobs) for a, b in pairs]).mean())
+    for index, row in enumerate(rows):
+        stored = torch.from_numpy(row.targets["logprobs"]).to(reference.device)
+        settled = _settle(reference, row.tokens, exact[index], stored, margins, usual)
+        if settled is not exact[index]:
+            exact[index], rough[index] = settled, _run(peer, row.tokens, settled.routes)
+    leads = torch.cat([each.leads() for each in exact], 1)
+    logprobs = (torch.cat([each.logprobs for each in passes]) for passes in (exact, rough))
+    return *logprobs, (leads < margins[:, None]).any(0).numpy(), (leads < 0).any(0).numpy()

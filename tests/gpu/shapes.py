@@ -1,0 +1,57 @@
+"""Models at sizes that a GPU takes: the tiny variants, and a few layers of published ones."""
+
+import json
+
+from checkpoints import VARIANTS, write_checkpoint
+from gpu_jobs import DRY_RUN
+
+DUMMY = "--load-format=dummy"
+_KEYS = "model_type hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
+_SIZES = {
+    "Llama-3-8B": ("llama", 4096, 14336, 32, 8, 128),
+    "Llama-3.1-70B": ("llama", 8192, 28672, 64, 8, 128),
+    "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 32, 4, 128),
+    "Gemma-2-9B": ("gemma2", 3584, 14336, 16, 8, 256),
+}
+_SETTINGS = {
+    "Qwen3-30B-A3B": {
+        "vocab_size": 151936,
+        "num_experts": 16 if DRY_RUN else 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 128 if DRY_RUN else 768,
+        "norm_topk_prob": True,
+    },
+    # The window is narrower than the published one, so that short rows outgrow it.
+    "Gemma-2-9B": {"vocab_size": 256000, "sliding_window": 100},
+}
+TINY = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 8,
+    "head_dim": 64,
+    "vocab_size": 1500,
+}
+
+
+def write_variant(folder, name, head_size):
+    variant, settings = VARIANTS[name], {}
+    if variant.scheme == "blocks":
+        settings = {"head_dim": head_size}
+    elif variant.family.startswith("gemma"):
+        # Any wider, it would only repeat its last token, and every error would hide in the tail.
+        settings = {"hidden_size": 64, "query_pre_attn_scalar": head_size * 3 // 4}
+    return write_checkpoint(folder, name, head_size=head_size, **settings)
+
+
+def write_shape(folder, name, layers=2, **settings):
+    """Only a config.json, for a job with DUMMY."""
+    config = dict(zip(_KEYS.split(), _SIZES[name], strict=True)) | {
+        "num_hidden_layers": layers,
+        "vocab_size": 128256,
+        "max_position_embeddings": 8192,
+        "dtype": "bfloat16",
+        "eos_token_id": None,
+    }
+    config |= _SETTINGS.get(name, {}) | (TINY if DRY_RUN else {}) | settings
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

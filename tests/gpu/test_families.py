@@ -1,0 +1,56 @@
+"""Every family and feature is as close to Transformers in float32 as Transformers in 16 bits is."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import fp8
+import oracle
+from checkpoints import VARIANTS
+from divergence import assert_as_close
+from gpu_jobs import DEVICE, chosen, run_jobs
+from records import random_records
+from shapes import write_variant
+
+
+class Case(NamedTuple):
+    variant: str
+    head_size: int
+    dtype: str = "bfloat16"
+    ranks: int = 1
+
+    def __str__(self):
+        return f"{self.variant}-h{self.head_size}-{self.dtype}-tp{self.ranks}"
+
+
+SHARDED = {"mixtral": 128, "qwen3-moe": 64, "gemma2": 256, "gemma3": 256, "fp8-blocks": 64}
+# The variants take the head sizes in turn, which gives each family both.
+CASES = [Case(name, [64, 128][index % 2]) for index, name in enumerate(VARIANTS)]
+CASES += [Case("gemma2", 256), Case("gemma3", 256)]
+CASES += [Case("gemma2", 128, "float16"), Case("mixtral-fused", 64, "float16")]
+CASES += [Case("fp8-blocks", 128, "float16")]
+CASES += [Case(name, size, ranks=ranks) for ranks in (2, 4) for name, size in SHARDED.items()]
+
+
+@pytest.fixture(scope="module")
+def jobs(request, tmp_path_factory):
+    """Each case's checkpoint and job. Ranks that share a GPU take turns, so they get few steps."""
+    folders, arguments = {}, {}
+    for case in chosen(request, "case"):
+        folders[case] = write_variant(
+            tmp_path_factory.mktemp("model"), case.variant, case.head_size
+        )
+        options = [f"--dtype={case.dtype}", f"--tp={case.ranks}", "--targets=all", "--ignore-eos"]
+        records = random_records(64 if case.ranks == 1 else 4)
+        arguments[case] = (folders[case], records, "--logprobs=all", *options)
+    return folders, run_jobs(arguments)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_family(jobs, case):
+    folder, job = (by_case[case] for by_case in jobs)
+    if scheme := VARIANTS[case.variant].scheme:
+        folder = oracle.widened(folder, "widened", scheme)
+    models = [oracle.load(folder, getattr(torch, name), DEVICE) for name in ("float32", case.dtype)]
+    assert_as_close(case, job.result(), *models, fp8.SCHEMES.get(scheme), pooled=case.ranks > 1)

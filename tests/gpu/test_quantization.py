@@ -1,0 +1,58 @@
+"""`--quantization fp8` is as close to Transformers on the rounded weights as their peer is."""
+
+import json
+
+import pytest
+import torch
+
+import fp8
+import oracle
+from divergence import assert_as_close, stored_logprobs, transformers_logprobs
+from gpu_jobs import DEVICE, chosen, run_jobs
+from harness import TEACHER
+from records import random_records, teacher_records
+from shapes import write_variant
+
+# The tiny ones bring biases, experts and Gemma's gate to the FP8 products.
+MODELS = ["teacher", "wide", "llama-biases", "mixtral-fused", "gemma2"]
+
+
+@pytest.fixture(scope="module")
+def jobs(request, tmp_path_factory):
+    def job(name):
+        if name == "teacher":
+            return TEACHER, teacher_records(40)
+        if name == "wide":
+            folder = request.getfixturevalue("wide_model")
+            vocab = json.loads((folder / "config.json").read_text())["vocab_size"]
+            return folder, random_records(40, vocab)
+        folder = write_variant(tmp_path_factory.mktemp("model"), name, 128)
+        return folder, random_records(64), "--targets=all", "--ignore-eos"
+
+    options = ["--quantization=fp8", "--dtype=bfloat16", "--logprobs=all"]
+    arguments = {name: (*job(name), *options) for name in chosen(request, "name")}
+    yield {name: (arguments[name][0], job) for name, job in run_jobs(arguments).items()}
+    torch.cuda.empty_cache()
+
+
+@torch.no_grad()
+def round_weights(reference, peer):
+    for (name, exact), rough in zip(reference.named_parameters(), peer.parameters(), strict=True):
+        if oracle.is_rounded_at_load(name, exact):
+            rough.copy_(exact.copy_(oracle.through_fp8(exact)))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_weights_rounded_at_load(jobs, name):
+    folder, job = jobs[name]
+    rows = job.result()
+    reference, peer = (oracle.load(folder, t, DEVICE) for t in (torch.float32, torch.bfloat16))
+    unrounded = transformers_logprobs(reference, rows)
+    round_weights(reference, peer)
+    ours, of_weights = (
+        oracle.divergences(unrounded, logprobs).mean()
+        for logprobs in (stored_logprobs(rows), transformers_logprobs(reference, rows))
+    )
+    print(f"\n{name} in FP8, {len(unrounded)} targets: KL from the 16-bit model {ours:.2e}", end="")
+    print(f"; with only the weights rounded, {of_weights:.2e}", end=" ")
+    assert_as_close(f"{name} in FP8", rows, reference, peer, fp8.AT_LOAD)
