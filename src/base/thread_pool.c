@@ -100,13 +100,14 @@ int thread_pool_size(const ThreadPool *pool) {
     return pool ? pool->size : 1;
 }
 
-void thread_pool_run(ThreadPool *pool, int64_t count, PoolTask *task, void *context) {
-    if (!pool || count <= 1) {
+void thread_pool_start(ThreadPool *pool, int64_t count, PoolTask *task, void *context) {
+    if (!pool) {
         for (int64_t i = 0; i < count; i++) {
             task(context, i, 0);
         }
         return;
     }
+    REQUIRE(!pool->task);
     mutex_lock(&pool->mutex);
     pool->task = task;
     pool->context = context;
@@ -115,8 +116,13 @@ void thread_pool_run(ThreadPool *pool, int64_t count, PoolTask *task, void *cont
     atomic_fetch_add(&pool->loops_started, 1);
     condition_wake_all(&pool->loop_started);
     mutex_unlock(&pool->mutex);
+}
 
-    take_tasks(pool, task, 0);
+void thread_pool_finish(ThreadPool *pool) {
+    if (!pool || !pool->task) {
+        return;
+    }
+    take_tasks(pool, pool->task, 0);
 
     /* Close the loop first: a helper that got no CPU in time must not be waited for. */
     mutex_lock(&pool->mutex);
@@ -125,4 +131,10 @@ void thread_pool_run(ThreadPool *pool, int64_t count, PoolTask *task, void *cont
     for (double since = clock_seconds(); atomic_load(&pool->helpers_inside) > 0;) {
         poll_pause(since);
     }
+}
+
+void thread_pool_run(ThreadPool *pool, int64_t count, PoolTask *task, void *context) {
+    ThreadPool *used = count > 1 ? pool : NULL;
+    thread_pool_start(used, count, task, context);
+    thread_pool_finish(used);
 }

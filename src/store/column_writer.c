@@ -8,7 +8,7 @@
  * split, so a distribution that is larger than this is a chunk of its own. */
 static const size_t chunk_bytes = 256 * KIB;
 
-enum { CHUNKS_PER_THREAD = 4 };
+enum { CHUNKS_PER_THREAD = 2 };
 
 typedef struct {
     Column column;
@@ -36,8 +36,10 @@ struct ColumnWriter {
     size_t packed_size;
     Stream streams[COLUMN_COUNT];
     ChunkCodec *codecs; /* one for each thread */
-    /* One round of chunks is written while the next is compressed. */
-    Round sealed, compressed;
+    /* While the caller fills one round of chunks, the pool compresses the one before and writes
+     * the one before that. Filling and writing each take one thread, so neither may wait for the
+     * other. All but `filling` and the streams' open chunks is the pool's until its loop ends. */
+    Round filling, compressing, writing;
     int round_capacity;
     bool write_failed;
     Error failure;
@@ -55,8 +57,9 @@ ColumnWriter *column_writer_create(Hdf5File *file, const TargetFormat *format, T
     }
     writer->codecs = NEW_ARRAY(ChunkCodec, thread_pool_size(pool));
     writer->round_capacity = CHUNKS_PER_THREAD * thread_pool_size(pool);
-    writer->sealed.chunks = NEW_ARRAY(SealedChunk, writer->round_capacity);
-    writer->compressed.chunks = NEW_ARRAY(SealedChunk, writer->round_capacity);
+    writer->filling.chunks = NEW_ARRAY(SealedChunk, writer->round_capacity);
+    writer->compressing.chunks = NEW_ARRAY(SealedChunk, writer->round_capacity);
+    writer->writing.chunks = NEW_ARRAY(SealedChunk, writer->round_capacity);
     return writer;
 }
 
@@ -72,14 +75,16 @@ void column_writer_free(ColumnWriter *writer) {
     if (!writer) {
         return;
     }
+    thread_pool_finish(writer->pool);
     for (ColumnId id = 0; id < COLUMN_COUNT; id++) {
         buffer_free(&writer->streams[id].open_chunk);
     }
     for (int i = 0; i < thread_pool_size(writer->pool); i++) {
         chunk_codec_clear(&writer->codecs[i]);
     }
-    free_round(&writer->sealed, writer->round_capacity);
-    free_round(&writer->compressed, writer->round_capacity);
+    free_round(&writer->filling, writer->round_capacity);
+    free_round(&writer->compressing, writer->round_capacity);
+    free_round(&writer->writing, writer->round_capacity);
     free(writer->codecs);
     free(writer);
 }
@@ -137,11 +142,10 @@ static bool write_chunk(Hdf5File *file, const SealedChunk *sealed, Error *error)
 }
 
 static void write_compressed(ColumnWriter *writer) {
-    for (int i = 0; !writer->write_failed && i < writer->compressed.count; i++) {
+    for (int i = 0; !writer->write_failed && i < writer->writing.count; i++) {
         writer->write_failed =
-            !write_chunk(writer->file, &writer->compressed.chunks[i], &writer->failure);
+            !write_chunk(writer->file, &writer->writing.chunks[i], &writer->failure);
     }
-    writer->compressed.count = 0;
 }
 
 static void write_or_compress(void *context, int64_t task, int thread) {
@@ -150,23 +154,30 @@ static void write_or_compress(void *context, int64_t task, int thread) {
         write_compressed(writer);
         return;
     }
-    SealedChunk *sealed = &writer->sealed.chunks[task - 1];
+    SealedChunk *sealed = &writer->compressing.chunks[task - 1];
     chunk_encode(&writer->codecs[thread], buffer_text(&sealed->chunk),
                  column_element_size(&sealed->stream->column), &sealed->frame);
 }
 
 static bool next_round(ColumnWriter *writer, Error *error) {
-    thread_pool_run(writer->pool, 1 + writer->sealed.count, write_or_compress, writer);
-    Round written = writer->compressed;
-    writer->compressed = writer->sealed;
-    writer->sealed = written;
-    return !writer->write_failed || FAIL(error, "%s", writer->failure.message);
+    thread_pool_finish(writer->pool);
+    if (writer->write_failed) {
+        return FAIL(error, "%s", writer->failure.message);
+    }
+    Round emptied = {.chunks = writer->writing.chunks};
+    writer->writing = writer->compressing;
+    writer->compressing = writer->filling;
+    writer->filling = emptied;
+    if (writer->compressing.count + writer->writing.count > 0) {
+        thread_pool_start(writer->pool, 1 + writer->compressing.count, write_or_compress, writer);
+    }
+    return true;
 }
 
 /* Queues the open chunk, padded to full size as HDF5 demands, and starts another. */
 static bool seal(ColumnWriter *writer, Stream *stream, Error *error) {
     size_t item_size = column_item_size(&stream->column);
-    SealedChunk *sealed = &writer->sealed.chunks[writer->sealed.count++];
+    SealedChunk *sealed = &writer->filling.chunks[writer->filling.count++];
     sealed->stream = stream;
     sealed->first = stream->length - (int64_t)(stream->open_chunk.size / item_size);
     sealed->end = stream->length;
@@ -177,7 +188,7 @@ static bool seal(ColumnWriter *writer, Stream *stream, Error *error) {
     sealed->chunk = stream->open_chunk;
     stream->open_chunk = spare;
     buffer_truncate(&stream->open_chunk, 0);
-    return writer->sealed.count < writer->round_capacity || next_round(writer, error);
+    return writer->filling.count < writer->round_capacity || next_round(writer, error);
 }
 
 /* The items lie `stride` bytes apart. */
@@ -224,11 +235,7 @@ bool column_writer_append_targets(ColumnWriter *writer, const void *packed, int6
     return ok;
 }
 
-static bool finish_stream(ColumnWriter *writer, Stream *stream, Error *error) {
-    if (stream->length == 0) {
-        hdf5_enter();
-        return hdf5_leave(writer->file, create_dataset(writer->file->id, stream), error);
-    }
+static bool seal_last(ColumnWriter *writer, Stream *stream, Error *error) {
     if (stream->length < stream->chunk_items) {
         stream->chunk_items = stream->length;
         stream->is_one_chunk = true;
@@ -237,15 +244,19 @@ static bool finish_stream(ColumnWriter *writer, Stream *stream, Error *error) {
 }
 
 bool column_writer_finish(ColumnWriter *writer, Error *error) {
-    for (ColumnId id = 0; id < COLUMN_COUNT; id++) {
-        Stream *stream = &writer->streams[id];
-        if (stream->column.present && !finish_stream(writer, stream, error)) {
-            return false;
-        }
-    }
     bool ok = true;
-    while (ok && writer->sealed.count + writer->compressed.count > 0) {
+    for (ColumnId id = 0; ok && id < COLUMN_COUNT; id++) {
+        ok = writer->streams[id].length == 0 || seal_last(writer, &writer->streams[id], error);
+    }
+    while (ok && writer->filling.count + writer->compressing.count + writer->writing.count > 0) {
         ok = next_round(writer, error);
+    }
+    for (ColumnId id = 0; ok && id < COLUMN_COUNT; id++) {
+        Stream *stream = &writer->streams[id];
+        if (stream->column.present && stream->length == 0) {
+            hdf5_enter();
+            ok = hdf5_leave(writer->file, create_dataset(writer->file->id, stream), error);
+        }
     }
     return ok;
 }

@@ -1,5 +1,6 @@
 /* Appends to the datasets of a new file. Items gather into chunks; full chunks are compressed
- * several at a time, without HDF5's lock, and then written as they are. */
+ * several at a time, without HDF5's lock, and then written as they are. The pool does both while
+ * the caller goes on, so a call may report the failure of an earlier one's chunks. */
 #ifndef LLMBATCH_STORE_COLUMN_WRITER_H
 #define LLMBATCH_STORE_COLUMN_WRITER_H
 
@@ -8,7 +9,7 @@
 
 typedef struct ColumnWriter ColumnWriter;
 
-/* The file and the pool must outlive the writer. */
+/* The file and the pool are the writer's alone until it is finished or freed. */
 ColumnWriter *column_writer_create(Hdf5File *file, const TargetFormat *format, ThreadPool *pool);
 void column_writer_free(ColumnWriter *writer); /* accepts NULL */
 

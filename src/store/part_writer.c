@@ -123,10 +123,10 @@ void part_writer_close(PartWriter *writer) {
     if (!writer) {
         return;
     }
+    column_writer_free(writer->columns); /* first, because its pool may still be writing */
     /* Only a file that will never be published is still open. */
     hdf5_discard(&writer->file);
     draft_discard(writer->draft);
-    column_writer_free(writer->columns);
     buffer_free(&writer->line);
     free(writer->path);
     free(writer);

@@ -56,7 +56,7 @@ enum { MAX_TASKS = 40, MAX_THREADS = 5 };
 
 typedef struct {
     int size;
-    int runs[MAX_TASKS];
+    atomic_int runs[MAX_TASKS];
     atomic_int busy[MAX_THREADS];
     atomic_int arrived;
 } Loop;
@@ -107,6 +107,22 @@ START_TEST(a_pool_wakes_its_helpers_and_waits_for_them) {
 }
 END_TEST
 
+START_TEST(a_started_loop_runs_without_its_caller) {
+    ThreadPool *pool = thread_pool_create(_i);
+    Loop loop = {.size = thread_pool_size(pool)};
+    thread_pool_finish(pool);
+    thread_pool_start(pool, MAX_TASKS, count_run, &loop);
+    for (double since = clock_seconds(); loop.runs[MAX_TASKS - 1] == 0;) {
+        poll_pause(since);
+    }
+    thread_pool_finish(pool);
+    for (int task = 0; task < MAX_TASKS; task++) {
+        ck_assert_int_eq(loop.runs[task], 1);
+    }
+    thread_pool_free(pool);
+}
+END_TEST
+
 static void *measure_stack(void *bytes) {
     pthread_attr_t attributes;
     REQUIRE(pthread_getattr_np(pthread_self(), &attributes) == 0 &&
@@ -138,5 +154,6 @@ const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, a_queue_keeps_order_and_holds_the_producer_back);
     tcase_add_loop_test(tests, a_pool_runs_every_task_once, 0, MAX_THREADS + 1);
     tcase_add_test(tests, a_pool_wakes_its_helpers_and_waits_for_them);
+    tcase_add_loop_test(tests, a_started_loop_runs_without_its_caller, 1, MAX_THREADS + 1);
     return "threads";
 }

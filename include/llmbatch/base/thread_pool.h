@@ -18,4 +18,9 @@ int thread_pool_size(const ThreadPool *pool);
 /* Returns once tasks 0 to count-1 have all run. */
 void thread_pool_run(ThreadPool *pool, int64_t count, PoolTask *task, void *context);
 
+/* The same in two halves, between which the caller is free for other work. A NULL pool runs every
+ * task in the first. The second takes what tasks are left, and does nothing without a loop. */
+void thread_pool_start(ThreadPool *pool, int64_t count, PoolTask *task, void *context);
+void thread_pool_finish(ThreadPool *pool);
+
 #endif

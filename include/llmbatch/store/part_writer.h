@@ -29,7 +29,8 @@ typedef struct {
     json_t *extra;
 } StoredRow;
 
-/* The manifest and the pool, which compresses and may be NULL, must outlive the writer. */
+/* The manifest and the pool, which compresses and may be NULL, must outlive the writer. The
+ * pool works on between calls, so nothing else may use it until the writer is closed. */
 PartWriter *part_writer_open(const char *folder, const Manifest *manifest, int64_t part,
                              const PartOrigin *origin, ThreadPool *pool, Error *error);
 
