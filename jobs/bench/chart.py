@@ -27,7 +27,6 @@ def draw(device: str, results: Results) -> Iterator[str]:
     groups = {
         workload: {name: f[name]["rate"] / f["limit"]["rate"] for name in SERIES if name in f}
         for workload, f in results.items()
-        if "limit" in f
     }
     bottom = TOP + sum(BAR * len(shares) + GAP for shares in groups.values())
     width, height = LEFT + SPAN + RIGHT, bottom + 20
@@ -55,9 +54,14 @@ def draw(device: str, results: Results) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path, nargs="?", default=Path("build/bench.json"))
-    report = json.loads(parser.parse_args().json.read_text())
-    print("\n".join(draw(report["device"], report["results"])))
+    parser.add_argument("json", type=Path, nargs="*", default=[Path("build/bench.json")])
+    reports = [json.loads(path.read_text()) for path in parser.parse_args().json]
+    devices = {report["device"] for report in reports}
+    if len(devices) > 1:
+        parser.error(f"the runs are of different devices: {', '.join(sorted(devices))}")
+    # A workload's figures all come from one run: the last that has its limit.
+    results = {k: f for report in reports for k, f in report["results"].items() if "limit" in f}
+    print("\n".join(draw(devices.pop(), results)))
 
 
 if __name__ == "__main__":

@@ -21,12 +21,15 @@ import job_files
 import limit
 import transformers_peer
 import whole_job
-from workloads import WORKLOADS
+from workloads import VARIANTS, WORKLOADS, Variant, Workload
 
 PEERS = {"limit": limit, "compiled": compiled_peer, "transformers": transformers_peer}
 
 
 NOTES = {
+    "of_plain": "{:.3f} times the plain job's rate",
+    "layers": "{:.0f} layers",
+    "dense_tflops": "dense products at {:.0f} TFLOP/s",
     "rows": "{:.0f} rows at once",
     "start_seconds": "{:.1f} s to start",
     "wall_seconds": "{:.1f} s in all",
@@ -42,11 +45,28 @@ def parse_arguments() -> argparse.Namespace:
     add("--program", type=Path, default=Path("build/llmbatch"), help="default: %(default)s")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    add("--no-variants", action="store_true", help="run llmbatch once for each workload")
+    add("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="of each workload")
+    add("--no-variants", action="store_const", const=[], dest="variants", help="only plain jobs")
     add("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
     add("--dry-run", action="store_true", help="tiny sizes on the CPU; the figures mean nothing")
     add("options", nargs="*", help="for llmbatch")
     return parser.parse_args()
+
+
+def card_bytes(gpu: str) -> int:
+    """Not from PyTorch, which must hold none of the card while llmbatch runs."""
+    query = ["--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    return int(whole_job.run("nvidia-smi", f"--id={gpu}", *query)) * 2**20
+
+
+def measure_llmbatch(
+    program: Path, workload: Workload, options: list[str], variant: Variant
+) -> dict[str, float]:
+    with job_files.written(workload.with_shape(fp8_block=variant.fp8_block)) as job:
+        figures = whole_job.measure(program, job, options + variant.options.split())
+    if workload.shape.experts:
+        figures["layers"] = workload.shape.layers
+    return figures
 
 
 def print_table(results: dict[str, dict[str, dict[str, float]]]) -> None:
@@ -56,19 +76,24 @@ def print_table(results: dict[str, dict[str, dict[str, float]]]) -> None:
         ours = figures.get("llmbatch")
         for name, theirs in figures.items():
             line = f"  {name:18}{theirs['rate']:10,.0f}"
+            shown = dict(theirs)
             if ours and theirs is not ours:
                 line += "".join(f"{ours[k] / theirs['rate']:14.3f}" for k in ("rate", "wall_rate"))
-            notes = [note.format(theirs[key]) for key, note in NOTES.items() if key in theirs]
+                if name in VARIANTS:
+                    shown["of_plain"] = theirs["rate"] / ours["rate"]
+            notes = [note.format(shown[key]) for key, note in NOTES.items() if key in shown]
             print(f"{line:58}  {', '.join(notes)}".rstrip())
 
 
 def main() -> int:
     arguments = parse_arguments()
     device = "cpu" if arguments.dry_run else "cuda"
-    workloads = {name: WORKLOADS[name] for name in arguments.workloads}
-    if arguments.dry_run:
-        workloads = {name: workload.shrunk() for name, workload in workloads.items()}
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    if arguments.dry_run:
+        workloads = {name: WORKLOADS[name].shrunk() for name in arguments.workloads}
+    else:
+        memory = card_bytes(first_gpu)
+        workloads = {name: WORKLOADS[name].fitted(memory) for name in arguments.workloads}
     os.environ["CUDA_VISIBLE_DEVICES"] = "" if arguments.dry_run else first_gpu
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
@@ -88,11 +113,9 @@ def main() -> int:
     # llmbatch goes first, before PyTorch holds any of the GPU's memory.
     program, options = arguments.program.resolve(), [f"--device={device}", *arguments.options]
     for name, workload in workloads.items():
-        variants = {} if arguments.no_variants else workload.variants
-        with job_files.written(workload) as job:
-            for label, more in ({"llmbatch": ""} | variants).items():
-                run = partial(whole_job.measure, program, job, options + more.split())
-                record(name, label, run)
+        chosen = {key: VARIANTS[key] for key in workload.variants if key in arguments.variants}
+        for label, variant in ({"llmbatch": Variant()} | chosen).items():
+            record(name, label, partial(measure_llmbatch, program, workload, options, variant))
 
     torch.set_grad_enabled(False)
     report["device"] = "CPU, dry run" if arguments.dry_run else torch.cuda.get_device_name()

@@ -1,13 +1,52 @@
 """The peer that most people run: Transformers in bf16. It pads nothing and writes no file."""
 
+import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from timing import device, seconds_once, seconds_sustained
-from workloads import TOP_COUNT, Workload
+from workloads import PASS_TOKENS, TOP_COUNT, Workload
+
+Experts = Callable[..., torch.Tensor]
+
+
+class FastestExperts:
+    """Runs the faster of Transformers' grouped_mm and eager experts, as timed at the first call
+    with each number of tokens. Its other kinds need kernels from the hub, or, as batched_mm, copy
+    an expert's weights for every token; generate() would decode with that one on a GPU."""
+
+    def __init__(self) -> None:
+        self.chosen: dict[int, Experts] = {}
+
+    @staticmethod
+    def choose(module: Any, *routed: torch.Tensor) -> Experts:
+        kinds: dict[str, Experts] = {
+            "grouped_mm": ALL_EXPERTS_FUNCTIONS["grouped_mm"],
+            "eager": inspect.unwrap(type(module).forward),
+        }
+        seconds = {
+            name: seconds_sustained(partial(kind, module, *routed), 0.1)
+            for name, kind in kinds.items()
+        }
+        times = ", ".join(f"{name} {1000 * seconds[name]:.2f} ms" for name in kinds)
+        print(f"Transformers' experts on {len(routed[0]):,} tokens: {times}", flush=True)
+        return kinds[min(kinds, key=seconds.__getitem__)]
+
+    def __call__(self, module: Any, *routed: torch.Tensor) -> torch.Tensor:
+        """`routed` is the tokens, their experts and those experts' weights."""
+        tokens, most = len(routed[0]), 2 * PASS_TOKENS
+        if tokens > most:
+            # All prompts at once would run out of memory, and so halve the batch that decodes.
+            pieces = zip(*(tensor.split(most) for tensor in routed), strict=True)
+            return torch.cat([self(module, *piece) for piece in pieces])
+        if tokens not in self.chosen:
+            self.chosen[tokens] = self.choose(module, *routed)
+        return self.chosen[tokens](module, *routed)
 
 
 def fetch_top(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -45,10 +84,13 @@ def measure_generating(model: Any, prompts: torch.Tensor, count: int) -> dict[st
 
 
 def measure(workload: Workload) -> dict[str, float]:
-    config = LlamaConfig.from_dict(workload.shape.config())
+    config = AutoConfig.for_model(**workload.shape.config())
     with device():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         tokens = torch.randint(workload.shape.vocab, (workload.rows, workload.given))
+    if workload.shape.experts:
+        ALL_EXPERTS_FUNCTIONS["fastest"] = FastestExperts()
+        model.set_experts_implementation("fastest")
     # cuDNN's attention would make a new plan for each length of the cache.
     torch.backends.cuda.enable_cudnn_sdp(not workload.generated)
     if workload.generated:
