@@ -57,8 +57,8 @@ template <class T> DEVICE_INLINE void store_pair(T *head, int pair, const Merged
 
 template <class T, int HEAD_SIZE>
 static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
-    attend_split(Heads<T, HEAD_SIZE> heads, DeviceStep step, float scale, int window, T *output,
-                 Partial<HEAD_SIZE> *partials) {
+    attend_split(Heads<T, HEAD_SIZE> heads, DeviceStep step, ScoreScale scale, int window,
+                 T *output, Partial<HEAD_SIZE> *partials) {
     using Rows = SharedRows<HEAD_SIZE>;
     using Sizes = Decode<HEAD_SIZE>;
     constexpr int TURN_KEYS = Sizes::WARPS * PIECE_KEYS;
@@ -113,7 +113,7 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
         next_block = block_of(start + 2 * TURN_KEYS);
         await_copies<1>();
         __syncwarp();
-        warp.score(queries, piece);
+        warp.score(queries, piece, scale);
         warp.mask(0, first - start, split.position - start);
         warp.mask(1, first - start, split.position - start);
         warp.soften(scale);
@@ -187,7 +187,7 @@ static void run(Device *device, const DeviceStep *step, const Attention *attenti
     auto *partials = area<Partial<HEAD_SIZE>>(device, AREA_SPLITS);
     launch(device, attend_split<T, HEAD_SIZE>,
            {splits * heads.kv_heads, Sizes::THREADS, Sizes::SHARED_BYTES, head_tiles}, heads, *step,
-           attention->score_scale * LOG2_E, attention->window, static_cast<T *>(output), partials);
+           ScoreScale(device, attention), attention->window, static_cast<T *>(output), partials);
     if (splits > step->shape.decode_tokens) {
         launch(device, merge_splits<T, HEAD_SIZE>, {splits, MERGE_THREADS}, step->splits, partials,
                heads.query_heads, static_cast<T *>(output));

@@ -7,13 +7,14 @@ namespace gpu {
 constexpr int WARPS = 4;
 constexpr int THREADS = WARPS * WARP;
 
-template <int HEAD_SIZE> constexpr int TILE_ROWS = HEAD_SIZE <= 128 ? 128 : 64;
+template <int HEAD_SIZE> constexpr int QUERY_ROWS = HEAD_SIZE <= 128 ? 128 : 64;
 
 template <class T, int HEAD_SIZE>
 static __global__ void __launch_bounds__(THREADS)
-    attend_tile(Heads<T, HEAD_SIZE> heads, DeviceStep step, float scale, int window, T *output) {
+    attend_tile(Heads<T, HEAD_SIZE> heads, DeviceStep step, ScoreScale scale, int window,
+                T *output) {
     using Rows = SharedRows<HEAD_SIZE>;
-    constexpr int ROWS = TILE_ROWS<HEAD_SIZE>;
+    constexpr int ROWS = QUERY_ROWS<HEAD_SIZE>;
     constexpr int WARP_ROWS = ROWS / WARPS;
     extern __shared__ __align__(128) char shared[];
     const uint32_t queries = shared_address(shared);
@@ -44,7 +45,7 @@ static __global__ void __launch_bounds__(THREADS)
         await_copies<0>();
         __syncthreads();
         fetch(values, cached + heads.VALUES_OFFSET, start);
-        warp.score(queries + warp_row * Rows::ROW_BYTES, keys);
+        warp.score(queries + warp_row * Rows::ROW_BYTES, keys, scale);
         await_copies<0>();
         __syncthreads();
         if (next <= tile.last_position) {
@@ -62,11 +63,12 @@ static __global__ void __launch_bounds__(THREADS)
 template <class T, int HEAD_SIZE>
 static void run(Device *device, const DeviceStep *step, const Attention *attention,
                 Heads<T, HEAD_SIZE> heads, void *output) {
-    REQUIRE(TILE_ROWS<HEAD_SIZE> == prefill_tile_rows(HEAD_SIZE));
-    int shared_bytes = (TILE_ROWS<HEAD_SIZE> + 2 * BLOCK_TOKENS) * SharedRows<HEAD_SIZE>::ROW_BYTES;
+    REQUIRE(QUERY_ROWS<HEAD_SIZE> == prefill_tile_rows(HEAD_SIZE));
+    int shared_bytes =
+        (QUERY_ROWS<HEAD_SIZE> + 2 * BLOCK_TOKENS) * SharedRows<HEAD_SIZE>::ROW_BYTES;
     launch(device, attend_tile<T, HEAD_SIZE>,
            {int64_t(step->shape.tiles) * heads.kv_heads, THREADS, shared_bytes}, heads, *step,
-           attention->score_scale * LOG2_E, attention->window, static_cast<T *>(output));
+           ScoreScale(device, attention), attention->window, static_cast<T *>(output));
 }
 
 void attend_prefill(Device *device, const DeviceStep *step, const Attention *attention,

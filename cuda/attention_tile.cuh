@@ -7,42 +7,24 @@
 #define LLMBATCH_CUDA_ATTENTION_TILE_CUH
 
 #include "cache.cuh"
-#include "shared_rows.cuh"
+#include "warp_product.cuh"
 
 namespace gpu {
 
 /* Finite, so that a query that has seen no key yet needs no special case. */
 constexpr float NO_SCORE = -1e30F;
 
-DEVICE_INLINE void load_fragments(uint32_t (&to)[4], uint32_t from) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(from));
-}
+/* What turns a product of a query and a key into an exponent of 2. */
+struct ScoreScale {
+    float before_cap; /* 0 without a cap */
+    float after_cap;
 
-DEVICE_INLINE void load_fragments_transposed(uint32_t (&to)[4], uint32_t from) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(from));
-}
-
-#define MMA(type)                                                                                  \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                   \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-
-/* sum[16, 8] += a[16, 16] * b[16, 8]. Of `sum`, lane l has columns 2 * (l % 4) and the next, in
- * row l / 4 and then in row l / 4 + 8. */
-template <class T>
-DEVICE_INLINE void multiply_add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    if constexpr (IS_BFLOAT16<T>) {
-        MMA("bf16");
-    } else {
-        MMA("f16");
+    ScoreScale(const Device *device, const Attention *attention) {
+        float cap = device->geometry.arithmetic.score_cap;
+        before_cap = cap != 0 ? 2 * LOG2_E * attention->score_scale / cap : 0;
+        after_cap = (cap != 0 ? cap : attention->score_scale) * LOG2_E;
     }
-}
-#undef MMA
+};
 
 template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS> struct WarpAttention {
     using Rows = SharedRows<HEAD_SIZE>;
@@ -70,30 +52,25 @@ template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS> struct WarpAttention 
         return lane % 4 * 2;
     }
 
-    DEVICE_INLINE void score(uint32_t queries, uint32_t keys) {
-        uint32_t query_offset = Rows::offset(lane % 16, lane / 16);
-        uint32_t key_offset = Rows::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+    DEVICE_INLINE void score(uint32_t queries, uint32_t keys, ScoreScale scale) {
+        for_each_score([](float &score) { score = 0; });
+        warp_multiply_add<T, HEAD_SIZE>(scores, queries, keys);
+        if (scale.before_cap != 0) {
+            cap(scale);
+        }
+    }
+
+    /* Leaves the tanh, within 2^-22; the instruction for it has only 11 bits. */
+    DEVICE_INLINE void cap(ScoreScale scale) {
+        for_each_score([&](float &score) {
+            score = fmaf(score, 0, 1) - __fdividef(2, 1 + power_of_two(score * scale.before_cap));
+        });
+    }
+
+    template <class Use> DEVICE_INLINE void for_each_score(Use use) {
 #pragma unroll
         for (int i = 0; i < ROW_TILES * KEYS / 2; i++) {
-            scores[i / (KEYS / 2)][i / 4 % (KEYS / 8)][i % 4] = 0;
-        }
-#pragma unroll
-        for (int depth = 0; depth < HEAD_SIZE / 16; depth++) {
-            uint32_t query[ROW_TILES][4];
-#pragma unroll
-            for (int tile = 0; tile < ROW_TILES; tile++) {
-                load_fragments(query[tile], queries + Rows::moved(query_offset, tile, depth));
-            }
-#pragma unroll
-            for (int group = 0; group < KEYS / 16; group++) {
-                uint32_t key[4];
-                load_fragments(key, keys + Rows::moved(key_offset, group, depth));
-#pragma unroll
-                for (int tile = 0; tile < ROW_TILES; tile++) {
-                    multiply_add<T>(scores[tile][2 * group], query[tile], key[0], key[1]);
-                    multiply_add<T>(scores[tile][2 * group + 1], query[tile], key[2], key[3]);
-                }
-            }
+            use(scores[i / (KEYS / 2)][i / 4 % (KEYS / 8)][i % 4]);
         }
     }
 
@@ -108,8 +85,9 @@ template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS> struct WarpAttention 
         }
     }
 
-    /* Turns the scores into weights. `scale` includes log2(e). */
-    DEVICE_INLINE void soften(float scale) {
+    /* Turns the scores into weights. */
+    DEVICE_INLINE void soften(ScoreScale score_scale) {
+        const float scale = score_scale.after_cap;
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
             auto score = [&](int i) -> float & {

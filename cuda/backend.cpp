@@ -33,6 +33,7 @@ static constexpr Backend describe_backend() {
     backend.upload = gpu::upload;
     backend.download = gpu::download;
     backend.matrix_create = gpu::matrix_create;
+    backend.matrix_create_fp8 = gpu::matrix_create_fp8;
     backend.matrix_write = gpu::matrix_write;
     backend.synchronize = gpu::synchronize;
     backend.submit = gpu::submit;
@@ -43,6 +44,7 @@ static constexpr Backend describe_backend() {
     backend.attend = attend;
     backend.gated_linear = gpu::gated_linear;
     backend.linear_add_norm = gpu::linear_add_norm;
+    backend.experts_add_norm = gpu::experts_add_norm;
     backend.select = gpu::select;
     return backend;
 }

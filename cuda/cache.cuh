@@ -32,8 +32,10 @@ template <class Use> void with_heads(const Device *device, const Attention *atte
         auto *cache = static_cast<T *>(attention->cache);
         if (geometry.head_size == 64) {
             use(Heads<T, 64>{qkv, cache, geometry.query_heads, geometry.kv_heads});
-        } else {
+        } else if (geometry.head_size == 128) {
             use(Heads<T, 128>{qkv, cache, geometry.query_heads, geometry.kv_heads});
+        } else {
+            use(Heads<T, 256>{qkv, cache, geometry.query_heads, geometry.kv_heads});
         }
     });
 }

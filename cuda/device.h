@@ -54,10 +54,14 @@ struct Device {
     bool may_fuse_gate;
 };
 
-/* Row-major, in the activation type, with zero rows up to a multiple of VECTOR_VALUES. */
+/* Row-major, in the activation type or FP8, with zero rows up to a multiple of VECTOR_VALUES. */
 struct Matrix {
     void *data;
     int64_t rows, columns;
+    /* As in Fp8Scales; `scales` is device memory, and null unless the matrix is FP8. */
+    const float *scales = nullptr;
+    int32_t tile_rows = 0, tile_columns = 0, tiles_across = 0;
+    float input_scale = 0;
 };
 
 /* The pointers lead into AREA_STEP. */
@@ -123,6 +127,7 @@ void download(Device *device, void *to, const void *from, int64_t bytes);
 
 /* weights.cu */
 Matrix *matrix_create(Device *device, int64_t rows, int64_t columns, NumberType stored_type);
+Matrix *matrix_create_fp8(Device *device, int64_t rows, int64_t columns, const Fp8Scales *scales);
 void matrix_write(Device *device, Matrix *matrix, int64_t first_row, const WeightSlice *slice);
 void loader_free(Loader *loader);
 
@@ -135,12 +140,9 @@ bool wait(Device *device, StepResults *results, Error *error);
 /* gated_linear.cu. Sets may_fuse_gate if the fused kernel gives the bits of the other two. */
 void probe_fused_gate(Device *device);
 
-/* hopper/, for a device that is_hopper. Its attention takes heads of 128. */
+/* hopper/attention_prefill.cu, for a device that is_hopper and heads of 128. */
 void hopper_attend_prefill(Device *device, const DeviceStep *step, const Attention *attention,
                            void *output);
-bool hopper_gated_linear_pays(const Device *device, int64_t rows);
-void hopper_gated_linear(Device *device, int64_t rows, const void *input, const void *weights,
-                         const float *bias, void *output);
 
 /* The operations. */
 void embed_norm(Device *device, const DeviceStep *step, const Matrix *table,
@@ -156,6 +158,8 @@ void gated_linear(Device *device, const DeviceStep *step, const void *input, con
                   const float *bias, void *output);
 void linear_add_norm(Device *device, const DeviceStep *step, const void *input,
                      const Matrix *weights, const float *bias, const ResidualNorm *stream);
+void experts_add_norm(Device *device, const DeviceStep *step, const Experts *experts,
+                      const ResidualNorm *stream);
 void select(Device *device, const DeviceStep *step, const void *normed, const Matrix *head);
 
 } // namespace gpu

@@ -24,6 +24,7 @@ struct Launch {
     int threads;
     int shared_bytes = 0;
     int blocks_y = 1;
+    int cluster = 1; /* blocks; more than one on Hopper alone */
 };
 
 template <class... Parameters, class... Arguments>
@@ -46,6 +47,11 @@ void launch(Device *device, void (*kernel)(Parameters...), Launch shape, Argumen
     config.blockDim = shape.threads;
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = device->stream;
+    cudaLaunchAttribute cluster = {};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {unsigned(shape.cluster), 1, 1};
+    config.attrs = &cluster;
+    config.numAttrs = shape.cluster > 1;
     check(device, cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 
@@ -127,6 +133,14 @@ template <int COUNT> struct Floats {
         }
     }
 
+    template <class T> DEVICE_INLINE void add(const T *from, float factor) {
+        Floats addend = load(from);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            values[i] = fmaf(addend[i], factor, values[i]);
+        }
+    }
+
     DEVICE_INLINE float add_squares_to(float sum) const {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
@@ -153,9 +167,21 @@ DEVICE_INLINE float power_of_two(float exponent) {
     return result;
 }
 
-DEVICE_INLINE float silu(float x) {
-    return __fdividef(x, 1 + power_of_two(-x * LOG2_E)); /* within 2 ulp; the output has 16 bits */
-}
+/* Every GateFunction is g / (1 + 2^(linear g + cubic g^3)). */
+struct Gate {
+    float linear, cubic;
+
+    explicit Gate(const Device *device) {
+        bool is_gelu = device->geometry.arithmetic.gate == GATE_GELU_TANH;
+        linear = -LOG2_E * (is_gelu ? sqrtf(8 / float(M_PI)) : 1);
+        cubic = is_gelu ? 0.044715F * linear : 0;
+    }
+
+    /* Within a few ulp; the output has 16 bits. */
+    DEVICE_INLINE float operator()(float g) const {
+        return __fdividef(g, 1 + power_of_two(g * fmaf(cubic * g, g, linear)));
+    }
+};
 
 DEVICE_INLINE float inverse_rms(float sum_of_squares, int count, float epsilon) {
     return 1.0F / sqrtf(sum_of_squares / float(count) + epsilon);

@@ -27,13 +27,12 @@ static int64_t pair_count(const Geometry *geometry) {
     return (int64_t)geometry->max_tokens * geometry->arithmetic.experts_per_token;
 }
 
-/* With a scale for each of the narrowest tiles. */
 static int64_t fp8_input_bytes(const Geometry *geometry) {
     int64_t attended = (int64_t)geometry->query_heads * geometry->head_size;
-    int64_t width = MAX(attended, MAX(geometry->hidden_size, geometry->mlp_size));
-    int64_t values =
-        MAX(geometry->max_tokens * width, pair_count(geometry) * geometry->expert_size);
-    return values + divide_up(values, FP8_ALIGNMENT) * FLOAT_BYTES;
+    int64_t token_width = MAX(attended, MAX(geometry->hidden_size, geometry->mlp_size));
+    int64_t pair_width = MAX(geometry->hidden_size, geometry->expert_size);
+    return MAX(geometry->max_tokens * (token_width + FLOAT_BYTES),
+               pair_count(geometry) * (pair_width + FLOAT_BYTES));
 }
 
 static void place_results(WorkingLayout *layout, const Geometry *geometry) {
@@ -65,6 +64,7 @@ WorkingLayout cuda_working_layout(const Geometry *geometry) {
         ACTIVATION_BYTES * shards * slice_values(tokens * geometry->hidden_size, shards);
     int64_t split_bytes = FLOAT_BYTES * geometry->query_heads * (geometry->head_size + 2);
     bool has_splits = decode_split_count(geometry->max_length) > 1;
+    int64_t experts = geometry->arithmetic.expert_count;
     int64_t pairs = pair_count(geometry);
     int64_t runs = geometry->draw_count ? divide_up(geometry->vocab_stride, RUN_LOGITS) : 0;
     const int64_t sizes[AREA_COUNT] = {
@@ -85,10 +85,12 @@ WorkingLayout cuda_working_layout(const Geometry *geometry) {
         [AREA_RUN_TOTALS] = chunk * runs * (int64_t)sizeof(uint64_t),
         [AREA_DRAWS] = chunk * geometry->draw_count * (int64_t)sizeof(uint64_t),
         [AREA_PRODUCT] = PRODUCT_WORKSPACE_BYTES,
-        [AREA_ROUTES] =
-            FLOAT_BYTES * ((tokens + 1) * geometry->arithmetic.expert_count + 3 * pairs),
+        [AREA_ROUTER_LOGITS] = FLOAT_BYTES * tokens * round_up(experts, VECTOR_VALUES),
+        [AREA_CHOICES] = pairs * (int64_t)sizeof(Choice),
+        [AREA_EXPERT_COUNTS] = (2 * experts + 1) * (int64_t)sizeof(int32_t),
+        [AREA_ROW_TILES] = 2 * most_row_tiles(pairs, experts) * (int64_t)sizeof(RowTile),
+        [AREA_PAIR_ROWS] = ACTIVATION_BYTES * pairs * geometry->hidden_size,
         [AREA_PAIR_GATED] = ACTIVATION_BYTES * pairs * geometry->expert_size,
-        [AREA_PAIR_OUTPUT] = ACTIVATION_BYTES * pairs * geometry->hidden_size,
         [AREA_FP8_INPUT] = geometry->arithmetic.has_fp8_weights ? fp8_input_bytes(geometry) : 0,
     };
     for (int area = 0; area < AREA_COUNT; area++) {

@@ -7,6 +7,8 @@
 enum {
     DEVICE_ALIGNMENT = 256,
     VECTOR_VALUES = 8, /* activations in one 16-byte access */
+    FP8_VECTOR_VALUES = 16,
+    TILE_ROWS = 128, /* of the input, in a tile of our own products */
     /* A decoding row is cut into splits that run side by side. Its own length alone decides how
      * many, so the other rows cannot change its bits. */
     SPLIT_BLOCKS = 8,
@@ -46,6 +48,22 @@ PORTABLE int32_t decode_split_count(int64_t length) {
                         (int64_t)MAX_SPLITS);
 }
 
+/* Up to TILE_ROWS rows of a product's input that meet the same weights. */
+typedef struct {
+    int32_t first, count;
+    int32_t first_weight_row;
+} RowTile;
+
+PORTABLE int64_t most_row_tiles(int64_t rows, int64_t groups) {
+    return (rows + MIN(groups, rows) * (TILE_ROWS - 1)) / TILE_ROWS;
+}
+
+/* One of a token's experts. `rank` is the token's place among those that chose it. */
+typedef struct {
+    int32_t expert, rank;
+    float share;
+} Choice;
+
 /* What one shard knows of a target. Its best top_count logits follow it, as 64-bit keys. */
 typedef struct {
     uint64_t draw;             /* the key of its best score; 0 if the filters left it nothing */
@@ -79,12 +97,14 @@ typedef enum {
     AREA_RUN_TOTALS,    /* [chunk, runs of a shard] */
     AREA_DRAWS,         /* [chunk, draw_count] keys */
     AREA_PRODUCT,
-    /* Planned for the kernels that cuda_supports() lists as lacking, and empty without them. A pair
-     * is a token with one of its experts; pairs are sorted by expert. */
-    AREA_ROUTES,      /* router logits; each pair's token, place and share; each expert's start */
-    AREA_PAIR_GATED,  /* [pairs, expert_size] */
-    AREA_PAIR_OUTPUT, /* [pairs, hidden_size], before a token's are added up in order */
-    AREA_FP8_INPUT,   /* a product's input as FP8, and its scales */
+    /* For a mixture of experts. A pair is a token with one of its experts. */
+    AREA_ROUTER_LOGITS,
+    AREA_CHOICES,
+    AREA_EXPERT_COUNTS, /* each expert's pairs, each one's first pair, and the number of RowTiles */
+    AREA_ROW_TILES,     /* for each of the two products */
+    AREA_PAIR_ROWS,     /* [pairs, hidden_size], by expert: their inputs, and then their outputs */
+    AREA_PAIR_GATED,    /* [pairs, expert_size] */
+    AREA_FP8_INPUT,     /* a product's input as FP8, and its rows' scales */
     AREA_COUNT,
 } Area;
 

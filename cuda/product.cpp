@@ -10,6 +10,7 @@
 
 #include "overlap.h"
 #include "probe.h"
+#include "tiled_product.h"
 
 namespace gpu {
 
@@ -66,6 +67,7 @@ Products *products_create(Device *device) {
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{PRODUCT_WORKSPACE_BYTES});
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, uint32_t{16});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t{16});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, uint32_t{16});
     return products;
@@ -237,7 +239,7 @@ static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, in
 }
 
 static void plan_product(Device *device, const ProductShape &shape, int64_t max_rows) {
-    if (device->failed || find_plan(device, shape)) {
+    if (device->failed || shape.outputs == 0 || shape.inputs == 0 || find_plan(device, shape)) {
         return;
     }
     Probe probe(device, shape, MAX(max_rows, PROBE_ROWS), 0);
@@ -282,12 +284,21 @@ void multiply(Device *device, const ProductShape &shape, int64_t rows, const voi
     }
 }
 
+void multiply_by(Device *device, int64_t rows, const void *input, const Matrix *weights,
+                 void *output) {
+    if (weights->scales) {
+        multiply_tiles(device, TiledProduct(rows, input, weights, Ending::ACTIVATIONS, output));
+    } else {
+        multiply(device, dense_shape(weights->rows, weights->columns, Output::ACTIVATIONS), rows,
+                 input, weights->data, output);
+    }
+}
+
 void linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
             void *output) {
     use_finished(device, step, [&](Rows rows) {
-        multiply(device, dense_shape(weights->rows, weights->columns, Output::ACTIVATIONS),
-                 rows.count, rows.in(input, weights->columns), weights->data,
-                 rows.in(output, weights->rows));
+        multiply_by(device, rows.count, rows.in(input, weights->columns), weights,
+                    rows.in(output, weights->rows));
     });
 }
 

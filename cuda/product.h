@@ -21,7 +21,9 @@ inline ProductShape dense_shape(int64_t outputs, int64_t inputs, Output kind) {
 
 /* A single shard adds straight to the residual, which spares the norm half of its traffic. */
 inline Output residual_output(const Device *device) {
-    return device->geometry.shards == 1 ? Output::ADDED_TO_FLOATS : Output::ACTIVATIONS;
+    const Geometry &geometry = device->geometry;
+    return geometry.shards == 1 && !geometry.arithmetic.has_addend_norms ? Output::ADDED_TO_FLOATS
+                                                                         : Output::ACTIVATIONS;
 }
 
 inline ProductShape head_shape(const Device *device) {
@@ -38,6 +40,10 @@ void products_plan(Device *device);
 
 void multiply(Device *device, const ProductShape &shape, int64_t rows, const void *input,
               const void *weights, void *output);
+
+/* To activations. An FP8 matrix goes to multiply_tiles(). */
+void multiply_by(Device *device, int64_t rows, const void *input, const Matrix *weights,
+                 void *output);
 
 inline int64_t output_value_bytes(const ProductShape &shape) {
     return shape.kind == Output::ACTIVATIONS ? ACTIVATION_BYTES : sizeof(float);

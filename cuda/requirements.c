@@ -1,44 +1,25 @@
 #include "requirements.h"
 
 #include "layout.h"
-#include "llmbatch/base/buffer.h"
 
 enum { FIRST_DRIVER_WITH_NCCL_GRAPHS = 11030, FIRST_NCCL_WITH_GRAPHS = 20906 };
 
+#define USE_THE_CPU "; the CPU runs this job, with --device cpu"
+
 bool cuda_supports(const Geometry *geometry, Error *error) {
-    const Arithmetic *arithmetic = &geometry->arithmetic;
-    const struct {
-        bool is_needed;
-        const char *name;
-    } operations[] = {
-        {arithmetic->expert_count > 0, "mixtures of experts"},
-        {arithmetic->has_fp8_weights, "FP8 weights"},
-        {arithmetic->gate == GATE_GELU_TANH, "the GELU activation"},
-        {arithmetic->embedding_scale != 0, "scaled embeddings"},
-        {arithmetic->has_addend_norms, "norms after attention and the MLP"},
-        {arithmetic->score_cap != 0, "soft caps"},
-    };
-    Buffer lacking = {0};
-    for (size_t i = 0; i < COUNT_OF(operations); i++) {
-        if (operations[i].is_needed) {
-            buffer_printf(&lacking, ", %s", operations[i].name);
-        }
+    int32_t head = geometry->head_size;
+    if (head != 64 && head != 128 && head != 256) {
+        return FAIL(error,
+                    "the GPU back end has no kernels for attention heads of %d (it takes 64, 128 "
+                    "or 256)" USE_THE_CPU,
+                    head);
     }
-    if (geometry->head_size != 64 && geometry->head_size != 128) {
-        buffer_printf(&lacking, ", attention heads of %d (it takes 64 or 128)",
-                      geometry->head_size);
-    }
-    if (geometry->hidden_size % VECTOR_VALUES != 0) {
-        buffer_printf(&lacking, ", a hidden size of %d (it takes multiples of %d)",
-                      geometry->hidden_size, VECTOR_VALUES);
-    }
-    bool ok =
-        lacking.size == 0 ||
-        FAIL(error,
-             "the GPU back end has no kernels for %s; the CPU runs this job, with --device cpu",
-             lacking.data + strlen(", "));
-    buffer_free(&lacking);
-    return ok;
+    int32_t unit = geometry->arithmetic.has_fp8_weights ? FP8_VECTOR_VALUES : VECTOR_VALUES;
+    return geometry->hidden_size % unit == 0 ||
+           FAIL(error,
+                "the GPU back end has no kernels for a hidden size of %d (it takes multiples of "
+                "%d)" USE_THE_CPU,
+                geometry->hidden_size, unit);
 }
 
 /* A driver runs every build of its own major version and older. */

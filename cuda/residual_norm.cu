@@ -1,8 +1,8 @@
-/* The two operations that end in an RMS norm of the residual. One kernel adds and norms, so the
- * residual crosses the memory bus once. */
+/* One kernel adds and norms, so the residual crosses the memory bus once. */
+#include "residual_norm.h"
+
 #include "communicator.h"
 #include "kernel.cuh"
-#include "overlap.h"
 #include "product.h"
 
 namespace gpu {
@@ -10,14 +10,25 @@ namespace gpu {
 constexpr int THREADS = 256;
 using Quad = Floats<4>;
 
-/* A block takes a token. Without an addend or a bias, the residual is only read. */
+/* What goes into a token's residual. Without values or a bias, the residual is only read. */
+template <class T> struct Addend {
+    const T *values;
+    const float *bias;
+    float embedding_scale; /* unless 0, the values times this replace the residual */
+
+    DEVICE_INLINE Quad load(int64_t start, int at) const {
+        Quad sum = Quad::load(values + start + at);
+        if (bias) {
+            sum.add(bias + at);
+        }
+        return sum;
+    }
+};
+
+/* These two return the thread's part of the new residual's sum of squares. */
 template <class T>
-static __global__ void __launch_bounds__(THREADS)
-    add_and_norm(ResidualNorm stream, int width, const T *addend, const float *bias,
-                 bool replaces) {
+static DEVICE_INLINE float add(float *residual, Addend<T> addend, int64_t start, int width) {
     constexpr int BATCH = 4; /* loads that a thread has in flight */
-    int64_t start = int64_t(blockIdx.x) * width;
-    float *residual = stream.residual + start;
     float squares = 0;
     for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
         Quad sums[BATCH] = {};
@@ -29,20 +40,55 @@ static __global__ void __launch_bounds__(THREADS)
                 }
             }
         };
-        if (!replaces) {
+        if (addend.embedding_scale != 0) {
+            for_batch([&](Quad &sum, int at) {
+                sum.add(addend.values + start + at, addend.embedding_scale);
+            });
+        } else {
             for_batch([&](Quad &sum, int at) { sum = Quad::load(residual + at); });
+            if (addend.values) {
+                for_batch([&](Quad &sum, int at) { sum.add(addend.values + start + at); });
+            }
         }
-        if (addend) {
-            for_batch([&](Quad &sum, int at) { sum.add(addend + start + at); });
+        if (addend.bias) {
+            for_batch([&](Quad &sum, int at) { sum.add(addend.bias + at); });
         }
-        if (bias) {
-            for_batch([&](Quad &sum, int at) { sum.add(bias + at); });
-        }
-        if (addend || bias) {
+        if (addend.values || addend.bias) {
             for_batch([&](Quad &sum, int at) { sum.store(residual + at); });
         }
         for_batch([&](Quad &sum, int) { squares = sum.add_squares_to(squares); });
     }
+    return squares;
+}
+
+template <class T>
+static DEVICE_INLINE float add_normed(const ResidualNorm &stream, Addend<T> addend, int64_t start,
+                                      int width) {
+    float squares = 0;
+#pragma unroll 4
+    for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
+        squares = addend.load(start, at).add_squares_to(squares);
+    }
+    float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, stream.epsilon);
+    squares = 0;
+    for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
+        Quad sum = addend.load(start, at);
+        sum.scale(factor, stream.addend_weight + at);
+        sum.add(stream.residual + start + at);
+        sum.store(stream.residual + start + at);
+        squares = sum.add_squares_to(squares);
+    }
+    return squares;
+}
+
+/* A block takes a token. */
+template <class T>
+static __global__ void __launch_bounds__(THREADS)
+    add_and_norm(ResidualNorm stream, int width, Addend<T> addend) {
+    int64_t start = int64_t(blockIdx.x) * width;
+    float *residual = stream.residual + start;
+    float squares = stream.addend_weight ? add_normed(stream, addend, start, width)
+                                         : add(residual, addend, start, width);
     float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, stream.epsilon);
     for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
         Quad values = Quad::load(residual + at); /* still in cache */
@@ -67,7 +113,7 @@ static __global__ void gather_embeddings(DeviceStep step, const int32_t *slots, 
 
 /* `addend` holds all of the step's rows, or is null. */
 static void finish(Device *device, Rows rows, ResidualNorm stream, void *addend, const float *bias,
-                   bool replaces) {
+                   float embedding_scale = 0) {
     int width = device->geometry.hidden_size;
     stream.residual += rows.first * width;
     stream.normed = rows.in(stream.normed, width);
@@ -78,7 +124,7 @@ static void finish(Device *device, Rows rows, ResidualNorm stream, void *addend,
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
         launch(device, add_and_norm<T>, {rows.count, THREADS}, stream, width,
-               static_cast<const T *>(addend), bias, replaces);
+               Addend<T>{static_cast<const T *>(addend), bias, embedding_scale});
     });
 }
 
@@ -90,20 +136,33 @@ void embed_norm(Device *device, const DeviceStep *step, const Matrix *table,
            area<int32_t>(device, AREA_SLOTS), vocab_range(device),
            static_cast<const uint4 *>(table->data), device->geometry.hidden_size / VECTOR_VALUES,
            embedded);
-    finish(device, {0, step->shape.tokens}, *stream, embedded, nullptr, true);
+    ResidualNorm plain = *stream;
+    plain.addend_weight = nullptr;
+    float scale = device->geometry.arithmetic.embedding_scale;
+    finish(device, {0, step->shape.tokens}, plain, embedded, nullptr, scale != 0 ? scale : 1);
+}
+
+void produce_add_norm(Device *device, const DeviceStep *step, const AddendWork &produce,
+                      const float *bias, const ResidualNorm *stream) {
+    void *addend = area(device, AREA_NARROW);
+    produce_and_finish(
+        device, step,
+        [&](Rows rows) { produce(rows, rows.in(addend, device->geometry.hidden_size)); },
+        [&](Rows rows) { finish(device, rows, *stream, addend, bias); });
 }
 
 void linear_add_norm(Device *device, const DeviceStep *step, const void *input,
                      const Matrix *weights, const float *bias, const ResidualNorm *stream) {
-    ProductShape shape = dense_shape(weights->rows, weights->columns, residual_output(device));
-    void *addend = shape.kind == Output::ACTIVATIONS ? area(device, AREA_NARROW) : nullptr;
-    auto produce = [&](Rows rows) {
-        void *output =
-            addend ? rows.in(addend, shape.outputs) : stream->residual + rows.first * shape.outputs;
-        multiply(device, shape, rows.count, rows.in(input, shape.inputs), weights->data, output);
+    if (residual_output(device) == Output::ADDED_TO_FLOATS && !weights->scales) {
+        multiply(device, dense_shape(weights->rows, weights->columns, Output::ADDED_TO_FLOATS),
+                 step->shape.tokens, input, weights->data, stream->residual);
+        finish(device, {0, step->shape.tokens}, *stream, nullptr, bias);
+        return;
+    }
+    auto produce = [&](Rows rows, void *addend) {
+        multiply_by(device, rows.count, rows.in(input, weights->columns), weights, addend);
     };
-    produce_and_finish(device, step, produce,
-                       [&](Rows rows) { finish(device, rows, *stream, addend, bias, false); });
+    produce_add_norm(device, step, produce, bias, stream);
 }
 
 } // namespace gpu

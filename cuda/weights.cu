@@ -1,5 +1,9 @@
 /* Weights on their way into a Matrix. Several threads copy pieces of a checkpoint's tensor into
  * pinned buffers, since one alone cannot fault pages in as fast as the bus takes them. */
+#include <cuda_fp8.h>
+
+#include <cfloat>
+
 #include "kernel.cuh"
 
 extern "C" {
@@ -28,13 +32,14 @@ struct Loader {
 struct Transfer {
     const Device *device;
     const WeightSlice *slice;
-    char *to;
-    int64_t to_stride;
-    int64_t piece_rows;
+    const Matrix *matrix;
+    int64_t first_row, piece_rows;
 };
 
 /* A block takes a row. `from.data`, if any, is pinned. */
-template <class T> static __global__ void fill_rows(WeightSlice from, T *to, int64_t to_stride) {
+template <class T>
+static __global__ void fill_rows(WeightSlice from, Matrix to, int64_t first_row) {
+    int64_t row = first_row + blockIdx.x;
     for (int64_t column = threadIdx.x; column < from.columns; column += THREADS) {
         int64_t at = blockIdx.x * from.row_stride + column;
         float value;
@@ -47,26 +52,31 @@ template <class T> static __global__ void fill_rows(WeightSlice from, T *to, int
         } else {
             value = __bfloat162float(static_cast<const __nv_bfloat16 *>(from.data)[at]);
         }
-        to[blockIdx.x * to_stride + column] = T(value);
+        if (to.scales) {
+            value /=
+                to.scales[row / to.tile_rows * to.tiles_across + int(column) / to.tile_columns];
+        }
+        static_cast<T *>(to.data)[row * to.columns + column] = T(value);
     }
 }
 
 /* For any thread, so it leaves the device's failure alone. */
-static cudaError_t enqueue_rows(const Device *device, WeightSlice from, void *to,
-                                int64_t to_stride) {
-    if (from.data && from.type == device->options.activation_type) {
-        int64_t row_bytes = from.columns * ACTIVATION_BYTES;
-        return cudaMemcpy2DAsync(to, to_stride * ACTIVATION_BYTES, from.data, row_bytes, row_bytes,
-                                 from.rows, cudaMemcpyHostToDevice, device->stream);
+static cudaError_t enqueue_rows(const Device *device, WeightSlice from, Matrix to,
+                                int64_t first_row) {
+    NumberType type = to.scales ? TYPE_FLOAT8 : device->options.activation_type;
+    if (from.data && from.type == type) {
+        int64_t row_bytes = from.columns * number_type_size(type);
+        int64_t stride = to.columns * number_type_size(type);
+        return cudaMemcpy2DAsync(static_cast<char *>(to.data) + first_row * stride, stride,
+                                 from.data, row_bytes, row_bytes, from.rows, cudaMemcpyHostToDevice,
+                                 device->stream);
     }
-    cudaError_t status = cudaSuccess;
-    with_activation_type(device, [&](auto type) {
-        void *arguments[] = {&from, &to, &to_stride};
-        auto *kernel = fill_rows<decltype(type)>;
-        status = cudaLaunchKernel(reinterpret_cast<const void *>(kernel), from.rows, THREADS,
-                                  arguments, 0, device->stream);
-    });
-    return status;
+    auto *kernel = type == TYPE_FLOAT8     ? fill_rows<__nv_fp8_e4m3>
+                   : type == TYPE_BFLOAT16 ? fill_rows<__nv_bfloat16>
+                                           : fill_rows<__half>;
+    void *arguments[] = {&from, &to, &first_row};
+    return cudaLaunchKernel(reinterpret_cast<const void *>(kernel), from.rows, THREADS, arguments,
+                            0, device->stream);
 }
 
 static void transfer_piece(void *context, int64_t task, int thread) {
@@ -94,8 +104,7 @@ static void transfer_piece(void *context, int64_t task, int thread) {
                static_cast<const char *>(slice.data) + (first_row + row) * slice.row_stride * size,
                slice.columns * size);
     }
-    char *to = transfer.to + first_row * transfer.to_stride * ACTIVATION_BYTES;
-    if (succeeds(enqueue_rows(device, piece, to, transfer.to_stride))) {
+    if (succeeds(enqueue_rows(device, piece, *transfer.matrix, transfer.first_row + first_row))) {
         succeeds(cudaEventRecord(lane.emptied[lane.turn], device->stream));
     }
 }
@@ -126,6 +135,35 @@ Matrix *matrix_create(Device *device, int64_t rows, int64_t columns, NumberType)
     return device->matrices.back();
 }
 
+/* Hopper's product divides one tile's scale by the next, so none may be 0 or vanish beside another.
+ * Raising those changes a weight by under 2^-40 of the greatest that the matrix could hold. */
+static std::vector<float> within_range(const float *scales, int64_t count) {
+    float least = FLT_MIN;
+    for (int64_t i = 0; i < count; i++) {
+        least = std::isfinite(scales[i]) ? fmaxf(least, fabsf(scales[i]) * 0x1p-40F) : least;
+    }
+    std::vector<float> raised(scales, scales + count);
+    for (float &scale : raised) {
+        scale = fabsf(scale) < least ? least : scale;
+    }
+    return raised;
+}
+
+Matrix *matrix_create_fp8(Device *device, int64_t rows, int64_t columns, const Fp8Scales *scales) {
+    REQUIRE(rows % VECTOR_VALUES == 0 && columns % FP8_VECTOR_VALUES == 0);
+    int64_t across = divide_up(columns, scales->tile_columns);
+    std::vector<float> values =
+        within_range(scales->scales, divide_up(rows, scales->tile_rows) * across);
+    int64_t scale_bytes = values.size() * sizeof(float);
+    auto *data = static_cast<char *>(allocate(device, rows * columns + scale_bytes));
+    char *on_device = data ? data + rows * columns : nullptr;
+    upload(device, on_device, values.data(), scale_bytes);
+    device->matrices.push_back(new Matrix{data, rows, columns, reinterpret_cast<float *>(on_device),
+                                          int32_t(scales->tile_rows), int32_t(scales->tile_columns),
+                                          int32_t(across), scales->input_scale});
+    return device->matrices.back();
+}
+
 void matrix_write(Device *device, Matrix *matrix, int64_t first_row, const WeightSlice *slice) {
     REQUIRE(first_row + slice->rows <= matrix->rows && slice->columns <= matrix->columns);
     if (slice->data && !device->loader) {
@@ -134,14 +172,13 @@ void matrix_write(Device *device, Matrix *matrix, int64_t first_row, const Weigh
     if (device->failed || slice->rows == 0 || slice->columns == 0) {
         return;
     }
-    char *to = static_cast<char *>(matrix->data) + first_row * matrix->columns * ACTIVATION_BYTES;
     if (!slice->data) {
-        check(device, enqueue_rows(device, *slice, to, matrix->columns), "make weights");
+        check(device, enqueue_rows(device, *slice, *matrix, first_row), "make weights");
         return;
     }
     int64_t piece_rows = PIECE_BYTES / (slice->columns * number_type_size(slice->type));
     REQUIRE(piece_rows > 0);
-    Transfer transfer = {device, slice, to, matrix->columns, piece_rows};
+    Transfer transfer = {device, slice, matrix, first_row, piece_rows};
     thread_pool_run(device->loader->pool, divide_up(slice->rows, piece_rows), transfer_piece,
                     &transfer);
     for (const Lane &lane : device->loader->lanes) {

@@ -52,7 +52,7 @@ struct Shared {
 template <class T> struct Job {
     Heads<T, HEAD_SIZE> heads;
     DeviceStep step;
-    float scale;
+    ScoreScale scale;
     int window;
     T *output;
 
@@ -123,7 +123,7 @@ template <class T> struct GroupAttention : WarpAttention<T, HEAD_SIZE, 1, ROWS> 
         begin_products();
 #pragma unroll
         for (int depth = 0; depth < HEAD_SIZE / 16; depth++) {
-            int bytes = depth / 4 * PANEL_BYTES + depth % 4 * 2 * CHUNK_BYTES;
+            int bytes = depth / 4 * PANEL_BYTES + depth % 4 * PRODUCT_BYTES;
             group_multiply<T>(this->scores[0], advance_operand(describe_operand(queries), bytes),
                               advance_operand(describe_operand(keys), bytes), depth > 0);
         }
@@ -150,7 +150,8 @@ template <class T> struct GroupAttention : WarpAttention<T, HEAD_SIZE, 1, ROWS> 
     }
 };
 
-template <class T> DEVICE_INLINE void consume(Shared &shared, const Job<T> &job, int warp) {
+template <class T, bool HAS_CAP>
+DEVICE_INLINE void consume(Shared &shared, const Job<T> &job, int warp) {
     const int group = warp / 4;
     const int warp_row = warp * MMA_ROWS;
     uint32_t run = 0;
@@ -159,6 +160,9 @@ template <class T> DEVICE_INLINE void consume(Shared &shared, const Job<T> &job,
         auto soften = [&](int start) {
             pin(attention.scores[0]);
             shared.release(KEYS, run);
+            if constexpr (HAS_CAP) {
+                attention.cap(job.scale);
+            }
             tile.mask(attention, warp_row, start, job.window);
             attention.soften(job.scale);
         };
@@ -203,14 +207,15 @@ template <class T> DEVICE_INLINE void consume(Shared &shared, const Job<T> &job,
     });
 }
 
-template <class T>
+template <class T, bool HAS_CAP>
 __global__ void __launch_bounds__(THREADS, 1) attend_tiles(const __grid_constant__ Job<T> job) {
     Shared &shared = aligned_shared<Shared>();
     if (threadIdx.x < OPERANDS * 2) {
         shared.handovers[threadIdx.x / 2][threadIdx.x % 2].set_up(GROUP_THREADS, CONSUMER_WARPS);
     }
     __syncthreads();
-    take_role([&] { produce(shared, job); }, [&](int warp) { consume(shared, job, warp); });
+    take_role([&] { produce(shared, job); },
+              [&](int warp) { consume<T, HAS_CAP>(shared, job, warp); });
 }
 
 } // namespace
@@ -224,11 +229,12 @@ void hopper_attend_prefill(Device *device, const DeviceStep *step, const Attenti
         Job<T> job = {{static_cast<T *>(attention->qkv), static_cast<T *>(attention->cache),
                        geometry.query_heads, geometry.kv_heads},
                       *step,
-                      attention->score_scale * LOG2_E,
+                      ScoreScale(device, attention),
                       attention->window,
                       static_cast<T *>(output)};
         int blocks = MIN(step->shape.tiles * geometry.kv_heads, device->multiprocessors);
-        launch(device, attend_tiles<T>, {blocks, THREADS, sizeof(Shared) + PANEL_ALIGNMENT}, job);
+        launch(device, job.scale.before_cap != 0 ? attend_tiles<T, true> : attend_tiles<T, false>,
+               {blocks, THREADS, sizeof(Shared) + PANEL_ALIGNMENT}, job);
     });
 }
 

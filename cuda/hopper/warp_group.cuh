@@ -2,6 +2,8 @@
 #ifndef LLMBATCH_CUDA_HOPPER_WARP_GROUP_CUH
 #define LLMBATCH_CUDA_HOPPER_WARP_GROUP_CUH
 
+#include <cuda_fp8.h>
+
 #include "../shared_rows.cuh"
 
 namespace gpu {
@@ -99,11 +101,13 @@ template <int CHUNKS> DEVICE_INLINE void pin(float (&sums)[CHUNKS][4]) {
 #define SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 1), SUMS_4(i + 2), SUMS_4(i + 3)
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 4), SUMS_16(i + 8), SUMS_16(i + 12)
-#define FIRST_64                                                                                   \
+#define FIRST_32                                                                                   \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                       \
-    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "             \
-    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "             \
-    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64                                                                                   \
+    FIRST_32 ", "                                                                                  \
+             "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "    \
+             "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SECOND_64                                                                                  \
     "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
     "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
@@ -120,21 +124,33 @@ template <int CHUNKS> DEVICE_INLINE void pin(float (&sums)[CHUNKS][4]) {
     } else {                                                                                       \
         WGMMA_OF("f16", __VA_ARGS__);                                                              \
     }
+#define WGMMA_SHARED(width, flag, operands, ...)                                                   \
+    if constexpr (IS_FP8<T>) {                                                                     \
+        WGMMA_OF("e4m3", "m64n" width "k32", flag, operands ", adds, 1, 1", __VA_ARGS__            \
+                 : "l"(a), "l"(b), "r"(int(adds)));                                                \
+    } else {                                                                                       \
+        WGMMA("m64n" width "k16", flag, operands ", adds, 1, 1, 0, 0", __VA_ARGS__                 \
+              : "l"(a), "l"(b), "r"(int(adds)))                                                    \
+    }
 
-/* sums[64, 128] = a[64, 16] * b[128, 16]', added to what is there if `adds`. A warp has 16 rows, in
- * chunks of 8 columns that are laid out as for mma.sync. */
-template <class T>
-DEVICE_INLINE void group_multiply(float (&sums)[16][4], uint64_t a, uint64_t b, bool adds) {
-    WGMMA("m64n128k16", "%66", "{" FIRST_64 "}, %64, %65, adds, 1, 1, 0, 0", SUMS_64(0)
-          : "l"(a), "l"(b), "r"(int(adds)))
-}
+template <class T> constexpr bool IS_FP8 = std::is_same_v<T, __nv_fp8_e4m3>;
 
-/* The same for 256 columns. */
-template <class T>
-DEVICE_INLINE void group_multiply(float (&sums)[32][4], uint64_t a, uint64_t b, bool adds) {
-    WGMMA("m64n256k16", "%130", "{" FIRST_64 ", " SECOND_64 "}, %128, %129, adds, 1, 1, 0, 0",
-          SUMS_64(0), SUMS_64(16)
-          : "l"(a), "l"(b), "r"(int(adds)))
+/* What one product takes of each row of its operands. */
+constexpr int PRODUCT_BYTES = 2 * CHUNK_BYTES;
+
+/* sums[64, 8 * CHUNKS] = a * b', added to what is there if `adds`. A warp has 16 rows, in chunks of
+ * 8 columns that are laid out as for mma.sync. */
+template <class T, int CHUNKS>
+DEVICE_INLINE void group_multiply(float (&sums)[CHUNKS][4], uint64_t a, uint64_t b, bool adds) {
+    if constexpr (CHUNKS == 8) {
+        WGMMA_SHARED("64", "%34", "{" FIRST_32 "}, %32, %33", SUMS_16(0), SUMS_16(4))
+    } else if constexpr (CHUNKS == 16) {
+        WGMMA_SHARED("128", "%66", "{" FIRST_64 "}, %64, %65", SUMS_64(0))
+    } else {
+        static_assert(CHUNKS == 32);
+        WGMMA_SHARED("256", "%130", "{" FIRST_64 ", " SECOND_64 "}, %128, %129", SUMS_64(0),
+                     SUMS_64(16))
+    }
 }
 
 /* sums[64, 128] += a[64, 16] * b[16, 128], with `a` in registers. */
@@ -144,10 +160,12 @@ DEVICE_INLINE void group_multiply_add(float (&sums)[16][4], const uint32_t (&a)[
           : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 }
 
+#undef WGMMA_SHARED
 #undef WGMMA
 #undef WGMMA_OF
 #undef SECOND_64
 #undef FIRST_64
+#undef FIRST_32
 #undef SUMS_64
 #undef SUMS_16
 #undef SUMS_4

@@ -1,6 +1,7 @@
-/* Times each operation of the CUDA back end, and the whole pass, at Llama-3-8B's shape with K=64.
+/* Times each operation of the CUDA back end, and the whole pass, with K=64. The arguments name
+ * models.
  *
- * An operation is timed as the 32 layers call it, each with its own weights and cache, so nothing
+ * An operation is timed as the layers call it, each with its own weights and cache, so nothing
  * is served from L2 that would not be in a job. Alone, one that is bound by arithmetic draws more
  * power, and so runs slower, than in the whole pass. */
 #include <stdio.h>
@@ -10,21 +11,38 @@
 #include "llmbatch/base/random.h"
 #include "llmbatch/base/thread.h"
 
-enum {
-    LAYERS = 32,
-    HIDDEN = 4096,
-    MLP = 14336,
-    VOCAB = 128256,
-    HEAD = 128,
-    HEADS = 32,
-    KV_HEADS = 8
+enum { MAX_LAYERS = 32, HEAD = 128, HEADS = 32, TOKENS = 8192, ROWS = 1024, BLOCKS = 5200 };
+
+typedef struct {
+    const char *name;
+    int32_t layers, hidden, kv_heads, mlp, vocab;
+    int32_t fp8_side; /* of its tiles; 1 for a scale a row, and 0 for bfloat16 */
+    int32_t experts, experts_per_token;
+} Shape;
+
+static const Shape shapes[] = {
+    {"llama-3-8b", 32, 4096, 8, 14336, 128256, 0, 0, 0},
+    {"fp8", 32, 4096, 8, 14336, 128256, 1, 0, 0},
+    {"fp8-blocks", 32, 4096, 8, 14336, 128256, 128, 0, 0},
+    {"mixtral", 8, 4096, 8, 14336, 32000, 0, 8, 2},
+    {"qwen3-30b-a3b", 24, 2048, 4, 768, 151936, 0, 128, 8},
 };
-enum { QKV = (HEADS + 2 * KV_HEADS) * HEAD, TOKENS = 8192, ROWS = 1024, BLOCKS = 5200 };
 
-typedef enum { LINEAR, ROPE, ATTEND, OUT, GATED, DOWN, SELECT, WHOLE, OPERATIONS } Operation;
+typedef enum {
+    LINEAR,
+    ROPE,
+    ATTEND,
+    OUT,
+    GATED,
+    DOWN,
+    EXPERTS,
+    SELECT,
+    WHOLE,
+    OPERATIONS
+} Operation;
 
-static const char *const names[OPERATIONS] = {"qkv",   "rope",      "attend", "o+norm",
-                                              "gated", "down+norm", "select", "whole"};
+static const char *const names[OPERATIONS] = {"qkv",       "rope",    "attend", "o+norm", "gated",
+                                              "down+norm", "experts", "select", "whole"};
 
 typedef struct {
     const char *name;
@@ -41,19 +59,24 @@ static const Workload workloads[] = {
 };
 
 typedef struct {
-    Matrix *qkv, *out, *gate_up, *down;
+    Matrix *qkv, *out, *gate_up, *down, *router;
     Attention attention;
 } Layer;
 
 typedef struct {
+    const Shape *shape;
     const Backend *backend;
     Device *device;
     Matrix *table;
-    Layer layers[LAYERS];
+    Layer layers[MAX_LAYERS];
     ResidualNorm stream;
     void *attended, *gated;
     Operation timed;
 } Bench;
+
+static bool has_operation(const Shape *shape, Operation operation) {
+    return shape->experts ? operation != GATED && operation != DOWN : operation != EXPERTS;
+}
 
 static void run_layer(const Bench *bench, const DeviceStep *step, const Layer *layer,
                       Operation operation) {
@@ -76,6 +99,10 @@ static void run_layer(const Bench *bench, const DeviceStep *step, const Layer *l
     case GATED:
         backend->gated_linear(device, step, stream->normed, layer->gate_up, NULL, bench->gated);
         break;
+    case EXPERTS:
+        backend->experts_add_norm(device, step,
+                                  &(Experts){layer->router, layer->gate_up, layer->down}, stream);
+        break;
     default:
         backend->linear_add_norm(device, step, bench->gated, layer->down, NULL, stream);
     }
@@ -87,9 +114,9 @@ static void forward(void *context, const DeviceStep *step) {
     if (is_whole) {
         bench->backend->embed_norm(bench->device, step, bench->table, &bench->stream);
     }
-    for (int layer = 0; layer < LAYERS; layer++) {
+    for (int layer = 0; layer < bench->shape->layers; layer++) {
         for (Operation operation = LINEAR; operation < SELECT; operation++) {
-            if (is_whole || operation == bench->timed) {
+            if (is_whole ? has_operation(bench->shape, operation) : operation == bench->timed) {
                 run_layer(bench, step, &bench->layers[layer], operation);
             }
         }
@@ -99,8 +126,24 @@ static void forward(void *context, const DeviceStep *step) {
     }
 }
 
-static Matrix *random_matrix(const Bench *bench, uint64_t key, int64_t rows, int64_t columns) {
-    Matrix *matrix = bench->backend->matrix_create(bench->device, rows, columns, TYPE_BFLOAT16);
+static Matrix *create_fp8(const Bench *bench, int64_t rows, int64_t columns, int32_t side) {
+    Fp8Scales grid = {side, side > 1 ? side : columns, NULL, 0};
+    int64_t count = divide_up(rows, side) * divide_up(columns, grid.tile_columns);
+    float *scales = NEW_ARRAY(float, count);
+    for (int64_t i = 0; i < count; i++) {
+        scales[i] = (1 + random_uniform(0, (uint32_t)i)) * 0.07F / FLOAT8_MAX;
+    }
+    grid.scales = scales;
+    Matrix *matrix = bench->backend->matrix_create_fp8(bench->device, rows, columns, &grid);
+    free(scales);
+    return matrix;
+}
+
+static Matrix *random_matrix(const Bench *bench, uint64_t key, int64_t rows, int64_t columns,
+                             int32_t fp8_side) {
+    Matrix *matrix =
+        fp8_side ? create_fp8(bench, rows, columns, fp8_side)
+                 : bench->backend->matrix_create(bench->device, rows, columns, TYPE_BFLOAT16);
     WeightSlice slice = {NULL, TYPE_BFLOAT16, rows, columns, columns, random_key(0, key), 0};
     bench->backend->matrix_write(bench->device, matrix, 0, &slice);
     return matrix;
@@ -120,27 +163,38 @@ static const float *powers_of(const Bench *bench, float base, int64_t count) {
 static void build(Bench *bench) {
     void *(*take)(Device *, int64_t) = bench->backend->allocate;
     Device *device = bench->device;
-    bench->table = random_matrix(bench, 4 * LAYERS, VOCAB, HIDDEN);
+    const Shape *shape = bench->shape;
+    const int64_t hidden = shape->hidden;
+    const int64_t mlp = shape->mlp;
+    const int64_t qkv = (int64_t)(HEADS + 2 * shape->kv_heads) * HEAD;
+    const int64_t copies = MAX(shape->experts, 1);
+    const int32_t side = shape->fp8_side;
+    uint64_t key = 0;
+    bench->table = random_matrix(bench, key++, shape->vocab, hidden, 0);
     bench->stream =
-        (ResidualNorm){take(device, TOKENS * HIDDEN * 4), take(device, TOKENS * HIDDEN * 2),
-                       powers_of(bench, 1, HIDDEN), 1e-5F, NULL};
-    bench->attended = take(device, TOKENS * HIDDEN * 2);
-    bench->gated = take(device, TOKENS * MLP * 2);
-    Attention attention = {.qkv = take(device, TOKENS * QKV * 2),
+        (ResidualNorm){take(device, TOKENS * hidden * 4), take(device, TOKENS * hidden * 2),
+                       powers_of(bench, 1, hidden), 1e-5F, NULL};
+    bench->attended = take(device, TOKENS * HEADS * HEAD * 2);
+    bench->gated = take(device, TOKENS * mlp * 2);
+    Attention attention = {.qkv = take(device, TOKENS * qkv * 2),
                            .cache_blocks = BLOCKS,
                            .rope_frequencies = powers_of(bench, 0.81F, HEAD / 2),
                            .rope_scale = 1,
                            .score_scale = 1 / sqrtf(HEAD)};
-    for (uint64_t i = 0; i < LAYERS; i++) {
-        attention.cache = take(device, (int64_t)BLOCKS * BLOCK_TOKENS * KV_HEADS * HEAD * 4);
-        bench->layers[i] = (Layer){random_matrix(bench, 4 * i, QKV, HIDDEN),
-                                   random_matrix(bench, 4 * i + 1, HIDDEN, HIDDEN),
-                                   random_matrix(bench, 4 * i + 2, 2 * MLP, HIDDEN),
-                                   random_matrix(bench, 4 * i + 3, HIDDEN, MLP), attention};
+    for (Layer *layer = bench->layers; layer < bench->layers + shape->layers; layer++) {
+        layer->attention = attention;
+        layer->attention.cache =
+            take(device, (int64_t)BLOCKS * BLOCK_TOKENS * shape->kv_heads * HEAD * 4);
+        layer->qkv = random_matrix(bench, key++, qkv, hidden, side);
+        layer->out = random_matrix(bench, key++, hidden, HEADS * HEAD, side);
+        layer->gate_up = random_matrix(bench, key++, copies * 2 * mlp, hidden, side);
+        layer->down = random_matrix(bench, key++, copies * hidden, mlp, side);
+        layer->router = shape->experts ? random_matrix(bench, key++, copies, hidden, 0) : NULL;
     }
 }
 
-static void describe_step(Step *step, const Workload *work, int32_t first_block) {
+static void describe_step(const Bench *bench, Step *step, const Workload *work,
+                          int32_t first_block) {
     int32_t count = work->decodes ? 1 : work->length;
     int32_t row_blocks = (int32_t)divide_up(work->length, BLOCK_TOKENS);
     step->span_count = work->rows;
@@ -155,7 +209,7 @@ static void describe_step(Step *step, const Workload *work, int32_t first_block)
     }
     for (int32_t i = 0; i < step->token_count; i++) {
         uint64_t key = random_key((uint64_t)first_block, (uint64_t)i);
-        step->tokens[i] = work->decodes ? i : (int32_t)(key % VOCAB);
+        step->tokens[i] = work->decodes ? i : (int32_t)(key % (uint64_t)bench->shape->vocab);
         step->targets[i] =
             (StepTarget){key, i, work->decodes ? NO_TOKEN : i, i % ROWS, {1, 0, work->top_p, 0}};
     }
@@ -186,17 +240,17 @@ static double time_steps(Bench *bench, const Step *step, Operation operation, do
 /* Zeros would draw less power than keys and values do. */
 static void fill_cache(Bench *bench, Step *step) {
     for (int32_t block = 0; block < BLOCKS; block += TOKENS / BLOCK_TOKENS) {
-        describe_step(step, &workloads[0], block);
+        describe_step(bench, step, &workloads[0], block);
         time_steps(bench, step, block == 0 ? WHOLE : ROPE, 0);
     }
 }
 
 static void time_loading(const Bench *bench) {
-    enum { REPEATS = 32 };
-    int64_t bytes = (int64_t)2 * MLP * HIDDEN * 2;
+    enum { REPEATS = 16, SIDE = 8192 };
+    int64_t bytes = (int64_t)SIDE * SIDE * 2;
     void *data = memset(NEW_ARRAY(char, bytes), 1, (size_t)bytes);
-    Matrix *matrix = bench->backend->matrix_create(bench->device, 2 * MLP, HIDDEN, TYPE_BFLOAT16);
-    WeightSlice slice = {data, TYPE_BFLOAT16, 2 * MLP, HIDDEN, HIDDEN, 0, 0};
+    Matrix *matrix = bench->backend->matrix_create(bench->device, SIDE, SIDE, TYPE_BFLOAT16);
+    WeightSlice slice = {data, TYPE_BFLOAT16, SIDE, SIDE, SIDE, 0, 0};
     Error error;
     double start = clock_seconds();
     for (int i = 0; i < REPEATS; i++) {
@@ -211,14 +265,20 @@ static void time_loading(const Bench *bench) {
 }
 
 static void open_device(Bench *bench) {
+    const Shape *shape = bench->shape;
     const Geometry geometry = {.shards = 1,
-                               .hidden_size = HIDDEN,
+                               .hidden_size = shape->hidden,
                                .query_heads = HEADS,
-                               .kv_heads = KV_HEADS,
+                               .kv_heads = shape->kv_heads,
                                .head_size = HEAD,
-                               .mlp_size = MLP,
-                               .vocab_size = VOCAB,
-                               .vocab_stride = VOCAB,
+                               .mlp_size = shape->experts ? 0 : shape->mlp,
+                               .expert_size = shape->experts ? shape->mlp : 0,
+                               .arithmetic = {.has_fp8_weights = shape->fp8_side > 0,
+                                              .expert_count = shape->experts,
+                                              .experts_per_token = shape->experts_per_token,
+                                              .renormalises_shares = true},
+                               .vocab_size = shape->vocab,
+                               .vocab_stride = shape->vocab,
                                .top_count = 64,
                                .max_tokens = TOKENS,
                                .max_spans = ROWS,
@@ -238,15 +298,30 @@ static void open_device(Bench *bench) {
     printf("Opened in %.2f s and prepared in %.2f s\n", opened - start, clock_seconds() - opened);
 }
 
-int main(void) {
-    Bench bench = {.backend = cuda_backend()};
-    DeviceInfo *devices = NULL;
-    int32_t count = 0;
-    Error error = {"there is no GPU, or the build has no CUDA"};
-    if (!bench.backend || !bench.backend->list_devices(&devices, &count, &error) || count == 0) {
-        die("%s", error.message);
+static void print_times(Bench *bench, Step *step) {
+    printf("%-22s", "ms a step");
+    for (Operation operation = 0; operation < OPERATIONS; operation++) {
+        if (has_operation(bench->shape, operation)) {
+            printf("%10s", names[operation]);
+        }
     }
-    printf("%s\n", devices[0].name);
+    for (const Workload *work = workloads; work < workloads + COUNT_OF(workloads); work++) {
+        printf("\n%-22s", work->name);
+        describe_step(bench, step, work, 0);
+        time_steps(bench, step, WHOLE, 0); /* leaves each operation a real input */
+        for (Operation operation = 0; operation < OPERATIONS; operation++) {
+            if (has_operation(bench->shape, operation)) {
+                printf("%10.2f",
+                       1e3 * time_steps(bench, step, operation, operation == WHOLE ? 0.3 : 0.02));
+            }
+        }
+    }
+    printf("\n");
+}
+
+static void time_shape(const Shape *shape) {
+    Bench bench = {.shape = shape, .backend = cuda_backend()};
+    printf("\n%s, %d layers\n", shape->name, shape->layers);
     open_device(&bench);
     time_loading(&bench);
     build(&bench);
@@ -255,25 +330,35 @@ int main(void) {
                  .blocks = NEW_ARRAY(int32_t, BLOCKS),
                  .targets = NEW_ARRAY(StepTarget, TOKENS)};
     fill_cache(&bench, &step);
-
-    printf("%-22s", "ms a step");
-    for (Operation operation = 0; operation < OPERATIONS; operation++) {
-        printf("%10s", names[operation]);
-    }
-    for (const Workload *work = workloads; work < workloads + COUNT_OF(workloads); work++) {
-        printf("\n%-22s", work->name);
-        describe_step(&step, work, 0);
-        for (Operation operation = 0; operation < OPERATIONS; operation++) {
-            printf("%10.2f",
-                   1e3 * time_steps(&bench, &step, operation, operation == WHOLE ? 0.3 : 0.04));
-        }
-    }
-    printf("\n");
+    print_times(&bench, &step);
     free(step.tokens);
     free(step.spans);
     free(step.blocks);
     free(step.targets);
-    free(devices);
     bench.backend->close(bench.device);
+}
+
+static const Shape *find_shape(const char *name) {
+    for (const Shape *shape = shapes; shape < shapes + COUNT_OF(shapes); shape++) {
+        if (strcmp(shape->name, name) == 0) {
+            return shape;
+        }
+    }
+    die("'%s' is none of llama-3-8b, fp8, fp8-blocks, mixtral and qwen3-30b-a3b", name);
+}
+
+int main(int count, char **arguments) {
+    DeviceInfo *devices = NULL;
+    int32_t device_count = 0;
+    Error error = {"there is no GPU, or the build has no CUDA"};
+    if (!cuda_backend() || !cuda_backend()->list_devices(&devices, &device_count, &error) ||
+        device_count == 0) {
+        die("%s", error.message);
+    }
+    printf("%s\n", devices[0].name);
+    free(devices);
+    for (int i = 1; i < MAX(count, 2); i++) {
+        time_shape(i < count ? find_shape(arguments[i]) : shapes);
+    }
     return 0;
 }

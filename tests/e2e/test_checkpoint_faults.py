@@ -96,16 +96,15 @@ def test_scales_that_contradict_the_declared_blocks():
 
 
 @pytest.mark.parametrize(
-    ("variant", "option", "lacking"),
+    ("settings", "option", "lacking"),
     [
-        ("qwen3-moe", "auto", "mixtures of experts;"),
-        ("gemma2", "auto", "the GELU activation, scaled embeddings, norms after"),
-        ("fp8-modelopt", "auto", "FP8 weights;"),
-        ("llama3", "fp8", "FP8 weights;"),
+        ({"head_dim": 96}, "auto", "attention heads of 96"),
+        ({"hidden_size": 100}, "auto", "a hidden size of 100"),
+        ({"hidden_size": 72}, "fp8", "a hidden size of 72"),
     ],
 )
-def test_a_gpu_refuses_what_only_the_cpu_runs(variant, option, lacking):
-    model = write_checkpoint("model", variant, head_size=64)
+def test_a_gpu_refuses_what_only_the_cpu_runs(settings, option, lacking):
+    model = write_checkpoint("model", "qwen3", head_size=64, **settings)
     job = ["--model", model, "--quantization", option, "in.jsonl"]
     stderr = run(on_mock_gpus(*job), env=gpus(2, "real-kernels"), status=2).stderr
     assert not mock_events(stderr, "loading")

@@ -44,7 +44,7 @@ static Geometry complete(Geometry geometry) {
     default_to(&geometry.query_heads, 1);
     default_to(&geometry.kv_heads, 1);
     default_to(&geometry.head_size, 64);
-    default_to(&geometry.mlp_size, 64);
+    default_to(&geometry.mlp_size, geometry.expert_size ? 0 : 64);
     default_to(&geometry.vocab_size, 256);
     default_to(&geometry.vocab_stride, round_up(divide_up(geometry.vocab_size, rig_shards()), 8));
     default_to(&geometry.max_tokens, 16);

@@ -6,17 +6,22 @@ typedef struct {
     int32_t query_heads, kv_heads, head_size, window;
     bool has_bias, has_norms;
     int32_t longest;
+    float cap;
 } Case;
 
 static const Case cases[] = {
-    {TYPE_BFLOAT16, 4, 1, 128, 0, false, false, 600},
-    {TYPE_FLOAT16, 6, 2, 64, 100, true, true, 600},
-    {TYPE_FLOAT16, 8, 2, 128, 0, false, true, 1300},
-    {TYPE_BFLOAT16, 3, 3, 64, 0, true, false, 1300},
-    {TYPE_FLOAT16, 7, 1, 128, 700, true, false, 1700},
-    {TYPE_FLOAT16, 16, 1, 64, 1, false, false, 600},
-    {TYPE_FLOAT16, 42, 2, 128, 64, false, false, 600},
-    {TYPE_FLOAT16, 2, 1, 64, 0, false, false, 8300},
+    {TYPE_BFLOAT16, 4, 1, 128, 0, false, false, 600, 0},
+    {TYPE_FLOAT16, 6, 2, 64, 100, true, true, 600, 0},
+    {TYPE_FLOAT16, 4, 2, 256, 100, false, true, 600, 2},
+    {TYPE_BFLOAT16, 3, 1, 256, 0, true, false, 1300, 0},
+    {TYPE_FLOAT16, 4, 2, 128, 0, false, false, 600, 1.5F},
+    {TYPE_FLOAT16, 2, 2, 64, 0, false, false, 600, 50},
+    {TYPE_FLOAT16, 8, 2, 128, 0, false, true, 1300, 0},
+    {TYPE_BFLOAT16, 3, 3, 64, 0, true, false, 1300, 0},
+    {TYPE_FLOAT16, 7, 1, 128, 700, true, false, 1700, 0},
+    {TYPE_FLOAT16, 16, 1, 64, 1, false, false, 600, 0},
+    {TYPE_FLOAT16, 42, 2, 128, 64, false, false, 600, 0},
+    {TYPE_FLOAT16, 2, 1, 64, 0, false, false, 8300, 0},
 };
 
 /* Each row's last DECODED tokens are generated ones. */
@@ -68,7 +73,7 @@ static int32_t place_rows(Run *run, const Case *one, Schedule schedule) {
 
 static void describe_attention(Run *run, const Case *one, int32_t blocks) {
     const Rig *rig = &run->rig;
-    float frequencies[64];
+    float frequencies[128];
     for (int i = 0; i < one->head_size / 2; i++) {
         frequencies[i] = powf(10000, -2.0F * (float)i / (float)one->head_size);
     }
@@ -137,6 +142,7 @@ static Run compute(Side side, const Case *one, Schedule schedule) {
     Geometry geometry = {.query_heads = one->query_heads,
                          .kv_heads = one->kv_heads,
                          .head_size = one->head_size,
+                         .arithmetic.score_cap = one->cap,
                          .max_tokens = schedule.step_tokens,
                          .max_length = one->longest};
     Run run = {.rig = rig_open(side, one->type, geometry, false),
@@ -195,6 +201,6 @@ END_TEST
 
 const char *rig_suite(TCase *tests) {
     tcase_add_loop_test(tests, attention_matches_the_cpu_however_it_is_cut, 0,
-                        rig_runs_all() ? COUNT_OF(cases) : 2);
+                        rig_runs_all() ? COUNT_OF(cases) : 3);
     return "attention";
 }

@@ -4,16 +4,18 @@
 typedef struct {
     NumberType type;
     int32_t tokens, hidden_size, mlp_size;
-    bool has_bias;
+    bool has_bias, is_gemma;
 } Case;
 
 static const Case cases[] = {
-    {TYPE_BFLOAT16, 1, 72, 16, true},
-    {TYPE_BFLOAT16, 333, 576, 1552, false},
-    {TYPE_FLOAT16, 70, 4360, 2064, true},
+    {TYPE_BFLOAT16, 1, 72, 16, true, false},
+    {TYPE_BFLOAT16, 333, 576, 1552, false, false},
+    {TYPE_FLOAT16, 70, 4360, 2064, true, false},
+    {TYPE_FLOAT16, 70, 1160, 272, true, true},
     /* These fill an H100 with whole tiles but for their edges, so it fuses the gate. */
-    {TYPE_FLOAT16, 2803, 328, 1520, true},
-    {TYPE_BFLOAT16, 1021, 136, 8432, false},
+    {TYPE_FLOAT16, 2803, 328, 1520, true, false},
+    {TYPE_BFLOAT16, 1021, 136, 8432, false, false},
+    {TYPE_BFLOAT16, 1021, 136, 8432, false, true},
 };
 
 enum { EMBEDDED, EMBEDDED_NORM, LINEAR, GATED, ADDED, ADDED_NORM, OUTPUTS };
@@ -21,7 +23,7 @@ enum { EMBEDDED, EMBEDDED_NORM, LINEAR, GATED, ADDED, ADDED_NORM, OUTPUTS };
 typedef struct {
     Rig rig;
     Matrix *table, *qkv, *gate_up, *down;
-    Tensor input, wide_input, norm_weight, gate_bias, down_bias;
+    Tensor input, wide_input, norm_weight, addend_weight, gate_bias, down_bias;
     Tensor outputs[OUTPUTS];
 } Layers;
 
@@ -32,9 +34,9 @@ static void run_operations(void *context, const DeviceStep *step) {
     Device *device = layers->rig.device;
     const Tensor *outputs = layers->outputs;
     ResidualNorm embedded = {outputs[EMBEDDED].data, outputs[EMBEDDED_NORM].data,
-                             layers->norm_weight.data, 1e-5F, NULL};
+                             layers->norm_weight.data, 1e-5F, layers->addend_weight.data};
     ResidualNorm added = {outputs[ADDED].data, outputs[ADDED_NORM].data, layers->norm_weight.data,
-                          0.25F, NULL};
+                          0.25F, layers->addend_weight.data};
     backend->embed_norm(device, step, layers->table, &embedded);
     backend->linear(device, step, layers->input.data, layers->qkv, outputs[LINEAR].data);
     backend->gated_linear(device, step, layers->input.data, layers->gate_up, layers->gate_bias.data,
@@ -51,6 +53,10 @@ static void compute(Side side, const Case *one, float *values[OUTPUTS]) {
                          .mlp_size = one->mlp_size,
                          .vocab_size = 101,
                          .max_tokens = one->tokens};
+    if (one->is_gemma) {
+        geometry.arithmetic = (Arithmetic){
+            .gate = GATE_GELU_TANH, .embedding_scale = 33.94F, .has_addend_norms = true};
+    }
     Layers layers = {.rig = rig_open(side, one->type, geometry, false)};
     Rig *rig = &layers.rig;
     layers.table = rig_random_matrix(rig, 1, rig_id_count(rig), hidden);
@@ -60,6 +66,9 @@ static void compute(Side side, const Case *one, float *values[OUTPUTS]) {
     layers.input = rig_random_tensor(rig, rig->type, 5, tokens * hidden, 1);
     layers.wide_input = rig_random_tensor(rig, rig->type, 6, tokens * mlp, 1);
     layers.norm_weight = rig_random_tensor(rig, TYPE_FLOAT32, 7, hidden, 1);
+    if (one->is_gemma) {
+        layers.addend_weight = rig_random_tensor(rig, TYPE_FLOAT32, 11, hidden, 0.25F);
+    }
     if (one->has_bias) {
         /* Small: it meets products that are already rounded, and must not cancel a large one. */
         layers.gate_bias = rig_random_tensor(rig, TYPE_FLOAT32, 8, 2 * mlp, 0.0625F);
@@ -90,9 +99,10 @@ START_TEST(operations_match_the_cpu) {
     float *values[SIDES][OUTPUTS];
     compute(REFERENCE, one, values[REFERENCE]);
     compute(TESTED, one, values[TESTED]);
-    /* A single shard adds in float32; several round each addend and the sum. The gate is rounded
-     * before silu, whose slope may double that error. The norm's weights reach 3.5. */
-    double sum_roundings = rig_shards() == 1 ? 0.05 : 1 + rig_shards();
+    /* A single shard adds in float32, unless it norms the addend; several round each and the sum.
+     * The gate is rounded before its function, whose slope may double that error. The norm's
+     * weights reach 3.5. */
+    double sum_roundings = rig_shards() == 1 && !one->is_gemma ? 0.05 : 1 + rig_shards();
     const struct {
         const char *name;
         int64_t width;

@@ -1,0 +1,72 @@
+/* A product's input as FP8, with a scale for each row. */
+#include <cuda_fp8.h>
+
+#include "../shared_rows.cuh"
+#include "../tiled_product.h"
+
+namespace gpu {
+
+constexpr int THREADS = 256;
+constexpr float LEAST_MAGNITUDE = 1e-30F; /* so that a row of zeros has a scale */
+
+/* A block takes a row, and keeps it in shared memory. A thread sees only its own chunks there. */
+template <class T>
+static __global__ void __launch_bounds__(THREADS)
+    round_row(const T *input, int width, float scale, char *values, float *scales) {
+    extern __shared__ __align__(128) char shared[];
+    const T *row = reinterpret_cast<const T *>(shared);
+    const int64_t start = int64_t(blockIdx.x) * width;
+    auto for_own_chunks = [&](auto use) {
+        for (int at = threadIdx.x * VECTOR_VALUES; at < width; at += THREADS * VECTOR_VALUES) {
+            use(at);
+        }
+    };
+    for_own_chunks(
+        [&](int at) { copy_chunk_async(shared_address(row + at), input + start + at, true); });
+    commit_copies();
+    await_copies<0>();
+
+    float greatest = LEAST_MAGNITUDE;
+    for_own_chunks([&](int at) {
+        Vector chunk = Vector::load(row + at);
+#pragma unroll
+        for (int i = 0; i < VECTOR_VALUES; i++) {
+            greatest = fmaxf(greatest, fabsf(chunk[i]));
+        }
+    });
+    greatest = block_reduce<THREADS>(greatest, Maximum());
+    /* Narrowing would hide an infinity; this way it makes the row's sums NaN. */
+    scale = scale == 0 || isinf(greatest) ? greatest / FLOAT8_MAX : scale;
+    if (threadIdx.x == 0) {
+        scales[blockIdx.x] = scale;
+    }
+
+    const float factor = 1 / scale;
+    for_own_chunks([&](int at) {
+        Vector chunk = Vector::load(row + at);
+        auto four = [&](int i) {
+            return __nv_fp8x4_e4m3(float4{chunk[i] * factor, chunk[i + 1] * factor,
+                                          chunk[i + 2] * factor, chunk[i + 3] * factor})
+                .__x;
+        };
+        *reinterpret_cast<uint2 *>(values + start + at) = {four(0), four(4)};
+    });
+}
+
+Fp8Input hopper_round_input(Device *device, const TiledProduct &product) {
+    int width = int(product.weights.columns);
+    int64_t value_bytes = int64_t(product.rows) * width;
+    REQUIRE(value_bytes + product.rows * int64_t(sizeof(float)) <=
+            area_bytes(&device->layout, AREA_FP8_INPUT));
+    char *values = area<char>(device, AREA_FP8_INPUT);
+    auto *scales = reinterpret_cast<float *>(values + value_bytes);
+    with_activation_type(device, [&](auto type) {
+        using T = decltype(type);
+        launch(device, round_row<T>, {product.rows, THREADS, int(width * sizeof(T))},
+               static_cast<const T *>(product.input), width, product.weights.input_scale, values,
+               scales);
+    });
+    return {values, scales};
+}
+
+} // namespace gpu

@@ -1,0 +1,19 @@
+/* The end of every operation that adds to the residual. */
+#ifndef LLMBATCH_CUDA_RESIDUAL_NORM_H
+#define LLMBATCH_CUDA_RESIDUAL_NORM_H
+
+#include "overlap.h"
+
+namespace gpu {
+
+/* Writes this shard's addend for those rows, as activations. */
+using AddendWork = std::function<void(Rows rows, void *addend)>;
+
+/* Collective. residual += the shards' sum of the addends, plus `bias` unless null; then the norm.
+ */
+void produce_add_norm(Device *device, const DeviceStep *step, const AddendWork &produce,
+                      const float *bias, const ResidualNorm *stream);
+
+} // namespace gpu
+
+#endif

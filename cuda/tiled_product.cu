@@ -1,0 +1,202 @@
+/* A TiledProduct on any card. A block takes one tile, and each of its warps 32 of the rows. FP8
+ * weights are widened on their way into shared memory, and the input stays as it is. */
+#include "product_tile.cuh"
+#include "warp_product.cuh"
+
+namespace gpu {
+namespace {
+
+constexpr int WARPS = 4;
+constexpr int THREADS = WARPS * WARP;
+constexpr int WARP_ROWS = TILE_ROWS / WARPS;
+constexpr int DEPTH = 64; /* of one step */
+
+using Tile = ProductTile<TILE_ROWS>;
+using Operand = SharedRows<DEPTH>;
+constexpr int OPERAND_BYTES = TILE_ROWS * Operand::ROW_BYTES;
+constexpr int STAGE_BYTES = 2 * OPERAND_BYTES; /* the input, then the weights */
+
+/* A thread brings the same chunk of THREAD_ROWS rows of each operand. */
+constexpr int ROW_STRIDE = THREADS / Operand::CHUNKS;
+constexpr int THREAD_ROWS = TILE_ROWS / ROW_STRIDE;
+
+DEVICE_INLINE int own_row(int i) {
+    return threadIdx.x / Operand::CHUNKS + i * ROW_STRIDE;
+}
+
+DEVICE_INLINE uint32_t own_offset(int i) {
+    return Operand::offset(own_row(0), threadIdx.x % Operand::CHUNKS) +
+           i * ROW_STRIDE * Operand::ROW_BYTES;
+}
+
+DEVICE_INLINE int own_column(int step) {
+    return step * DEPTH + threadIdx.x % Operand::CHUNKS * VECTOR_VALUES;
+}
+
+/* Rows past the end repeat the last, and their sums are not stored. */
+DEVICE_INLINE int own_weight_row(const Tile &tile, int i) {
+    int last = int(round_up(tile.product.weights.rows, VECTOR_VALUES)) - 1;
+    return min(tile.weight_row(i / (THREAD_ROWS / 2)) + own_row(i % (THREAD_ROWS / 2)), last);
+}
+
+/* row_of(i) is where the thread's i-th row lies in `from`. Zeros come past its width. */
+template <class T, class RowOf>
+DEVICE_INLINE void fetch(char *to, const void *from, int64_t width, int step, RowOf row_of) {
+    bool exists = own_column(step) < width;
+#pragma unroll
+    for (int i = 0; i < THREAD_ROWS; i++) {
+        copy_chunk_async(shared_address(to) + own_offset(i),
+                         static_cast<const T *>(from) + row_of(i) * width +
+                             (exists ? own_column(step) : 0),
+                         exists);
+    }
+    commit_copies();
+}
+
+/* Of two FP8 bytes, each at the top of 16 bits, the values over 256. Ampere has no instruction. */
+DEVICE_INLINE float2 widen_pair(uint32_t bytes) {
+    uint32_t magnitudes = bytes & 0x7f007f00U;
+    uint32_t is_nan = (magnitudes + 0x01000100U) & 0x80008000U;
+    return unpack_pair<__half>((bytes & 0x80008000U) | (magnitudes | is_nan) >> 1);
+}
+
+/* The thread's share of a step's FP8 weights, from their load to their store. */
+struct Widener {
+    uint2 bytes[THREAD_ROWS];
+    float scales[THREAD_ROWS];
+    int first_scales[THREAD_ROWS];
+
+    DEVICE_INLINE explicit Widener(const Tile &tile) {
+        const Matrix &weights = tile.product.weights;
+#pragma unroll
+        for (int i = 0; i < THREAD_ROWS; i++) {
+            first_scales[i] = own_weight_row(tile, i) / weights.tile_rows * weights.tiles_across;
+        }
+    }
+
+    DEVICE_INLINE void load(const Tile &tile, int step) {
+        const Matrix &weights = tile.product.weights;
+        int column = own_column(step);
+        int across = min(column / weights.tile_columns, weights.tiles_across - 1);
+#pragma unroll
+        for (int i = 0; i < THREAD_ROWS; i++) {
+            const char *row =
+                static_cast<const char *>(weights.data) + own_weight_row(tile, i) * weights.columns;
+            bytes[i] = column < weights.columns
+                           ? __ldg(reinterpret_cast<const uint2 *>(row + column))
+                           : uint2{};
+            scales[i] = __ldg(weights.scales + first_scales[i] + across);
+        }
+    }
+
+    template <class T> DEVICE_INLINE void store(const Tile &tile, int step, char *to) const {
+        const Matrix &weights = tile.product.weights;
+        if (weights.tile_columns % VECTOR_VALUES == 0) {
+            store_scaled<T>(to, [&](int i, int) { return scales[i]; });
+        } else {
+            store_scaled<T>(to, [&](int i, int j) {
+                int across =
+                    min((own_column(step) + j) / weights.tile_columns, weights.tiles_across - 1);
+                return __ldg(weights.scales + first_scales[i] + across);
+            });
+        }
+    }
+
+    template <class T, class ScaleOf>
+    DEVICE_INLINE void store_scaled(char *to, ScaleOf scale_of) const {
+#pragma unroll
+        for (int i = 0; i < THREAD_ROWS; i++) {
+            Vector values;
+#pragma unroll
+            for (int j = 0; j < VECTOR_VALUES; j += 2) {
+                float2 pair = widen_pair(
+                    __byte_perm(j < 4 ? bytes[i].x : bytes[i].y, 0, j % 4 ? 0x3322 : 0x1100));
+                values[j] = pair.x * (256 * scale_of(i, j));
+                values[j + 1] = pair.y * (256 * scale_of(i, j + 1));
+            }
+            values.store(reinterpret_cast<T *>(to + own_offset(i)));
+        }
+    }
+};
+
+/* Step -1 only fetches. */
+template <class T, bool WIDENS>
+DEVICE_INLINE void sum_tile(const Tile &tile, char *shared,
+                            Tile::Sums (&sums)[WARP_ROWS / MMA_ROWS]) {
+    const TiledProduct &product = tile.product;
+    const int64_t width = product.weights.columns;
+    const int steps = int(divide_up(width, DEPTH));
+    [[maybe_unused]] std::conditional_t<WIDENS, Widener, const Tile &> widener(tile);
+    for (int step = -1; step < steps; step++) {
+        char *next = shared + (step + 1) % 2 * STAGE_BYTES;
+        bool has_next = step + 1 < steps;
+        if (has_next) {
+            fetch<T>(next, product.input, width, step + 1,
+                     [&](int i) { return tile.rows.first + min(own_row(i), tile.rows.count - 1); });
+            if constexpr (WIDENS) {
+                widener.load(tile, step + 1);
+            } else {
+                fetch<T>(next + OPERAND_BYTES, product.weights.data, width, step + 1,
+                         [&](int i) { return own_weight_row(tile, i); });
+            }
+        }
+        int warp_row = threadIdx.x / WARP * WARP_ROWS;
+        if (step >= 0 && warp_row < tile.rows.count) {
+            uint32_t stage = shared_address(shared) + step % 2 * STAGE_BYTES;
+            warp_multiply_add<T, DEPTH>(sums, stage + warp_row * Operand::ROW_BYTES,
+                                        stage + OPERAND_BYTES);
+        }
+        if constexpr (WIDENS) {
+            if (has_next) {
+                widener.template store<T>(tile, step + 1, next + OPERAND_BYTES);
+            }
+        }
+        await_copies<0>();
+        __syncthreads();
+    }
+}
+
+template <class T, bool WIDENS>
+__global__ void __launch_bounds__(THREADS)
+    multiply_tile(const __grid_constant__ TiledProduct product, Gate gate) {
+    extern __shared__ __align__(128) char shared[];
+    const int down = row_tile_count(product);
+    const int across = Tile::tiles_across(product);
+    if (int(blockIdx.x) >= down * across) {
+        return;
+    }
+    const Tile tile(product, banded_place(blockIdx.x, down, across, BAND));
+    Tile::Sums sums[WARP_ROWS / MMA_ROWS] = {};
+    sum_tile<T, WIDENS>(tile, shared, sums);
+    const int warp = threadIdx.x / WARP;
+#pragma unroll
+    for (int i = 0; i < WARP_ROWS / MMA_ROWS; i++) {
+        int warp_row = warp * WARP_ROWS + i * MMA_ROWS;
+        if (!WIDENS && product.ending == Ending::FLOATS) {
+            tile.store_floats(sums[i], warp_row);
+        } else {
+            tile.finish<T>(sums[i], gate, warp_row, shared + warp * Tile::STAGING_BYTES);
+        }
+    }
+}
+
+} // namespace
+
+void multiply_tiles(Device *device, const TiledProduct &product) {
+    REQUIRE(product.ending != Ending::FLOATS || !product.weights.scales);
+#if HOPPER_KERNELS
+    if (device->is_hopper && hopper_takes(product)) {
+        hopper_multiply_tiles(device, product);
+        return;
+    }
+#endif
+    int64_t tiles =
+        most_row_tiles(product.rows, product.groups.count) * Tile::tiles_across(product);
+    with_activation_type(device, [&](auto type) {
+        using T = decltype(type);
+        launch(device, product.weights.scales ? multiply_tile<T, true> : multiply_tile<T, false>,
+               {tiles, THREADS, 2 * STAGE_BYTES}, product, Gate(device));
+    });
+}
+
+} // namespace gpu

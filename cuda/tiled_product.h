@@ -1,0 +1,62 @@
+/* The products that cuBLASLt lacks: with FP8 weights, with the gate as their last act, or with
+ * other weights for each group of rows. One thread makes each sum, in order, so its bits depend
+ * neither on the other rows nor on the size of the tiles. */
+#ifndef LLMBATCH_CUDA_TILED_PRODUCT_H
+#define LLMBATCH_CUDA_TILED_PRODUCT_H
+
+#include "device.h"
+
+namespace gpu {
+
+enum class Ending {
+    ACTIVATIONS,
+    GATED, /* as in gated_linear(), with the sums rounded first as a plain product's are */
+    FLOATS,
+};
+
+/* Runs of rows, each with its own equal share of the matrix's rows. Only the device knows where
+ * they lie. Without `tiles`, all rows are one group. */
+struct RowGroups {
+    int32_t count;
+    const RowTile *tiles;
+    const int32_t *tile_count;
+};
+
+/* output[rows, outputs] = input[rows, weights.columns] * weights' */
+struct TiledProduct {
+    int32_t rows;
+    int32_t outputs; /* a multiple of VECTOR_VALUES */
+    const void *input;
+    Matrix weights;
+    Ending ending;
+    void *output;
+    const float *bias = nullptr; /* if GATED */
+    RowGroups groups = {1, nullptr, nullptr};
+
+    TiledProduct(int64_t rows, const void *input, const Matrix *weights, Ending ending,
+                 void *output)
+        : rows(int32_t(rows)),
+          outputs(int32_t(ending == Ending::GATED ? weights->rows / 2
+                                                  : round_up(weights->rows, VECTOR_VALUES))),
+          input(input), weights(*weights), ending(ending), output(output) {
+    }
+};
+
+void multiply_tiles(Device *device, const TiledProduct &product);
+
+/* hopper/, for a device that is_hopper. It takes no FLOATS, and of FP8 weights those whose scales
+ * fit its instructions. Their input goes through AREA_FP8_INPUT. */
+bool hopper_takes(const TiledProduct &product);
+void hopper_multiply_tiles(Device *device, const TiledProduct &product);
+
+/* Each row as FP8, and what to multiply it by. Both lie in AREA_FP8_INPUT. */
+struct Fp8Input {
+    const void *values;
+    const float *scales;
+};
+
+Fp8Input hopper_round_input(Device *device, const TiledProduct &product);
+
+} // namespace gpu
+
+#endif
