@@ -100,6 +100,9 @@ def main() -> int:
     results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in workloads}
     report: dict[str, Any] = {"options": arguments.options, "results": results, "failed": []}
 
+    def save() -> None:
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
     def record(workload: str, name: str, measure: Callable[[], dict[str, float]]) -> None:
         """GPU time is dear, so one failure does not cost the other figures."""
         try:
@@ -108,7 +111,7 @@ def main() -> int:
         except Exception:
             traceback.print_exc()
             report["failed"].append(f"{workload}, {name}")
-        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+        save()
 
     # llmbatch goes first, before PyTorch holds any of the GPU's memory.
     program, options = arguments.program.resolve(), [f"--device={device}", *arguments.options]
@@ -120,6 +123,7 @@ def main() -> int:
     torch.set_grad_enabled(False)
     report["device"] = "CPU, dry run" if arguments.dry_run else torch.cuda.get_device_name()
     report["torch"] = torch.__version__
+    save()
     for peer in arguments.peers:
         for name, workload in workloads.items():
             if peer in workload.peers:
