@@ -1,8 +1,8 @@
 /* A mixture of experts, with no word from the host. A pair is a token with one of its experts. The
  * pairs' inputs are laid out by expert, so that each of the two products is one launch. Their order
  * within an expert is left to chance, since no row's bits depend on its place. */
+#include "keys.cuh"
 #include "residual_norm.h"
-#include "select.cuh"
 #include "tiled_product.h"
 
 namespace gpu {
@@ -67,11 +67,7 @@ static __global__ void __launch_bounds__(THREADS)
 
 /* The sum of the lower lanes' values and `total`, which then gains all lanes'. */
 static DEVICE_INLINE int take_room(int value, int &total) {
-    int through = value;
-    for (int distance = 1; distance < WARP; distance *= 2) {
-        int below = __shfl_up_sync(ALL_LANES, through, distance);
-        through += int(threadIdx.x) >= distance ? below : 0;
-    }
+    int through = sum_through_lane(value);
     int first = total + through - value;
     total += __shfl_sync(ALL_LANES, through, WARP - 1);
     return first;

@@ -214,6 +214,16 @@ DEVICE_INLINE T lanes_reduce(T value, Combine combine, int lanes = WARP) {
     return value;
 }
 
+/* Of the values of this lane and the lower ones. */
+template <class T> DEVICE_INLINE T sum_through_lane(T value) {
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        T lower = __shfl_up_sync(ALL_LANES, value, distance);
+        value += int(threadIdx.x % WARP) >= distance ? lower : 0;
+    }
+    return value;
+}
+
 /* Over a block of THREADS, all of which get the result. Also a barrier. */
 template <int THREADS, class T, class Combine> __device__ T block_reduce(T value, Combine combine) {
     constexpr int WARPS = THREADS / WARP;

@@ -65,15 +65,24 @@ template <int WIDTH> struct ProductTile {
         return rows.first_weight_row + first_column + half * (is_gated() ? product.outputs : HALF);
     }
 
-    /* As activations. `staging` is the warp's own STAGING_BYTES of shared memory. */
+    /* `staging` is the warp's own STAGING_BYTES of shared memory. */
     template <class T>
     DEVICE_INLINE void finish(Sums &sums, Gate gate, int warp_row, char *staging) const {
+        if (product.ending == Ending::FLOATS) {
+            store_floats(sums, warp_row);
+            return;
+        }
         if (is_gated()) {
             apply_gate<T>(sums, gate);
         } else {
             store<T, 1>(sums, warp_row, staging);
         }
         store<T, 0>(sums, warp_row, staging);
+    }
+
+  private:
+    template <class T> DEVICE_INLINE T *output(int row, int at) const {
+        return static_cast<T *>(product.output) + int64_t(rows.first + row) * product.outputs + at;
     }
 
     DEVICE_INLINE void store_floats(const Sums &sums, int warp_row) const {
@@ -87,11 +96,6 @@ template <int WIDTH> struct ProductTile {
                                                                        sums[i / 2][i % 2 * 2 + 1]};
             }
         }
-    }
-
-  private:
-    template <class T> DEVICE_INLINE T *output(int row, int at) const {
-        return static_cast<T *>(product.output) + int64_t(rows.first + row) * product.outputs + at;
     }
 
     /* Into the first half. */
@@ -108,7 +112,7 @@ template <int WIDTH> struct ProductTile {
             for (int i = 0; i < WIDTH / 2; i++) {
                 int at = min(first_column + i / 4 * 8 % HALF, product.outputs - 8) +
                          threadIdx.x % 4 * 2 + i % 2;
-                sums[i / 4][i % 4] += __ldg(product.bias + i / HALF * product.outputs + at);
+                sums[i / 4][i % 4] += __ldg(product.bias + i / (HALF / 2) * product.outputs + at);
             }
         }
 #pragma unroll

@@ -2,7 +2,7 @@
 #ifndef LLMBATCH_CUDA_SELECT_CUH
 #define LLMBATCH_CUDA_SELECT_CUH
 
-#include "kernel.cuh"
+#include "keys.cuh"
 
 namespace gpu {
 
@@ -41,30 +41,6 @@ void scan_logits(Device *device, const Chunk &chunk);
 /* From all shards' summaries, the results and the slots. */
 void merge_summaries(Device *device, const DeviceStep *step, const Chunk &chunk);
 
-/* Integers in the order of the floats, with the two zeros as one. */
-DEVICE_INLINE uint32_t ordered(float value) {
-    uint32_t bits = __float_as_uint(value + 0.0F);
-    return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000U);
-}
-
-DEVICE_INLINE float from_ordered(uint32_t order) {
-    return __uint_as_float(order & 0x80000000U ? order ^ 0x80000000U : ~order);
-}
-
-/* A key is greater for a greater value, and then for a lower id. No two are equal, and none is 0.
- */
-DEVICE_INLINE uint64_t make_key(float value, uint32_t id) {
-    return uint64_t(ordered(value)) << 32 | ~id;
-}
-
-DEVICE_INLINE float key_value(uint64_t key) {
-    return from_ordered(uint32_t(key >> 32));
-}
-
-DEVICE_INLINE int32_t key_id(uint64_t key) {
-    return int32_t(~uint32_t(key));
-}
-
 DEVICE_INLINE float exponential(float exponent) {
     return power_of_two(exponent * LOG2_E);
 }
@@ -95,16 +71,6 @@ DEVICE_INLINE Distribution combine_summaries(const Chunk &chunk) {
     whole.log_mass = logf(mass);
     whole.entropy = whole.log_mass - moment / mass;
     return whole;
-}
-
-/* Of the values of this lane and the lower ones. */
-DEVICE_INLINE uint64_t sum_through_lane(uint64_t value) {
-#pragma unroll
-    for (int distance = 1; distance < WARP; distance *= 2) {
-        uint64_t lower = __shfl_up_sync(ALL_LANES, value, distance);
-        value += int(threadIdx.x % WARP) >= distance ? lower : 0;
-    }
-    return value;
 }
 
 constexpr int PASS_THREADS = 512;

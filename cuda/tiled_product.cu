@@ -171,21 +171,16 @@ __global__ void __launch_bounds__(THREADS)
     const int warp = threadIdx.x / WARP;
 #pragma unroll
     for (int i = 0; i < WARP_ROWS / MMA_ROWS; i++) {
-        int warp_row = warp * WARP_ROWS + i * MMA_ROWS;
-        if (!WIDENS && product.ending == Ending::FLOATS) {
-            tile.store_floats(sums[i], warp_row);
-        } else {
-            tile.finish<T>(sums[i], gate, warp_row, shared + warp * Tile::STAGING_BYTES);
-        }
+        tile.finish<T>(sums[i], gate, warp * WARP_ROWS + i * MMA_ROWS,
+                       shared + warp * Tile::STAGING_BYTES);
     }
 }
 
 } // namespace
 
 void multiply_tiles(Device *device, const TiledProduct &product) {
-    REQUIRE(product.ending != Ending::FLOATS || !product.weights.scales);
 #if HOPPER_KERNELS
-    if (device->is_hopper && hopper_takes(product)) {
+    if (device->is_hopper && hopper_takes(product.weights)) {
         hopper_multiply_tiles(device, product);
         return;
     }

@@ -44,9 +44,9 @@ struct TiledProduct {
 
 void multiply_tiles(Device *device, const TiledProduct &product);
 
-/* hopper/, for a device that is_hopper. It takes no FLOATS, and of FP8 weights those whose scales
- * fit its instructions. Their input goes through AREA_FP8_INPUT. */
-bool hopper_takes(const TiledProduct &product);
+/* hopper/, for a device that is_hopper. Of FP8 weights, it takes those whose scales fit its
+ * instructions. */
+bool hopper_takes(const Matrix &weights);
 void hopper_multiply_tiles(Device *device, const TiledProduct &product);
 
 /* Each row as FP8, and what to multiply it by. Both lie in AREA_FP8_INPUT. */

@@ -50,6 +50,12 @@ DEVICE_INLINE void sync_cluster() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+/* Of a tile's input. The copy engine is slower to make zeros than to fetch, so with a short input
+ * the other rows keep what they held. */
+__host__ __device__ int fetched_rows(const TiledProduct &product) {
+    return MIN(product.rows, TILE_ROWS);
+}
+
 /* What lies outside a matrix comes as zeros. */
 DEVICE_INLINE void fetch(char *to, const CUtensorMap *from, int step, int row, uint32_t full) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::"
@@ -76,9 +82,10 @@ template <int WIDTH> DEVICE_INLINE void produce(Shared<WIDTH> &shared, const Job
             Handover &handover = shared.handovers[count % STAGES];
             uint32_t full = shared_address(&handover.full);
             handover.await_empty(count / STAGES);
-            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full),
-                         "n"(sizeof stage)
-                         : "memory");
+            asm volatile(
+                "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full),
+                "r"(fetched_rows(job.product) * Panel::ROW_BYTES + int(sizeof stage.weights))
+                : "memory");
             fetch(stage.input, &job.input, step, tile.rows.first, full);
             if (job.cluster == 1) {
                 fetch(stage.weights[0], &job.weights, step, tile.weight_row(0), full);
@@ -316,13 +323,14 @@ template <Weights WEIGHTS, int WIDTH>
 void run(Device *device, const TiledProduct &product, Fp8Input input) {
     const Matrix &weights = product.weights;
     int64_t row_bytes = weights.columns * (WEIGHTS == Weights::WIDE ? ACTIVATION_BYTES : 1);
-    Job job = {describe_matrix(device, input.values, product.rows, row_bytes, TILE_ROWS),
-               describe_matrix(device, weights.data, weights.rows, row_bytes, WIDTH / 2),
-               product,
-               Gate(device),
-               input.scales,
-               int(divide_up(row_bytes, Panel::ROW_BYTES)),
-               cluster_size(product)};
+    Job job = {
+        describe_matrix(device, input.values, product.rows, row_bytes, fetched_rows(product)),
+        describe_matrix(device, weights.data, weights.rows, row_bytes, WIDTH / 2),
+        product,
+        Gate(device),
+        input.scales,
+        int(divide_up(row_bytes, Panel::ROW_BYTES)),
+        cluster_size(product)};
     int64_t tiles = round_up(most_row_tiles(product.rows, product.groups.count), job.cluster) *
                     ProductTile<WIDTH>::tiles_across(product);
     int blocks = int(MIN(tiles, device->multiprocessors / job.cluster * job.cluster));
@@ -357,13 +365,10 @@ bool is_scaled_by_rows(const Matrix &weights) {
 
 } // namespace
 
-bool hopper_takes(const TiledProduct &product) {
-    const Matrix &weights = product.weights;
-    bool tiles_fit = weights.scales && weights.tile_rows % FP8_ALIGNMENT == 0 &&
-                     weights.tile_columns % PRODUCT_BYTES == 0 &&
-                     Panel::ROW_BYTES % weights.tile_columns == 0;
-    return product.ending != Ending::FLOATS &&
-           (!weights.scales || is_scaled_by_rows(weights) || tiles_fit);
+bool hopper_takes(const Matrix &weights) {
+    return !weights.scales || is_scaled_by_rows(weights) ||
+           (weights.tile_rows % FP8_ALIGNMENT == 0 && weights.tile_columns % PRODUCT_BYTES == 0 &&
+            Panel::ROW_BYTES % weights.tile_columns == 0);
 }
 
 void hopper_multiply_tiles(Device *device, const TiledProduct &product) {
