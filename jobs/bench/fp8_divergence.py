@@ -1,7 +1,8 @@
 """Measures how far `--quantization fp8` moves a model's distributions, on the CPU.
 
 The unrounded model answers some prompts, and the rounded one scores those answers. For scale, so
-does Transformers in bfloat16. Divergences are exact, in nats, from the unrounded model in float32.
+does Transformers in bfloat16. Hopper also rounds each token's input to every product, which
+Transformers emulates here. Divergences are exact, in nats, from the unrounded model in float32.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import hdf5plugin  # noqa: F401
 import torch
 import transformers
 
+FP8_MAXIMUM = 448
 PROMPTS = [
     "Explain why the sky is blue to a child of ten.",
     "Write a Python function that merges two sorted lists.",
@@ -77,6 +79,20 @@ def peer_logprobs(model: torch.nn.Module, answers: list[Answer]) -> Iterator[tor
         yield logits.float().log_softmax(-1)
 
 
+def through_fp8(values: torch.Tensor) -> torch.Tensor:
+    """Rounds to E4M3 and back, with one scale for each row."""
+    scales = (values.abs().amax(-1, keepdim=True) / FP8_MAXIMUM).clamp(min=1e-30)
+    return (values / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+def emulate_hopper(model: torch.nn.Module) -> None:
+    """Rounds the weights and the inputs of the layers' products, in a float32 model."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and ".layers." in name:
+            module.weight.copy_(through_fp8(module.weight))
+            module.register_forward_pre_hook(lambda _, inputs: through_fp8(inputs[0]))
+
+
 def report(name: str, answers: list[Answer], others: Iterable[torch.Tensor]) -> None:
     by_row, agreements = [], 0
     for (_, exact), other in zip(answers, others, strict=True):
@@ -94,7 +110,8 @@ def main() -> None:
     arguments = parse_arguments()
     # This also fetches the model into the cache where llmbatch looks for it.
     transformers.AutoTokenizer.from_pretrained(arguments.model)
-    peer = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    peer = load(arguments.model, dtype=torch.bfloat16)
     command = [str(arguments.program), "--model", arguments.model]
     with tempfile.TemporaryDirectory() as scratch:
         prompts = ({"prompt": prompt, "n": 2, "max_tokens": 128} for prompt in PROMPTS)
@@ -102,9 +119,20 @@ def main() -> None:
         rounded = run_job(
             [*command, "--quantization=fp8"], map(to_score, answers), Path(scratch, "answers.jsonl")
         )
-    report("--quantization fp8", answers, (answer.logprobs for answer in rounded))
+    report(
+        "--quantization fp8, weights alone rounded",
+        answers,
+        (answer.logprobs for answer in rounded),
+    )
     with torch.no_grad():
         report("Transformers in bfloat16", answers, peer_logprobs(peer, answers))
+        if any(name.endswith(".experts") for name, _ in peer.named_modules()):
+            print("Hopper is not emulated: no hook reaches the experts' products")
+            return
+        peer = load(arguments.model, dtype=torch.float32)
+        emulate_hopper(peer)
+        label = "Emulation of Hopper, weights and inputs rounded"
+        report(label, answers, peer_logprobs(peer, answers))
 
 
 if __name__ == "__main__":
