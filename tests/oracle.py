@@ -72,7 +72,9 @@ def widened(folder, new_folder, scheme_name):
 def through_fp8(values, scale=None):
     """Rounds to E4M3 and back. Without a scale, each row has its own."""
     wide = values.float()
-    scale = scale or (wide.abs().amax(-1, keepdim=True) / fp8.MAXIMUM).clamp(min=1e-30)
+    # CUDA would multiply by a plain number's reciprocal, and ties would then round the other way.
+    maximum = wide.new_full((), fp8.MAXIMUM)
+    scale = scale or (wide.abs().amax(-1, keepdim=True) / maximum).clamp(min=1e-30)
     narrow = (wide / scale).clamp(-fp8.MAXIMUM, fp8.MAXIMUM).to(torch.float8_e4m3fn)
     return narrow.float() * scale
 

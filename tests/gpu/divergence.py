@@ -44,13 +44,14 @@ def _tasks(rows):
 
 def _chance(theirs):
     """FP8's rounding of inputs drowns all other error, and falls afresh for the job and the peer.
-    Their means then differ by chance, which this allows for: four standard errors."""
-    return 4 * np.sqrt(2 * theirs.var() / len(theirs))
+    Their means then differ by chance, which this allows for: six standard errors, since tokens
+    that attend to the same keys share their errors, and the divergences have a long tail."""
+    return 6 * np.sqrt(2 * theirs.var() / len(theirs))
 
 
 def assert_as_close(label, rows, reference, peer, fp8_scheme=None, *, pooled=False):
     """Both models have the job's weights, widened if they are FP8. Where the device rounds inputs,
-    the peer is changed to do so too. `pooled` is for jobs that generate too few tokens to judge."""
+    the peer is changed to do so too. `pooled` is for generated tokens too few to judge alone."""
     rounds = fp8_scheme and ROUNDS_INPUTS and oracle.round_inputs(peer, fp8_scheme)
     if has_experts := oracle.routers(reference):
         exact, rough, ties, upset = routing.follow(reference, peer, rows)

@@ -64,14 +64,14 @@ def _other_routes(current, token, margins):
 
 
 def _settle(model, tokens, current, stored, margins, usual):
-    """From the first token on. One that is no farther than `usual` from the job needs no trial."""
+    """From the first token on. One that is within twice the `usual` divergence needs no trial."""
 
     def distances(candidate):
         return oracle.divergences(candidate.logprobs, stored).tolist()
 
     apart = distances(current)
     for token in range(len(stored)):
-        while apart[token] > usual:
+        while apart[token] > 2 * usual:
             trials = [_run(model, tokens, each) for each in _other_routes(current, token, margins)]
             best = min([current, *trials], key=lambda candidate: distances(candidate)[token])
             if best is current:

@@ -1,12 +1,14 @@
-"""`--quantization fp8` is as close to Transformers on the rounded weights as their peer is."""
+"""`--quantization fp8` is as close to Transformers on the rounded weights as its 16-bit peer."""
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
 import fp8
 import oracle
+from checkpoints import random_tokens
 from divergence import assert_as_close, stored_logprobs, transformers_logprobs
 from gpu_jobs import DEVICE, chosen, run_jobs
 from harness import TEACHER
@@ -21,7 +23,9 @@ MODELS = ["teacher", "wide", "llama-biases", "mixtral-fused", "gemma2"]
 def jobs(request, tmp_path_factory):
     def job(name):
         if name == "teacher":
-            return TEACHER, teacher_records(40)
+            # It is so sure of its own text that two or three tokens would decide the verdict.
+            noise = [{"input_ids": random_tokens(150, seed)} for seed in range(6)]
+            return TEACHER, [record | {"id": "text"} for record in teacher_records(40)] + noise
         if name == "wide":
             folder = request.getfixturevalue("wide_model")
             vocab = json.loads((folder / "config.json").read_text())["vocab_size"]
@@ -50,9 +54,13 @@ def test_weights_rounded_at_load(jobs, name):
     unrounded = transformers_logprobs(reference, rows)
     round_weights(reference, peer)
     ours, of_weights = (
-        oracle.divergences(unrounded, logprobs).mean()
+        oracle.divergences(unrounded, logprobs).cpu().numpy()
         for logprobs in (stored_logprobs(rows), transformers_logprobs(reference, rows))
     )
-    print(f"\n{name} in FP8, {len(unrounded)} targets: KL from the 16-bit model {ours:.2e}", end="")
-    print(f"; with only the weights rounded, {of_weights:.2e}", end=" ")
-    assert_as_close(f"{name} in FP8", rows, reference, peer, fp8.AT_LOAD)
+    label, kinds = f"{name} in FP8", [row.json["id"] or "random ids" for row in rows]
+    kinds = np.repeat(kinds, [len(row.targets["position"]) for row in rows])
+    for kind in np.unique(kinds):
+        which = kinds == kind
+        print(f"\n{label}, {which.sum()} targets of {kind}: KL from the 16-bit model", end="")
+        print(f" {ours[which].mean():.2e}; weights alone {of_weights[which].mean():.2e}", end=" ")
+    assert_as_close(label, rows, reference, peer, fp8.AT_LOAD, pooled=name == "teacher")
