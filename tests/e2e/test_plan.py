@@ -83,7 +83,7 @@ def test_the_smallest_useful_replica_is_chosen(name, gpus, memory, shards):
     # Keys and values of two bytes, and one block of 64 tokens that no row gets.
     heads = config["num_hidden_layers"] * max(config["num_key_value_heads"] // shards, 1)
     assert got["cache_bytes"] == (got["cache_tokens"] + 64) * heads * config["head_dim"] * 2 * 2
-    assert (got["gpu_obstacle"] is None) == (config["model_type"] in ("llama", "qwen2", "qwen3"))
+    assert got["gpu_obstacle"] is None
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_fp8_weights_count_a_byte_each(name, source, gpus):
     assert (got["quantization"], got["gpus"], got["tensor_parallel_size"]) == ("fp8", gpus, gpus)
     expected = 2 * SHAPES[name][-1] - ROUNDED[name]
     assert got["weight_bytes"] * gpus == pytest.approx(expected, rel=0.002)
-    assert "FP8" in got["gpu_obstacle"]
+    assert got["gpu_obstacle"] is None
 
 
 @pytest.mark.parametrize(("size", "spans_nodes"), [(2, False), (4, True)])
