@@ -13,8 +13,7 @@
 #include "llmbatch/cluster/world.h"
 
 static const double tick_seconds = 0.005;
-/* A failure may be the echo of a rank's death, so it waits this long for the others' next report.
- */
+/* A failure may be the echo of a rank's death, so it waits this long for the others' reports. */
 static const double echo_seconds = 2;
 static const double exit_seconds = 5; /* for an orderly end, before the process just exits */
 
@@ -62,6 +61,7 @@ static _Atomic(const char *) deadline_message;
 static atomic_bool failure_is_claimed;
 static atomic_int failure_code;
 static Error failure;
+static Error bus_failure; /* worded beforehand, since a signal's handler cannot */
 static _Thread_local bool is_main_thread;
 
 static void note_signal(int number) {
@@ -106,12 +106,16 @@ NO_RETURN static void fail_with(ExitCode code, const Error *error) {
     await_exit();
 }
 
-void supervisor_fail(ExitCode code, const char *place, const Error *error) {
-    Error located = *error;
+static void locate(Error *error, const char *place) {
     if (*place || world_size() > 1) {
-        error_add_context(&located, "rank %d on %s%s%s", world_rank(), world_host(world_rank()),
+        error_add_context(error, "rank %d on %s%s%s", world_rank(), world_host(world_rank()),
                           *place ? ", " : "", place);
     }
+}
+
+void supervisor_fail(ExitCode code, const char *place, const Error *error) {
+    Error located = *error;
+    locate(&located, place);
     fail_with(code, &located);
 }
 
@@ -126,6 +130,23 @@ static void fail_fatally(const char *message) {
     Error error;
     error_set(&error, "%s", message);
     supervisor_fail(EXIT_FAILED, "", &error);
+}
+
+#define BUS_FAILURE                                                                                \
+    "a mapped file cannot be read (SIGBUS): the weights were cut short or rewritten as they "      \
+    "loaded, or their file system failed, or /dev/shm is full"
+
+/* The thread never goes on, and may hold a lock that the verdict needs: hence the deadline. */
+static void fail_on_bus_error(int number) {
+    (void)number;
+    set_deadline(exit_seconds, EXIT_FAILED, "llmbatch: error: " BUS_FAILURE "\n");
+    fail_with(EXIT_FAILED, &bus_failure);
+}
+
+static void catch_bus_errors(void) {
+    error_set(&bus_failure, BUS_FAILURE);
+    locate(&bus_failure, "");
+    handle(SIGBUS, fail_on_bus_error);
 }
 
 void supervisor_agree(bool ok, const Error *error) {
@@ -390,6 +411,7 @@ ExitCode supervise(const SupervisedJob *job) {
                              .reports = NEW_ARRAY(Report, watched),
                              .silences = NEW_ARRAY(double, watched)};
     die_through(fail_fatally);
+    catch_bus_errors();
     pthread_t work = thread_start("job", run_work, &supervisor);
     Verdict verdict = await_verdict(&supervisor);
     if (verdict.kind != VERDICT_FINISHED) {

@@ -152,6 +152,18 @@ def test_overwrite_removes_a_part_that_the_old_job_publishes_meanwhile(small_job
     llmbatch("verify", "out", "--max-reject-fraction", 0.5)
 
 
+def test_weights_that_are_cut_as_they_load_end_the_job_with_a_message(small_job):
+    model = Path(shutil.copytree(small_job.model, "model"))
+    job = [*small_job.arguments, "--device=cpu", "-o", "out", "--model", model]
+    with started(command(*job, wrapper=paused("link", "exit", "out/manifest.json"))) as process:
+        wait_until(Path("out/manifest.json").exists, "the manifest")
+        (model / "model.safetensors").write_bytes(b"")
+        stderr = process.communicate(timeout=120)[1]
+    assert process.returncode == 1
+    assert "the weights were cut short" in only_error(stderr)
+    assert not stray_files("out")
+
+
 def test_a_job_that_loses_its_folder_after_its_last_part_leaves_it_alone(small_job, job):
     job("--limit", 1, "-o", "other")
     share = [*small_job.arguments, "--device=cpu", "-o", "out", "--shard", "0/8"]

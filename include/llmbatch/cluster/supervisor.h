@@ -25,7 +25,7 @@ typedef struct {
     void (*abandon)(void *context, const char *cause);
 } SupervisedJob;
 
-/* Collective; from main(), once. Starts and stops MPI, and takes over TERM, INT, USR1 and ALRM. */
+/* Collective; from main(), once. Starts and stops MPI; handles TERM, INT, USR1, ALRM and BUS. */
 ExitCode supervise(const SupervisedJob *job);
 
 /* From any thread of the work. The first failure is printed, once, and ends every rank. `place`
