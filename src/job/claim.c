@@ -54,13 +54,20 @@ static Ownership examine_folder(const Claimant *claimant, Manifest **theirs, Err
                                                      : FOLDER_FOREIGN;
 }
 
+/* Also a folder without parts is refused: its job may be running, and not yet have made one. */
 static bool refuse_foreign(const Options *options, Error *reason) {
     Error difference = *reason;
-    return FAIL(reason, "%s holds another job's output: %s. Choose another folder with -o, or %s",
+    bool has_output = false;
+    if (!folder_has_output(options->output, &has_output, reason)) {
+        return false;
+    }
+    return FAIL(reason, "%s holds another job's output: %s. Choose another folder with -o, or %s%s",
                 options->output, difference.message,
                 options->shard.count == 1 ? "replace this one with --overwrite"
                                           : "remove this one: the tasks of a sharded job cannot "
-                                            "safely --overwrite it");
+                                            "safely --overwrite it",
+                has_output ? ""
+                           : ". It has no part, so nothing is lost unless that job still runs");
 }
 
 static bool draft_manifest(const Claimant *claimant, Error *error) {

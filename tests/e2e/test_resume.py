@@ -94,6 +94,13 @@ def test_other_settings_are_refused_by_name(small_job, job, finished, arguments,
     assert_same_output(finished, small_job.expected)
 
 
+def test_a_refusal_says_whether_there_are_parts_to_lose(job, finished):
+    assert "has no part" not in job("--seed=1", status=2).stderr
+    for path in [*part_paths(finished), finished / "_SUCCESS"]:
+        path.unlink()
+    assert "has no part" in job("--seed=1", status=2).stderr
+
+
 def test_other_weights_and_templates_are_refused_but_a_moved_model_is_not(small_job, job, finished):
     other = write_checkpoint("other", "qwen3", seed=1)
     assert "weights differ" in job("--model", other, status=2).stderr
