@@ -207,6 +207,9 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
     printf("Disk     an estimated %s\n", readable_bytes(plan->disk_bytes).text);
     printf("Time     an estimated %s at %g TFLOP/s and %g GB/s a GPU",
            readable_seconds(plan->time.seconds).text, options->gpu_tflops, options->gpu_bandwidth);
+    if (teacher->config->arithmetic.has_fp8_weights) {
+        printf(", with FP8 products at %.0f TFLOP/s", options->gpu_tflops * plan->time.fp8_speedup);
+    }
     if (plan->shards > 1) {
         printf(", %.0f%% of it waiting for links of %g GB/s",
                100 * plan->time.link_seconds / plan->time.seconds,

@@ -6,10 +6,20 @@
 
 /* Measured on one GPU: prefill attention's rate over that of the matrix products. */
 static const double attention_efficiency = 0.8;
+/* Measured on Hopper: the rate of FP8 layers over that of 16-bit ones. Ampere only widens the
+ * weights, and none of its cards sustains the second figure. */
+static const double hopper_fp8_speedup = 1.7;
+static const double least_hopper_flops = 350e12;
+/* An expert's rows fill whole tiles of 128, so on average this many are wasted. */
+static const double idle_expert_rows = 64;
 /* Assumed: what an all-reduce costs however small it is, and the share of a full step's arithmetic
  * that runs while one half of the step is being summed. */
 static const double all_reduce_latency = 20e-6;
 static const double overlapping_share = 0.4;
+
+static double fp8_speedup(const Machine *machine) {
+    return machine->flops >= least_hopper_flops ? hopper_fp8_speedup : 1;
+}
 
 static double all_reduce_seconds(const ModelConfig *config, const MemoryPlan *plan,
                                  const Machine *machine, double tokens, double steps) {
@@ -21,31 +31,48 @@ static double all_reduce_seconds(const ModelConfig *config, const MemoryPlan *pl
                      (steps * all_reduce_latency + tokens * token_bytes / machine->link_speed);
 }
 
+/* Of a step's matrix products. It reads all the weights however few its tokens, but for experts
+ * that none of them chose. Each shard also copies a token to its experts, and adds up theirs. */
+static double step_seconds(const ModelConfig *config, const MemoryPlan *plan,
+                           const Machine *machine, double tokens, double targets) {
+    double chosen = config->arithmetic.experts_per_token;
+    double experts = chosen + model_busy_experts(config, tokens) * idle_expert_rows / tokens;
+    double flops = tokens * model_token_flops(config, experts, fp8_speedup(machine)) +
+                   targets * model_flops(config).target;
+    double weight_bytes = (double)plan->weight_bytes * model_share_read(config, tokens);
+    double copied_bytes = 0;
+    for (int32_t layer = 0; layer < config->layer_count; layer++) {
+        copied_bytes +=
+            config->layers[layer].has_experts * tokens * 2 * chosen * config->hidden_size * 2;
+    }
+    return fmax(flops / (machine->flops * plan->geometry.shards),
+                weight_bytes / machine->memory_speed) +
+           copied_bytes / machine->memory_speed;
+}
+
 TimeEstimate time_estimate(const ModelConfig *config, const MemoryPlan *plan, int64_t rows_at_once,
                            const Census *census, const Machine *machine) {
-    ModelFlops flops = model_flops(config);
-    double rate = machine->flops * plan->geometry.shards;
     double given = (double)census->given_tokens;
     double generated = (double)census->generated_tokens;
 
-    double prefill = (given * flops.token + ((double)census->targets - generated) * flops.target +
-                      census->given_pairs * flops.pair / attention_efficiency) /
-                     rate;
-    double prefill_links =
-        all_reduce_seconds(config, plan, machine, given, given / plan->geometry.max_tokens);
+    double step_tokens = plan->geometry.max_tokens;
+    double step_targets = ((double)census->targets - generated) / fmax(given, 1) * step_tokens;
+    double prefill =
+        given / step_tokens * step_seconds(config, plan, machine, step_tokens, step_targets) +
+        census->given_pairs * model_flops(config).pair /
+            (attention_efficiency * machine->flops * plan->geometry.shards);
+    double prefill_links = all_reduce_seconds(config, plan, machine, given, given / step_tokens);
 
-    /* A decode step reads all the weights however few its rows, but for experts that none of them
-     * chose, and each row's whole cache. */
+    /* A decode step also reads each row's whole cache. */
     double batch = fmax(fmin((double)rows_at_once, (double)census->rows / machine->replicas), 1);
     double steps = generated / batch;
-    double step_bytes = (double)plan->weight_bytes * model_share_read(config, batch);
-    double products = fmax(generated * (flops.token + flops.target) / rate,
-                           steps * step_bytes / machine->memory_speed);
+    double products = steps * step_seconds(config, plan, machine, batch, batch);
     double cache_reads =
         census->generated_pairs * (double)plan->block_bytes / BLOCK_TOKENS / machine->memory_speed;
 
     double links = fmax(prefill_links - overlapping_share * prefill, 0) +
                    all_reduce_seconds(config, plan, machine, generated, steps);
     return (TimeEstimate){.seconds = (prefill + products + cache_reads + links) / machine->replicas,
-                          .link_seconds = links / machine->replicas};
+                          .link_seconds = links / machine->replicas,
+                          .fp8_speedup = fp8_speedup(machine)};
 }

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     double seconds;
     double link_seconds; /* of those, the all-reduces that no arithmetic hides */
+    double fp8_speedup;  /* that it takes FP8 layers to have */
 } TimeEstimate;
 
 TimeEstimate time_estimate(const ModelConfig *config, const MemoryPlan *plan, int64_t rows_at_once,

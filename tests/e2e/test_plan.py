@@ -125,6 +125,29 @@ def test_a_model_that_cannot_fit_says_how_many_gpus_it_needs():
     assert plan("Llama-70B")["gpus"] == 4
 
 
+def scoring_seconds(name, *arguments):
+    Path("config.json").write_text(json.dumps(published_config(name)))
+    rows = write_jsonl("in.jsonl", [{"input_ids": [1] * 1024}] * 8)
+    result = llmbatch("plan", "--json", "--model", ".", rows, *arguments)
+    return json.loads(result.stdout)["estimated_seconds"]
+
+
+@pytest.mark.parametrize(("tflops", "gain"), [(640, 1.55), (250, 1)], ids=["H100", "A100"])
+def test_fp8_saves_time_only_on_hopper(tflops, gain):
+    job = "Llama-8B", "--gpu-tflops", tflops
+    ratio = scoring_seconds(*job) / scoring_seconds(*job, "--quantization=fp8")
+    assert ratio == pytest.approx(gain, rel=0.05)
+
+
+def test_a_mixture_takes_longer_than_its_active_weights_alone():
+    active = 8192 * 2 * 3.04e9 / 640e12
+    assert 1.2 * active < scoring_seconds("Qwen3-30B") < 1.5 * active
+    # Even a short step reads nearly every expert.
+    reads = 8192 / 256 * 2 * SHAPES["Qwen3-30B"][-1] / 2900e9
+    short_steps = scoring_seconds("Qwen3-30B", "--max-num-batched-tokens", 256)
+    assert short_steps == pytest.approx(reads, rel=0.05)
+
+
 def test_a_row_that_cannot_fit_in_the_cache_fails_the_plan():
     cluster = "--gpus", 2, "--gpu-memory", 80
     longest = plan("Llama-70B", *cluster)["cache_tokens"] + 1

@@ -38,7 +38,13 @@ typedef struct {
 
 ModelFlops model_flops(const ModelConfig *config);
 
-/* The share of the layers' weights that a step of `tokens` reads, if all experts are as likely. */
+/* ModelFlops' `token` with this many experts in each mixture, as the 16-bit arithmetic that would
+ * take as long. */
+double model_token_flops(const ModelConfig *config, double experts, double fp8_speedup);
+
+/* If all experts are as likely: how many of a mixture's a step of `tokens` uses, and the share of
+ * the layers' weights that it reads. */
+double model_busy_experts(const ModelConfig *config, double tokens);
 double model_share_read(const ModelConfig *config, double tokens);
 
 /* Collective. Takes all of the worker's device memory and reads its slice of the weights. */
