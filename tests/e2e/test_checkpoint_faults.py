@@ -135,6 +135,21 @@ def test_stored_rope_frequencies_and_a_trainers_extra_head_change_nothing():
     assert_same_output("extra.out", "plain.out")
 
 
+@pytest.mark.parametrize("body", ["model.language_model.", "model.language_model.model."])
+def test_the_newer_names_of_a_multimodal_gemma_change_nothing(body):
+    def rename(tensors):
+        for name in list(tensors):
+            newer = "model." + name.replace("language_model.model.", body.removeprefix("model."))
+            tensors[newer] = tensors.pop(name)
+        assert f"{body}norm.weight" in tensors
+
+    write_checkpoint("old", "gemma3-multimodal")
+    write_checkpoint("new", "gemma3-multimodal", edit=rename)
+    for model in ("old", "new"):
+        llmbatch("--model", model, "--device=cpu", "in.jsonl", "-o", f"{model}.out")
+    assert_same_output("new.out", "old.out")
+
+
 @pytest.mark.parametrize("variant", ["qwen2", "fp8-uneven-blocks"])
 def test_dummy_weights_need_only_a_config_and_do_not_depend_on_the_shards(variant):
     Path("bare").mkdir()
