@@ -14,7 +14,8 @@ typedef struct {
 
 #define JSON(...) "{" #__VA_ARGS__ "}"
 
-#define GEMMA_FEATURES (HAS_ADDEND_NORMS | HAS_OFFSET_NORMS | HAS_SCALED_EMBEDDINGS)
+#define GEMMA_FEATURES                                                                             \
+    (HAS_ADDEND_NORMS | HAS_OFFSET_NORMS | HAS_SCALED_EMBEDDINGS | HAS_HUGE_ACTIVATIONS)
 #define GEMMA3_FEATURES (GEMMA_FEATURES | HAS_HEAD_NORMS | HAS_LOCAL_ROPE)
 
 /* clang-format off */

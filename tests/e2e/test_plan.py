@@ -125,6 +125,20 @@ def test_a_model_that_cannot_fit_says_how_many_gpus_it_needs():
     assert plan("Llama-70B")["gpus"] == 4
 
 
+@pytest.mark.parametrize(
+    ("name", "option", "chosen"),
+    [
+        ("Llama-8B", "auto", "float16"),
+        ("Gemma3-27B", "auto", "bfloat16"),
+        ("Gemma3-27B", "float16", "float16"),
+    ],
+)
+def test_a_float16_gemma_runs_in_bfloat16_unless_told(name, option, chosen):
+    Path("config.json").write_text(json.dumps(published_config(name) | {"dtype": "float16"}))
+    rows = write_jsonl("in.jsonl", [{"input_ids": [1, 2]}])
+    assert f" in {chosen}" in llmbatch("plan", "--model", ".", rows, "--dtype", option).stdout
+
+
 def scoring_seconds(name, *arguments):
     Path("config.json").write_text(json.dumps(published_config(name)))
     rows = write_jsonl("in.jsonl", [{"input_ids": [1] * 1024}] * 8)

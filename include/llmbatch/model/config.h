@@ -17,8 +17,9 @@ typedef enum {
     HAS_ADDEND_NORMS = 1 << 5, /* attention and the MLP have a norm after them too */
     HAS_OFFSET_NORMS = 1 << 6, /* a norm multiplies by 1 + its stored weight */
     HAS_SCALED_EMBEDDINGS = 1 << 7,
-    HAS_LOCAL_ROPE = 1 << 8, /* sliding layers have RoPE parameters of their own */
-    HAS_EXPERTS = 1 << 9,    /* in the layers that say so */
+    HAS_LOCAL_ROPE = 1 << 8,        /* sliding layers have RoPE parameters of their own */
+    HAS_EXPERTS = 1 << 9,           /* in the layers that say so */
+    HAS_HUGE_ACTIVATIONS = 1 << 10, /* they may overflow float16 */
 } ModelFeature;
 
 typedef struct {
