@@ -46,7 +46,8 @@ class StudentTrainer(Trainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        options, count = self.options, num_items_in_batch
+        # Without torchrun, Trainer repeats the count for each GPU that it sees.
+        options, count = self.options, num_items_in_batch.flatten()[0]
         output = model(inputs["input_ids"], inputs["attention_mask"], use_cache=False)
         loss = torch.zeros((), device=output.logits.device)
         if options.token_weight > 0:

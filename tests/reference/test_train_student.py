@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
 from harness import ROOT, TEACHER, llmbatch, read_rows, run, write_jsonl
 
@@ -64,6 +64,13 @@ def test_a_step_is_the_same_however_it_is_split(folder, micro_batches, token_wei
     loss = [f"--token_weight={token_weight}", f"--temperature={temperature}"]
     train_student.main(arguments(folder, *split, *loss))
     assert_one_exact_step(folder, token_weight, temperature)
+
+
+def test_and_where_one_process_sees_two_gpus(folder, monkeypatch):
+    """Trainer then takes its path for DataParallel, which on a CPU just calls the model."""
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
+    train_student.main(arguments(folder, "--per_device_train_batch_size=2", "--token_weight=0.3"))
+    assert_one_exact_step(folder, token_weight=0.3)
 
 
 def test_and_on_two_ranks(folder):
