@@ -33,6 +33,7 @@ JOBS = {
     "whole": ["--logprobs", VOCAB, *EXACT, *EXTRAS],
     "half": ["--logprobs", 64, *EXTRAS],
     "plain": ["--logprobs", 8],
+    "one": ["--logprobs", 1],
     "many draws": ["--logprobs", 2, *EXACT, *MANY_DRAWS],
     "many draws, mass": ["--logprobs", 8, "--mass", 0.3, *MANY_DRAWS],
 }
@@ -371,10 +372,11 @@ def test_chunks_change_nothing_and_bound_the_memory(batch_of, logits, monkeypatc
 @pytest.mark.parametrize(
     ("job", "options", "message"),
     [
-        ("plain", {"temperature": 2}, "--kd-temperatures were none"),
-        ("top", {"temperature": 3}, "--kd-temperatures were 0.7,2; .* tail='renormalize'"),
+        ("plain", {"temperature": 2}, "no log_normalizer; add 2 to the job's --kd-temperatures"),
+        ("top", {"temperature": 3}, "only for 0.7,2; .* tail='renormalize'"),
         ("top", {"temperature": 3, "tail": "draws"}, "temperature 3 is not known"),
         ("plain", {"tail": "draws"}, "run the job with --draws"),
+        ("one", {"tail": "renormalize"}, "would give 0 for any student"),
         ("plain", {"temperature": 0}, "must be above 0"),
         ("plain", {"tail": "drop"}, "not one of bucket, renormalize, draws"),
         ("plain", {"divergence": "kl"}, "not one of forward, reverse, jsd"),

@@ -46,6 +46,11 @@ def kd_loss(
     if missing := [name for name in names if name not in batch]:
         advice = "; run the job with --draws" if missing[0].startswith("draw") else ""
         raise ValueError(f"the batch has no {missing[0]}, which tail={tail!r} needs{advice}")
+    if measure is renormalized and batch["top_ids"].shape[2] == 1:
+        raise ValueError(
+            "the job stored one entry a target, so tail='renormalize' would give 0 for any "
+            "student; use another tail"
+        )
     per_target = {name: batch[name] for name in names}
     if measure is bucketed and temperature != 1:
         per_target |= _tempering(batch, temperature)
@@ -95,10 +100,11 @@ def _tempering(batch: Mapping[str, Tensor], temperature: float) -> dict[str, Ten
     stored = batch.get("kd_temperatures", torch.empty(rows, 0))
     matches = (stored - temperature).abs() <= 1e-6 * temperature
     if not matches.any(1).all():
-        listed = ",".join(f"{value:g}" for value in stored[0].tolist()) or "none"
+        listed = ",".join(f"{value:g}" for value in stored[0].tolist())
+        has = f"log_normalizer only for {listed}" if listed else "no log_normalizer"
         raise ValueError(
-            f"the tail's mass at temperature {temperature:g} is not known: the job's "
-            f"--kd-temperatures were {listed}; add it there, or use tail='renormalize'"
+            f"the tail's mass at temperature {temperature:g} is not known: the batch has "
+            f"{has}; add {temperature:g} to the job's --kd-temperatures, or use tail='renormalize'"
         )
     column = matches.int().argmax(1)[:, None, None].expand(rows, targets, 1)
     return {

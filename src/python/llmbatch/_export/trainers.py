@@ -148,6 +148,14 @@ class NemoAligner(_Trainer):
 
     name = "nemo-aligner"
 
+    def __init__(self, rows: Dataset, settings: Settings) -> None:
+        super().__init__(rows, settings)
+        if self.entries == 1:
+            raise DataError(
+                "NeMo-Aligner renormalises both sides over the entries, so with one entry a "
+                "target its loss is 0 for any student; it needs a larger --logprobs"
+            )
+
     def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
         records = (self._record(row, index) for index, row in enumerate(self.aligned(rows)))
         chunk = min(self.settings.file_rows or self._chunk_rows(len(rows)), len(rows))
