@@ -234,6 +234,7 @@ def test_rows_cross_groups_and_files_in_order(monkeypatch):
     [
         ("parquet", ["--logprobs", 9], "only 8 entries"),
         ("nemo-aligner", ["--logprobs", 1], "its loss is 0 for any student"),
+        ("axolotl", ["--logprobs", 1], "its loss is 0 for any student"),
         ("chat", ["--logprobs", 2], "--logprobs has no meaning"),
         ("distillkit", ["--kd-temperature", 2], "--kd-temperature has no meaning"),
         ("parquet", ["--keep", "/dev/null"], "no rows to export"),

@@ -37,6 +37,8 @@ class _Aligned:
 
 
 class _Trainer(Form):
+    renormalizes_student = False
+
     def __init__(self, rows: Dataset, settings: Settings) -> None:
         super().__init__(rows, settings)
         if "logprobs" in rows.columns and not settings.logprobs:
@@ -50,6 +52,11 @@ class _Trainer(Form):
             for job in rows.manifests
         )
         self.entries = min(self.entries, self.vocabulary)
+        if self.entries == 1 and self.renormalizes_student:
+            raise DataError(
+                f"{self.name} renormalises both sides over the entries, so with one entry a "
+                "target its loss is 0 for any student; it needs a larger --logprobs"
+            )
         self._entries_without_token = 0
 
     def objection(self, details: Row) -> str | None:
@@ -147,14 +154,7 @@ class NemoAligner(_Trainer):
     """The lines of its compute_topk_logits.py. Logprobs serve as logits whose log-sum-exp is 0."""
 
     name = "nemo-aligner"
-
-    def __init__(self, rows: Dataset, settings: Settings) -> None:
-        super().__init__(rows, settings)
-        if self.entries == 1:
-            raise DataError(
-                "NeMo-Aligner renormalises both sides over the entries, so with one entry a "
-                "target its loss is 0 for any student; it needs a larger --logprobs"
-            )
+    renormalizes_student = True
 
     def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
         records = (self._record(row, index) for index, row in enumerate(self.aligned(rows)))
@@ -199,6 +199,7 @@ class Axolotl(_Trainer):
 
     name = "axolotl"
     is_parquet = True
+    renormalizes_student = True  # under kd_normalize_topk
     options = ("logprobs", "kd_temperature")
 
     def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
