@@ -55,6 +55,27 @@ template <class T> DEVICE_INLINE void store_pair(T *head, int pair, const Merged
         pack_pair<T>(merged.sums.x * factor, merged.sums.y * factor);
 }
 
+/* One for each of the warp's first `head_count` rows. */
+template <class T, int HEAD_SIZE>
+DEVICE_INLINE void store_partials(const WarpAttention<T, HEAD_SIZE, 1, PIECE_KEYS> &warp,
+                                  int head_count, Partial<HEAD_SIZE> *partials) {
+#pragma unroll
+    for (int r = 0; r < warp.LANE_ROWS; r++) {
+        auto *own = partials + warp.row(r);
+        float mass = warp.total_mass(r);
+        if (warp.row(r) < head_count) {
+#pragma unroll
+            for (int chunk = 0; chunk < SharedRows<HEAD_SIZE>::CHUNKS; chunk++) {
+                own->sums[chunk * 4 + warp.column() / 2] = warp.pair(r, chunk);
+            }
+            if (warp.column() == 0) {
+                own->top = warp.top[r];
+                own->mass = mass;
+            }
+        }
+    }
+}
+
 template <class T, int HEAD_SIZE>
 static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
     attend_split(Heads<T, HEAD_SIZE> heads, DeviceStep step, ScoreScale scale, int window,
@@ -124,21 +145,7 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
 
     /* Each warp's buffers are idle now, and take its partials. */
     static_assert(MMA_ROWS * sizeof(Partial<HEAD_SIZE>) <= Sizes::WARP_BYTES);
-#pragma unroll
-    for (int r = 0; r < warp.LANE_ROWS; r++) {
-        auto *own = reinterpret_cast<Partial<HEAD_SIZE> *>(shared + warp_offset) + warp.row(r);
-        float mass = warp.total_mass(r);
-        if (warp.row(r) < head_count) {
-#pragma unroll
-            for (int chunk = 0; chunk < Rows::CHUNKS; chunk++) {
-                own->sums[chunk * 4 + warp.column() / 2] = warp.pair(r, chunk);
-            }
-            if (warp.column() == 0) {
-                own->top = warp.top[r];
-                own->mass = mass;
-            }
-        }
-    }
+    store_partials(warp, head_count, reinterpret_cast<Partial<HEAD_SIZE> *>(shared + warp_offset));
     __syncthreads();
     auto *of_first_warp = reinterpret_cast<const Partial<HEAD_SIZE> *>(shared + Sizes::QUERY_BYTES);
     for (int i = threadIdx.x; i < head_count * HEAD_SIZE / 2; i += Sizes::THREADS) {
