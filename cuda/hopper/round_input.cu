@@ -56,8 +56,9 @@ static __global__ void __launch_bounds__(THREADS)
 Fp8Input hopper_round_input(Device *device, const TiledProduct &product) {
     int width = int(product.weights.columns);
     int64_t value_bytes = int64_t(product.rows) * width;
-    REQUIRE(value_bytes + product.rows * int64_t(sizeof(float)) <=
-            area_bytes(&device->layout, AREA_FP8_INPUT));
+    /* A rehearsal touches no memory, and may have more tokens than any real step. */
+    REQUIRE(device->is_rehearsing || value_bytes + product.rows * int64_t(sizeof(float)) <=
+                                         area_bytes(&device->layout, AREA_FP8_INPUT));
     char *values = area<char>(device, AREA_FP8_INPUT);
     auto *scales = reinterpret_cast<float *>(values + value_bytes);
     with_activation_type(device, [&](auto type) {

@@ -11,7 +11,7 @@ import oracle
 from checkpoints import random_tokens
 from divergence import assert_as_close, stored_logprobs, transformers_logprobs
 from gpu_jobs import DEVICE, chosen, run_jobs
-from harness import TEACHER
+from harness import TEACHER, assert_same_rows
 from records import random_records, teacher_records
 from shapes import write_variant
 
@@ -64,3 +64,12 @@ def test_weights_rounded_at_load(jobs, name):
         print(f"\n{label}, {which.sum()} targets of {kind}: KL from the 16-bit model", end="")
         print(f" {ours[which].mean():.2e}; weights alone {of_weights[which].mean():.2e}", end=" ")
     assert_as_close(label, rows, reference, peer, fp8.AT_LOAD, pooled=name == "teacher")
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "mixtral-fused"])
+def test_shards_take_steps_of_one_token(tmp_path, name):
+    """Shards load their kernels by rehearsing a step of two."""
+    job = (write_variant(tmp_path, name, 128), [{"input_ids": random_tokens(6)}])
+    job += ("--quantization=fp8", "--tp=2", "--max-num-seqs=1")
+    jobs = run_jobs({size: (*job, f"--max-num-batched-tokens={size}") for size in (1, 64)})
+    assert_same_rows(jobs[1].result(), jobs[64].result())
