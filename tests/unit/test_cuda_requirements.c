@@ -58,29 +58,19 @@ START_TEST(sizes_without_kernels_are_refused) {
 }
 END_TEST
 
-START_TEST(every_departure_from_llama_is_refused_by_name) {
-    static const struct {
-        Arithmetic arithmetic;
-        const char *name;
-    } cases[] = {
-        {{.expert_count = 8}, "for mixtures of experts; the CPU runs this job, with --device cpu"},
-        {{.has_fp8_weights = true}, "FP8"},
-        {{.gate = GATE_GELU_TANH}, "GELU"},
-        {{.embedding_scale = 48}, "scaled embeddings"},
-        {{.has_addend_norms = true}, "norms after"},
-        {{.score_cap = 50}, "soft caps"},
-        {{.score_cap = 30, .expert_count = 8}, "experts, soft caps"},
-    };
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        Geometry geometry = {.head_size = 64, .hidden_size = 64, .arithmetic = cases[i].arithmetic};
-        ck_assert(!cuda_supports(&geometry, &error));
-        assert_contains(error.message, cases[i].name);
-    }
+START_TEST(fp8_needs_a_hidden_size_in_sixteens) {
+    Geometry geometry = {.head_size = 256, .hidden_size = 72};
+    ck_assert(cuda_supports(&geometry, &error));
+    geometry.arithmetic.has_fp8_weights = true;
+    ck_assert(!cuda_supports(&geometry, &error));
+    assert_contains(error.message, "multiples of 16); the CPU runs this job, with --device cpu");
+    geometry.hidden_size = 80;
+    ck_assert(cuda_supports(&geometry, &error));
 }
 END_TEST
 
 const char *unit_suite(TCase *tests) {
-    tcase_add_test(tests, every_departure_from_llama_is_refused_by_name);
+    tcase_add_test(tests, fp8_needs_a_hidden_size_in_sixteens);
     tcase_add_test(tests, ptx_needs_the_minor_version_too);
     tcase_add_test(tests, an_old_driver_is_named_with_both_versions);
     tcase_add_test(tests, a_card_without_code_is_named);
