@@ -106,13 +106,14 @@ fuzz:
 
 c_files = $(shell find include src cuda tests jobs -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 shell_scripts = $(shell grep -rlsE '^.!.*\b(ba)?sh$$' .ci jobs slurm src/install tests)
-.PHONY: lint lint-format lint-includes lint-python lint-shell lint-tidy
+.PHONY: lint lint-quick lint-format lint-includes lint-python lint-shell lint-tidy
 
-lint:
+lint: slow_linters = lint-tidy
+lint lint-quick:
 	@jobs/system-packages install build test lint
 	@$(call pip_install,tests/requirements-reference.txt)
 	@$(MAKE) $(second_make) --keep-going --output-sync=target \
-	    lint-format lint-includes lint-python lint-shell lint-tidy
+	    lint-format lint-includes lint-python lint-shell $(slow_linters)
 
 lint-format:
 	@clang-format --dry-run --Werror $(c_files)
