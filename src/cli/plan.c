@@ -87,6 +87,12 @@ static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
 }
 
 static ExitCode foresee_exit(const Options *options, const Plan *plan) {
+    bool is_for_gpus =
+        options->device == DEVICE_CUDA || (options->device == DEVICE_AUTO && options->gpus > 0);
+    if (is_for_gpus && !plan->has_kernels) {
+        log_error("%s", plan->obstacle.message);
+        return EXIT_REFUSED;
+    }
     const Census *census = &plan->census;
     int64_t room = memory_plan_cache_tokens(&plan->memory);
     if (census->most_fed_tokens > room) {

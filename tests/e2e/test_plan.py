@@ -119,6 +119,13 @@ def test_four_small_gpus_on_two_nodes(size, spans_nodes):
     assert got["replicas_span_nodes"] == spans_nodes
 
 
+def test_a_model_without_kernels_is_refused_where_gpus_are_asked_for():
+    for asked in ("--gpus=8", "--device=cuda"):
+        assert "heads of 96" in plan("Llama-8B", asked, head_dim=96, status=2)
+    for open_to_the_cpu in ([], ["--gpus=8", "--device=cpu"]):
+        assert "heads of 96" in plan("Llama-8B", *open_to_the_cpu, head_dim=96)["gpu_obstacle"]
+
+
 def test_a_model_that_cannot_fit_says_how_many_gpus_it_needs():
     assert "it needs 16 such GPUs" in plan("Llama-405B", "--gpus", 8, status=2)
     assert "it needs 8 such GPUs" in plan("Qwen3-235B", "--gpus", 2, status=2)
