@@ -1,4 +1,4 @@
-/* --help, from the tables of commands and options. main() checks that it was written. */
+/* --help, from the tables of commands and options. cli_main() checks that it was written. */
 #include <stdio.h>
 
 #include "command_line.h"

@@ -22,7 +22,7 @@ ExitCode output_folder_run(const Options *options, FolderCommand *command);
  * After `limit` ranges it ends with "...". */
 void append_missing(Buffer *text, const bool *done, int64_t count, int64_t limit);
 
-/* Writes the text to standard output and empties it. main() checks the stream at the end. */
+/* Writes the text to standard output and empties it. cli_main() checks the stream at the end. */
 void print_buffer(Buffer *text);
 
 #endif

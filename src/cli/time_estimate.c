@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "llmbatch/model/model.h"
+#include "llmbatch/model/cost.h"
 
 /* Measured on one GPU: prefill attention's rate over that of the matrix products. */
 static const double attention_efficiency = 0.8;
@@ -70,7 +70,9 @@ TimeEstimate time_estimate(const ModelConfig *config, const MemoryPlan *plan, in
     double cache_reads =
         census->generated_pairs * (double)plan->block_bytes / BLOCK_TOKENS / machine->memory_speed;
 
-    double links = fmax(prefill_links - overlapping_share * prefill, 0) +
+    /* Hopper's FP8 products hold every multiprocessor until they end, so NCCL has none. */
+    bool overlaps = !config->arithmetic.has_fp8_weights || fp8_speedup(machine) == 1;
+    double links = fmax(prefill_links - (overlaps ? overlapping_share * prefill : 0), 0) +
                    all_reduce_seconds(config, plan, machine, generated, steps);
     return (TimeEstimate){.seconds = (prefill + products + cache_reads + links) / machine->replicas,
                           .link_seconds = links / machine->replicas,

@@ -69,7 +69,7 @@ static void append_marked_text(Buffer *line, int64_t record, const Example *exam
     }
 }
 
-/* A failed write ends the walk, and main() reports it. */
+/* A failed write ends the walk, and cli_main() reports it. */
 static bool list_record(void *context, InputPosition at, const Example *example,
                         const char *reason) {
     Listing *listing = context;

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "llmbatch/model/model.h"
+#include "llmbatch/model/cost.h"
 #include "llmbatch/store/packed_target.h"
 
 enum { PARSED_AT_FILE_START = 16, PARSED_ONE_IN = 251, MEAN_SPAN = 32 };

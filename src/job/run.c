@@ -4,6 +4,7 @@
 #include "dispatcher.h"
 #include "identity.h"
 #include "llmbatch/base/file.h"
+#include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/base/thread.h"
 #include "llmbatch/cluster/supervisor.h"
@@ -119,6 +120,45 @@ static void work(Run *run) {
     free(all);
 }
 
+/* On rank 0, when every rank's workers have ended: completes the folder, and judges the rejects. */
+static ExitCode conclude(const Run *run) {
+    pulse_activity("completing the output folder");
+    const Claim *claim = &run->claim;
+    const char *folder = run->options->output;
+    PartCounts counts = {0};
+    bool complete = false;
+    Error error;
+    if (!manifest_check_current(folder, claim->manifest, &error) ||
+        !folder_finish(folder, claim->manifest, &complete, &error) ||
+        !folder_count(folder, claim->manifest, claim->shard.index, claim->shard.count, &counts,
+                      &error)) {
+        log_error("%s", error.message);
+        return EXIT_FAILED;
+    }
+    int64_t expected =
+        divide_up(claim->manifest->part_count - claim->shard.index, claim->shard.count);
+    if (counts.parts != expected) {
+        log_error("%s lacks parts that this job wrote; the same command makes them again", folder);
+        return EXIT_FAILED;
+    }
+    if (complete) {
+        log_info("%s is complete", folder);
+    } else {
+        log_info("shard %d/%d is done, and others are not; `llmbatch status` on %s lists them",
+                 claim->shard.index, claim->shard.count, folder);
+    }
+    if (counts.rejects == 0) {
+        return EXIT_DONE;
+    }
+    bool allowed = rejects_are_allowed(run->options, counts.rejects, counts.records);
+    (allowed ? log_warning : log_error)(
+        "%s of %s records were rejected, %s --max-reject-fraction %g; `llmbatch status --rejects` "
+        "on %s lists them",
+        readable_count(counts.rejects).text, readable_count(counts.records).text,
+        allowed ? "within" : "more than", run->options->max_reject_fraction, folder);
+    return allowed ? EXIT_DONE : EXIT_REJECTS;
+}
+
 static ExitCode run_job(void *context) {
     Run *run = context;
     set_up(run);
@@ -128,7 +168,7 @@ static ExitCode run_job(void *context) {
     if (run->has_work) {
         work(run);
     }
-    ExitCode code = world_rank() == 0 ? run_conclude(run) : EXIT_DONE;
+    ExitCode code = world_rank() == 0 ? conclude(run) : EXIT_DONE;
     claim_free(&run->claim);
     site_free(&run->site);
     teacher_free(run->teacher);

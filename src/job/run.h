@@ -24,7 +24,4 @@ void run_shard(void *context, Worker *worker);
 /* On rank 0, before the work: logs the job, and the sampling that is in force. */
 void run_announce(const Run *run);
 
-/* On rank 0, when every rank's workers have ended: completes the folder, and judges the rejects. */
-ExitCode run_conclude(const Run *run);
-
 #endif

@@ -30,23 +30,6 @@ int64_t model_weight_bytes(const ModelConfig *config, const ModelShard *shard, N
 int64_t model_activation_bytes(const Geometry *geometry, NumberType type);
 int64_t model_block_bytes(const ModelConfig *config, const ModelShard *shard, NumberType type);
 
-/* The arithmetic over all shards: of a token's layers, of each token that it attends to, and of a
- * target's output head. */
-typedef struct {
-    double token, pair, target;
-} ModelFlops;
-
-ModelFlops model_flops(const ModelConfig *config);
-
-/* ModelFlops' `token` with this many experts in each mixture, as the 16-bit arithmetic that would
- * take as long. */
-double model_token_flops(const ModelConfig *config, double experts, double fp8_speedup);
-
-/* If all experts are as likely: how many of a mixture's a step of `tokens` uses, and the share of
- * the layers' weights that it reads. */
-double model_busy_experts(const ModelConfig *config, double tokens);
-double model_share_read(const ModelConfig *config, double tokens);
-
 /* Collective. Takes all of the worker's device memory and reads its slice of the weights. */
 Model *model_load(const ModelSetup *setup, Error *error);
 

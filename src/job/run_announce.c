@@ -1,9 +1,7 @@
-/* What rank 0 says before the work, and what it makes of the folder afterwards. */
+/* What rank 0 says before the work. */
 #include <inttypes.h>
 
 #include "llmbatch/base/log.h"
-#include "llmbatch/base/pulse.h"
-#include "llmbatch/store/folder.h"
 #include "run.h"
 
 static void announce_sampling(const Run *run) {
@@ -59,9 +57,10 @@ void run_announce(const Run *run) {
         return;
     }
     log_info(
-        "model: %s (%s%s), in %s", run->teacher->directory, run->teacher->config->architecture,
+        "model: %s (%s%s), in %s%s", run->teacher->directory, run->teacher->config->architecture,
         run->teacher->checkpoint ? "" : ", random weights",
-        number_type_name(run->site.layout.rules.on_gpu ? run->teacher->gpu_type : TYPE_FLOAT32));
+        number_type_name(run->site.layout.rules.on_gpu ? run->teacher->gpu_type : TYPE_FLOAT32),
+        run->teacher->config->arithmetic.has_fp8_weights ? " with FP8 weights" : "");
     Buffer advice = {0};
     site_announce(&run->site, claim->shards, &advice);
     buffer_free(&advice);
@@ -69,42 +68,4 @@ void run_announce(const Run *run) {
     if (run->options->task != TASK_SCORE) {
         announce_sampling(run);
     }
-}
-
-ExitCode run_conclude(const Run *run) {
-    pulse_activity("completing the output folder");
-    const Claim *claim = &run->claim;
-    const char *folder = run->options->output;
-    PartCounts counts = {0};
-    bool complete = false;
-    Error error;
-    if (!manifest_check_current(folder, claim->manifest, &error) ||
-        !folder_finish(folder, claim->manifest, &complete, &error) ||
-        !folder_count(folder, claim->manifest, claim->shard.index, claim->shard.count, &counts,
-                      &error)) {
-        log_error("%s", error.message);
-        return EXIT_FAILED;
-    }
-    int64_t expected =
-        divide_up(claim->manifest->part_count - claim->shard.index, claim->shard.count);
-    if (counts.parts != expected) {
-        log_error("%s lacks parts that this job wrote; the same command makes them again", folder);
-        return EXIT_FAILED;
-    }
-    if (complete) {
-        log_info("%s is complete", folder);
-    } else {
-        log_info("shard %d/%d is done, and others are not; `llmbatch status` on %s lists them",
-                 claim->shard.index, claim->shard.count, folder);
-    }
-    if (counts.rejects == 0) {
-        return EXIT_DONE;
-    }
-    bool allowed = rejects_are_allowed(run->options, counts.rejects, counts.records);
-    (allowed ? log_warning : log_error)(
-        "%s of %s records were rejected, %s --max-reject-fraction %g; `llmbatch status --rejects` "
-        "on %s lists them",
-        readable_count(counts.rejects).text, readable_count(counts.records).text,
-        allowed ? "within" : "more than", run->options->max_reject_fraction, folder);
-    return allowed ? EXIT_DONE : EXIT_REJECTS;
 }
