@@ -14,4 +14,5 @@
 #SBATCH --signal=USR1@60
 set -eu
 
-exec srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_ON_NODE" llmbatch "$@"
+cpus=$((SLURM_CPUS_ON_NODE / ${SLURM_NTASKS_PER_NODE:-1}))
+exec srun --mpi=pmix --kill-on-bad-exit --cpus-per-task=$cpus llmbatch "$@"

@@ -19,7 +19,8 @@ most_restarts=100
 # The shell may get the signal too, and must outlive it.
 trap : TERM USR1
 
-srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_ON_NODE" llmbatch "$@"
+cpus=$((SLURM_CPUS_ON_NODE / ${SLURM_NTASKS_PER_NODE:-1}))
+srun --mpi=pmix --kill-on-bad-exit --cpus-per-task=$cpus llmbatch "$@"
 status=$?
 
 # 75 is llmbatch's own word that a signal stopped it. 138 and 143 are USR1 and TERM before it ran.

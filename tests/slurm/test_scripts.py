@@ -25,9 +25,13 @@ def slow_gpus(tmp_path):
     return {"PATH": f"{program.parent}:{os.environ['PATH']}"}
 
 
-def test_one_job(cluster, small_job):
+@pytest.mark.parametrize(
+    ("script", "launch"),
+    [("job", "--nodes=2"), ("job", "--ntasks-per-node=2"), ("preemptible", "--ntasks-per-node=2")],
+)
+def test_one_job(cluster, small_job, script, launch):
     job = [*small_job.arguments, "--device=cpu", "-o", "out"]
-    cluster.run("sbatch", "--wait", "--nodes=2", SCRIPTS / "job.sbatch", *job)
+    cluster.run("sbatch", "--wait", launch, SCRIPTS / f"{script}.sbatch", *job)
     assert_same_output("out", small_job.expected)
 
 
