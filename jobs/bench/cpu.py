@@ -18,10 +18,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from chat_prompts import TEACHER
 from transformers_peer import fetch_top, generate
 from whole_job import run
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Rows, given tokens a row, generated tokens a row.
 WORKLOADS = [(32, 128, 0), (4, 1024, 0), (1, 32, 128), (32, 32, 48), (256, 4, 10)]
 # Each is timed beside the plain job, on the first workload.
@@ -48,7 +48,7 @@ def run_llmbatch(program: str, tokens: torch.Tensor, generated: int, *more: str)
         field = "prompt_token_ids" if generated else "input_ids"
         rows.write_text("".join(json.dumps({field: row}) + "\n" for row in tokens.tolist()))
         options = [f"--max-tokens={generated}", f"--max-num-seqs={len(tokens)}", "--ignore-eos"]
-        job = [f"--model={MODEL}", "--device=cpu", "-o", f"{folder}/out", str(rows)]
+        job = [f"--model={TEACHER}", "--device=cpu", "-o", f"{folder}/out", str(rows)]
         run(program, *job, *more, *(options if generated else []))
 
 
@@ -83,7 +83,7 @@ def main() -> None:
     program = sys.argv[1] if len(sys.argv) > 1 else "build/llmbatch"
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     torch.set_grad_enabled(False)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.float32)
     model.generation_config.eos_token_id = None
     run_transformers(model, torch.ones(2, 8, dtype=torch.long), 2)
     print(f"threads: {torch.get_num_threads()}; a ratio is llmbatch's rate over Transformers'")

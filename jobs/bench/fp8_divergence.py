@@ -13,10 +13,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import h5py
-import hdf5plugin  # noqa: F401
 import torch
 import transformers
+
+from chat_prompts import TEACHER
+from stored_rows import rows
 
 FP8_MAXIMUM = 448
 PROMPTS = [
@@ -47,7 +48,7 @@ class Answer(NamedTuple):
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    add("--model", default=TEACHER, help="default: %(default)s")
     add("--program", type=Path, default=Path("build/llmbatch"), help="default: %(default)s")
     return parser.parse_args()
 
@@ -57,15 +58,9 @@ def run_job(command: list[str], records: Iterable[object], path: Path) -> list[A
     output = path.with_suffix(".logprobs")
     stored = ["--device=cpu", "--logprobs=all", "--store=float32", "-o", str(output)]
     subprocess.run([*command, *stored, str(path)], check=True)
-    answers = {}
-    for name in output.glob("part-*.h5"):
-        with h5py.File(name) as part:
-            rows = part["rows"]
-            for row, key in enumerate(zip(rows["record"], rows["sample"], strict=True)):
-                tokens = part["tokens/id"][slice(*rows["token_start"][row : row + 2])]
-                logprobs = part["targets/logprobs"][slice(*rows["target_start"][row : row + 2])]
-                answers[key] = Answer(tokens.tolist(), torch.from_numpy(logprobs))
-    return [answers[key] for key in sorted(answers)]
+    return [
+        Answer(row["tokens"].tolist(), torch.from_numpy(row["logprobs"])) for row in rows(output)
+    ]
 
 
 def to_score(answer: Answer) -> dict[str, list[int]]:

@@ -19,6 +19,7 @@ import h5py
 import hdf5plugin  # noqa: F401  (registers the zstd filter)
 
 import llmbatch
+from chat_prompts import TEACHER
 from whole_job import run
 
 RUNS = 3
@@ -33,7 +34,7 @@ SMALL_TEACHER = Path(__file__).parent.parent / "demo/teacher"
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    add("--model", default=TEACHER, help="default: %(default)s")
     add("--output", type=Path, help="a job's folder to read; made and kept if it does not exist")
     add("--parts", type=int, default=10_000, help="to open; default: %(default)s")
     add("--program", type=Path, default=Path("build/llmbatch"), help="default: %(default)s")

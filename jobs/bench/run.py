@@ -46,7 +46,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     add("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="of each workload")
-    add("--no-variants", action="store_const", const=[], dest="variants", help="only plain jobs")
     add("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
     add("--dry-run", action="store_true", help="tiny sizes on the CPU; the figures mean nothing")
     add("options", nargs="*", help="for llmbatch")

@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import h5py
-import hdf5plugin  # noqa: F401
 import numpy as np
 
 from chat_prompts import TEACHER, prompts, write_prompts
+from stored_rows import rows
 from whole_job import run
 
 Array = np.ndarray[Any, Any]
@@ -28,19 +27,6 @@ SETTINGS = [
     "--logprobs 64 --mass 0.982",
 ]
 SEARCHED = (52, 56, 64, 80, 96, 128)
-
-
-def rows(folder: Path) -> Iterator[dict[str, Any]]:
-    """In record order: a row's tokens, its JSON, and its slice of every dataset in targets/."""
-    for path in sorted(folder.glob("part-*.h5")):
-        with h5py.File(path) as part:
-            lines = part["rows/json"][:].tobytes().splitlines()
-            for r in np.argsort(part["rows/record"][:]):
-                own = slice(*part["rows/target_start"][r : r + 2])
-                yield {name: values[own] for name, values in part["targets"].items()} | {
-                    "tokens": part["tokens/id"][slice(*part["rows/token_start"][r : r + 2])],
-                    "json": json.loads(lines[r]),
-                }
 
 
 def write_answers(full: Path, path: Path) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from job_files import Job
 
 TIME_LINE = re.compile(r"time: ([\d.]+) s to start, ([\d.]+) s of work")
-SLOTS_LINE = re.compile(r"([\d.]+)% of its [\d,]+ slots")
+SLOTS_LINE = re.compile(r"([\d.]+)% of its (?:[\d,]+ slots|rows)")
 
 
 def run(*command: str) -> str:
