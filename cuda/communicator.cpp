@@ -1,5 +1,5 @@
-/* The only user of NCCL. The communicator is non-blocking, so that no call can outwait a deadline
- * or an abort(). */
+/* The only user of NCCL. The communicator blocks: a non-blocking one starts a thread for every
+ * collective from NCCL 2.23, and before 2.24 opens a context on GPU 0 from every rank. */
 #include "communicator.h"
 
 #include <cuda_bf16.h> /* or nccl.h leaves out ncclBfloat16 */
@@ -7,7 +7,6 @@
 
 #include <atomic>
 #include <chrono>
-#include <cstdio>
 #include <mutex>
 
 namespace gpu {
@@ -16,8 +15,6 @@ struct Communicator {
     std::atomic<ncclComm_t> handle{nullptr};
     std::atomic<bool> aborted{false};
     std::timed_mutex in_use; /* keeps abort() from freeing the handle under the worker */
-    double deadline = INFINITY;
-    double allowed_seconds = 0;
 };
 
 Communicator *communicator_create() {
@@ -29,60 +26,46 @@ int64_t nccl_version() {
     return ncclGetVersion(&version) == ncclSuccess ? version : 0;
 }
 
-static void fail_in_nccl(Device *device, const char *cause) {
+void explain_nccl_failure(const char *cause, Error *error) {
     const char *last = ncclGetLastError(nullptr);
     size_t length = last ? strcspn(last, "\n") : 0;
-    fail(device, "NCCL: %s%s%.*s", cause, length ? "; its last error: " : "",
-         static_cast<int>(length), length ? last : "");
+    error_set(error, "NCCL: %s%s%.*s", cause, length ? "; its last error: " : "",
+              static_cast<int>(length), length ? last : "");
 }
 
-/* Makes NCCL calls with the handle; true while they are still in progress. */
-template <class Calls> static bool attempt(Device *device, Calls calls) {
+/* Makes NCCL calls with the handle, unless the device has failed. */
+template <class Calls> static void attempt(Device *device, Calls calls) {
     Communicator *communicator = device->communicator;
     std::lock_guard<std::timed_mutex> guard(communicator->in_use);
     if (communicator->aborted) {
         fail(device, "the job was aborted");
     }
-    if (device->failed) {
-        return false;
+    ncclResult_t result = device->failed ? ncclSuccess : calls(communicator->handle.load());
+    if (result != ncclSuccess) {
+        Error error;
+        explain_nccl_failure(ncclGetErrorString(result), &error);
+        fail(device, "%s", error.message);
     }
-    ncclResult_t result = calls(communicator->handle.load());
-    if (result != ncclSuccess && result != ncclInProgress) {
-        fail_in_nccl(device, ncclGetErrorString(result));
-    } else if (clock_seconds() > communicator->deadline) {
-        char cause[64];
-        (void)snprintf(cause, sizeof cause, "no answer within %g s", communicator->allowed_seconds);
-        fail_in_nccl(device, cause);
-    }
-    return !device->failed && result == ncclInProgress;
 }
 
-static ncclResult_t progress(ncclComm_t handle) {
-    ncclResult_t state = ncclSuccess;
-    ncclResult_t result = handle ? ncclCommGetAsyncError(handle, &state) : ncclSuccess;
-    return result == ncclSuccess ? state : result;
-}
-
-/* Returns once the calls' kernels are on the stream, so that ours follow them. */
+/* Threads of one process can deadlock if one fills its launch queue behind a collective that
+ * another has yet to launch. A queue takes about 1,000 kernels, far more than the pace allows. */
 template <class Calls> static void enqueue(Device *device, Calls calls) {
-    if (!device->group || device->is_rehearsing) {
-        return;
-    }
-    double since = clock_seconds();
-    attempt(device, calls);
-    while (attempt(device, progress)) {
-        poll_pause(since);
+    if (device->group && !device->is_rehearsing) {
+        attempt(device, calls);
+        group_keep_pace(device->group);
     }
 }
 
 void check_peers(Device *device) {
-    attempt(device, progress);
+    attempt(device, [](ncclComm_t handle) {
+        ncclResult_t state = ncclSuccess;
+        ncclResult_t result = handle ? ncclCommGetAsyncError(handle, &state) : ncclSuccess;
+        return result == ncclSuccess ? state : result;
+    });
 }
 
-void communicator_join(Device *device, double seconds) {
-    Communicator *communicator = device->communicator;
-    communicator->allowed_seconds = seconds;
-    communicator->deadline = clock_seconds() + seconds;
+void communicator_join(Device *device) {
     ncclUniqueId id = {};
     if (device->shard == 0) {
         attempt(device, [&](ncclComm_t) { return ncclGetUniqueId(&id); });
@@ -92,18 +75,12 @@ void communicator_join(Device *device, double seconds) {
         return;
     }
     group_broadcast(device->group, &id, sizeof id);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    enqueue(device, [&](ncclComm_t handle) {
+    attempt(device, [&](ncclComm_t handle) {
         ncclResult_t result =
-            ncclCommInitRankConfig(&handle, group_size(device->group), id, device->shard, &config);
-        communicator->handle = handle;
+            ncclCommInitRank(&handle, group_size(device->group), id, device->shard);
+        device->communicator->handle = result == ncclSuccess ? handle : nullptr;
         return result;
     });
-}
-
-void lift_deadline(Device *device) {
-    device->communicator->deadline = INFINITY;
 }
 
 /* Unlike ncclCommDestroy(), this waits for no peer. */
@@ -118,7 +95,7 @@ void abort(Device *device) {
     communicator->aborted = true;
     /* NCCL restores the caller's device, which in a new thread would open a context on GPU 0. */
     (void)cudaSetDevice(device->options.ordinal);
-    /* A worker that keeps the lock is stuck behind a full launch queue, which only this frees. */
+    /* Whoever keeps the lock is stuck on a peer or a full launch queue, which only this frees. */
     std::unique_lock<std::timed_mutex> guard(communicator->in_use, std::chrono::seconds(1));
     drop_handle(communicator);
 }
@@ -162,7 +139,7 @@ void all_to_all(Device *device, const void *from, void *to, int64_t slice_bytes)
     enqueue(device, [&](ncclComm_t handle) {
         ncclResult_t failure = ncclSuccess;
         auto note = [&](ncclResult_t result) {
-            if (failure == ncclSuccess && result != ncclInProgress) {
+            if (failure == ncclSuccess) {
                 failure = result;
             }
         };

@@ -11,12 +11,13 @@ Communicator *communicator_create();
 void communicator_free(Device *device); /* collective once connected */
 void abort(Device *device);
 
-/* Collective. Every wait fails from `seconds` on, until lift_deadline(). */
-void communicator_join(Device *device, double seconds);
-void lift_deadline(Device *device);
+/* Collective. This and the first use of each collective wait for the peers without limit. */
+void communicator_join(Device *device);
 int64_t nccl_version();
+/* Adds NCCL's own last error in this process. From any thread. */
+void explain_nccl_failure(const char *cause, Error *error);
 
-/* Turns a lost peer, a missed deadline or an abort() into the device's failure. */
+/* Turns a lost peer or an abort() into the device's failure. */
 void check_peers(Device *device);
 
 /* Returns once every member has come here. Allocating or freeing may wait for kernels of other

@@ -1,4 +1,6 @@
 /* Joining the shards at start-up, and proving that they hear each other. */
+#include <cstdio>
+
 #include "communicator.h"
 
 namespace gpu {
@@ -88,15 +90,11 @@ static void agree_on_graphs(Device *device) {
     }
 }
 
-bool connect(Device *device, Group *group, double seconds, Error *error) {
-    device->group = group;
-    device->shard = group_index(group);
-    if (!group) {
-        return report(device, error);
-    }
-    agree_on_graphs(device);
+static void *join_and_check(void *argument) {
+    auto *device = static_cast<Device *>(argument);
+    check(device, cudaSetDevice(device->options.ordinal), "select the GPU");
     rehearse(device, [&] { all_reduce(device, nullptr, 0, nullptr); });
-    communicator_join(device, seconds);
+    communicator_join(device);
     /* At once: its peers can only time out, and theirs would be the message that the user sees. */
     if (!device->failed) {
         TrialBuffers buffers(device, WARM_UP_BYTES[COUNT_OF(WARM_UP_BYTES) - 1]);
@@ -105,9 +103,24 @@ bool connect(Device *device, Group *group, double seconds, Error *error) {
             warm_up(device, buffers, bytes);
         }
     }
-    lift_deadline(device);
+    return nullptr;
+}
 
-    return report(device, error);
+/* NCCL may never return, so the device is lent to a thread that the exit can leave behind. */
+bool connect(Device *device, Group *group, double seconds, Error *error) {
+    device->group = group;
+    device->shard = group_index(group);
+    if (!group) {
+        return report(device, error);
+    }
+    agree_on_graphs(device);
+    if (thread_join_within(thread_start("connect", join_and_check, device), seconds)) {
+        return report(device, error);
+    }
+    char cause[64];
+    (void)snprintf(cause, sizeof cause, "no answer within %g s", seconds);
+    explain_nccl_failure(cause, error);
+    return false;
 }
 
 bool time_all_reduce(Device *device, int64_t bytes, double *seconds, Error *error) {

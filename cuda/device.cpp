@@ -25,7 +25,9 @@ void fail(Device *device, const char *format, ...) {
 
 bool check(Device *device, cudaError_t status, const char *action) {
     if (status != cudaSuccess) {
-        fail(device, "CUDA failed to %s: %s", action, cudaGetErrorString(status));
+        fail(device, "CUDA failed to %s: %s%s", action, cudaGetErrorString(status),
+             status == cudaErrorNoKernelImageForDevice ? "; add this GPU to CUDA_ARCHS and rebuild"
+                                                       : "");
     }
     return !device->failed;
 }

@@ -32,6 +32,17 @@ void thread_join(pthread_t thread) {
     REQUIRE(pthread_join(thread, NULL) == 0);
 }
 
+bool thread_join_within(pthread_t thread, double seconds) {
+    for (double since = clock_seconds(); clock_seconds() - since < seconds; poll_pause(since)) {
+        int result = pthread_tryjoin_np(thread, NULL);
+        if (result != EBUSY) {
+            REQUIRE(result == 0);
+            return true;
+        }
+    }
+    return false;
+}
+
 void mutex_lock(pthread_mutex_t *mutex) {
     REQUIRE(pthread_mutex_lock(mutex) == 0);
 }

@@ -2,7 +2,11 @@
  * nodes take the same path. */
 #include "llmbatch/cluster/group.h"
 
+#include <stdatomic.h>
+
 #include "llmbatch/base/memory.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/base/thread.h"
 #include "llmbatch/cluster/world.h"
 #include "transfer.h"
 
@@ -12,6 +16,9 @@ struct Group {
     ARRAY(Transfer) pending;
     Buffer slices;
 };
+
+/* The calls to group_keep_pace() by each of this rank's workers. */
+static atomic_int_fast64_t paces[MAX_WORKERS_PER_RANK];
 
 typedef void Adder(void *sum, const void *addend, size_t count);
 
@@ -23,6 +30,7 @@ Group *group_create(const WorkerAddress *members, int size, int index) {
     group->size = size;
     group->index = index;
     group->members = duplicate(members, (size_t)size * sizeof *members);
+    atomic_store(&paces[members[index].worker], 0);
     return group;
 }
 
@@ -166,4 +174,21 @@ int64_t group_minimum(Group *group, int64_t value) {
     }
     free(all);
     return value;
+}
+
+void group_keep_pace(Group *group) {
+    if (!group) {
+        return;
+    }
+    WorkerAddress own = group->members[group->index];
+    int64_t least = atomic_fetch_add(&paces[own.worker], 1) + 1 - GROUP_PACE;
+    PulseState before = pulse_enter(PULSE_EXCHANGING);
+    for (int member = 0; member < group->size; member++) {
+        WorkerAddress peer = group->members[member];
+        for (double since = clock_seconds();
+             peer.rank == own.rank && atomic_load(&paces[peer.worker]) < least;) {
+            poll_pause(since);
+        }
+    }
+    pulse_enter(before);
 }

@@ -12,6 +12,7 @@
 struct Crew {
     const CrewOrders *orders;
     pthread_barrier_t barrier;
+    int32_t first_replica, last_replica; /* that this rank has workers of */
 };
 
 /* The devices that an abort must reach. It keeps the lock, so that none closes under it. */
@@ -71,6 +72,26 @@ void crew_meet(Worker *worker) {
     pulse_enter(before);
 }
 
+void crew_take_turns(Worker *worker, WorkerTask *task, void *context) {
+    Crew *crew = worker->crew;
+    if (!worker->group) {
+        task(context, worker);
+        return;
+    }
+    PulseState before = pulse_enter(PULSE_RESTING);
+    for (int32_t replica = crew->first_replica; replica <= crew->last_replica; replica++) {
+        if (replica == worker->index / crew->orders->shards) {
+            /* Its members in another rank may have had more turns to wait for. */
+            (void)group_minimum(worker->group, 0);
+            pulse_enter(before);
+            task(context, worker);
+            pulse_enter(PULSE_RESTING);
+        }
+        meet_in_rank(crew);
+    }
+    pulse_enter(before);
+}
+
 static Group *join_replica(const CrewOrders *orders, int32_t index) {
     int32_t shard = index % orders->shards;
     WorkerAddress *members = NEW_ARRAY(WorkerAddress, orders->shards);
@@ -96,7 +117,8 @@ NO_RETURN static void refuse_links(const Worker *worker, const Error *cause) {
     supervisor_fail(EXIT_REFUSED, worker->name, &error);
 }
 
-static void connect_device(Worker *worker) {
+static void connect_device(void *context, Worker *worker) {
+    (void)context;
     const CrewOrders *orders = worker->crew->orders;
     const Backend *backend = orders->site->backend;
     /* Before the supervisor's limit, because this message says more. */
@@ -153,7 +175,7 @@ static void *run_worker(void *argument) {
     worker->group = join_replica(orders, worker->index);
     /* So that a busy device is what gets named, and not the peers that could not reach it. */
     crew_meet(worker);
-    connect_device(worker);
+    crew_take_turns(worker, connect_device, NULL);
     crew_meet(worker);
 
     orders->work(orders->context, worker);
@@ -185,6 +207,9 @@ void crew_run(const CrewOrders *orders) {
                                         .threads = asked > 0 ? (int32_t)asked : place->threads};
         }
     }
+    REQUIRE(count > 0);
+    crew.first_replica = workers[0].index / orders->shards;
+    crew.last_replica = workers[count - 1].index / orders->shards;
     REQUIRE(pthread_barrier_init(&crew.barrier, NULL, count) == 0);
     PulseState before = pulse_enter(PULSE_RESTING);
     for (unsigned i = 0; i < count; i++) {

@@ -16,12 +16,14 @@ typedef struct {
     Device *device;
 } Worker;
 
+typedef void WorkerTask(void *context, Worker *worker);
+
 typedef struct {
     const Options *options;
     const Site *site;
     int32_t shards;
     NumberType activation_type;
-    void (*work)(void *context, Worker *worker);
+    WorkerTask *work;
     void *context;
 } CrewOrders;
 
@@ -35,6 +37,10 @@ void crew_meet(Worker *worker);
 /* Collective, over the workers of its rank and of its replica. A slow one is no stall of the rest.
  */
 void crew_meet_neighbours(Worker *worker);
+
+/* Collective, over the same. A rank's replicas run `task` one after another, for work that both
+ * allocates and runs collectives: an allocation can wait for kernels on any GPU of the process. */
+void crew_take_turns(Worker *worker, WorkerTask *task, void *context);
 
 /* From the main thread, before an early exit: releases the peers of this rank's devices. */
 void crew_abort(void);

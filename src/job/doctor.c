@@ -68,6 +68,17 @@ static void check_output(const Options *options) {
     free(folder);
 }
 
+static void time_links(void *context, Worker *worker) {
+    Doctor *doctor = context;
+    double *seconds = &doctor->here.workers[worker->place->address.worker].all_reduce_seconds;
+    pulse_activity("timing an all-reduce");
+    Error error;
+    if (!doctor->site.backend->time_all_reduce(worker->device, doctor->message_bytes, seconds,
+                                               &error)) {
+        supervisor_fail(EXIT_FAILED, worker->name, &error);
+    }
+}
+
 static void examine(void *context, Worker *worker) {
     Doctor *doctor = context;
     const Backend *backend = doctor->site.backend;
@@ -75,11 +86,8 @@ static void examine(void *context, Worker *worker) {
     const char *obstacle = backend->graph_obstacle(worker->device);
     STRING_STORE(finding->graph_obstacle, obstacle ? obstacle : "");
     finding->free_bytes = backend->free_bytes(worker->device);
-    pulse_activity("timing an all-reduce");
-    Error error;
-    if (worker->group && !backend->time_all_reduce(worker->device, doctor->message_bytes,
-                                                   &finding->all_reduce_seconds, &error)) {
-        supervisor_fail(EXIT_FAILED, worker->name, &error);
+    if (worker->group) {
+        crew_take_turns(worker, time_links, doctor);
     }
 }
 

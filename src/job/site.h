@@ -12,7 +12,7 @@ typedef struct {
     Layout layout;
 } Site;
 
-/* Before MPI starts and before any thread. */
+/* Sets what NCCL reads from the environment. Before MPI starts and before any thread. */
 void site_prepare_environment(const Options *options);
 
 /* Collective, and the first thing that ranks do. Refuses a job whose ranks got different options.

@@ -133,6 +133,18 @@ def test_no_shard_uses_graphs_if_a_rank_has_several_gpus(
     assert stderr.count("without CUDA graphs") == (not with_graphs)
 
 
+def test_the_replicas_of_one_rank_connect_in_turn(small_job):
+    words = on_mock_gpus(*small_job.arguments, "-o", "out", "--tp", 2)
+    stderr = run(words, env=gpus(6, "late@0")).stderr
+    order = [int(gpu) // 2 for gpu in re.findall(r"mock: connect\w+ \S+ (\d+)", stderr)]
+    assert order == [0] * 4 + [1] * 4 + [2] * 4
+
+
+def test_replicas_that_span_ranks_get_their_turns(small_job):
+    words = on_mock_gpus(*small_job.arguments, "-o", "out", "--tp", 2, ranks=2)
+    assert len(mock_events(run(words, env=gpus(6, "late@0")).stderr, "connected")) == 6
+
+
 def test_allocated_gpus_never_turn_into_a_cpu_job(small_job):
     assert "--device cpu" in refusal(small_job, env=gpus(0) | {"SLURM_GPUS_ON_NODE": 8})
     assert "--device cuda" in refusal(small_job, "--device", "cuda", env=gpus(0))

@@ -44,20 +44,6 @@ static void expect_failure(bool succeeded, const Error *error, const char *part)
            succeeded ? "success" : error->message);
 }
 
-START_TEST(a_missed_deadline_fails_on_every_shard) {
-    const Backend *backend = cuda_backend();
-    Error error;
-    Device *device = backend->open(&(DeviceOptions){0, 1, TYPE_BFLOAT16, true}, &error);
-    ck_assert_msg(device, "%s", error.message);
-    bool connected = backend->connect(device, rig_group(), 0.02, &error);
-    expect_failure(connected, &error, "NCCL");
-    if (rig_shard() == 0) {
-        expect_failure(connected, &error, "no answer within 0.02 s");
-    }
-    backend->close(device);
-}
-END_TEST
-
 START_TEST(a_lost_peer_fails_the_step) {
     Shard shard = working_shard();
     Error error;
@@ -93,9 +79,8 @@ const char *rig_suite(TCase *tests) {
     if (rig_has_gpu() && rig_shards() > 1) {
         tcase_add_test(tests, a_lost_peer_fails_the_step);
         tcase_add_test(tests, abort_ends_the_wait_for_a_silent_peer);
-        tcase_add_test(tests, a_missed_deadline_fails_on_every_shard);
     } else {
-        printf("faults: 3 skipped: they need a GPU and several shards\n");
+        printf("faults: 2 skipped: they need a GPU and several shards\n");
     }
     return "faults";
 }

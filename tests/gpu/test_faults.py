@@ -10,7 +10,7 @@ import pytest
 
 from checkpoints import random_tokens
 from gpu_jobs import DEVICE, DRY_RUN, LOOPBACK
-from harness import MPIRUN, PROGRAM, TEACHER, command, llmbatch, run, started, write_jsonl
+from harness import BUILD, MPIRUN, PROGRAM, TEACHER, command, llmbatch, run, started, write_jsonl
 from small_jobs import errors, only_error, rank_processes, wait_for_parts, wait_until
 
 on_gpu_only = pytest.mark.skipif(DRY_RUN, reason="only NCCL and a GPU can fail in this way")
@@ -61,13 +61,22 @@ def test_a_failure_to_connect_gives_nccls_error_and_the_interfaces():
 
 
 @on_gpu_only
+def test_a_silent_peer_misses_the_deadline():
+    job = [PROGRAM, *long_job("--allow-shared-gpu", "--timeout=10")]
+    silent = ["env", f"LD_PRELOAD={BUILD}/tests/shims/silent_nccl.so", *job]
+    words = [*MPIRUN, "-n", 1, *job, ":", "-n", 1, *silent]
+    assert "NCCL: no answer within 8 s" in only_error(run(words, env=LOOPBACK, status=2).stderr)
+
+
+@on_gpu_only
 def test_two_ranks_on_one_gpu_are_refused():
     env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     assert "would share GPU 0" in llmbatch(*long_job(), ranks=2, env=env, status=2).stderr
 
 
 def test_doctor_measures_the_all_reduce():
+    env = LOOPBACK | {"NCCL_COMM_BLOCKING": 0}  # as a site may set it for PyTorch
     doctor = ["doctor", "--json", f"--device={DEVICE}", "--allow-shared-gpu"]
-    report = json.loads(llmbatch(*doctor, ranks=2, env=LOOPBACK).stdout)
+    report = json.loads(llmbatch(*doctor, ranks=2, env=env).stdout)
     assert report["ok"]
     assert all(worker["all_reduce_gb_per_s"] > 0 for worker in report["workers"])

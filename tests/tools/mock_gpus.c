@@ -1,7 +1,8 @@
 /* llmbatch with stand-ins for the GPUs that CUDA_VISIBLE_DEVICES lists, so that start-up, layout
  * and liveness can be tested without any. The CPU back end does their arithmetic.
  *
- * MOCK_FAULT is KIND or KIND@GPU. Standard error gets a line as each GPU is opened or loaded. */
+ * MOCK_FAULT is KIND or KIND@GPU. Standard error gets a line as each GPU is opened, connected or
+ * loaded. */
 #include <stdio.h>
 
 #include "../../cuda/requirements.h"
@@ -70,7 +71,11 @@ static bool connect_group(Device *device, Group *group, double seconds, Error *e
         sleep_seconds(seconds);
         return FAIL(error, "NCCL timed out");
     }
-    return cpu_backend()->connect(device, group, seconds, error);
+    log_info("mock: connecting %s %ld", world_host(world_rank()), own_gpu);
+    bool ok = cpu_backend()->connect(device, group, seconds, error);
+    sleep_seconds(has_fault("late") ? 0.2 : 0);
+    log_info("mock: connected %s %ld", world_host(world_rank()), own_gpu);
+    return ok;
 }
 
 static const char *graph_obstacle(const Device *device) {

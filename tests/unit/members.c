@@ -58,6 +58,8 @@ void members_run(int count, MemberMain *run, void *context) {
     for (int i = 0; i < count; i++) {
         members[i] =
             (Member){.group = group_create(addresses, count, i), .run = run, .context = context};
+    }
+    for (int i = 0; i < count; i++) {
         members[i].thread = thread_start("member", run_member, &members[i]);
     }
     for (int i = 0; i < count; i++) {

@@ -1,5 +1,8 @@
+#include <stdatomic.h>
+
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/random.h"
+#include "llmbatch/base/thread.h"
 #include "members.h"
 #include "unit.h"
 
@@ -74,6 +77,34 @@ static void find_minimum(Group *group, void *context) {
     }
 }
 
+/* The last member sets out only when the first can go no further. */
+static void keep_pace(Group *group, void *context) {
+    atomic_int *begun = context;
+    int own = group_index(group);
+    int last = group_size(group) - 1;
+    if (own == last) {
+        for (double since = clock_seconds(); atomic_load(&begun[0]) <= GROUP_PACE;) {
+            poll_pause(since);
+        }
+        sleep_seconds(0.05);
+    }
+    for (int call = 1; call <= 20 * GROUP_PACE; call++) {
+        atomic_store(&begun[own], call);
+        group_keep_pace(group);
+        for (int member = 0; member <= last; member++) {
+            assert_that(atomic_load(&begun[member]) >= call - GROUP_PACE);
+        }
+    }
+}
+
+START_TEST(no_thread_runs_far_ahead) {
+    for (int size = 4; size >= 2; size--) {
+        atomic_int begun[4] = {0};
+        members_run(size, keep_pace, begun);
+    }
+}
+END_TEST
+
 START_TEST(groups_of_one_to_five_threads) {
     MemberMain *const checks[] = {sum_floats, sum_integers, share_bytes, find_minimum};
     for (int size = 1; size <= 5; size++) {
@@ -84,5 +115,6 @@ END_TEST
 
 const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, groups_of_one_to_five_threads, 0, 4);
+    tcase_add_test(tests, no_thread_runs_far_ahead);
     return "group";
 }

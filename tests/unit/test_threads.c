@@ -148,8 +148,23 @@ START_TEST(a_librarys_threads_get_a_full_stack_too) {
 }
 END_TEST
 
+static void *await_closing(void *queue) {
+    return queue_pop(queue);
+}
+
+START_TEST(a_join_gives_up_on_a_running_thread_only) {
+    Queue *queue = queue_create(1);
+    pthread_t thread = thread_start("test", await_closing, queue);
+    ck_assert(!thread_join_within(thread, 0.01));
+    queue_close(queue);
+    ck_assert(thread_join_within(thread, 60));
+    queue_free(queue);
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, a_librarys_threads_get_a_full_stack_too);
+    tcase_add_test(tests, a_join_gives_up_on_a_running_thread_only);
     tcase_add_test(tests, a_queue_takes_one_heavy_item_and_drains_after_closing);
     tcase_add_test(tests, a_queue_keeps_order_and_holds_the_producer_back);
     tcase_add_loop_test(tests, a_pool_runs_every_task_once, 0, MAX_THREADS + 1);

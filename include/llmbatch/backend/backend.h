@@ -173,7 +173,8 @@ typedef struct {
     void (*abort)(Device *device);
 
     /* Collective. Joins the group, which outlives the device, and checks one all-reduce, all
-     * within `seconds`. The members also agree on graphs. After a failure the job must end. */
+     * within `seconds`. The members also agree on graphs. After a failure only abort()
+     * and the exit may follow. */
     bool (*connect)(Device *device, Group *group, double seconds, Error *error);
     /* Why a connected device that was asked for graphs runs without, or NULL. */
     const char *(*graph_obstacle)(const Device *device);

@@ -9,6 +9,8 @@
 /* `name` shows in top and in debuggers, and has at most 15 bytes. */
 pthread_t thread_start(const char *name, void *(*run)(void *), void *argument);
 void thread_join(pthread_t thread);
+/* False if the thread is still running after that long. */
+bool thread_join_within(pthread_t thread, double seconds);
 
 /* Both are set up by their PTHREAD_*_INITIALIZER and need no release. */
 void mutex_lock(pthread_mutex_t *mutex);

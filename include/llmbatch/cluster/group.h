@@ -1,9 +1,9 @@
 /* The workers of one replica, and the host-memory collectives among them.
  *
  * Members are threads, of one rank or of several. Each has its own Group and uses it from one
- * thread. NULL is a group of one, which needs no MPI. Every function but the first two is
+ * thread at a time. NULL is a group of one, which needs no MPI. Every function but the first two is
  * collective: all members call it, in the same order, with the same sizes. None returns an error:
- * a failed transfer dies, and a peer that never answers is the watchdog's to name. */
+ * a failed transfer dies, and a peer that never answers is the supervisor's to name. */
 #ifndef LLMBATCH_CLUSTER_GROUP_H
 #define LLMBATCH_CLUSTER_GROUP_H
 
@@ -25,5 +25,9 @@ void group_sum_floats(Group *group, float *values, size_t count);
 void group_sum_integers(Group *group, uint64_t *values, size_t count);
 
 int64_t group_minimum(Group *group, int64_t value);
+
+/* Waits until no member in this process is more than GROUP_PACE of these calls behind. */
+enum { GROUP_PACE = 16 };
+void group_keep_pace(Group *group);
 
 #endif
