@@ -24,7 +24,9 @@ class Case(NamedTuple):
         return f"{self.variant}-h{self.head_size}-{self.dtype}-tp{self.ranks}"
 
 
-SHARDED = {"mixtral": 128, "qwen3-moe": 64, "gemma2": 256, "gemma3": 256, "fp8-blocks": 64}
+SHARDED = {"mistral": 64, "qwen2": 64, "qwen3": 128, "mixtral": 128, "qwen3-moe": 64}
+SHARDED |= {"gemma2": 256, "gemma3": 256}
+SHARDED |= {"fp8-blocks": 64, "fp8-channels": 128, "fp8-tensors": 64, "fp8-modelopt": 128}
 # The variants take the head sizes in turn, which gives each family both.
 CASES = [Case(name, [64, 128][index % 2]) for index, name in enumerate(VARIANTS)]
 CASES += [Case("gemma2", 256), Case("gemma3", 256)]

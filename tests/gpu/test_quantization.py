@@ -17,6 +17,7 @@ from shapes import write_variant
 
 # The tiny ones bring biases, experts and Gemma's gate to the FP8 products.
 MODELS = ["teacher", "wide", "llama-biases", "mixtral-fused", "gemma2"]
+SHARDED = {f"gemma2-tp{ranks}": ("gemma2", ranks) for ranks in (2, 4)}
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +31,10 @@ def jobs(request, tmp_path_factory):
             folder = request.getfixturevalue("wide_model")
             vocab = json.loads((folder / "config.json").read_text())["vocab_size"]
             return folder, random_records(40, vocab)
-        folder = write_variant(tmp_path_factory.mktemp("model"), name, 128)
-        return folder, random_records(64), "--targets=all", "--ignore-eos"
+        variant, ranks = SHARDED.get(name, (name, 1))
+        folder = write_variant(tmp_path_factory.mktemp("model"), variant, 128)
+        records = random_records(64 if ranks == 1 else 4)
+        return folder, records, f"--tp={ranks}", "--targets=all", "--ignore-eos"
 
     options = ["--quantization=fp8", "--dtype=bfloat16", "--logprobs=all"]
     arguments = {name: (*job(name), *options) for name in chosen(request, "name")}
@@ -46,7 +49,7 @@ def round_weights(reference, peer):
             rough.copy_(exact.copy_(oracle.through_fp8(exact)))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *SHARDED])
 def test_weights_rounded_at_load(jobs, name):
     folder, job = jobs[name]
     rows = job.result()
@@ -63,7 +66,8 @@ def test_weights_rounded_at_load(jobs, name):
         which = kinds == kind
         print(f"\n{label}, {which.sum()} targets of {kind}: KL from the 16-bit model", end="")
         print(f" {ours[which].mean():.2e}; weights alone {of_weights[which].mean():.2e}", end=" ")
-    assert_as_close(label, rows, reference, peer, fp8.AT_LOAD, pooled=name == "teacher")
+    pooled = name == "teacher" or name in SHARDED
+    assert_as_close(label, rows, reference, peer, fp8.AT_LOAD, pooled=pooled)
 
 
 @pytest.mark.parametrize("name", ["llama-biases", "mixtral-fused"])
