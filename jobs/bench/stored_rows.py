@@ -11,7 +11,7 @@ import numpy as np
 
 
 def rows(folder: Path) -> Iterator[dict[str, Any]]:
-    """By record and sample: a row's tokens, its JSON, and its slice of every dataset in targets/."""
+    """By record and sample: a row's tokens, its JSON, and its slice of each of targets/."""
     for path in sorted(folder.glob("part-*.h5")):
         with h5py.File(path) as part:
             lines = part["rows/json"][:].tobytes().splitlines()
