@@ -118,7 +118,7 @@ template <class T>
 static __global__ void __launch_bounds__(THREADS)
     add_shares(Routes routes, int64_t first_token, const T *outputs, int width, T *addend) {
     for (int at = threadIdx.x * VECTOR_VALUES; at < width; at += THREADS * VECTOR_VALUES) {
-        Vector sum = {};
+        [[maybe_unused]] Vector sum = {}; /* CUDA 12.0 overlooks its uses, and warns */
 #pragma unroll 4
         for (int i = 0; i < routes.per_token; i++) {
             Choice choice = routes.choice(first_token + blockIdx.x, i);

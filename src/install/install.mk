@@ -29,7 +29,7 @@ uninstall:
 # The files that git tracks, as they stand. The same files give the same bytes.
 dist:
 	@git ls-files --error-unmatch Makefile >/dev/null 2>&1 || \
-	    { echo "make dist needs a git checkout" >&2; exit 1; }
+	    { echo "make dist needs git, and a git checkout" >&2; exit 1; }
 	@mkdir -p $(BUILD)
 	@git ls-files -z | tar --create --null --files-from=- --use-compress-program='gzip -n' \
 	    --transform='s,^,$(release)/,S' --owner=0 --group=0 --numeric-owner --mode=go=rX,u+w \
