@@ -183,7 +183,7 @@ WORKLOADS = {
         128,
         2048,
         shortest_answer=16,
-        options=("--refill", "--max-num-seqs=512"),
+        options=("--refill", "--max-num-seqs=352"),  # what the cache of an 80 GB card holds
         variants=("static",),
     ),
     "shared-prefix": Workload(512, 128, prefix=1024, variants=("unshared",)),
