@@ -52,8 +52,9 @@ static void describe(const Progress *progress, const Tally *tally, double done, 
     if (tally->of[TALLY_REJECTS] > 0) {
         buffer_printf(line, ", %s rejected", count_of(tally, TALLY_REJECTS).text);
     }
-    buffer_printf(line, ", %s rows, %s of %s parts", count_of(tally, TALLY_ROWS).text,
-                  count_of(tally, TALLY_PARTS).text, readable_count(progress->parts).text);
+    buffer_printf(line, ", %s row%s, %s of %s part%s", count_of(tally, TALLY_ROWS).text,
+                  plural(tally->of[TALLY_ROWS]), count_of(tally, TALLY_PARTS).text,
+                  readable_count(progress->parts).text, plural(progress->parts));
 }
 
 static void show(Progress *progress, const Tally *tally) {
