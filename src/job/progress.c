@@ -53,7 +53,7 @@ static void describe(const Progress *progress, const Tally *tally, double done, 
         buffer_printf(line, ", %s rejected", count_of(tally, TALLY_REJECTS).text);
     }
     buffer_printf(line, ", %s row%s, %s of %s part%s", count_of(tally, TALLY_ROWS).text,
-                  plural(tally->of[TALLY_ROWS]), count_of(tally, TALLY_PARTS).text,
+                  plural((int64_t)tally->of[TALLY_ROWS]), count_of(tally, TALLY_PARTS).text,
                   readable_count(progress->parts).text, plural(progress->parts));
 }
 
