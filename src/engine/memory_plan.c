@@ -2,8 +2,9 @@
 
 #include "llmbatch/model/model.h"
 
-/* Past these, matrix products gain no speed and steps only take more memory. */
-enum { GPU_STEP_TOKENS = 8192, GPU_ROWS = 1024, CPU_STEP_TOKENS = 512, CPU_ROWS = 64 };
+/* Past these, matrix products gain no speed and steps only take more memory. A GPU's step is
+ * 64 tokens for each of Hopper's 132 multiprocessors, so that its products end on a full wave. */
+enum { GPU_STEP_TOKENS = 8448, GPU_ROWS = 1024, CPU_STEP_TOKENS = 512, CPU_ROWS = 64 };
 
 static const int64_t step_result_bytes = 256 * MIB;
 static const int64_t listed_blocks_limit = 1 << 20;

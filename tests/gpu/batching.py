@@ -5,7 +5,7 @@ from gpu_jobs import run_jobs
 from harness import assert_same_rows
 from records import MANY_RECORDS
 
-ALL_AT_ONCE = "--max-num-seqs=1024 --max-num-batched-tokens=8192"
+ALL_AT_ONCE = "--max-num-seqs=1024 --max-num-batched-tokens=8448"
 
 
 def run_each_way(model, ways, *options, records=MANY_RECORDS):
