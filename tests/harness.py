@@ -44,7 +44,7 @@ SANITIZER_ENVIRONMENT = {
     "UBSAN_OPTIONS": "print_stacktrace=1:exitcode=99",
     "ASAN_OPTIONS": "exitcode=99",
 }
-# The leak check makes a small job ten times as long. conftest.py sets this for some tests.
+# That check makes a small job several times as long. conftest.py sets this for some tests.
 checks_leaks_under_mpirun = False
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "plm_rsh_agent", "false"]
 
@@ -75,8 +75,8 @@ def started(words, *, env=None, **popen):
     is_traced = "strace" in words  # the leak check is a tracer too
     if is_traced or ("mpirun" in words and not checks_leaks_under_mpirun):
         env["ASAN_OPTIONS"] += ":detect_leaks=0"
-    elif {str(PROGRAM), str(tool("mock_gpus"))} & set(words):
-        # Open MPI has unloaded its plug-ins by then, so only a full stack shows a leak to be its.
+    elif "mpirun" in words:
+        # Open MPI's threads leak in plug-ins that are unloaded by then; only a full stack shows it.
         env["ASAN_OPTIONS"] += ":fast_unwind_on_malloc=0"
     # One mpirun that ends removes the folder in which another, of a parallel test, is starting.
     session = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)

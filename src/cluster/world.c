@@ -3,6 +3,9 @@
 #include <limits.h>
 #include <mpi.h>
 #include <unistd.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
 
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/pulse.h"
@@ -47,6 +50,19 @@ static void check(int code, const char *call) {
         check(code, #function);                                                                    \
     } while (0)
 
+/* MPI never frees some of what its start takes, and a leak check cannot tell whose that is once
+ * MPI's plug-ins are unloaded. */
+static int init_mpi(int wanted, int *granted) {
+#ifdef __SANITIZE_ADDRESS__
+    __lsan_disable();
+#endif
+    int code = MPI_Init_thread(NULL, NULL, wanted, granted);
+#ifdef __SANITIZE_ADDRESS__
+    __lsan_enable();
+#endif
+    return code;
+}
+
 bool world_start(Error *error) {
     if (!launch_prepare(error)) {
         return false;
@@ -54,7 +70,7 @@ bool world_start(Error *error) {
     /* SERIALIZED is enough. But asked for that, Open MPI before 4.1.7 and 5.0.4 tells UCX that only
      * one thread calls it, and UCX then omits the flushes that keep InfiniBand sends intact. */
     int granted = 0;
-    if (MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &granted) != MPI_SUCCESS) {
+    if (init_mpi(MPI_THREAD_MULTIPLE, &granted) != MPI_SUCCESS) {
         return FAIL(error, "MPI did not start");
     }
     if (granted < MPI_THREAD_SERIALIZED) {

@@ -5,10 +5,6 @@
 #include "llmbatch/cluster/world.h"
 #include "unit.h"
 
-/* Present under the address sanitizer, which would report what MPI keeps from its start. */
-__attribute__((weak, visibility("default"))) void __lsan_disable(void);
-__attribute__((weak, visibility("default"))) void __lsan_enable(void);
-
 typedef struct {
     pthread_t thread;
     Group *group;
@@ -28,13 +24,7 @@ static void start_mpi_once(void) {
     ck_assert_int_eq(setenv("OMPI_MCA_osc", "sm", 1), 0);
     ck_assert_int_eq(setenv("HWLOC_COMPONENTS", "-opencl,-gl", 1), 0);
     Error error;
-    if (__lsan_disable) {
-        __lsan_disable();
-    }
     assert_ok(world_start(&error), error);
-    if (__lsan_enable) {
-        __lsan_enable();
-    }
     ck_assert_int_eq(atexit(world_stop), 0);
 }
 
