@@ -64,9 +64,10 @@ test:
 	$(call prepare,requirements,test-programs test-unit)
 	$(pytest) $(on_every_core) tests/e2e
 
+# There is a worker for every core, so PyTorch's own threads would only take turns.
 test-reference:
 	$(call prepare,requirements-reference,test-programs)
-	$(pytest) $(on_every_core) tests/reference
+	OMP_NUM_THREADS=1 $(pytest) $(on_every_core) tests/reference
 
 test-gpu:
 	$(call prepare,requirements-reference,CUDA=1 all gpu-programs)
