@@ -11,9 +11,10 @@ static json_t *json_hash(uint64_t hash) {
     return json_sprintf("%016" PRIx64, hash);
 }
 
+/* The hash is stored, and the digits that jansson gives a real by default depend on its version. */
 static uint64_t hash_json(uint64_t hash, const json_t *value) {
     Buffer text = {0};
-    json_write(&text, value, JSON_COMPACT | JSON_SORT_KEYS);
+    json_write(&text, value, JSON_COMPACT | JSON_SORT_KEYS | JSON_REAL_PRECISION(17));
     hash = hash_more(hash, buffer_text(&text));
     buffer_free(&text);
     return hash;
