@@ -40,13 +40,14 @@ def test_nothing_forks(small_job, tmp_path, ranks):
     assert_no_fork(log, ranks or 1)
 
 
-def test_lone_jobs_share_no_folder_that_one_could_remove_under_another(small_job, tmp_path):
+def test_a_lone_job_removes_no_folder_that_another_could_be_starting_in(small_job, tmp_path):
     log = tmp_path / "trace"
-    wrapper = ["strace", "-f", "-qq", "-e", "trace=mkdir,mkdirat", "-o", log]
-    llmbatch(*small_job.arguments, "--device=cpu", "-o", "out", wrapper=wrapper)
-    made = traced_calls(log, "mkdir", "mkdirat")
-    assert any('"out"' in line for line in made)
-    assert not [line for line in made if "/jf.0" in line]  # Open MPI's folder for job family 0
+    wrapper = ["strace", "-f", "-qq", "-e", "trace=mkdir,mkdirat,rmdir,unlinkat", "-o", log]
+    unused = {"TMPDIR": str(tmp_path)}  # Open MPI spares a folder in which others left something
+    llmbatch(*small_job.arguments, "--device=cpu", "-o", "out", wrapper=wrapper, env=unused)
+    assert any('"out"' in line for line in traced_calls(log, "mkdir", "mkdirat"))
+    # All lone jobs share Open MPI's folder for job family 0.
+    assert not [line for line in traced_calls(log, "rmdir", "unlinkat") if 'jf.0"' in line]
 
 
 @pytest.mark.threads
