@@ -78,7 +78,7 @@ $(BUILD)/c-settings: FORCE
 
 $(objects) $(BUILD)/src/cli/main.c.o: | libraries
 libraries:
-	@jobs/system-packages check build $(if $(filter 1,$(CUDA)),cuda)
+	@src/install/system-packages check build $(if $(filter 1,$(CUDA)),cuda)
 
 $(BUILD)/%.c.o: %.c $(BUILD)/c-settings
 	@mkdir -p $(@D)
@@ -88,15 +88,15 @@ $(BUILD)/%.c.o: %.c $(BUILD)/c-settings
 # A goal that installs something builds in a second make, which finds the new libraries. That one
 # uses every core, and does without CUDA where NCCL is missing, unless CUDA=1 was asked for.
 usable_cuda = $(if $(filter file1,$(origin CUDA)$(CUDA)),$(shell \
-    NVCC=$(NVCC) NCCL_HOME=$(NCCL_HOME) jobs/system-packages check cuda && echo 1 || echo 0),$(CUDA))
+    NVCC=$(NVCC) NCCL_HOME=$(NCCL_HOME) src/install/system-packages check cuda && echo 1 || echo 0),$(CUDA))
 second_make = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) CUDA=$(usable_cuda)
 python := $(or $(PYTHON),.venv/bin/python)
 # Installs a file of requirements, which takes no network once they are met.
-pip_install = $(if $(PYTHON),:,jobs/system-packages install venv && \
+pip_install = $(if $(PYTHON),:,src/install/system-packages install venv && \
     { test -x .venv/bin/pip || python3 -m venv .venv; } && $(python) -m pip install -q -r $(1))
 
 demo:
-	@jobs/system-packages install build launch
+	@src/install/system-packages install build launch
 	@$(MAKE) $(second_make) all
 	@$(call pip_install,jobs/demo/requirements.txt) || echo "The hub's client could not be installed."
 	@jobs/demo/run $(BUILD)/llmbatch $(python) $(usable_cuda)

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "small_jobs")
+pytest.register_assert_rewrite("support.harness", "support.small_jobs")
 
 
 @pytest.fixture(autouse=True)
@@ -17,9 +17,11 @@ def _work_in_own_folder(tmp_path, monkeypatch):
 def _check_leaks_of_ranks(request, monkeypatch):
     """The tests marked `threads` cover what a job does only with several ranks."""
     if request.node.get_closest_marker("threads"):
-        monkeypatch.setattr("harness.checks_leaks_under_mpirun", True)
+        monkeypatch.setattr("support.harness.checks_leaks_under_mpirun", True)
 
 
 @pytest.fixture(scope="session")
 def small_job(tmp_path_factory):
-    return importlib.import_module("small_jobs").SmallJob(tmp_path_factory.mktemp("small-job"))
+    return importlib.import_module("support.small_jobs").SmallJob(
+        tmp_path_factory.mktemp("small-job")
+    )

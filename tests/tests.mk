@@ -7,16 +7,16 @@ unit_support := $(patsubst %,$(BUILD)/%.o,$(filter-out tests/unit/test_%,$(wildc
 $(BUILD)/tests/unit/test_%: $(BUILD)/tests/unit/test_%.c.o $(unit_support) $(archive)
 	@$(MPICC) $(link_flags) -o $@ $^ $(libraries) $(shell pkg-config --libs check)
 
-# Each tests/tools/NAME.c is a program that the Python tests drive.
-tool_programs := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/*.c))
+# Each tests/support/tools/NAME.c is a program that the Python tests drive.
+tool_programs := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/support/tools/*.c))
 
-$(BUILD)/tests/tools/%: $(BUILD)/tests/tools/%.c.o $(archive)
+$(BUILD)/tests/support/tools/%: $(BUILD)/tests/support/tools/%.c.o $(archive)
 	@$(MPICC) $(link_flags) -o $@ $^ $(libraries)
 
-# Each tests/shims/NAME.c is a library for LD_PRELOAD.
-shims := $(patsubst %.c,$(BUILD)/%.so,$(wildcard tests/shims/*.c))
+# Each tests/support/shims/NAME.c is a library for LD_PRELOAD.
+shims := $(patsubst %.c,$(BUILD)/%.so,$(wildcard tests/support/shims/*.c))
 
-$(BUILD)/tests/shims/%.so: tests/shims/%.c
+$(BUILD)/tests/support/shims/%.so: tests/support/shims/%.c
 	@mkdir -p $(@D)
 	@$(CC) $(preprocessor) $(filter-out $(sanitizers),$(c_flags)) -fPIC -shared -o $@ $< -ldl
 
@@ -55,7 +55,7 @@ on_every_core = --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
 # $(call prepare,REQUIREMENTS,GOALS[,SYSTEM PACKAGE GROUPS])
 define prepare
-@jobs/system-packages install build launch test $(3)
+@src/install/system-packages install build launch test $(3)
 @$(call pip_install,tests/$(1).txt)
 +@$(MAKE) $(second_make) --output-sync=target $(2)
 endef
@@ -96,7 +96,7 @@ test-threads:
 # Each fuzzer keeps its corpus, and any input that breaks it, beside its program.
 FUZZ_SECONDS ?= 60
 fuzz:
-	@jobs/system-packages install build fuzz
+	@src/install/system-packages install build fuzz
 	@set -e; for program in $(fuzz_programs); do \
 	    $(MAKE) $(second_make) $$program; \
 	    mkdir -p $$program.corpus; \
@@ -111,7 +111,7 @@ shell_scripts = $(shell grep -rlsE '^.!.*\b(ba)?sh$$' .ci jobs slurm src/install
 
 lint: slow_linters = lint-tidy
 lint lint-quick:
-	@jobs/system-packages install build test lint
+	@src/install/system-packages install build test lint
 	@$(call pip_install,tests/requirements-reference.txt)
 	@$(MAKE) $(second_make) --keep-going --output-sync=target \
 	    lint-format lint-includes lint-python lint-shell $(slow_linters)

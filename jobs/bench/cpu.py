@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from chat_prompts import TEACHER
-from transformers_peer import fetch_top, generate
-from whole_job import run
+from common.chat_prompts import TEACHER
+from common.whole_job import run
+from peers.hugging_face import fetch_top, generate
 
 # Rows, given tokens a row, generated tokens a row.
 WORKLOADS = [(32, 128, 0), (4, 1024, 0), (1, 32, 128), (32, 32, 48), (256, 4, 10)]

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from chat_prompts import TEACHER
-from stored_rows import rows
+from common.chat_prompts import TEACHER
+from common.stored_rows import rows
 
 FP8_MAXIMUM = 448
 PROMPTS = [

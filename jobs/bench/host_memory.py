@@ -7,9 +7,8 @@ Options after -- go to llmbatch.
 import argparse
 from pathlib import Path
 
-import job_files
-import whole_job
-from workloads import TINY, Workload
+from common import job_files, whole_job
+from common.workloads import TINY, Workload
 
 
 def peak_mebibytes(program: Path, rows: int, options: list[str]) -> float:

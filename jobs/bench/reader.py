@@ -19,8 +19,8 @@ import h5py
 import hdf5plugin  # noqa: F401  (registers the zstd filter)
 
 import llmbatch
-from chat_prompts import TEACHER
-from whole_job import run
+from common.chat_prompts import TEACHER
+from common.whole_job import run
 
 RUNS = 3
 TARGETS = 3_000_000

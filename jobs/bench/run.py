@@ -16,14 +16,11 @@ from typing import Any
 
 import torch
 
-import compiled_peer
-import job_files
-import limit
-import transformers_peer
-import whole_job
-from workloads import VARIANTS, WORKLOADS, Variant, Workload
+from common import job_files, whole_job
+from common.workloads import VARIANTS, WORKLOADS, Variant, Workload
+from peers import compiled, hugging_face, limit
 
-PEERS = {"limit": limit, "compiled": compiled_peer, "transformers": transformers_peer}
+PEERS = {"limit": limit, "compiled": compiled, "transformers": hugging_face}
 
 
 NOTES = {

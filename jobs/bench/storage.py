@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from chat_prompts import TEACHER, prompts, write_prompts
-from stored_rows import rows
-from whole_job import run
+from common.chat_prompts import TEACHER, prompts, write_prompts
+from common.stored_rows import rows
+from common.whole_job import run
 
 Array = np.ndarray[Any, Any]
 SETTINGS = [

@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import llmbatch
 from chart import box, text
-from chat_prompts import TEACHER, prompts, write_prompts
-from job_files import ROOT
-from whole_job import run
+from common.chat_prompts import TEACHER, prompts, write_prompts
+from common.job_files import ROOT
+from common.whole_job import run
 
 TRAINING_ANSWERS, HELD_OUT_ANSWERS, STEPS = 512, 32, 768
 CHECKED = range(STEPS // 12, STEPS + 1, STEPS // 12)

@@ -18,8 +18,8 @@ from random import Random
 
 from tokenizers import Tokenizer
 
-from whole_job import run
-from workloads import WORKLOADS
+from common.whole_job import run
+from common.workloads import WORKLOADS
 
 RUNS = 3
 ROW_CHARACTERS = 2000

@@ -103,7 +103,7 @@ const Option option_table[] = {
 
     {"part-rows", "N", VALUE_INTEGER, AT(part_rows), "records in a part; planned unless given",
      .low = 1, .high = ANY_INTEGER, .heading = "Clusters"},
-    {"shard", "I/N|array", VALUE_SHARD, AT(shard), "do the parts whose index mod N is I", "0/1", 0,
+    {"shard", "I/N|array", VALUE_SHARD, AT(share), "do the parts whose index mod N is I", "0/1", 0,
      .high = MANY},
     {"timeout", "SECONDS", VALUE_REAL, AT(timeout), "the longest stall before the job ends", "600",
      0.1, .high = 1e9},

@@ -25,7 +25,7 @@ typedef enum {
     VALUE_REAL,         /* double */
     VALUE_CHOICE,       /* int: the index in `placeholder`, whose words are split by | */
     VALUE_LOGPROBS,     /* int64_t: an integer, or 0 for "all" */
-    VALUE_SHARD,        /* Shard */
+    VALUE_SHARD,        /* PartShare */
     VALUE_TEMPERATURES, /* Temperatures */
     VALUE_OBJECT,       /* json_t * */
     /* Each use of these adds to the value: */

@@ -65,13 +65,13 @@ static bool set_switch(const char *text, bool *value, Error *error) {
     return index >= 0 || FAIL(error, "true or false");
 }
 
-static bool set_shard(const Option *option, const char *text, Shard *shard, Error *error) {
+static bool set_shard(const Option *option, const char *text, PartShare *share, Error *error) {
     int64_t index = 0;
     int64_t count = 0;
     bool ok = strcmp(text, "array") == 0 ||
               (take_integer(option, &text, &index) && *text++ == '/' &&
                take_integer(option, &text, &count) && is_blank(text) && index < count);
-    *shard = (Shard){(int32_t)index, (int32_t)count};
+    *share = (PartShare){(int32_t)index, (int32_t)count};
     return ok || FAIL(error, "'array', or I/N with I from 0 to N-1");
 }
 

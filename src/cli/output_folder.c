@@ -6,7 +6,7 @@
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
 
-static bool survey(OutputFolder *folder, Error *error) {
+static bool take_stock(OutputFolder *folder, Error *error) {
     char *success = path_join(folder->path, SUCCESS_NAME);
     folder->has_success = path_exists(success);
     free(success);
@@ -23,7 +23,7 @@ ExitCode output_folder_run(const Options *options, FolderCommand *command) {
     OutputFolder folder = {.path = options->operands.items[0]};
     folder.manifest = manifest_require(folder.path, &error);
     ExitCode code = EXIT_REFUSED;
-    if (folder.manifest && survey(&folder, &error)) {
+    if (folder.manifest && take_stock(&folder, &error)) {
         code = command(&folder, options);
     } else {
         log_error("%s", error.message);

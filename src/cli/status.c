@@ -10,25 +10,25 @@ typedef struct {
     const OutputFolder *folder;
     PartCounts counts;
     bool complete;
-    bool *shard_done;
-    int64_t shard_count; /* of those that have a part */
+    bool *share_done;
+    int64_t share_count; /* of those that have a part */
     Buffer resubmit;     /* for sbatch --array */
 } Status;
 
 static void find_unfinished_shards(Status *status) {
     const OutputFolder *folder = status->folder;
     const Manifest *manifest = folder->manifest;
-    status->shard_count = MIN(manifest->shard_count, manifest->part_count);
-    status->shard_done = duplicate(folder->done, (size_t)status->shard_count * sizeof(bool));
+    status->share_count = MIN(manifest->share_count, manifest->part_count);
+    status->share_done = duplicate(folder->done, (size_t)status->share_count * sizeof(bool));
     for (int64_t part = 0; part < manifest->part_count; part++) {
-        status->shard_done[part % manifest->shard_count] &= folder->done[part];
+        status->share_done[part % manifest->share_count] &= folder->done[part];
     }
     /* In the numbering of the array that began the job, if one did. */
     int64_t step = MAX(manifest->task_step, 1);
-    int64_t task_count = manifest->first_task + status->shard_count * step;
+    int64_t task_count = manifest->first_task + status->share_count * step;
     bool *task_done = memset(NEW_ARRAY(bool, task_count), true, (size_t)task_count * sizeof(bool));
-    for (int64_t shard = 0; shard < status->shard_count; shard++) {
-        task_done[manifest->first_task + shard * step] = status->shard_done[shard];
+    for (int64_t share = 0; share < status->share_count; share++) {
+        task_done[manifest->first_task + share * step] = status->share_done[share];
     }
     append_missing(&status->resubmit, task_done, task_count, INT64_MAX);
     free(task_done);
@@ -57,8 +57,8 @@ static void describe_as_json(const Status *status, Buffer *text) {
     json_put(root, "parts", json_integer(manifest->part_count));
     json_put(root, "parts_done", json_integer(counts->parts));
     json_put(root, "missing_parts", list_missing(status->folder->done, manifest->part_count));
-    json_put(root, "shard_count", json_integer(manifest->shard_count));
-    json_put(root, "missing_shards", list_missing(status->shard_done, status->shard_count));
+    json_put(root, "shard_count", json_integer(manifest->share_count));
+    json_put(root, "missing_shards", list_missing(status->share_done, status->share_count));
     json_put(root, "resubmit", json_string(buffer_text(&status->resubmit).data));
     json_put(root, "records", json_integer(manifest_record_count(manifest)));
     json_put(root, "records_done", json_integer(counts->records));
@@ -93,9 +93,9 @@ static void describe_progress(const Status *status, Buffer *text) {
     }
     if (folder->missing_count > 0 && manifest->task_step > 0) {
         buffer_printf(text, "resubmit  --array=%s with --shard array\n", status->resubmit.data);
-    } else if (folder->missing_count > 0 && manifest->shard_count > 1) {
+    } else if (folder->missing_count > 0 && manifest->share_count > 1) {
         buffer_printf(text, "resubmit  --array=%s with --shard $SLURM_ARRAY_TASK_ID/%d\n",
-                      status->resubmit.data, manifest->shard_count);
+                      status->resubmit.data, manifest->share_count);
     }
 }
 
@@ -146,7 +146,7 @@ static bool print_status(const OutputFolder *folder, bool as_json, Error *error)
     print_buffer(&text);
     buffer_free(&text);
     buffer_free(&status.resubmit);
-    free(status.shard_done);
+    free(status.share_done);
     return true;
 }
 

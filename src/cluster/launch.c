@@ -56,7 +56,8 @@ static bool pmix_is_slurms(void) {
 bool launch_prepare(Error *error) {
     /* Without a launcher, Open MPI 4 would fork a daemon. */
     REQUIRE(setenv("OMPI_MCA_ess_singleton_isolated", "1", 0) == 0);
-    /* Its survey of the hardware would otherwise touch every GPU, and can hang on an X display. */
+    /* Its discovery of the hardware would otherwise touch every GPU, and can hang on an X display.
+     */
     REQUIRE(setenv("HWLOC_COMPONENTS", "-gl,-opencl", 0) == 0);
     if (step_tasks() == 1 && pmix_is_slurms()) {
         leave_lone_step();

@@ -2,7 +2,7 @@
 
 #include <ctype.h>
 
-#include "layout.h"
+#include "framing.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/memory.h"
 #include "llmbatch/input/example.h"
@@ -22,7 +22,7 @@ typedef struct {
     ARRAY(RespelledField) fields;
     Buffer respelled; /* the first `copied` bytes of the text, with their numbers respelled */
     size_t copied;
-} Survey;
+} Prepass;
 
 static size_t string_end(Text text, size_t opening) {
     size_t at = opening + 1;
@@ -50,72 +50,72 @@ static bool is_wide_integer(Text word) {
     return word.size > limit.size || memcmp(word.data, limit.data, limit.size) > 0;
 }
 
-static size_t survey_word(Survey *survey, size_t start) {
+static size_t prepass_word(Prepass *prepass, size_t start) {
     size_t end = start;
-    while (end < survey->text.size && is_part_of_number(survey->text.data[end])) {
+    while (end < prepass->text.size && is_part_of_number(prepass->text.data[end])) {
         end++;
     }
-    Text word = {survey->text.data + start, end - start};
+    Text word = {prepass->text.data + start, end - start};
     bool is_nan = text_equal(word, text_of("NaN"));
     if (is_nan || text_equal(word, text_of("Infinity")) || text_equal(word, text_of("-Infinity")) ||
         is_wide_integer(word)) {
-        buffer_append(&survey->respelled, survey->text.data + survey->copied,
-                      start - survey->copied);
+        buffer_append(&prepass->respelled, prepass->text.data + prepass->copied,
+                      start - prepass->copied);
         if (is_nan) {
-            buffer_append_text(&survey->respelled, text_of("null"));
+            buffer_append_text(&prepass->respelled, text_of("null"));
         } else {
-            buffer_printf(&survey->respelled, "\"%.*s\"", (int)word.size, word.data);
+            buffer_printf(&prepass->respelled, "\"%.*s\"", (int)word.size, word.data);
         }
-        survey->copied = end;
-        survey->field_is_respelled = true;
+        prepass->copied = end;
+        prepass->field_is_respelled = true;
     }
     return end;
 }
 
-static void end_field(Survey *survey, size_t end) {
-    if (survey->field_is_respelled) {
-        const char *text = survey->text.data;
-        size_t start = survey->field_start;
+static void end_field(Prepass *prepass, size_t end) {
+    if (prepass->field_is_respelled) {
+        const char *text = prepass->text.data;
+        size_t start = prepass->field_start;
         while (is_json_space(text[start])) {
             start++;
         }
         while (is_json_space(text[end - 1])) {
             end--;
         }
-        RespelledField field = {survey->field_index, {text + start, end - start}};
-        ARRAY_PUSH(&survey->fields, field);
+        RespelledField field = {prepass->field_index, {text + start, end - start}};
+        ARRAY_PUSH(&prepass->fields, field);
     }
-    survey->field_is_respelled = false;
-    survey->field_index++;
+    prepass->field_is_respelled = false;
+    prepass->field_index++;
 }
 
-static void survey_punctuation(Survey *survey, size_t at) {
-    char byte = survey->text.data[at];
-    if (survey->depth == 1 && byte == ':') {
-        survey->field_start = at + 1;
-        survey->field_is_respelled = false;
-    } else if (survey->depth == 1 && (byte == ',' || byte == '}')) {
-        end_field(survey, at);
+static void prepass_punctuation(Prepass *prepass, size_t at) {
+    char byte = prepass->text.data[at];
+    if (prepass->depth == 1 && byte == ':') {
+        prepass->field_start = at + 1;
+        prepass->field_is_respelled = false;
+    } else if (prepass->depth == 1 && (byte == ',' || byte == '}')) {
+        end_field(prepass, at);
     }
     bool opens = byte == '{' || byte == '[';
-    survey->values += opens || byte == ',';
-    survey->depth += opens - (byte == '}' || byte == ']');
+    prepass->values += opens || byte == ',';
+    prepass->depth += opens - (byte == '}' || byte == ']');
 }
 
-static bool survey_text(Survey *survey, Error *reason) {
-    for (size_t at = 0; at < survey->text.size;) {
-        char byte = survey->text.data[at];
+static bool prepass_text(Prepass *prepass, Error *reason) {
+    for (size_t at = 0; at < prepass->text.size;) {
+        char byte = prepass->text.data[at];
         if (byte == '"') {
-            at = string_end(survey->text, at);
+            at = string_end(prepass->text, at);
         } else if (is_part_of_number(byte)) {
-            at = survey_word(survey, at);
+            at = prepass_word(prepass, at);
         } else {
-            survey_punctuation(survey, at++);
+            prepass_punctuation(prepass, at++);
         }
-        if (survey->depth > MAX_RECORD_DEPTH) {
+        if (prepass->depth > MAX_RECORD_DEPTH) {
             return FAIL(reason, "lists and objects are nested more than %d deep", MAX_RECORD_DEPTH);
         }
-        if (survey->values > MAX_RECORD_VALUES) {
+        if (prepass->values > MAX_RECORD_VALUES) {
             return FAIL(reason, "the record holds more than %s values",
                         readable_count(MAX_RECORD_VALUES).text);
         }
@@ -123,9 +123,9 @@ static bool survey_text(Survey *survey, Error *reason) {
     return true;
 }
 
-static void survey_free(Survey *survey) {
-    free(survey->fields.items);
-    buffer_free(&survey->respelled);
+static void prepass_free(Prepass *prepass) {
+    free(prepass->fields.items);
+    buffer_free(&prepass->respelled);
 }
 
 static const char *advice_on(const json_error_t *syntax) {
@@ -161,12 +161,12 @@ static json_t *parse(Text text, Error *reason) {
 }
 
 /* jansson keeps the fields in their order, and no name stands twice. */
-static json_t *collect_originals(const Survey *survey, json_t *record) {
+static json_t *collect_originals(const Prepass *prepass, json_t *record) {
     json_t *originals = json_object();
     void *member = json_object_iter(record);
     size_t index = 0;
-    for (size_t i = 0; i < survey->fields.count; i++) {
-        const RespelledField *field = &survey->fields.items[i];
+    for (size_t i = 0; i < prepass->fields.count; i++) {
+        const RespelledField *field = &prepass->fields.items[i];
         for (; index < field->index; index++) {
             member = json_object_iter_next(record, member);
         }
@@ -194,12 +194,13 @@ static const char *kind_of(const json_t *value) {
 }
 
 json_t *record_decode(Text text, json_t **originals, Error *reason) {
-    Survey survey = {.text = text};
+    Prepass prepass = {.text = text};
     json_t *record = NULL;
-    if (survey_text(&survey, reason)) {
-        if (survey.copied > 0) {
-            buffer_append(&survey.respelled, text.data + survey.copied, text.size - survey.copied);
-            text = buffer_text(&survey.respelled);
+    if (prepass_text(&prepass, reason)) {
+        if (prepass.copied > 0) {
+            buffer_append(&prepass.respelled, text.data + prepass.copied,
+                          text.size - prepass.copied);
+            text = buffer_text(&prepass.respelled);
         }
         record = parse(text, reason);
     }
@@ -209,15 +210,15 @@ json_t *record_decode(Text text, json_t **originals, Error *reason) {
         json_decref(record);
         record = NULL;
     }
-    *originals = record && survey.fields.count > 0 ? collect_originals(&survey, record) : NULL;
-    survey_free(&survey);
+    *originals = record && prepass.fields.count > 0 ? collect_originals(&prepass, record) : NULL;
+    prepass_free(&prepass);
     return record;
 }
 
 json_t *record_decode_nested(Text text, Error *reason) {
-    Survey survey = {.text = text};
-    json_t *value = survey_text(&survey, reason) ? parse(text, reason) : NULL;
-    survey_free(&survey);
+    Prepass prepass = {.text = text};
+    json_t *value = prepass_text(&prepass, reason) ? parse(text, reason) : NULL;
+    prepass_free(&prepass);
     return value;
 }
 

@@ -2,12 +2,12 @@
 
 #include <inttypes.h>
 
-#include "layout.h"
+#include "framing.h"
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/pulse.h"
 #include "stream.h"
 
-/* The first piece of a file is also all that its layout is told from. */
+/* The first piece of a file is also all that its framing is told from. */
 enum { PIECE = 256 * KIB };
 
 /* What an array's text must hold next. */
@@ -19,7 +19,7 @@ struct RecordReader {
     int64_t record, file, line; /* at the cursor */
 
     InputStream *stream; /* NULL between files */
-    RecordLayout layout;
+    RecordFraming framing;
     ArrayState state;
 
     Buffer window;
@@ -68,7 +68,7 @@ static bool open_file(RecordReader *reader, Error *error) {
     reader->state = WANT_OPENING;
     reader->stream = input_stream_open(path, error);
     return reader->stream && input_stream_read(reader->stream, &reader->window, PIECE, error) &&
-           record_layout_detect(path, buffer_text(&reader->window), &reader->layout, error);
+           record_framing_detect(path, buffer_text(&reader->window), &reader->framing, error);
 }
 
 /* Has at least `count` bytes stand at the cursor, unless the file ends first. */
@@ -227,7 +227,7 @@ static bool find_element(RecordReader *reader, Error *error) {
 }
 
 static ReadStatus next_in_file(RecordReader *reader, Record *record, Error *error) {
-    bool in_array = reader->layout == RECORDS_IN_ARRAY;
+    bool in_array = reader->framing == RECORDS_IN_ARRAY;
     reader->too_large = false;
     if (!(in_array ? find_element(reader, error) : skip_space(reader, error))) {
         return READ_FAILED;

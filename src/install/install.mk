@@ -37,5 +37,5 @@ dist:
 	@echo "Wrote $(BUILD)/$(release).tar.gz"
 
 deb: current-build
-	@jobs/system-packages check deb
+	@src/install/system-packages check deb
 	@src/install/make-deb $(BUILD) $(version)

@@ -1,8 +1,7 @@
 /* A job from start to end. All that can refuse it comes before the first weight is read. */
 #include "run.h"
 
-#include "dispatcher.h"
-#include "identity.h"
+#include "flow/dispatcher.h"
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
@@ -11,6 +10,7 @@
 #include "llmbatch/job/job.h"
 #include "llmbatch/job/sizing.h"
 #include "llmbatch/store/folder.h"
+#include "resume/identity.h"
 
 _Static_assert((int)TALLY_COUNT <= (int)GAUGE_COUNT, "a tally travels as the supervisor's gauges");
 
@@ -130,13 +130,13 @@ static ExitCode conclude(const Run *run) {
     Error error;
     if (!manifest_check_current(folder, claim->manifest, &error) ||
         !folder_finish(folder, claim->manifest, &complete, &error) ||
-        !folder_count(folder, claim->manifest, claim->shard.index, claim->shard.count, &counts,
+        !folder_count(folder, claim->manifest, claim->share.index, claim->share.count, &counts,
                       &error)) {
         log_error("%s", error.message);
         return EXIT_FAILED;
     }
     int64_t expected =
-        divide_up(claim->manifest->part_count - claim->shard.index, claim->shard.count);
+        divide_up(claim->manifest->part_count - claim->share.index, claim->share.count);
     if (counts.parts != expected) {
         log_error("%s lacks parts that this job wrote; the same command makes them again", folder);
         return EXIT_FAILED;
@@ -145,7 +145,7 @@ static ExitCode conclude(const Run *run) {
         log_info("%s is complete", folder);
     } else {
         log_info("shard %d/%d is done, and others are not; `llmbatch status` on %s lists them",
-                 claim->shard.index, claim->shard.count, folder);
+                 claim->share.index, claim->share.count, folder);
     }
     if (counts.rejects == 0) {
         return EXIT_DONE;

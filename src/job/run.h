@@ -2,9 +2,9 @@
 #ifndef LLMBATCH_JOB_RUN_H
 #define LLMBATCH_JOB_RUN_H
 
-#include "claim.h"
 #include "crew.h"
 #include "progress.h"
+#include "resume/claim.h"
 
 /* Once the workers run, only the tally and the progress change. */
 typedef struct {

@@ -44,8 +44,8 @@ static void warn_of_other_origin(const Run *run) {
 void run_announce(const Run *run) {
     const Claim *claim = &run->claim;
     Buffer share = {0};
-    if (claim->shard.count > 1) {
-        buffer_printf(&share, " in shard %d/%d", claim->shard.index, claim->shard.count);
+    if (claim->share.count > 1) {
+        buffer_printf(&share, " in shard %d/%d", claim->share.index, claim->share.count);
     }
     int64_t records = manifest_record_count(claim->manifest);
     log_info("%s: %s record%s in %s part%s, of which %s to do%s", run->options->output,

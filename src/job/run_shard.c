@@ -1,9 +1,9 @@
+#include "flow/flow.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/cluster/supervisor.h"
 #include "llmbatch/job/sizing.h"
 #include "llmbatch/model/model.h"
-#include "pipeline.h"
 #include "run.h"
 
 static bool check_plan(const Run *run, const Worker *worker, const MemoryPlan *plan,
@@ -64,9 +64,9 @@ static Model *load_shard(const Run *run, Worker *worker, const MemoryPlan *plan,
     return model;
 }
 
-static Pipeline describe_pipeline(Run *run, const Worker *worker) {
+static Flow describe_flow(Run *run, const Worker *worker) {
     const Claim *claim = &run->claim;
-    return (Pipeline){
+    return (Flow){
         .options = run->options,
         .teacher = run->teacher,
         .manifest = claim->manifest,
@@ -85,9 +85,9 @@ void run_shard(void *context, Worker *worker) {
     PlanRequest request = sizing_request(run->teacher, options, run->site.layout.rules.on_gpu);
     MemoryPlan plan = plan_memory(run, worker, &request);
     bool leads = group_index(worker->group) == 0;
-    Pipeline pipeline = describe_pipeline(run, worker);
+    Flow flow = describe_flow(run, worker);
     if (leads) {
-        pipeline_start(&pipeline, plan.geometry.max_tokens);
+        flow_start(&flow, plan.geometry.max_tokens);
     }
     Model *model = load_shard(run, worker, &plan, request.activation_type);
     Engine engine = {.backend = run->site.backend,
@@ -106,8 +106,8 @@ void run_shard(void *context, Worker *worker) {
                        (int64_t)run->claim.missing.count);
     }
     if (leads) {
-        pipeline_compute(&pipeline, &engine);
-        pipeline_finish(&pipeline);
+        flow_feed(&flow, &engine);
+        flow_finish(&flow);
     } else if (!engine_follow(&engine, &error)) {
         supervisor_fail(EXIT_FAILED, worker->name, &error);
     }

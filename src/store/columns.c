@@ -10,7 +10,7 @@ Column column_describe(ColumnId id, const TargetFormat *format) {
         format->stored_type == TYPE_FLOAT16 ? ELEMENT_FLOAT16 : ELEMENT_FLOAT32;
     const int64_t draws = format->draw_count;
     const int64_t temperatures = format->temperatures.count;
-    const PackedLayout at = packed_layout(format);
+    const PackedOffsets at = packed_offsets(format);
     const Column columns[COLUMN_COUNT] = {
         [COLUMN_RECORD] = {"rows/record", PER_ROW, ELEMENT_INT64, true, 0, 0},
         [COLUMN_SAMPLE] = {"rows/sample", PER_ROW, ELEMENT_INT32, true, 0, 0},

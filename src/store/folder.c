@@ -124,12 +124,12 @@ bool folder_count_part(const char *folder, const Manifest *manifest, int64_t par
     return ok;
 }
 
-bool folder_count(const char *folder, const Manifest *manifest, int32_t shard, int32_t shard_count,
+bool folder_count(const char *folder, const Manifest *manifest, int32_t share, int32_t share_count,
                   PartCounts *counts, Error *error) {
     *counts = (PartCounts){0};
     bool *done = NEW_ARRAY(bool, manifest->part_count);
     bool ok = folder_list_parts(folder, manifest, done, error);
-    for (int64_t part = shard; ok && part < manifest->part_count; part += shard_count) {
+    for (int64_t part = share; ok && part < manifest->part_count; part += share_count) {
         ok = !done[part] || folder_count_part(folder, manifest, part, counts, error);
     }
     free(done);

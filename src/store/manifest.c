@@ -52,7 +52,7 @@ void manifest_format(const Manifest *manifest, Buffer *text) {
     json_put(root, "kd_temperatures", manifest_temperatures(format));
     json_put(root, "device", json_string_lossy(text_of(manifest->device)));
     json_put(root, "tensor_parallel_size", json_integer(manifest->tensor_parallel_size));
-    json_put(root, "shard_count", json_integer(manifest->shard_count));
+    json_put(root, "shard_count", json_integer(manifest->share_count));
     json_put(root, "first_task", json_integer(manifest->first_task));
     json_put(root, "task_step", json_integer(manifest->task_step));
     json_t *parts = json_array();
@@ -180,9 +180,9 @@ static bool parse_first_job(const json_t *root, Manifest *manifest, Error *error
     STRING_STORE(manifest->device, json_text(json_object_get(root, "device")).data);
     bool ok =
         get_size(root, "tensor_parallel_size", INT32_MAX, &manifest->tensor_parallel_size, error) &&
-        get_size(root, "shard_count", INT32_MAX, &manifest->shard_count, error) &&
+        get_size(root, "shard_count", INT32_MAX, &manifest->share_count, error) &&
         get_number(root, "first_task", 0, greatest_task, &first_task, error) &&
-        get_number(root, "task_step", 0, greatest_task / MAX(manifest->shard_count - 1, 1),
+        get_number(root, "task_step", 0, greatest_task / MAX(manifest->share_count - 1, 1),
                    &task_step, error);
     manifest->first_task = (int32_t)first_task;
     manifest->task_step = (int32_t)task_step;

@@ -232,7 +232,7 @@ bool part_check(const char *folder, const Manifest *manifest, int64_t part, Part
                    .part = part,
                    .reader = part_reader_open(path, manifest, part, error),
                    .entry_of = NEW_ARRAY(int32_t, manifest->format.vocab_size)};
-    bool ok = check.reader && part_reader_check_layout(check.reader, error) &&
+    bool ok = check.reader && part_reader_check_schema(check.reader, error) &&
               check_first_edges(&check, error) &&
               check_lines(&check, COLUMN_ROW_JSON, check_next_row, error) &&
               check_lines(&check, COLUMN_REJECT_JSON, check_next_reject, error) &&

@@ -115,7 +115,7 @@ static herr_t stop_at_stranger(hid_t root, const char *name, const H5L_info_t *l
     return H5_ITER_STOP;
 }
 
-bool part_reader_check_layout(PartReader *reader, Error *error) {
+bool part_reader_check_schema(PartReader *reader, Error *error) {
     MemberCheck check = {&reader->manifest->format, error};
     hdf5_enter();
     bool ok = H5Lvisit(reader->file.id, H5_INDEX_NAME, H5_ITER_INC, stop_at_stranger, &check) == 0;

@@ -1,5 +1,5 @@
 """Output folders of any shape without a model: NumPy makes up the distributions, and the store
-writes them through tests/tools/write_parts.c."""
+writes them through tests/support/tools/write_parts.c."""
 
 import json
 from itertools import pairwise
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import Row, run, tool, write_jsonl
+from support.harness import Row, run, tool, write_jsonl
 
 FINISHES = ["stop", "length", "scored", "truncated"]
 INPUT = "données/in.jsonl"

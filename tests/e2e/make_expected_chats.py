@@ -9,10 +9,9 @@ import json
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
-import chats
-import template_snippets
 import test_chat_rendering as test
 from chat_models import fixed_date, jinja_text
+from support import chats, template_snippets
 
 
 def rendering(source, name):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-import oracle
 import test_accuracy
 import test_sampling
-from accuracy import TOLERANCE, Expected
-from checkpoints import VARIANTS, write_checkpoint
+from support import oracle
+from support.accuracy import TOLERANCE, Expected
+from support.checkpoints import VARIANTS, write_checkpoint
 
 
 def accuracy_rows(model):

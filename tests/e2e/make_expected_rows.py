@@ -8,9 +8,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from harness import TEACHER
-from row_oracle import expected_rows
-from row_shapes import TRIALS, example_records, model_for
+from support.harness import TEACHER
+from support.row_oracle import expected_rows
+from support.row_shapes import TRIALS, example_records, model_for
 from test_input import EXPECTED_PATH
 
 

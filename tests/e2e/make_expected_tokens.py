@@ -9,9 +9,9 @@ import tempfile
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-import tokenizer_cases as cases
-import varied_text
-from tokenizer_oracle import Oracle
+from support import tokenizer_cases as cases
+from support import varied_text
+from support.tokenizer_oracle import Oracle
 
 SPECIAL = [token["content"] for token in cases.SPECIAL]
 

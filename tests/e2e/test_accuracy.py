@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from accuracy import Expected, assert_accurate
-from checkpoints import FIRST_BYTE, VARIANTS, random_tokens, write_checkpoint
-from harness import llmbatch, read_rows, write_jsonl
+from support.accuracy import Expected, assert_accurate
+from support.checkpoints import FIRST_BYTE, VARIANTS, random_tokens, write_checkpoint
+from support.harness import llmbatch, read_rows, write_jsonl
 
 EXPECTED = Path(__file__).with_name("expected") / "logprobs.npz"
 # The scored row fills four cache blocks, and the generated one crosses into its third.

@@ -2,8 +2,8 @@
 
 import pytest
 
-from checkpoints import random_tokens, rows_with_shared_prefixes, write_checkpoint
-from harness import assert_same_output, assert_same_rows, llmbatch, read_rows, write_jsonl
+from support.checkpoints import random_tokens, rows_with_shared_prefixes, write_checkpoint
+from support.harness import assert_same_output, assert_same_rows, llmbatch, read_rows, write_jsonl
 
 ALONE = ["--max-num-seqs=1", "--no-prefix-sharing"]
 

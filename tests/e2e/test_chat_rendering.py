@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-import chats
-import harness
-from template_snippets import VARIABLES, WRITTEN, random_snippets
+from support import chats, harness
+from support.template_snippets import VARIABLES, WRITTEN, random_snippets
 
 EXPECTED = Path(__file__).parent / "expected/chats.json.gz"
 TEMPLATES = sorted((Path(__file__).parent / "templates").glob("*.jinja"))

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from checkpoints import write_checkpoint
-from harness import assert_same_output, llmbatch, read_rows, run, write_jsonl
-from small_jobs import gpus, mock_events, on_mock_gpus, only_error
+from support.checkpoints import write_checkpoint
+from support.harness import assert_same_output, llmbatch, read_rows, run, write_jsonl
+from support.small_jobs import gpus, mock_events, on_mock_gpus, only_error
 
 
 @pytest.fixture(autouse=True)

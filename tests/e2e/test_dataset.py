@@ -11,10 +11,10 @@ import h5py
 import numpy as np
 import pytest
 
-import harness
 import llmbatch
 from llmbatch import DataError, Dataset
 from made_up_output import write_output
+from support import harness
 
 
 def keys(rows):

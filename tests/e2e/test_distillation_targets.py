@@ -6,9 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from accuracy import TOLERANCE, log_sum_exp
-from checkpoints import random_tokens, write_checkpoint
-from harness import TEACHER, assert_same_rows, h5py, llmbatch, part_paths, read_rows, write_jsonl
+from support.accuracy import TOLERANCE, log_sum_exp
+from support.checkpoints import random_tokens, write_checkpoint
+from support.harness import (
+    TEACHER,
+    assert_same_rows,
+    h5py,
+    llmbatch,
+    part_paths,
+    read_rows,
+    write_jsonl,
+)
 
 EXPECTED = Path(__file__).with_name("expected") / "logprobs.npz"
 TEMPERATURES = [0.5, 1, 2, 8]

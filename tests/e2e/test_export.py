@@ -13,7 +13,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from exports import (
+from llmbatch._export import parquet_files
+from made_up_output import EXTRA, write_output
+from support.exports import (
     PACKAGE,
     PACKAGE_ENVIRONMENT,
     RECORDS,
@@ -22,10 +24,8 @@ from exports import (
     read_export,
     teacher_job,
 )
-from harness import part_paths, read_rows, run, started, write_jsonl
-from llmbatch._export import parquet_files
-from made_up_output import EXTRA, write_output
-from small_jobs import only_error, wait_until
+from support.harness import part_paths, read_rows, run, started, write_jsonl
+from support.small_jobs import only_error, wait_until
 
 ENTRY_COLUMNS = {
     "distillkit": ("token_ids", "top_values"),

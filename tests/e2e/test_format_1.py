@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import llmbatch as package
-from harness import TEACHER, llmbatch, read_rejects, read_rows
+from support.harness import TEACHER, llmbatch, read_rejects, read_rows
 
 STORED = Path(__file__).parent / "format-1"
 SHA256 = {

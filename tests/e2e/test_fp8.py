@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from checkpoints import random_tokens, write_checkpoint
-from fp8 import SCHEMES
-from harness import assert_same_output, llmbatch, write_jsonl
-from small_jobs import only_error
+from support.checkpoints import random_tokens, write_checkpoint
+from support.fp8 import SCHEMES
+from support.harness import assert_same_output, llmbatch, write_jsonl
+from support.small_jobs import only_error
 
 
 @pytest.fixture(autouse=True)

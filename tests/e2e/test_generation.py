@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from checkpoints import random_tokens, write_checkpoint
-from harness import (
+from support.checkpoints import random_tokens, write_checkpoint
+from support.harness import (
     TEACHER,
     llmbatch,
     part_paths,
@@ -21,7 +21,7 @@ from harness import (
     started,
     write_jsonl,
 )
-from small_jobs import gpus, on_mock_gpus, only_error
+from support.small_jobs import gpus, on_mock_gpus, only_error
 
 STORY = {"messages": [{"role": "user", "content": "Tell me a story."}]}
 

@@ -7,8 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from harness import TEACHER, llmbatch, part_paths, read_rejects, read_rows, write_jsonl
-from row_shapes import EXAMPLES, TRIALS, example_records, model_for, tokenize, write_rich_model
+from support.harness import TEACHER, llmbatch, part_paths, read_rejects, read_rows, write_jsonl
+from support.row_shapes import (
+    EXAMPLES,
+    TRIALS,
+    example_records,
+    model_for,
+    tokenize,
+    write_rich_model,
+)
 
 EXPECTED_PATH = Path(__file__).parent / "expected/rows.json.gz"
 GOOD = '{"text": "One, two."}\n'

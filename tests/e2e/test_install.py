@@ -9,9 +9,18 @@ from pathlib import Path
 import h5py
 import pytest
 
-from documents import code_blocks
-from harness import BUILD, ROOT, assert_same_output, command, llmbatch, part_paths, read_rows, run
-from installation import first_on_path, make
+from support.documents import code_blocks
+from support.harness import (
+    BUILD,
+    ROOT,
+    assert_same_output,
+    command,
+    llmbatch,
+    part_paths,
+    read_rows,
+    run,
+)
+from support.installation import first_on_path, make
 
 INSTALL_PAGE = ROOT / "docs/install.md"
 

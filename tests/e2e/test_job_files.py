@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from harness import ROOT, TEACHER, llmbatch, read_rows, write_jsonl
+from support.harness import ROOT, TEACHER, llmbatch, read_rows, write_jsonl
 
 QUESTION = "What is the capital of France?"
 

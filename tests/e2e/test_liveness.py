@@ -8,8 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from harness import assert_same_output, command, llmbatch, part_paths, run, started, tool
-from small_jobs import gpus, on_mock_gpus, only_error, rank_processes, stray_files, wait_for_parts
+from support.harness import assert_same_output, command, llmbatch, part_paths, run, started, tool
+from support.small_jobs import (
+    gpus,
+    on_mock_gpus,
+    only_error,
+    rank_processes,
+    stray_files,
+    wait_for_parts,
+)
 
 HOST = socket.gethostname()
 

@@ -6,8 +6,8 @@ import shlex
 
 import pytest
 
-from documents import PAGES, README, anchors, links
-from harness import BUILD, ROOT, llmbatch, run, tool
+from support.documents import PAGES, README, anchors, links
+from support.harness import BUILD, ROOT, llmbatch, run, tool
 
 COMMANDS = ["", "plan", "tokenize", "doctor", "status", "verify", "show"]
 USAGE = ROOT / "docs/usage.md"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import llmbatch, read_rows, write_jsonl
-from small_jobs import only_error
+from support.harness import llmbatch, read_rows, write_jsonl
+from support.small_jobs import only_error
 
 
 @pytest.fixture(autouse=True)

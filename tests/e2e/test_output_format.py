@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import (
+from made_up_output import INPUT, REASON, write_output
+from support.harness import (
     BUILD,
     assert_same_rows,
     h5py,
@@ -17,7 +18,6 @@ from harness import (
     read_rows,
     run,
 )
-from made_up_output import INPUT, REASON, write_output
 
 PLUGIN = {"HDF5_PLUGIN_PATH": BUILD / "plugin"}
 SHAPES = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import llmbatch, read_rows, write_jsonl
+from support.harness import llmbatch, read_rows, write_jsonl
 
 GIB = 1 << 30
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"

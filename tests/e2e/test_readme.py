@@ -6,9 +6,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from documents import readme_commands
-from harness import BUILD, PROGRAM, ROOT, SANITIZER_ENVIRONMENT, TEACHER, read_rows, run
-from installation import OUTSIDE_MAKE, first_on_path, make
+from support.documents import readme_commands
+from support.harness import BUILD, PROGRAM, ROOT, SANITIZER_ENVIRONMENT, TEACHER, read_rows, run
+from support.installation import OUTSIDE_MAKE, first_on_path, make
 
 PROMPTS = ROOT / "jobs/demo/prompts.jsonl"
 # Telling Open MPI's leaks from ours is slow, and other tests do it for the same commands.

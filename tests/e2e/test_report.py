@@ -13,12 +13,12 @@ from xml.etree.ElementTree import TreeBuilder
 import numpy as np
 import pytest
 
-from exports import RECORDS, chat, package, teacher_job
-from harness import TEACHER, part_paths, read_rows, run
 from llmbatch._part import Part
-from llmbatch._report import survey
+from llmbatch._report import figures
 from made_up_output import write_output
-from small_jobs import only_error
+from support.exports import RECORDS, chat, package, teacher_job
+from support.harness import TEACHER, part_paths, read_rows, run
+from support.small_jobs import only_error
 
 HOSTILE = "</script><!--<img src=x onerror=\"alert('1')\">&amp;\x1b[2J\r\u202e\u2066\x9b"
 AS_SHOWN = "</script><!--<img src=x onerror=\"alert('1')\">&amp;\\x1b[2J\\r\\u202e\\u2066\\x9b"
@@ -217,7 +217,7 @@ def test_a_long_row_is_abridged():
 def test_a_large_folder_is_sampled_and_says_so(monkeypatch):
     rows = write_output("out", edges=range(0, 404, 4))
     for name, limit in {"_MOST_PARTS": 5, "_MOST_ROWS": 12, "_MOST_ENTRIES": 60}.items():
-        monkeypatch.setattr(survey, name, limit)
+        monkeypatch.setattr(figures, name, limit)
     read, index = set(), Part.index
     spy = property(lambda part: read.add(part.number) or index.fget(part))
     monkeypatch.setattr(Part, "index", spy)

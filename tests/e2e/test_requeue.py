@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, run
+from support.harness import ROOT, run
 
 STAND_INS = {"srun": "exit 75", "squeue": 'echo "$2" >asked; echo RUNNING', "scontrol": 'echo "$@"'}
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from checkpoints import write_checkpoint
-from harness import (
+from support.checkpoints import write_checkpoint
+from support.harness import (
     assert_same_output,
     command,
     llmbatch,
@@ -18,7 +18,7 @@ from harness import (
     started,
     write_jsonl,
 )
-from small_jobs import (
+from support.small_jobs import (
     mixed_records,
     only_error,
     stray_files,

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from checkpoints import random_tokens, write_checkpoint
-from harness import assert_same_rows, llmbatch, read_rows, write_jsonl
+from support.checkpoints import random_tokens, write_checkpoint
+from support.harness import assert_same_rows, llmbatch, read_rows, write_jsonl
 
 EXPECTED = Path(__file__).with_name("expected") / "logprobs.npz"
 VARIANT, PROMPT, DRAWS = "llama2", [40], 1500

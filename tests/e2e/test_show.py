@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import TEACHER, llmbatch, read_rows, write_jsonl
 from made_up_output import write_output
+from support.harness import TEACHER, llmbatch, read_rows, write_jsonl
 
 
 def table(text):

@@ -7,9 +7,9 @@ import socket
 
 import pytest
 
-from checkpoints import write_checkpoint
-from harness import assert_same_output, llmbatch, part_paths, run
-from small_jobs import (
+from support.checkpoints import write_checkpoint
+from support.harness import assert_same_output, llmbatch, part_paths, run
+from support.small_jobs import (
     assert_no_fork,
     gpus,
     mock_events,

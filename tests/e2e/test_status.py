@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from harness import TEACHER, llmbatch, part_paths, read_rejects, read_rows, write_jsonl
 from made_up_output import REASON, write_output
+from support.harness import TEACHER, llmbatch, part_paths, read_rejects, read_rows, write_jsonl
 
 
 def status(*options):

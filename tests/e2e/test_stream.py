@@ -10,9 +10,9 @@ from itertools import islice
 import numpy as np
 import pytest
 
-import harness
 from llmbatch import DataError, Dataset
 from made_up_output import write_output
+from support import harness
 
 SMALL_BUFFER = 40_000  # some 20 rows
 

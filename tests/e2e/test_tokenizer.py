@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import pytest
 
-import tokenizer_cases as cases
-import varied_text
-from tokenizer_cases import byte_level, of_bytes, of_pieces, sequence, split, step
+from support import tokenizer_cases as cases
+from support import varied_text
+from support.tokenizer_cases import byte_level, of_bytes, of_pieces, sequence, split, step
 
 EXPECTED = cases.read_expected()
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import BUILD, TEACHER, h5py, llmbatch, read_rows, write_jsonl
 from made_up_output import write_output
+from support.harness import BUILD, TEACHER, h5py, llmbatch, read_rows, write_jsonl
 
 PART = Path("out/part-000000.h5")
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 
-from harness import (
+from support.harness import (
     BUILD,
     SANITIZER_ENVIRONMENT,
     TEACHER,
@@ -26,7 +26,7 @@ WITH_SHIM = ":verify_asan_link_order=0:detect_leaks=0:malloc_context_size=0"
 def run_with_fault(call):
     folder = Path(f"out{call}")
     env = {
-        "LD_PRELOAD": BUILD / "tests/shims/fail_nth.so",
+        "LD_PRELOAD": BUILD / "tests/support/shims/fail_nth.so",
         "FAIL_FOLDER": folder.resolve(),
         "FAIL_CALL": call,
         "ASAN_OPTIONS": SANITIZER_ENVIRONMENT["ASAN_OPTIONS"] + WITH_SHIM,

@@ -1,9 +1,9 @@
 """Runs one job batched in several ways, and compares the bits."""
 
-from checkpoints import random_tokens
 from gpu_jobs import run_jobs
-from harness import assert_same_rows
 from records import MANY_RECORDS
+from support.checkpoints import random_tokens
+from support.harness import assert_same_rows
 
 ALL_AT_ONCE = "--max-num-seqs=1024 --max-num-batched-tokens=8448"
 

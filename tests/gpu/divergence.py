@@ -9,9 +9,9 @@ import os
 import numpy as np
 import torch
 
-import oracle
 import routing
 from gpu_jobs import DEVICE, DRY_RUN
+from support import oracle
 
 # `make test-gpu HOPPER_KERNELS=0` passes the variable on. A dry run tries the rounding.
 ROUNDS_INPUTS = os.environ.get("HOPPER_KERNELS") != "0" and (

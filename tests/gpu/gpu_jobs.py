@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import llmbatch, read_rows, write_jsonl
+from support.harness import llmbatch, read_rows, write_jsonl
 
 DRY_RUN = os.environ.get("TEST_DRY_RUN") == "1"
 DEVICE = "cpu" if DRY_RUN else "cuda"

@@ -1,7 +1,7 @@
 """The inputs that several files of GPU tests share."""
 
-from checkpoints import TOKEN_COUNT, random_tokens, rows_with_shared_prefixes
 from gpu_jobs import DRY_RUN
+from support.checkpoints import TOKEN_COUNT, random_tokens, rows_with_shared_prefixes
 
 # On a GPU, more rows than the largest batch, and more tokens than the largest step.
 MANY_RECORDS = rows_with_shared_prefixes() + [

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-import oracle
+from support import oracle
 
 
 class Pass(NamedTuple):

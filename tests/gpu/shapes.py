@@ -2,8 +2,8 @@
 
 import json
 
-from checkpoints import VARIANTS, write_checkpoint
 from gpu_jobs import DRY_RUN
+from support.checkpoints import VARIANTS, write_checkpoint
 
 DUMMY = "--load-format=dummy"
 _KEYS = "model_type hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"

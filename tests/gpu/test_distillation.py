@@ -11,9 +11,9 @@ import torch
 
 from divergence import stored_logprobs
 from gpu_jobs import DEVICE, chosen, run_job, run_jobs
-from harness import TEACHER
 from records import random_records, teacher_records
 from shapes import DUMMY, write_shape
+from support.harness import TEACHER
 
 # The package imports it only for the zstd filter, and harness has given h5py the build's own.
 if not find_spec("hdf5plugin"):

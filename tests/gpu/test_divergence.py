@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-import oracle
-from accuracy import Expected, assert_accurate
 from divergence import assert_as_close, stored_logprobs, transformers_logprobs
 from gpu_jobs import DEVICE, DRY_RUN, run_job, run_jobs
-from harness import ROOT, TEACHER
 from records import random_records, teacher_records
+from support import oracle
+from support.accuracy import Expected, assert_accurate
+from support.harness import ROOT, TEACHER
 
 MODELS, DTYPES = ["teacher", "wide"], ["bfloat16", "float16"]
 

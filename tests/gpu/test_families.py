@@ -5,13 +5,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
-import fp8
-import oracle
-from checkpoints import VARIANTS
 from divergence import assert_as_close
 from gpu_jobs import DEVICE, chosen, run_jobs
 from records import random_records
 from shapes import write_variant
+from support import fp8, oracle
+from support.checkpoints import VARIANTS
 
 
 class Case(NamedTuple):

@@ -8,10 +8,20 @@ from contextlib import suppress
 
 import pytest
 
-from checkpoints import random_tokens
 from gpu_jobs import DEVICE, DRY_RUN, LOOPBACK
-from harness import BUILD, MPIRUN, PROGRAM, TEACHER, command, llmbatch, run, started, write_jsonl
-from small_jobs import errors, only_error, rank_processes, wait_for_parts, wait_until
+from support.checkpoints import random_tokens
+from support.harness import (
+    BUILD,
+    MPIRUN,
+    PROGRAM,
+    TEACHER,
+    command,
+    llmbatch,
+    run,
+    started,
+    write_jsonl,
+)
+from support.small_jobs import errors, only_error, rank_processes, wait_for_parts, wait_until
 
 on_gpu_only = pytest.mark.skipif(DRY_RUN, reason="only NCCL and a GPU can fail in this way")
 
@@ -63,7 +73,7 @@ def test_a_failure_to_connect_gives_nccls_error_and_the_interfaces():
 @on_gpu_only
 def test_a_silent_peer_misses_the_deadline():
     job = [PROGRAM, *long_job("--allow-shared-gpu", "--timeout=10")]
-    silent = ["env", f"LD_PRELOAD={BUILD}/tests/shims/silent_nccl.so", *job]
+    silent = ["env", f"LD_PRELOAD={BUILD}/tests/support/shims/silent_nccl.so", *job]
     words = [*MPIRUN, "-n", 1, *job, ":", "-n", 1, *silent]
     assert "NCCL: no answer within 8 s" in only_error(run(words, env=LOOPBACK, status=2).stderr)
 

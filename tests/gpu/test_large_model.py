@@ -11,12 +11,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
-import oracle
-from checkpoints import random_tokens
 from divergence import stored_logprobs
 from gpu_jobs import DRY_RUN, run_job
-from harness import llmbatch, write_jsonl
 from shapes import DUMMY, TINY, write_shape
+from support import oracle
+from support.checkpoints import random_tokens
+from support.harness import llmbatch, write_jsonl
 
 MIB = 1 << 20
 # Rows long enough that the weights, the working memory and the cache are each a large share.

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-import fp8
-import oracle
-from checkpoints import random_tokens
 from divergence import assert_as_close, stored_logprobs, transformers_logprobs
 from gpu_jobs import DEVICE, chosen, run_jobs
-from harness import TEACHER, assert_same_rows
 from records import random_records, teacher_records
 from shapes import write_variant
+from support import fp8, oracle
+from support.checkpoints import random_tokens
+from support.harness import TEACHER, assert_same_rows
 
 # The tiny ones bring biases, experts and Gemma's gate to the FP8 products.
 MODELS = ["teacher", "wide", "llama-biases", "mixtral-fused", "gemma2"]

@@ -3,9 +3,9 @@
 import pytest
 
 from gpu_jobs import DRY_RUN, chosen, run_jobs
-from harness import assert_same_rows
 from records import MANY_RECORDS
 from shapes import write_variant
+from support.harness import assert_same_rows
 
 # A variant's head size, and the job's options.
 JOBS = {

@@ -3,7 +3,7 @@
 import pytest
 
 from gpu_jobs import DRY_RUN, LOOPBACK
-from harness import BUILD, command, run
+from support.harness import BUILD, command, run
 
 # NCCL refuses two ranks on one GPU of one host.
 OWN_HOST = ["sh", "-c", 'NCCL_HOSTID=rank$PMIX_RANK exec "$@"', "sh"]

@@ -24,7 +24,7 @@ from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
-import harness
+from support import harness
 
 CACHE = harness.BUILD / "real-tokenizers"
 LLAMA_MODELS = "llama-models==0.3.0"

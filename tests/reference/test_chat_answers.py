@@ -6,10 +6,10 @@ import re
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-import chats
 from chat_models import TEMPLATES, fixed_date, write_model
-from chats import covered, marked_characters, request
 from real_tokenizers import folder
+from support import chats
+from support.chats import covered, marked_characters, request
 
 MARKED = [
     name for name, path in TEMPLATES.items() if re.search("{%-? generation", path.read_text())

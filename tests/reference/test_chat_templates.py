@@ -6,9 +6,9 @@ import jinja2
 import pytest
 from transformers import AutoTokenizer
 
-import chats
 from chat_models import TEMPLATES, fixed_date, write_model
 from real_tokenizers import folder
+from support import chats
 
 VARIABLES = [
     {},

@@ -11,8 +11,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from exports import export, teacher_job
-from harness import TEACHER, read_rows
+from support.exports import export, teacher_job
+from support.harness import TEACHER, read_rows
 
 JOBS = {
     "top": ["--logprobs", 16],

@@ -10,8 +10,8 @@ from torch.nn.functional import kl_div
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-import harness
 from llmbatch import Dataset, _loss, collate, kd_loss
+from support import harness
 
 DIVERGENCES = ["forward", "reverse", "jsd"]
 TAILS = ["bucket", "renormalize", "draws"]

@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-import harness
-from documents import code_blocks
 from llmbatch import DataError, Dataset, collate
+from support import harness
+from support.documents import code_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

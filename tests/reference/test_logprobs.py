@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-import oracle
-from accuracy import TOLERANCE, Expected, assert_accurate
-from checkpoints import VARIANTS, make_config, random_tokens, write_checkpoint
-from harness import TEACHER, llmbatch, read_rows, write_jsonl
+from support import oracle
+from support.accuracy import TOLERANCE, Expected, assert_accurate
+from support.checkpoints import VARIANTS, make_config, random_tokens, write_checkpoint
+from support.harness import TEACHER, llmbatch, read_rows, write_jsonl
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FABLE = (

@@ -9,9 +9,9 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from chat_models import TEMPLATES
-from harness import write_jsonl
-from row_oracle import expected_rows
-from row_shapes import EXAMPLES, TRIALS, example_records, model_for, tokenize
+from support.harness import write_jsonl
+from support.row_oracle import expected_rows
+from support.row_shapes import EXAMPLES, TRIALS, example_records, model_for, tokenize
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PIECES = ["the", " re", "ad", " ", "  ", "\n", "\n\n", "\t", "é", "e\u0301", "語", "🙂", "42", "'s"]

@@ -8,11 +8,11 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-import harness
 import real_tokenizers
-import tokenizer_cases as cases
-from checkpoints import ARCHITECTURES
 from llmbatch import DataError, Dataset
+from support import harness
+from support import tokenizer_cases as cases
+from support.checkpoints import ARCHITECTURES
 
 # Added tokens that are normalised, that the model has too, and that only a config file names.
 SMALL = ["added-pieces", "qwen2-overrules", "config-adds-tokens", "old-token-files"]

@@ -5,9 +5,9 @@ import unicodedata
 
 import pytest
 
-import chats
 from chat_models import jinja_text
-from template_snippets import VARIABLES, WRITTEN, random_snippets
+from support import chats
+from support.template_snippets import VARIABLES, WRITTEN, random_snippets
 
 
 def differences(sources, variables):

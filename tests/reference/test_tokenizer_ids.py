@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import real_tokenizers
-import tokenizer_cases as cases
-import varied_text
-from tokenizer_oracle import Oracle
+from support import tokenizer_cases as cases
+from support import varied_text
+from support.tokenizer_oracle import Oracle
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
-from harness import ROOT, TEACHER, llmbatch, read_rows, run, write_jsonl
+from support.harness import ROOT, TEACHER, llmbatch, read_rows, run, write_jsonl
 
 sys.path.insert(0, str(ROOT / "jobs"))
 import train_student

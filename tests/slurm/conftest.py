@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, ROOT, run, started
-from small_jobs import wait_until
+from support.harness import BUILD, ROOT, run, started
+from support.small_jobs import wait_until
 
 
 class Cluster:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, ROOT, TEACHER
+from support.harness import BUILD, ROOT, TEACHER
 
 sys.path.insert(0, str(ROOT / "jobs/nightly"))
 import freeze

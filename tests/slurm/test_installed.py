@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from documents import readme_commands
-from harness import ROOT, TEACHER, assert_same_output, llmbatch
-from installation import first_on_path, make
+from support.documents import readme_commands
+from support.harness import ROOT, TEACHER, assert_same_output, llmbatch
+from support.installation import first_on_path, make
 
 
 @pytest.fixture

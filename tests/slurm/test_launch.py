@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import assert_same_output, tool
-from small_jobs import (
+from support.harness import assert_same_output, tool
+from support.small_jobs import (
     assert_no_fork,
     mock_events,
     only_error,

@@ -7,8 +7,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness import PROGRAM, ROOT, TEACHER, read_rows, write_jsonl
-from small_jobs import wait_until
+from support.harness import PROGRAM, ROOT, TEACHER, read_rows, write_jsonl
+from support.small_jobs import wait_until
 
 PACKAGE = {"PYTHONPATH": ROOT / "src/python"}
 

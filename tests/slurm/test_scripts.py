@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, assert_same_output, part_paths, tool
-from small_jobs import wait_for_parts, wait_until
+from support.harness import ROOT, assert_same_output, part_paths, tool
+from support.small_jobs import wait_for_parts, wait_until
 
 SCRIPTS = ROOT / "slurm"
 

@@ -12,8 +12,8 @@ from subprocess import TimeoutExpired
 
 import pytest
 
-from harness import assert_same_output, command, llmbatch, part_paths, started
-from small_jobs import SmallJob, rank_processes, stray_files
+from support.harness import assert_same_output, command, llmbatch, part_paths, started
+from support.small_jobs import SmallJob, rank_processes, stray_files
 
 KILLS = 100
 

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from exports import teacher_job
+from support.exports import teacher_job
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "AXOLOTL_DO_NOT_TRACK": "1", "TORCHDYNAMO_DISABLE": "1"}
 

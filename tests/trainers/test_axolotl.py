@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from exports import export, read_export, shift_export
-from harness import TEACHER
+from support.exports import export, read_export, shift_export
+from support.harness import TEACHER
 
 pytest.importorskip("axolotl", reason="axolotl is not installed")
 

@@ -14,8 +14,8 @@ from unittest.mock import Mock, patch
 import numpy as np
 import pytest
 
-from exports import export, read_export, shift_export
-from harness import TEACHER
+from support.exports import export, read_export, shift_export
+from support.harness import TEACHER
 
 if not (package := find_spec("nemo_aligner")):
     pytest.skip("no checkout of NeMo-Aligner is on PYTHONPATH", allow_module_level=True)

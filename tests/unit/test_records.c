@@ -314,7 +314,7 @@ static void expect_next(RecordReader *reader, const WrittenList *written, size_t
     }
 }
 
-START_TEST(any_layout_packing_and_seek_gives_the_records_written) {
+START_TEST(any_framing_packing_and_seek_gives_the_records_written) {
     enum { FILES = 3 };
     draws = (uint64_t)_i << 40;
     WrittenList written = {0};
@@ -371,7 +371,7 @@ const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, damage_to_an_archive_fails, GZIP, PACKINGS);
     tcase_add_test(tests, reads_zstd_with_a_long_window);
     tcase_add_loop_test(tests, passes_over_a_record_beyond_the_limit, 0, 4);
-    tcase_add_loop_test(tests, any_layout_packing_and_seek_gives_the_records_written, 0, 12);
+    tcase_add_loop_test(tests, any_framing_packing_and_seek_gives_the_records_written, 0, 12);
     tcase_add_loop_test(tests, a_seek_beyond_a_file_that_shrank_fails, PLAIN, PACKINGS);
     return "records";
 }

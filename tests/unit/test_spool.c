@@ -1,7 +1,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "../../src/job/spool.h"
+#include "../../src/job/flow/spool.h"
 #include "unit.h"
 
 enum { LOGS = 5, TARGETS = 700 };

@@ -140,11 +140,11 @@ static void assert_file_contains(const char *name, const char *part) {
 
 START_TEST(the_first_manifest_stays) {
     Error error;
-    manifest->shard_count = 7;
+    manifest->share_count = 7;
     assert_ok(manifest_publish(folder, manifest, &error), error);
     Manifest *found = manifest_require(folder, &error);
     assert_ok(found, error);
-    ck_assert_int_eq(found->shard_count, 2);
+    ck_assert_int_eq(found->share_count, 2);
     ck_assert_int_eq(found->tensor_parallel_size, 4);
     ck_assert_uint_eq(found->parts[0].hash, UINT64_MAX - 1);
     ck_assert_int_eq(found->parts[1].start.offset, 5000000000);

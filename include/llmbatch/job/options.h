@@ -13,9 +13,10 @@ typedef enum { STORE_FLOAT16, STORE_FLOAT32 } StoreChoice;
 typedef enum { TARGETS_RESPONSE, TARGETS_ALL } TargetsChoice;
 typedef enum { LOAD_AUTO, LOAD_DUMMY } LoadChoice;
 
+/* What --shard I/N names: the parts whose index mod N is I. In code, "shard" is a tensor shard. */
 typedef struct {
     int32_t index, count;
-} Shard;
+} PartShare;
 
 /* A choice is held as an int. A size of 0, or a NULL, was not given and is planned. */
 typedef struct {
@@ -52,7 +53,7 @@ typedef struct {
 
     int64_t part_rows, limit;
     bool overwrite;
-    Shard shard; /* a count of 0: from the Slurm array */
+    PartShare share; /* a count of 0: from the Slurm array */
     double timeout, max_reject_fraction;
 
     int64_t gpus, gpus_per_node;                                 /* plan */

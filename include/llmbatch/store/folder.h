@@ -18,10 +18,10 @@ MUST_CHECK bool folder_has_output(const char *folder, bool *has_output, Error *e
 MUST_CHECK bool folder_count_part(const char *folder, const Manifest *manifest, int64_t part,
                                   PartCounts *sum, Error *error);
 
-/* Adds up the parts that exist and whose index mod `shard_count` is `shard`, reading only their
+/* Adds up the parts that exist and whose index mod `share_count` is `share`, reading only their
  * metadata. Fails on a part of another job. */
-MUST_CHECK bool folder_count(const char *folder, const Manifest *manifest, int32_t shard,
-                             int32_t shard_count, PartCounts *counts, Error *error);
+MUST_CHECK bool folder_count(const char *folder, const Manifest *manifest, int32_t share,
+                             int32_t share_count, PartCounts *counts, Error *error);
 
 /* Publishes _SUCCESS if every part exists, and says whether that is so. A complete folder also
  * loses the temporary files that killed jobs left. One that lacks a part loses its _SUCCESS, so

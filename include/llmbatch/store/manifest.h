@@ -38,7 +38,7 @@ typedef struct {
     TargetFormat format;
     char device[96]; /* of the first job, like the three below */
     int32_t tensor_parallel_size;
-    int32_t shard_count; /* N of the first job's --shard I/N; else 1 */
+    int32_t share_count; /* N of the first job's --shard I/N; else 1 */
     /* If it took them from a Slurm array, shard I was its task first_task + I * task_step. */
     int32_t first_task, task_step; /* else both are 0 */
     PartEdges *parts;              /* they tile the records from 0 */

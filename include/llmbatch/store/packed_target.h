@@ -13,16 +13,16 @@ typedef struct {
 /* The offsets of the arrays, in the types of their columns. The size keeps the next aligned. */
 typedef struct {
     int64_t top_ids, draw_ids, log_normalizers, logprobs, draw_logprobs, size;
-} PackedLayout;
+} PackedOffsets;
 
 static inline int64_t logprobs_per_target(const TargetFormat *format) {
     return format->top_count > 0 ? format->top_count : format->vocab_size;
 }
 
-static inline PackedLayout packed_layout(const TargetFormat *format) {
+static inline PackedOffsets packed_offsets(const TargetFormat *format) {
     const int64_t word = sizeof(int32_t);
     const int64_t stored = number_type_size(format->stored_type);
-    PackedLayout at = {.top_ids = sizeof(TargetHead)};
+    PackedOffsets at = {.top_ids = sizeof(TargetHead)};
     at.draw_ids = at.top_ids + format->top_count * word;
     at.log_normalizers = at.draw_ids + format->draw_count * word;
     at.logprobs = at.log_normalizers + format->temperatures.count * word;
@@ -32,7 +32,7 @@ static inline PackedLayout packed_layout(const TargetFormat *format) {
 }
 
 static inline int64_t packed_target_size(const TargetFormat *format) {
-    return packed_layout(format).size;
+    return packed_offsets(format).size;
 }
 
 #endif

@@ -20,7 +20,7 @@ void part_reader_close(PartReader *reader); /* accepts NULL */
 const PartCounts *part_reader_counts(const PartReader *reader);
 
 /* Checks that the file has its format's datasets, in their types and shapes, and nothing else. */
-MUST_CHECK bool part_reader_check_layout(PartReader *reader, Error *error);
+MUST_CHECK bool part_reader_check_schema(PartReader *reader, Error *error);
 
 /* Copies items as they are stored. */
 MUST_CHECK bool part_reader_read(PartReader *reader, ColumnId id, int64_t first, int64_t count,

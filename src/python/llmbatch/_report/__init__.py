@@ -5,8 +5,8 @@ from pathlib import Path
 from .._dataset import Dataset
 from .._errors import DataError
 from .._publish import published
+from .figures import gather_figures
 from .page import OPENING, render_page
-from .survey import take_survey
 from .vocabulary import Vocabulary
 
 
@@ -27,7 +27,7 @@ class Report:
             self._notices.append(f"Tokens are shown as ids, unless --model is given: {error}.")
 
     def write(self) -> list[str]:
-        html = render_page(take_survey(self._rows), self._vocabulary, self._notices)
+        html = render_page(gather_figures(self._rows), self._vocabulary, self._notices)
         with published(self._destination) as draft:
             draft.write_text(html, encoding="utf-8")
         return [*self._notices, f"wrote {self._destination}"]

@@ -11,8 +11,8 @@ import numpy as np
 from .._wording import counted
 from . import charts
 from .examples import article, legend
+from .figures import FINISHES, Figures
 from .markup import Markup, join, quoted, table, tag
-from .survey import FINISHES, Survey
 from .vocabulary import Vocabulary
 
 OPENING = '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8"><!-- llmbatch report -->\n'
@@ -26,7 +26,7 @@ _MEANINGS = {
 }
 
 
-def render_page(found: Survey, vocabulary: Vocabulary, notices: Sequence[str]) -> str:
+def render_page(found: Figures, vocabulary: Vocabulary, notices: Sequence[str]) -> str:
     style, script = (_asset(name) for name in ("page.css", "page.js"))
     # Whatever the data holds, the browser runs nothing else and fetches nothing.
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
@@ -72,7 +72,7 @@ def _source(seen: int, total: int, noun: str) -> str:
     return f"From a sample: {seen:,} of {counted(total, noun)}."
 
 
-def _heading(found: Survey) -> Markup:
+def _heading(found: Figures) -> Markup:
     manifest = found.manifest
     done = f"{len(found.parts):,} of {counted(len(manifest['parts']), 'part')}"
     date = manifest["date"].replace("T", " ").replace("Z", " UTC")
@@ -80,7 +80,7 @@ def _heading(found: Survey) -> Markup:
     return tag("header", tag("h1", quoted(found.folder.name)), about)
 
 
-def _notices(found: Survey) -> list[str]:
+def _notices(found: Figures) -> list[str]:
     notices = []
     if len(found.parts) < len(found.manifest["parts"]):
         notices.append("The job is unfinished. This page describes the parts that exist so far.")
@@ -101,7 +101,7 @@ def _scaled(value: float, base: int, units: Sequence[str]) -> str:
     return f"{value / base**power:,.{min(power, 1)}f} {units[power]}"
 
 
-def _totals(found: Survey) -> Markup:
+def _totals(found: Figures) -> Markup:
     totals: dict[str, str] = {}
     for name in ("rows", "tokens", "targets", "rejects"):
         count = found.total(name)
@@ -113,7 +113,7 @@ def _totals(found: Survey) -> Markup:
     return _terms("totals", totals)
 
 
-def _mass(found: Survey) -> str:
+def _mass(found: Figures) -> str:
     if not (mass := found.mass):
         large = "The rows hold too many entries to be read here."
         return _section("Mass captured", large) if found.target_counts.any() else ""
@@ -135,7 +135,7 @@ def _mass(found: Survey) -> str:
     )
 
 
-def _entropy(found: Survey) -> str:
+def _entropy(found: Figures) -> str:
     if not len(found.entropy):
         return ""
     note = (
@@ -149,7 +149,7 @@ def _entropy(found: Survey) -> str:
     )
 
 
-def _finishes(found: Survey) -> Markup:
+def _finishes(found: Figures) -> Markup:
     counts = {finish: int((found.finishes == finish).sum()) for finish in FINISHES}
     seen = len(found.finishes)
     rows = (
@@ -168,7 +168,7 @@ def _finishes(found: Survey) -> Markup:
     )
 
 
-def _lengths(found: Survey) -> list[Markup]:
+def _lengths(found: Figures) -> list[Markup]:
     present = [finish for finish in FINISHES if finish in found.finishes]
     keys = tag("p.keys", *(tag(f"span.key.{finish}", finish) for finish in present))
     source = _source(len(found.finishes), found.total("rows"), "row")
@@ -186,7 +186,7 @@ def _lengths(found: Survey) -> list[Markup]:
     ]
 
 
-def _rejects(found: Survey) -> Markup:
+def _rejects(found: Figures) -> Markup:
     if not (total := found.total("rejects")):
         return _section("Rejects", "None.")
     rows = [
@@ -210,7 +210,7 @@ def _rejects(found: Survey) -> Markup:
     )
 
 
-def _examples(found: Survey, vocabulary: Vocabulary) -> str:
+def _examples(found: Figures, vocabulary: Vocabulary) -> str:
     if not found.examples:
         return ""
     return _section(
@@ -222,7 +222,7 @@ def _examples(found: Survey, vocabulary: Vocabulary) -> str:
     )
 
 
-def _job(found: Survey) -> Markup:
+def _job(found: Figures) -> Markup:
     manifest = found.manifest
     first, *others = [entry["path"] for entry in manifest["inputs"]] or [""]
     facts = {

@@ -1,0 +1,1 @@
+"""What the benchmarks share: workloads, their files, and running and reading a job."""

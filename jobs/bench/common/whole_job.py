@@ -1,0 +1,93 @@
+"""Times a whole llmbatch job, from the start of its process to its verified file."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+from common.job_files import Job
+
+TIME_LINE = re.compile(r"time: ([\d.]+) s to start, ([\d.]+) s of work")
+SLOTS_LINE = re.compile(r"([\d.]+)% of its (?:[\d,]+ slots|rows)")
+
+
+def run(*command: str) -> str:
+    """Returns what the command printed."""
+    return run_watched(*command)[0]
+
+
+def run_watched(*command: str) -> tuple[str, float]:
+    """Also returns its peak resident memory in GiB. wait4() would count this process's too."""
+    peak_kib = 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak_kib = max([peak_kib, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.02)
+        log.seek(0)
+        said = log.read()
+    if process.returncode != 0:
+        raise RuntimeError(f"{command[0]} gave {process.returncode}:\n{said}")
+    return said, peak_kib / 2**20
+
+
+@contextmanager
+def gpu_activity(wanted: bool) -> Iterator[list[tuple[float, float]]]:
+    """On the way out, fills a list with times and the share of each that a kernel was running."""
+    samples: list[tuple[float, float]] = []
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not (wanted and gpu):
+        yield samples
+        return
+    query = ["--query-gpu=timestamp,utilization.gpu", "--format=csv,noheader,nounits"]
+    command = ["nvidia-smi", f"--id={gpu}", *query, "--loop-ms=100"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
+        try:
+            yield samples
+        finally:
+            watcher.terminate()
+        for when, percent in re.findall(r"(.+), (\d+)\n", watcher.communicate()[0]):
+            moment = datetime.strptime(when, "%Y/%m/%d %H:%M:%S.%f").astimezone()
+            samples.append((moment.timestamp(), int(percent) / 100))
+
+
+def measure(program: Path, job: Job, options: list[str]) -> dict[str, float]:
+    """The rate counts generated tokens if there are any, and else given ones."""
+    output = job.folder / "out"
+    with gpu_activity(job.workload.text) as samples:
+        start = time.time()
+        log, host_gib = run_watched(str(program), *job.arguments, "-o", str(output), *options)
+        wall_seconds = time.time() - start
+    print(log, end="", flush=True)
+    run(str(program), "verify", str(output))
+    stored = json.loads(run(str(program), "status", "--json", str(output)))
+    work_ended = (output / "_SUCCESS").stat().st_mtime
+    shutil.rmtree(output)
+    if job.targets not in (None, stored["targets"]):
+        raise RuntimeError(f"the job stored {stored['targets']} targets, which is not the workload")
+    if not (times := TIME_LINE.search(log)):
+        raise RuntimeError("the job's summary gives no time")
+    start_seconds, work_seconds = map(float, times.groups())
+    tokens = stored["targets" if job.workload.generated else "tokens"]
+    figures = {
+        "rate": tokens / work_seconds,
+        "wall_rate": tokens / wall_seconds,
+        "start_seconds": start_seconds,
+        "work_seconds": work_seconds,
+        "wall_seconds": wall_seconds,
+        "host_gib": host_gib,
+    }
+    if busy := [share for when, share in samples if 0 <= work_ended - when <= work_seconds]:
+        figures["gpu_busy"] = sum(busy) / len(busy)
+    if slots := SLOTS_LINE.search(log):
+        figures["slots_full"] = float(slots[1]) / 100
+    return figures

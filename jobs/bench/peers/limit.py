@@ -1,0 +1,73 @@
+"""The limit: the rate at which a device does a workload's matrix products and nothing else, except
+that generating must also read the cache once a token, at the speed of a plain copy.
+
+A mixture of experts is held to the rate of a large dense model's products on its active FLOPs,
+however small its own products are and however long its weights take to read."""
+
+from functools import cache
+
+import torch
+
+from common.workloads import LLAMA_3_8B, PASS_TOKENS, TINY, Shape, Workload
+from peers.timing import on_gpu, random_tensor, seconds_sustained
+
+
+def product_seconds(tokens: int, matrices: list[torch.Tensor]) -> float:
+    widths = {matrix.shape[1] for matrix in matrices}
+    inputs = {width: random_tensor(tokens, width, deviation=1) for width in widths}
+
+    def multiply() -> None:
+        for matrix in matrices:
+            torch.nn.functional.linear(inputs[matrix.shape[1]], matrix)
+
+    return seconds_sustained(multiply)
+
+
+def dense_matrices(shape: Shape) -> list[torch.Tensor]:
+    """The output head comes last."""
+    sizes = [*shape.layer_matrices() * shape.layers, (shape.vocab, shape.hidden)]
+    return [random_tensor(*size) for size in sizes]
+
+
+@cache
+def dense_flops_a_second() -> float:
+    matrices = dense_matrices(LLAMA_3_8B if on_gpu() else TINY)
+    flops = 2 * PASS_TOKENS * sum(matrix.numel() for matrix in matrices)
+    return flops / product_seconds(PASS_TOKENS, matrices)
+
+
+def cache_read_seconds(workload: Workload) -> float:
+    source = random_tensor(2**30 if on_gpu() else 2**10)
+    bytes_a_second = 2 * source.nbytes / seconds_sustained(source.clone, 0.5)
+    shape, mean_length = workload.shape, workload.given + workload.generated / 2
+    bytes_a_token = shape.layers * shape.layer_cache_bytes
+    return workload.tokens * mean_length * bytes_a_token / bytes_a_second
+
+
+def dense_seconds(workload: Workload) -> float:
+    whole = dense_matrices(workload.shape)
+    pass_tokens = workload.rows_a_pass * workload.given
+    passes = workload.rows / workload.rows_a_pass
+    if not workload.generated:
+        return passes * product_seconds(pass_tokens, whole)
+    prefill = passes * product_seconds(pass_tokens, whole[:-1])
+    return prefill + workload.generated * product_seconds(workload.rows, whole)
+
+
+def mixture_seconds(workload: Workload) -> float:
+    shape, fed = workload.shape, workload.rows * (workload.given + workload.generated)
+    body, head = (
+        shape.layers * shape.layer_weights(shape.active_experts),
+        shape.vocab * shape.hidden,
+    )
+    return 2 * (fed * body + workload.tokens * head) / dense_flops_a_second()
+
+
+def measure(workload: Workload) -> dict[str, float]:
+    seconds = mixture_seconds(workload) if workload.shape.experts else dense_seconds(workload)
+    if workload.generated:
+        seconds += cache_read_seconds(workload)
+    figures = {"rate": workload.tokens / seconds}
+    if workload.shape.experts:
+        figures["dense_tflops"] = dense_flops_a_second() / 1e12
+    return figures

@@ -1,0 +1,220 @@
+/* The leader: feeds tickets' rows to the engine, packs their targets, and passes the tickets
+ * on in the order in which they came. */
+#include <inttypes.h>
+
+#include "flow.h"
+#include "llmbatch/base/log.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/cluster/supervisor.h"
+#include "packing.h"
+#include "stop_strings.h"
+
+/* Past this much held behind an unfinished row, nothing more is taken in until it ends. */
+static const int64_t max_held_bytes = 512 * MIB;
+/* The fewest records in a row whose logits, if not finite, blame the model and not the data. */
+enum { LEAST_BROKEN_BATCH = 8 };
+
+typedef struct {
+    const Flow *flow;
+    const Engine *engine;
+    /* The tickets held, oldest first. Those before `unfinished` have ended, but wait with a run of
+     * `suspects` until a sound record shows that they may be published as rejects. */
+    Ticket *oldest, *unfinished, *newest;
+    int64_t held_bytes;
+    int32_t suspects, suspect_rows;
+    int32_t rows_at_once, most_rows_at_once;
+    bool has_seen_sound_record, input_has_ended;
+    Tally tally;
+} Feeder;
+
+NO_RETURN static void fail(const Feeder *feeder, const Error *error) {
+    supervisor_fail(EXIT_FAILED, feeder->flow->leader->name, error);
+}
+
+NO_RETURN static void blame_model(const Feeder *feeder) {
+    const Flow *flow = feeder->flow;
+    bool may_overflow = flow->on_gpu && flow->teacher->gpu_type == TYPE_FLOAT16;
+    Error error;
+    error_set(&error,
+              "%d records in a row have NaN or infinite logits, so the fault is not theirs: %s",
+              feeder->suspects,
+              may_overflow ? "float16 may have overflowed; try --dtype bfloat16"
+                           : "check the weights and the device");
+    fail(feeder, &error);
+}
+
+static void pass_on_ended(Feeder *feeder) {
+    int64_t target_bytes = packed_target_size(&feeder->flow->manifest->format);
+    while (feeder->oldest != feeder->unfinished) {
+        Ticket *ticket = feeder->oldest;
+        feeder->oldest = ticket->next;
+        feeder->held_bytes -= ticket->bytes;
+        int64_t weight = ticket->bytes;
+        for (int32_t i = 0; i < ticket->row_count; i++) {
+            weight += ticket->rows[i].targets.count * target_bytes;
+        }
+        queue_push(feeder->flow->finished, ticket, weight);
+    }
+}
+
+static void advance(Feeder *feeder) {
+    while (feeder->unfinished && feeder->unfinished->rows_ended == feeder->unfinished->row_count) {
+        const Ticket *ticket = feeder->unfinished;
+        feeder->unfinished = ticket->next;
+        if (ticket->row_count > 0) {
+            feeder->suspects = ticket->reject ? feeder->suspects + 1 : 0;
+            feeder->suspect_rows = ticket->reject ? feeder->suspect_rows + ticket->row_count : 0;
+            feeder->has_seen_sound_record = feeder->has_seen_sound_record || !ticket->reject;
+        }
+        if (feeder->suspects >= LEAST_BROKEN_BATCH &&
+            feeder->suspect_rows >= feeder->most_rows_at_once) {
+            blame_model(feeder);
+        }
+        if (feeder->suspects == 0) {
+            pass_on_ended(feeder);
+        }
+    }
+}
+
+static void check_fit(const Feeder *feeder, const Ticket *ticket) {
+    int64_t longest = scheduler_longest_row(&feeder->engine->options);
+    int64_t length = (int64_t)sequence_fed_tokens(&ticket->rows[0].sequence) + 1;
+    if (length > longest) {
+        Error error;
+        error_set(&error,
+                  "%s, line %" PRId64 ": the row needs cache for %s tokens, and the replica has it "
+                  "for %s. Set --max-model-len %" PRId64
+                  " or less (in a new output folder), or give "
+                  "the replica more memory with --tensor-parallel-size or --gpu-memory-utilization",
+                  feeder->flow->options->operands.items[ticket->at.file], ticket->at.line,
+                  readable_count(length).text, readable_count(longest).text, longest);
+        fail(feeder, &error);
+    }
+}
+
+static void hold(Feeder *feeder, Ticket *ticket) {
+    *(feeder->oldest ? &feeder->newest->next : &feeder->oldest) = ticket;
+    feeder->newest = ticket;
+    feeder->unfinished = feeder->unfinished ? feeder->unfinished : ticket;
+    feeder->held_bytes += ticket->bytes;
+    if (ticket->reject) {
+        feeder->tally.of[TALLY_PROGRESS]++;
+        advance(feeder);
+    } else {
+        check_fit(feeder, ticket);
+    }
+}
+
+static Sequence *supply(void *context) {
+    Feeder *feeder = context;
+    while (!feeder->unfinished || feeder->newest->rows_begun == feeder->newest->row_count) {
+        if (feeder->unfinished && feeder->held_bytes > max_held_bytes) {
+            return NULL;
+        }
+        Ticket *ticket = queue_pop(feeder->flow->parsed);
+        if (!ticket) {
+            feeder->input_has_ended = true;
+            return NULL;
+        }
+        hold(feeder, ticket);
+        pulse_beat();
+    }
+    feeder->rows_at_once++;
+    feeder->most_rows_at_once = MAX(feeder->most_rows_at_once, feeder->rows_at_once);
+    return &feeder->newest->rows[feeder->newest->rows_begun++].sequence;
+}
+
+static bool take_generated_token(const Teacher *teacher, Row *row, int32_t token) {
+    ARRAY_PUSH(&row->generated, token);
+    for (size_t i = 0; i < teacher->stop_tokens.count; i++) {
+        row->ended_by_token = row->ended_by_token || teacher->stop_tokens.items[i] == token;
+    }
+    const json_t *stops = row->ticket->example.generation.stop;
+    return row->ended_by_token ||
+           (stops && teacher->tokenizer &&
+            stop_strings_advance(stops, &row->recent_bytes,
+                                 tokenizer_token_bytes(teacher->tokenizer, token)));
+}
+
+static double progress_of_target(const Ticket *ticket) {
+    return 1 / ((double)ticket->row_count * ticket->target_count);
+}
+
+static bool take_target(void *context, Sequence *sequence, const Target *target) {
+    Feeder *feeder = context;
+    const Flow *flow = feeder->flow;
+    Row *row = (Row *)sequence;
+    Error error;
+    char *packed = spool_append(flow->spool, &row->targets, row->ticket->target_count, &error);
+    if (!packed) {
+        fail(feeder, &error);
+    }
+    row->tail_mass += pack_target(&flow->manifest->format, target, packed);
+    feeder->tally.of[TALLY_PROGRESS] += progress_of_target(row->ticket);
+    if (target->position < sequence->token_count) {
+        return false;
+    }
+    feeder->tally.of[TALLY_GENERATED_TOKENS]++;
+    return take_generated_token(flow->teacher, row, target->summary.token);
+}
+
+static void release(void *context, Sequence *sequence) {
+    Feeder *feeder = context;
+    Row *row = (Row *)sequence;
+    Ticket *ticket = row->ticket;
+    feeder->tally.of[TALLY_PROGRESS] +=
+        (double)(ticket->target_count - row->targets.count) * progress_of_target(ticket);
+    if (sequence->state == SEQUENCE_NOT_FINITE && !ticket->reject) {
+        ticket->reject = string_copy("the model gave a NaN or infinite logit");
+    }
+    Error error;
+    if (!spool_seal(feeder->flow->spool, &row->targets, &error)) {
+        fail(feeder, &error);
+    }
+    feeder->rows_at_once--;
+    ticket->rows_ended++;
+    advance(feeder);
+}
+
+static void count_step(void *context, const ScheduledStep *scheduled) {
+    Feeder *feeder = context;
+    const Step *step = &scheduled->step;
+    double *tally = feeder->tally.of;
+    int32_t given = step->token_count - step->decode_count;
+    tally[TALLY_GIVEN_TOKENS] += given + scheduled->shared_tokens;
+    tally[TALLY_SHARED_TOKENS] += scheduled->shared_tokens;
+    if (step->decode_count > 0) {
+        tally[TALLY_DECODE_ROWS] += step->decode_count;
+        tally[TALLY_DECODE_ROOM] += scheduled->batch_rows;
+    } else {
+        tally[TALLY_PREFILL_TOKENS] += given;
+        tally[TALLY_PREFILL_ROOM] += feeder->engine->options.geometry.max_tokens;
+    }
+    if (feeder->engine->options.refill && step->decode_count > 0 && !feeder->input_has_ended) {
+        tally[TALLY_FILLED_SLOTS] += step->span_count;
+        tally[TALLY_SLOTS] += feeder->engine->options.geometry.slots;
+        tally[TALLY_REFILL_STEPS]++;
+    }
+    tally_flush(feeder->flow->tally, &feeder->tally);
+}
+
+void flow_feed(const Flow *flow, const Engine *engine) {
+    Feeder feeder = {.flow = flow, .engine = engine};
+    EngineClient client = {.context = &feeder,
+                           .supply = supply,
+                           .take_target = take_target,
+                           .release = release,
+                           .count_step = count_step};
+    Error error;
+    if (!engine_lead(engine, &client, &error)) {
+        fail(&feeder, &error);
+    }
+    /* A resume may be left with just a few bad records, and its model has been seen to work. */
+    if (feeder.suspects > 1 && !feeder.has_seen_sound_record && !flow->is_resumed) {
+        blame_model(&feeder);
+    }
+    REQUIRE(!feeder.unfinished);
+    pass_on_ended(&feeder);
+    queue_close(flow->finished);
+    tally_flush(flow->tally, &feeder.tally);
+}

@@ -1,0 +1,74 @@
+/* The way of a record through a replica. Three threads pass it on through bounded queues:
+ *
+ *     reader: parse and tokenise -> leader: run the steps -> writer: compress and publish
+ *
+ * Records keep their order from end to end, so the writer has one part open at a time, and a part's
+ * rows stand in record order. A failure in any of the three ends the job. */
+#ifndef LLMBATCH_JOB_FLOW_H
+#define LLMBATCH_JOB_FLOW_H
+
+#include "../crew.h"
+#include "../tally.h"
+#include "llmbatch/base/queue.h"
+#include "llmbatch/engine/engine.h"
+#include "llmbatch/job/teacher.h"
+#include "llmbatch/store/part_writer.h"
+#include "spool.h"
+
+typedef struct Ticket Ticket;
+
+/* A record's row, or one of its completions. */
+typedef struct {
+    Sequence sequence; /* first, so that the engine's pointer leads here */
+    Ticket *ticket;
+    TargetLog targets;
+    TokenList generated;
+    Buffer recent_bytes; /* of the generated text, where a stop string may have begun */
+    bool ended_by_token;
+    double tail_mass;
+} Row;
+
+/* A record on its way. Whoever pops it from a queue owns it. */
+struct Ticket {
+    InputPosition at;
+    int64_t part;
+    bool ends_part;
+    int64_t bytes; /* about what it takes of memory, targets aside */
+    char *reject;  /* the reason, or NULL */
+    Example example;
+    int32_t target_count; /* the most that each row can have */
+    Row *rows;
+    int32_t row_count, rows_begun, rows_ended;
+    Ticket *next;
+};
+
+/* What the three threads share. All but the queues, the spool and the tally is only read. */
+typedef struct {
+    const Options *options;
+    const Teacher *teacher;
+    const Manifest *manifest;
+    const Worker *leader;
+    bool on_gpu, is_resumed;
+    ExampleRules rules;
+    PartOrigin origin;
+    SharedTally *tally;
+    Spool *spool;
+    Queue *parsed, *finished; /* of Tickets */
+    pthread_t reader, writer;
+} Flow;
+
+/* The threads' functions; each takes the Flow. */
+void *flow_read(void *argument);
+void *flow_write(void *argument);
+
+/* Feeds the engine, in the leader's own thread. Collective with engine_follow(). */
+void flow_feed(const Flow *flow, const Engine *engine);
+
+/* Fills in the rest of `flow` and starts the reader and the writer. Call it before the weights
+ * load, so that the dispatcher need not wait for this replica. */
+void flow_start(Flow *flow, int32_t step_tokens);
+
+/* After flow_feed(); returns when the replica's last part is published. */
+void flow_finish(Flow *flow);
+
+#endif

@@ -1,0 +1,77 @@
+/* The reader thread: from the dispatcher's parts to tickets. */
+#include "dispatcher.h"
+#include "flow.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/base/random.h"
+#include "llmbatch/cluster/supervisor.h"
+
+/* In the queue's units, which are tokens, a record weighs its tokens but at least its bytes over
+ * this, since the fields that it carries along take memory too. */
+enum { BYTES_PER_QUEUED_TOKEN = 256 };
+
+static void make_rows(Ticket *ticket) {
+    const Example *example = &ticket->example;
+    const GenerationSettings *settings = &example->generation;
+    Sequence sequence = {
+        .tokens = example->tokens.items,
+        .is_target = example->is_target,
+        .token_count = (int32_t)example->tokens.count,
+        .max_new_tokens = example->task == TASK_GENERATE ? (int32_t)settings->max_tokens : 0,
+        .sampling = {.temperature = (float)settings->temperature,
+                     .top_k = (int32_t)MIN(settings->top_k, INT32_MAX),
+                     .top_p = (float)settings->top_p,
+                     .min_p = (float)settings->min_p},
+    };
+    ticket->target_count = sequence.max_new_tokens;
+    for (int32_t i = 0; i < sequence.token_count; i++) {
+        ticket->target_count += example->is_target[i];
+    }
+    ticket->row_count = (int32_t)settings->completions;
+    ticket->rows = NEW_ARRAY(Row, ticket->row_count);
+    uint64_t key = random_key(random_key(0, (uint64_t)settings->seed), (uint64_t)ticket->at.record);
+    for (int32_t sample = 0; sample < ticket->row_count; sample++) {
+        sequence.key = random_key(key, (uint64_t)sample);
+        ticket->rows[sample] = (Row){.sequence = sequence, .ticket = ticket};
+    }
+}
+
+static Ticket *make_ticket(ExampleParser *parser, PartFeed *feed) {
+    Record record = part_feed_next_record(feed);
+    Ticket *ticket = NEW(Ticket);
+    ticket->at = record.at;
+    ticket->part = feed->part;
+    ticket->ends_part = part_feed_is_at_end(feed);
+    ticket->bytes = KIB;
+    Error reason;
+    if (example_parse(parser, &record, &ticket->example, &reason)) {
+        make_rows(ticket);
+        ticket->bytes += 2 * (int64_t)record.json.size + ticket->row_count * (int64_t)sizeof(Row);
+    } else {
+        ticket->reject = string_copy(reason.message);
+    }
+    return ticket;
+}
+
+void *flow_read(void *argument) {
+    const Flow *flow = argument;
+    pulse_start(flow->leader->name, "tokenising");
+    Error error;
+    ExampleParser *parser = example_parser_create(&flow->rules, &error);
+    if (!parser) {
+        supervisor_fail(EXIT_REFUSED, "", &error);
+    }
+    PartFeed feed = {.worker = flow->leader->place->address.worker};
+    while (part_feed_next_part(&feed)) {
+        while (!part_feed_is_at_end(&feed)) {
+            Ticket *ticket = make_ticket(parser, &feed);
+            int64_t tokens = ticket->row_count *
+                             MAX((int64_t)ticket->example.tokens.count, ticket->target_count);
+            queue_push(flow->parsed, ticket, MAX(tokens, ticket->bytes / BYTES_PER_QUEUED_TOKEN));
+            pulse_beat();
+        }
+    }
+    queue_close(flow->parsed);
+    example_parser_free(parser);
+    pulse_stop();
+    return NULL;
+}

@@ -1,0 +1,165 @@
+/* The writer thread: from finished tickets to published parts. */
+#include <inttypes.h>
+
+#include "flow.h"
+#include "llmbatch/base/log.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/cluster/supervisor.h"
+#include "stop_strings.h"
+
+enum { REJECTS_LOGGED = 3, MOST_COMPRESSING_THREADS = 16 };
+
+typedef struct {
+    const Flow *flow;
+    ThreadPool *pool;
+    PartWriter *part; /* NULL between parts */
+    TokenList tokens;
+    Buffer text;
+    int64_t rejects;
+    Tally tally;
+} Writer;
+
+/* Without the token or the string that stopped it. */
+static json_t *generated_text(Writer *writer, const Row *row) {
+    const Example *example = &row->ticket->example;
+    const Tokenizer *tokenizer = writer->flow->teacher->tokenizer;
+    if (example->task != TASK_GENERATE || !tokenizer) {
+        return NULL;
+    }
+    buffer_truncate(&writer->text, 0);
+    tokenizer_decode(tokenizer, row->generated.items, row->generated.count - row->ended_by_token,
+                     DECODE_SKIP_SPECIAL | (example->messages ? 0 : DECODE_CONTINUATION),
+                     &writer->text);
+    Text text = buffer_text(&writer->text);
+    if (row->sequence.state == SEQUENCE_STOPPED && !row->ended_by_token) {
+        text.size = stop_strings_find(example->generation.stop, text);
+    }
+    return json_string_lossy(text);
+}
+
+static Finish finish_of(const Row *row) {
+    const Example *example = &row->ticket->example;
+    if (example->truncated) {
+        return FINISH_TRUNCATED;
+    }
+    if (example->task == TASK_SCORE) {
+        return FINISH_SCORED;
+    }
+    return row->sequence.state == SEQUENCE_STOPPED ? FINISH_STOP : FINISH_LENGTH;
+}
+
+static bool add_targets(void *part, const void *packed, int64_t count, Error *error) {
+    pulse_beat();
+    return part_writer_add_targets(part, packed, count, error);
+}
+
+static void count_row(Writer *writer, const Row *row, Finish finish) {
+    double *tally = writer->tally.of;
+    tally[TALLY_ROWS]++;
+    tally[TALLY_GENERATED_ROWS] += row->generated.count > 0;
+    tally[TALLY_CUT_ROWS] += finish == FINISH_LENGTH;
+    tally[TALLY_TARGETS] += (double)row->targets.count;
+    tally[TALLY_TAIL_MASS] += row->tail_mass;
+}
+
+static bool write_row(Writer *writer, Ticket *ticket, int32_t sample, Error *error) {
+    const Example *example = &ticket->example;
+    Row *row = &ticket->rows[sample];
+    size_t length = example->tokens.count + row->generated.count;
+    ARRAY_RESERVE(&writer->tokens, length);
+    memcpy(writer->tokens.items, example->tokens.items, example->tokens.count * sizeof(int32_t));
+    for (size_t i = 0; i < row->generated.count; i++) {
+        writer->tokens.items[example->tokens.count + i] = row->generated.items[i];
+    }
+    StoredRow stored = {.at = ticket->at,
+                        .sample = sample,
+                        .prompt_length = example->prompt_length,
+                        .tokens = writer->tokens.items,
+                        .token_count = (int64_t)length,
+                        .finish = finish_of(row),
+                        .id = example->id,
+                        .text = generated_text(writer, row),
+                        .messages = example->messages,
+                        .tools = example->tools,
+                        .chat_variables = example->chat_variables,
+                        .extra = example->extra};
+    count_row(writer, row, stored.finish);
+    bool ok = part_writer_add_row(writer->part, &stored, error) &&
+              spool_drain(writer->flow->spool, &row->targets, add_targets, writer->part, error);
+    json_decref(stored.text);
+    return ok;
+}
+
+static bool write_reject(Writer *writer, const Ticket *ticket, Error *error) {
+    /* The summary tells of all of them; a few early ones let a user stop a doomed job. */
+    if (writer->rejects++ < REJECTS_LOGGED && writer->flow->leader->index == 0) {
+        log_warning("rejected %s, line %" PRId64 ": %s",
+                    writer->flow->options->operands.items[ticket->at.file], ticket->at.line,
+                    ticket->reject);
+    }
+    writer->tally.of[TALLY_REJECTS]++;
+    return part_writer_add_reject(writer->part, ticket->at, ticket->reject, error);
+}
+
+static bool publish(Writer *writer, Error *error) {
+    int64_t bytes = 0;
+    /* Another job may have taken the folder with --overwrite. */
+    const Flow *flow = writer->flow;
+    bool ok = manifest_check_current(flow->options->output, flow->manifest, error) &&
+              part_writer_publish(writer->part, &bytes, error);
+    part_writer_close(writer->part);
+    writer->part = NULL;
+    writer->tally.of[TALLY_PARTS]++;
+    writer->tally.of[TALLY_FILE_BYTES] += (double)bytes;
+    return ok;
+}
+
+static bool write_ticket(Writer *writer, Ticket *ticket, Error *error) {
+    const Flow *flow = writer->flow;
+    if (!writer->part) {
+        writer->part = part_writer_open(flow->options->output, flow->manifest, ticket->part,
+                                        &flow->origin, writer->pool, error);
+    }
+    bool ok = writer->part && (!ticket->reject || write_reject(writer, ticket, error));
+    for (int32_t sample = 0; ok && sample < ticket->row_count; sample++) {
+        ok = ticket->reject
+                 ? spool_drain(flow->spool, &ticket->rows[sample].targets, NULL, NULL, error)
+                 : write_row(writer, ticket, sample, error);
+    }
+    return ok && (!ticket->ends_part || publish(writer, error));
+}
+
+static void free_ticket(Ticket *ticket) {
+    for (int32_t sample = 0; sample < ticket->row_count; sample++) {
+        free(ticket->rows[sample].generated.items);
+        buffer_free(&ticket->rows[sample].recent_bytes);
+    }
+    free(ticket->rows);
+    example_clear(&ticket->example);
+    free(ticket->reject);
+    free(ticket);
+}
+
+void *flow_write(void *argument) {
+    const Flow *flow = argument;
+    const Worker *leader = flow->leader;
+    pulse_start(leader->name, "writing a part");
+    /* A CPU worker needs its threads itself. */
+    int threads = flow->on_gpu ? MIN(leader->threads - 1, MOST_COMPRESSING_THREADS) : 1;
+    Writer writer = {.flow = flow, .pool = thread_pool_create(threads)};
+    for (Ticket *ticket; (ticket = queue_pop(flow->finished));) {
+        Error error;
+        if (!write_ticket(&writer, ticket, &error)) {
+            supervisor_fail(EXIT_FAILED, "", &error);
+        }
+        free_ticket(ticket);
+        tally_flush(flow->tally, &writer.tally);
+        pulse_beat();
+    }
+    REQUIRE(!writer.part);
+    thread_pool_free(writer.pool);
+    free(writer.tokens.items);
+    buffer_free(&writer.text);
+    pulse_stop();
+    return NULL;
+}

@@ -1,0 +1,31 @@
+/* Makes the output folder this job's, or finds that it already is. For rank 0.
+ *
+ * Resuming rests on three things. The manifest is published once, so every job on the folder has
+ * the same edges and date. A part that has its name is whole. And a part depends only on its own
+ * records, so it does not matter who makes it, or how often. */
+#ifndef LLMBATCH_JOB_CLAIM_H
+#define LLMBATCH_JOB_CLAIM_H
+
+#include "llmbatch/cluster/layout.h"
+#include "llmbatch/job/teacher.h"
+#include "llmbatch/store/manifest.h"
+
+typedef struct {
+    Manifest *manifest; /* the folder's */
+    PartShare share;
+    int32_t shards;         /* the tensor-parallel size */
+    ARRAY(int64_t) missing; /* this share's parts that do not exist yet, ascending */
+    int64_t missing_records;
+    bool is_resumed; /* some part exists */
+} Claim;
+
+/* `ours` comes from identity_describe() and is completed here. On failure too, the caller frees
+ * the claim. */
+MUST_CHECK bool claim_output(const Options *options, const Teacher *teacher, const Layout *layout,
+                             Manifest *ours, Claim *claim, Error *error);
+void claim_free(Claim *claim);
+
+/* The manifest's date, which templates take for now. */
+time_t claim_date(const Manifest *manifest);
+
+#endif

@@ -1,0 +1,387 @@
+"""Tiny checkpoints of each family and feature, made from a seed with NumPy alone.
+
+The weights are large enough that attention is sharp and every setting moves the logprobs. After a
+change here, run tests/e2e/make_expected_logprobs.py.
+"""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from support import fp8
+from support.harness import TEACHER
+
+# Three special tokens, then the 256 bytes. The ids after them have no token.
+EOS, FIRST_BYTE, TOKEN_COUNT = 2, 3, 259
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    family: str
+    settings: dict  # what sets it apart in config.json
+    heads: int = 4
+    kv_heads: int = 2
+    dtype: str = "bfloat16"
+    files: int = 1
+    fused: bool = False  # a layer's experts are in two tensors
+    multimodal: bool = False
+    scheme: str | None = None  # of fp8.SCHEMES
+
+
+def _old_rope(theta, **scaling):
+    return {"rope_theta": theta, "rope_scaling": scaling or None}
+
+
+def _new_rope(theta, **scaling):
+    return {"rope_parameters": {"rope_theta": theta, "rope_type": "default"} | scaling}
+
+
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+_YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
+_YARN_RAMP = {"rope_type": "yarn", "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}
+_TIED = {"tie_word_embeddings": True}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 37}
+
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 40}
+_GEMMA = {"query_pre_attn_scalar": 12, "sliding_window": 37, "num_hidden_layers": 3} | _TIED
+_GEMMA3_LINEAR = {"rope_type": "linear", "factor": 8.0}
+# Transformers' defaults, which a multimodal Gemma 3's config.json leaves out.
+_GEMMA3_DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "rms_norm_eps": 1e-6,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+}
+# Two shards cut every block of the MLP's middle, and four cut all.
+_BLOCKS = {"hidden_size": 256, "head_dim": 32, "intermediate_size": 384}
+
+VARIANTS = {
+    "llama2": Variant("llama", {"rms_norm_eps": 0.01}, kv_heads=4, dtype="float16"),
+    "llama3": Variant("llama", _old_rope(5e5, **_LLAMA3) | _TIED),
+    "llama3-new-spelling": Variant("llama", _new_rope(5e5, **_LLAMA3) | _TIED, files=3),
+    "llama-biases": Variant(
+        "llama", {"attention_bias": True, "mlp_bias": True}, kv_heads=1, dtype="float32"
+    ),
+    "llama-linear": Variant("llama", _old_rope(1e3, type="linear", factor=3.0), 9, 3),
+    "llama-yarn": Variant(
+        "llama", _new_rope(2e3, **_YARN, **_YARN_RAMP, mscale=2.0, mscale_all_dim=0.5), 5, 5
+    ),
+    "mistral": Variant("mistral", {"sliding_window": 70} | _old_rope(1e6), 8, 2, files=2),
+    "mistral-no-window": Variant("mistral", {"sliding_window": None} | _new_rope(1e3)),
+    "qwen2": Variant("qwen2", {"sliding_window": 37, "max_window_layers": 0} | _TIED, 14, 2),
+    "qwen2-window": Variant("qwen2", _WINDOW | {"max_window_layers": 1}, 6, 2, dtype="float16"),
+    "qwen2-layer-types": Variant(
+        "qwen2", _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+    ),
+    "qwen2-yarn": Variant("qwen2", _old_rope(1e3, type="yarn", **_YARN), 7, 1),
+    "qwen3": Variant("qwen3", _old_rope(1e6) | _TIED, 8, 4),
+    "qwen3-yarn": Variant(
+        "qwen3",
+        _new_rope(1e3, rope_type="yarn", attention_factor=1.3, **_YARN) | {"attention_bias": True},
+        dtype="float32",
+        files=4,
+    ),
+    "mixtral": Variant("mixtral", {"num_local_experts": 8, "num_experts_per_tok": 2}, files=2),
+    "mixtral-fused": Variant(
+        "mixtral", {"num_local_experts": 3, "sliding_window": 70}, 5, 1, "float16", fused=True
+    ),
+    "qwen3-moe": Variant("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}, 8, 2),
+    "qwen3-moe-sparse": Variant(
+        "qwen3_moe",
+        _EXPERTS
+        | _WINDOW
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        fused=True,
+    ),
+    "gemma2": Variant(
+        "gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 25.0}
+    ),
+    "gemma3": Variant(
+        "gemma3_text",
+        _GEMMA
+        | _old_rope(1e5, **_GEMMA3_LINEAR)
+        | {"rope_local_base_freq": 300.0, "sliding_window_pattern": 3},
+        kv_heads=1,
+    ),
+    "gemma3-new-spelling": Variant(
+        "gemma3_text",
+        _GEMMA
+        | {
+            "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+            "rope_parameters": {
+                "full_attention": {"rope_theta": 1e5} | _GEMMA3_LINEAR,
+                "sliding_attention": {"rope_theta": 300.0, "rope_type": "default"},
+            },
+            "final_logit_softcapping": 20.0,
+        },
+    ),
+    "gemma3-multimodal": Variant(
+        "gemma3_text",
+        _GEMMA3_DEFAULTS
+        | {"num_hidden_layers": 6, "sliding_window": 37, "rope_scaling": _GEMMA3_LINEAR},
+        multimodal=True,
+    ),
+    "fp8-blocks": Variant(
+        "qwen3_moe",
+        _BLOCKS
+        | {
+            "num_experts": 3,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 384,
+            "mlp_only_layers": [0],
+        },
+        8,
+        4,
+        scheme="blocks",
+    ),
+    "fp8-channels": Variant("qwen2", {}, 6, 2, scheme="channels"),
+    "fp8-tensors": Variant("mixtral", {"num_local_experts": 4}, scheme="tensors"),
+    "fp8-uneven-blocks": Variant(
+        "qwen3_moe", _EXPERTS | {"moe_intermediate_size": 100}, fused=True, scheme="uneven-blocks"
+    ),
+    "fp8-modelopt": Variant("llama", {}, 8, 4, files=3, scheme="modelopt"),
+}
+
+
+def make_config(name, head_size=16):
+    """Neither the MLP nor the vocabulary divides evenly among shards."""
+    variant = VARIANTS[name]
+    config = {
+        "architectures": [ARCHITECTURES[variant.family]],
+        "model_type": variant.family,
+        "dtype" if "rope_parameters" in variant.settings else "torch_dtype": variant.dtype,
+        "vocab_size": 261,
+        "hidden_size": variant.heads * head_size,
+        "intermediate_size": 104,
+        "num_hidden_layers": 2,
+        "num_attention_heads": variant.heads,
+        "num_key_value_heads": variant.kv_heads,
+        "hidden_act": "silu",
+        "max_position_embeddings": 1024,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": EOS,
+    }
+    if variant.family.startswith(("qwen3", "gemma")):
+        config |= {"head_dim": head_size, "hidden_size": 3 * head_size}
+    if variant.family.startswith("gemma"):
+        del config["hidden_act"]
+        config["hidden_activation"] = "gelu_pytorch_tanh"
+    return config | variant.settings
+
+
+def _as_multimodal(config):
+    outer = {key: config[key] for key in ("torch_dtype", "eos_token_id")}
+    left_out = {"architectures", *outer, *_GEMMA3_DEFAULTS}
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+    }
+    return outer | {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "text_config": {key: value for key, value in config.items() if key not in left_out},
+        "vision_config": vision,
+    }
+
+
+def _expert_shapes(config, fused):
+    count = config.get("num_experts") or config["num_local_experts"]
+    hidden = config["hidden_size"]
+    size = config.get("moe_intermediate_size", config["intermediate_size"])
+    as_mixtral = config["model_type"] == "mixtral" and not fused
+    module = "block_sparse_moe" if as_mixtral else "mlp"
+    yield f"{module}.gate.weight", (count, hidden)
+    if fused:
+        yield "mlp.experts.gate_up_proj", (count, 2 * size, hidden)
+        yield "mlp.experts.down_proj", (count, hidden, size)
+        return
+    names = ["w1", "w3", "w2"] if as_mixtral else ["gate_proj", "up_proj", "down_proj"]
+    for expert in range(count):
+        for name, shape in zip(
+            names, [(size, hidden), (size, hidden), (hidden, size)], strict=True
+        ):
+            yield f"{module}.experts.{expert}.{name}.weight", shape
+
+
+def _layer_shapes(config, layer, fused):
+    family, hidden, mlp = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    head = config.get("head_dim", hidden // config["num_attention_heads"])
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    qkv_bias = attention_bias or family == "qwen2"
+    has_experts = (
+        family in ("mixtral", "qwen3_moe")
+        and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
+        and layer not in config.get("mlp_only_layers", [])
+    )
+    for name, shape, has_bias in [
+        ("self_attn.q_proj", (queries, hidden), qkv_bias),
+        ("self_attn.k_proj", (keys, hidden), qkv_bias),
+        ("self_attn.v_proj", (keys, hidden), qkv_bias),
+        ("self_attn.o_proj", (hidden, queries), attention_bias),
+        ("mlp.gate_proj", (mlp, hidden), mlp_bias),
+        ("mlp.up_proj", (mlp, hidden), mlp_bias),
+        ("mlp.down_proj", (hidden, mlp), mlp_bias),
+    ][: 4 if has_experts else None]:
+        yield f"{name}.weight", shape
+        if has_bias:
+            yield f"{name}.bias", shape[:1]
+    if has_experts:
+        yield from _expert_shapes(config, fused)
+    yield "input_layernorm.weight", (hidden,)
+    yield "post_attention_layernorm.weight", (hidden,)
+    if family.startswith("gemma"):
+        yield "pre_feedforward_layernorm.weight", (hidden,)
+        yield "post_feedforward_layernorm.weight", (hidden,)
+    if family.startswith(("qwen3", "gemma3")):
+        yield "self_attn.q_norm.weight", (head,)
+        yield "self_attn.k_norm.weight", (head,)
+
+
+def _shapes(config, fused):
+    table = (config["vocab_size"], config["hidden_size"])
+    yield "model.embed_tokens.weight", table
+    for layer in range(config["num_hidden_layers"]):
+        for name, shape in _layer_shapes(config, layer, fused):
+            yield f"model.layers.{layer}.{name}", shape
+    yield "model.norm.weight", table[1:]
+    if not config["tie_word_embeddings"]:
+        yield "lm_head.weight", table
+
+
+def _weight(name, shape, seed, is_gemma):
+    # NumPy promises that RandomState's numbers never change, which its newer generators do not.
+    noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
+    if name.endswith("norm.weight") and is_gemma:
+        # Unless the layers outweigh its scaled, tied embeddings, it only repeats the last token.
+        return 3 + noise if ".post_" in name else 0.3 * noise
+    if name.endswith("norm.weight"):
+        return 1 + 0.3 * noise
+    if name.endswith("bias"):
+        return 0.5 * noise
+    gain = 1.2 if ".layers." in name else 2.5
+    return gain / np.sqrt(shape[-1]) * noise
+
+
+def make_tensors(config, seed=0, fused=False):
+    is_gemma = config["model_type"].startswith("gemma")
+    return {
+        name: _weight(name, shape, seed, is_gemma).astype(np.float32)
+        for name, shape in _shapes(config, fused)
+    }
+
+
+_ENCODINGS = {
+    "float32": ("F32", lambda values: values.astype("<f4")),
+    "float16": ("F16", lambda values: values.astype("<f2")),
+    "bfloat16": ("BF16", lambda values: (values.astype("<f4").view("<u4") >> 16).astype("<u2")),
+    "float8": ("F8_E4M3", np.asarray),
+}
+
+
+def write_safetensors(path, tensors, dtype):
+    header, data = {"__metadata__": {"format": "pt"}}, bytearray()
+    for name, tensor in tensors.items():
+        own_dtype, values = tensor if isinstance(tensor, fp8.Stored) else (dtype, tensor)
+        code, encode = _ENCODINGS[own_dtype]
+        start = len(data)
+        data += encode(values).tobytes()
+        header[name] = {"dtype": code, "shape": values.shape, "data_offsets": [start, len(data)]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def _write_weights(folder, tensors, dtype, files):
+    if files == 1:
+        write_safetensors(folder / "model.safetensors", tensors, dtype)
+        return
+    paths = [f"model-{n + 1:05}-of-{files:05}.safetensors" for n in range(files)]
+    homes = {name: paths[index % files] for index, name in enumerate(tensors)}
+    for path in paths:
+        write_safetensors(folder / path, {n: tensors[n] for n in homes if homes[n] == path}, dtype)
+    index = {"metadata": {}, "weight_map": homes}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _write_tokenizer(folder):
+    """The bundled teacher's, chat template included, less its merges: a token is a byte."""
+    tokenizer = json.loads((TEACHER / "tokenizer.json").read_bytes())
+    vocab = {text: id for text, id in tokenizer["model"]["vocab"].items() if id < TOKEN_COUNT}
+    tokenizer["model"] |= {"vocab": vocab, "merges": []}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    for name in ("tokenizer_config.json", "chat_template.jinja"):
+        (folder / name).write_bytes((TEACHER / name).read_bytes())
+
+
+def write_checkpoint(
+    folder, name="llama3", *, head_size=16, seed=0, edit=None, scheme=None, **settings
+):
+    """Writes one of VARIANTS as a Hugging Face folder, and returns the folder.
+
+    `settings` replace members of config.json, and `scheme` the variant's. `edit` may change the
+    dict of tensors in place.
+    """
+    folder, variant = Path(folder), VARIANTS[name]
+    folder.mkdir(parents=True, exist_ok=True)
+    config = make_config(name, head_size) | settings
+    tensors = make_tensors(config, seed, variant.fused)
+    if variant.multimodal:
+        config = _as_multimodal(config)
+        tensors = {f"language_model.{key}": values for key, values in tensors.items()}
+        tensors["multi_modal_projector.mm_soft_emb_norm.weight"] = np.ones(8)
+    if scheme := fp8.SCHEMES.get(scheme or variant.scheme):
+        fp8.quantize(tensors, scheme)
+        if scheme.file == "config.json":
+            config = {"quantization_config": scheme.declaration} | config
+        else:
+            (folder / scheme.file).write_text(json.dumps(scheme.declaration))
+    if edit:
+        edit(tensors)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    _write_weights(folder, tensors, variant.dtype, variant.files)
+    _write_tokenizer(folder)
+    return folder
+
+
+def random_tokens(count, seed=0, limit=TOKEN_COUNT):
+    """Token ids below `limit`, none of them special."""
+    return np.random.RandomState(seed).randint(FIRST_BYTE, limit, count).tolist()
+
+
+def rows_with_shared_prefixes():
+    """Records of both tasks whose common starts end before, at and after a cache block's edge."""
+    stem, records = random_tokens(200), []
+    for shared in (63, 64, 65, 127, 128, 129):
+        tokens = stem[:shared] + random_tokens(9, seed=shared)
+        records += [
+            {"prompt_token_ids": tokens, "max_tokens": 2 + shared % 7, "n": 2},
+            {"prompt_token_ids": stem[:shared], "max_tokens": 3, "top_p": 0.8},
+            {"input_ids": tokens, "labels": [-100] * shared + tokens[shared:]},
+        ]
+    return [*records, {"input_ids": stem}, {"prompt_token_ids": stem[:1], "max_tokens": 4}]

@@ -1,0 +1,132 @@
+/* llmbatch with stand-ins for the GPUs that CUDA_VISIBLE_DEVICES lists, so that start-up, layout
+ * and liveness can be tested without any. The CPU back end does their arithmetic.
+ *
+ * MOCK_FAULT is KIND or KIND@GPU. Standard error gets a line as each GPU is opened, connected or
+ * loaded. */
+#include <stdio.h>
+
+#include "../../../cuda/requirements.h"
+#include "llmbatch/base/log.h"
+#include "llmbatch/base/thread.h"
+#include "llmbatch/cli/commands.h"
+
+#include "llmbatch/cluster/layout.h"
+
+static Backend mock;
+static _Thread_local long own_gpu = -1;
+static _Thread_local int own_steps;
+
+/* The host's number for the GPU that this process calls `ordinal`, or -1. */
+static long visible_gpu(int32_t ordinal) {
+    const char *next = getenv("CUDA_VISIBLE_DEVICES");
+    for (; next && ordinal > 0; ordinal--) {
+        next = strchr(next, ',');
+        next = next ? next + 1 : NULL;
+    }
+    return next && *next ? strtol(next, NULL, 10) : -1;
+}
+
+static bool has_fault(const char *kind) {
+    const char *fault = getenv("MOCK_FAULT");
+    if (!fault || !text_starts_with(text_of(fault), text_of(kind))) {
+        return false;
+    }
+    const char *gpu = strchr(fault, '@');
+    return !gpu || strtol(gpu + 1, NULL, 10) == own_gpu;
+}
+
+static bool list_devices(DeviceInfo **devices, int32_t *count, Error *error) {
+
+    *devices = NEW_ARRAY(DeviceInfo, MAX_DEVICES_PER_RANK);
+    for (*count = 0; *count < MAX_DEVICES_PER_RANK && visible_gpu(*count) >= 0; ++*count) {
+        DeviceInfo *device = &(*devices)[*count];
+        *device = (DeviceInfo){
+            .ordinal = *count, .name = "Mock GPU", .memory_bytes = 8 * GIB, .flops = 1e11};
+        REQUIRE(snprintf(device->uuid, sizeof device->uuid, "GPU-%.16s-%ld",
+                         world_host(world_rank()), visible_gpu(*count)) > 0);
+    }
+    return cuda_driver_suffices(has_fault("old-driver") ? 12040 : 13000, 13000, error);
+}
+
+static bool supports(const Geometry *geometry, Error *error) {
+    return (has_fault("real-kernels") ? cuda_supports : cpu_backend()->supports)(geometry, error);
+}
+
+static Device *open_device(const DeviceOptions *options, Error *error) {
+    own_gpu = visible_gpu(options->ordinal);
+    if (has_fault("busy")) {
+        cuda_explain_no_context(options->ordinal, COMPUTE_EXCLUSIVE, "busy or unavailable", error);
+        return NULL;
+    }
+    log_info("mock: opened %s %ld", world_host(world_rank()), own_gpu);
+    if (options->use_graphs) {
+        log_info("mock: graphs %s %ld", world_host(world_rank()), own_gpu);
+    }
+    DeviceOptions on_cpu = {.threads = 1, .activation_type = TYPE_FLOAT32};
+    return cpu_backend()->open(&on_cpu, error);
+}
+
+static bool connect_group(Device *device, Group *group, double seconds, Error *error) {
+    if (has_fault("unreachable")) {
+        sleep_seconds(seconds);
+        return FAIL(error, "NCCL timed out");
+    }
+    log_info("mock: connecting %s %ld", world_host(world_rank()), own_gpu);
+    bool ok = cpu_backend()->connect(device, group, seconds, error);
+    sleep_seconds(has_fault("late") ? 0.2 : 0);
+    log_info("mock: connected %s %ld", world_host(world_rank()), own_gpu);
+    return ok;
+}
+
+static const char *graph_obstacle(const Device *device) {
+    (void)device;
+    return has_fault("no-graphs") ? cuda_graph_obstacle(11020, 22809) : NULL;
+}
+
+static int64_t free_bytes(Device *device) {
+    (void)device;
+    return has_fault("full") ? MIB : 2 * GIB;
+}
+
+static void prepare(Device *device, const Geometry *geometry) {
+    log_info("mock: loading %s %ld", world_host(world_rank()), own_gpu);
+    cpu_backend()->prepare(device, geometry);
+}
+
+/* The job sizes activations for 16 bits, and the CPU fills them with 32. */
+static void *allocate_twice(Device *device, int64_t bytes) {
+    return cpu_backend()->allocate(device, 2 * bytes);
+}
+
+static void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
+    log_info("mock: step on %ld", own_gpu);
+    if (has_fault("slow") || (++own_steps > 2 && has_fault("hang"))) {
+        sleep_seconds(has_fault("slow") ? 0.25 : 3600);
+    }
+    cpu_backend()->submit(device, step, pass, context);
+}
+
+static bool wait_step(Device *device, StepResults *results, Error *error) {
+    return own_steps > 2 && has_fault("broken") ? FAIL(error, "uncorrectable ECC error")
+                                                : cpu_backend()->wait(device, results, error);
+}
+
+const Backend *cuda_backend(void) {
+    return &mock;
+}
+
+int main(int argc, char **argv) {
+    mock = *cpu_backend();
+    mock.name = "cuda";
+    mock.list_devices = list_devices;
+    mock.supports = supports;
+    mock.open = open_device;
+    mock.connect = connect_group;
+    mock.graph_obstacle = graph_obstacle;
+    mock.free_bytes = free_bytes;
+    mock.prepare = prepare;
+    mock.allocate = allocate_twice;
+    mock.submit = submit;
+    mock.wait = wait_step;
+    return (int)cli_main(argc, argv);
+}
