@@ -350,7 +350,7 @@ static const Shape *find_shape(const char *name) {
 int main(int count, char **arguments) {
     DeviceInfo *devices = NULL;
     int32_t device_count = 0;
-    Error error = {"there is no GPU, or the build has no CUDA"};
+    Error error = {.message = "there is no GPU, or the build has no CUDA"};
     if (!cuda_backend() || !cuda_backend()->list_devices(&devices, &device_count, &error) ||
         device_count == 0) {
         die("%s", error.message);

@@ -11,7 +11,7 @@ static void (*die_handler)(const char *message);
 /* A message too long for an Error is cut. */
 __attribute__((format(printf, 3, 0))) static void compose(Error *error, const char *cause,
                                                           const char *format, va_list arguments) {
-    Error fresh; /* the arguments may point into `error` */
+    Error fresh = {0}; /* the arguments may point into `error` */
     int length = vsnprintf(fresh.message, sizeof fresh.message, format, arguments);
     size_t used = length < 0 ? 0 : MIN((size_t)length, sizeof fresh.message - 1);
     fresh.message[used] = '\0';
@@ -30,18 +30,22 @@ void error_set(Error *error, const char *format, ...) {
 
 void error_set_errno(Error *error, const char *format, ...) {
     char storage[128];
-    const char *cause = strerror_r(errno, storage, sizeof storage);
+    int code = errno;
+    const char *cause = strerror_r(code, storage, sizeof storage);
     va_list arguments;
     va_start(arguments, format);
     compose(error, cause, format, arguments);
     va_end(arguments);
+    error->system_code = code;
 }
 
 void error_add_context(Error *error, const char *format, ...) {
+    int code = error->system_code;
     va_list arguments;
     va_start(arguments, format);
     compose(error, error->message, format, arguments);
     va_end(arguments);
+    error->system_code = code;
 }
 
 void die(const char *format, ...) {

@@ -18,6 +18,30 @@ const char *path_name(const char *path) {
     return slash ? slash + 1 : path;
 }
 
+static bool means_absent(int code) {
+    return code == ENOENT || code == ENOTDIR;
+}
+
+bool path_examine(const char *path, PathKind *kind, Error *error) {
+    *kind = PATH_ABSENT;
+    struct stat status;
+    if (lstat(path, &status) != 0) {
+        return means_absent(errno) || FAIL_ERRNO(error, "cannot examine %s", path);
+    }
+    if (S_ISLNK(status.st_mode) && stat(path, &status) != 0) {
+        return FAIL_ERRNO(error, "cannot follow the link %s", path);
+    }
+    *kind = S_ISDIR(status.st_mode) ? PATH_DIRECTORY : PATH_FILE;
+    return true;
+}
+
+bool path_check_exists(const char *path, bool *exists, Error *error) {
+    PathKind kind = PATH_ABSENT;
+    bool ok = path_examine(path, &kind, error);
+    *exists = kind != PATH_ABSENT;
+    return ok;
+}
+
 bool path_exists(const char *path) {
     return access(path, F_OK) == 0;
 }

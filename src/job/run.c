@@ -129,9 +129,8 @@ static ExitCode conclude(const Run *run) {
     bool complete = false;
     Error error;
     if (!manifest_check_current(folder, claim->manifest, &error) ||
-        !folder_finish(folder, claim->manifest, &complete, &error) ||
-        !folder_count(folder, claim->manifest, claim->share.index, claim->share.count, &counts,
-                      &error)) {
+        !folder_finish_share(folder, claim->manifest, claim->share.index, claim->share.count,
+                             &counts, &complete, &error)) {
         log_error("%s", error.message);
         return EXIT_FAILED;
     }

@@ -77,7 +77,7 @@ static bool refuse_size(const PlanRequest *request, int32_t shards, int64_t budg
             break;
         }
     }
-    Error cure = {"no number of them is enough"};
+    Error cure = {.message = "no number of them is enough"};
     if (model_can_be_split(request->config, needed, &unused)) {
         error_set(&cure, "it needs %d%s", needed,
                   request->on_gpu ? " such GPUs in one replica" : " workers with that much each");

@@ -14,9 +14,13 @@
 #include "json_output.h"
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/pulse.h"
+#include "llmbatch/base/thread.h"
+#include "llmbatch/base/thread_pool.h"
 #include "llmbatch/store/part_reader.h"
 
 enum { PROBE_ATTEMPTS = 3 };
+/* These threads wait for a file server, so their number does not depend on the CPUs. */
+enum { PARTS_OPENED_AT_ONCE = 32 };
 
 typedef struct {
     ARRAY(int64_t) parts;
@@ -124,16 +128,53 @@ bool folder_count_part(const char *folder, const Manifest *manifest, int64_t par
     return ok;
 }
 
-bool folder_count(const char *folder, const Manifest *manifest, int32_t share, int32_t share_count,
-                  PartCounts *counts, Error *error) {
-    *counts = (PartCounts){0};
-    bool *done = NEW_ARRAY(bool, manifest->part_count);
-    bool ok = folder_list_parts(folder, manifest, done, error);
-    for (int64_t part = share; ok && part < manifest->part_count; part += share_count) {
-        ok = !done[part] || folder_count_part(folder, manifest, part, counts, error);
+typedef struct {
+    const char *folder;
+    const Manifest *manifest;
+    const int64_t *parts;
+    PartCounts *counts;
+    pthread_mutex_t lock; /* guards the rest */
+    int64_t failed_part;  /* the lowest, or INT64_MAX */
+    Error *error;
+} Census;
+
+static void count_one_part(void *context, int64_t task, int thread) {
+    (void)thread;
+    Census *census = context;
+    int64_t part = census->parts[task];
+    Error error;
+    census->counts[part] = (PartCounts){0};
+    if (folder_count_part(census->folder, census->manifest, part, &census->counts[part], &error)) {
+        return;
     }
-    free(done);
-    return ok;
+    mutex_lock(&census->lock);
+    if (part < census->failed_part) {
+        census->failed_part = part;
+        *census->error = error;
+    }
+    mutex_unlock(&census->lock);
+}
+
+bool folder_count_parts(const char *folder, const Manifest *manifest, const bool *wanted,
+                        PartCounts *counts, Error *error) {
+    ARRAY(int64_t) parts = {0};
+    for (int64_t part = 0; part < manifest->part_count; part++) {
+        if (wanted[part]) {
+            ARRAY_PUSH(&parts, part);
+        }
+    }
+    Census census = {.folder = folder,
+                     .manifest = manifest,
+                     .parts = parts.items,
+                     .counts = counts,
+                     .lock = PTHREAD_MUTEX_INITIALIZER,
+                     .failed_part = INT64_MAX,
+                     .error = error};
+    ThreadPool *pool = thread_pool_create((int)MIN(parts.count, PARTS_OPENED_AT_ONCE));
+    thread_pool_run(pool, (int64_t)parts.count, count_one_part, &census);
+    thread_pool_free(pool);
+    free(parts.items);
+    return census.failed_part == INT64_MAX;
 }
 
 static json_t *with_counts(json_t *object, const PartCounts *counts) {
@@ -157,53 +198,76 @@ json_t *folder_success(const Manifest *manifest, const PartCounts *counts) {
     return success;
 }
 
-/* A file that is there with other figures is from before a part was removed and redone. */
-static bool publish_success(const char *folder, const Manifest *manifest, const char *path,
-                            Error *error) {
-    PartCounts *counts = NEW_ARRAY(PartCounts, manifest->part_count);
-    bool ok = true;
-    for (int64_t part = 0; ok && part < manifest->part_count; part++) {
-        ok = folder_count_part(folder, manifest, part, &counts[part], error);
-    }
+/* A file that is there with other figures is damaged, or from before a part was made again. */
+static bool publish_success(const char *folder, const Manifest *manifest, const PartCounts *counts,
+                            const char *path, Error *error) {
     json_t *success = folder_success(manifest, counts);
     Buffer text = {0};
     Buffer present = {0};
     json_write_line(&text, success, JSON_INDENT(2));
-    if (ok && !(file_read(path, &present, error) &&
-                text_equal(buffer_text(&present), buffer_text(&text)))) {
+    bool exists = file_read(path, &present, error);
+    bool ok = exists || error->system_code == ENOENT;
+    if (ok && !text_equal(buffer_text(&present), buffer_text(&text))) {
         /* The sync keeps _SUCCESS from outlasting a part that another job has only just linked. */
-        ok = (!present.data || remove_file(path, error)) && folder_sync(folder, error) &&
+        ok = (!exists || remove_file(path, error)) && folder_sync(folder, error) &&
              draft_publish_text(folder, path, buffer_text(&text), error);
     }
     buffer_free(&present);
     buffer_free(&text);
     json_decref(success);
-    free(counts);
     return ok;
 }
 
-static bool has_every_part(const char *folder, const Manifest *manifest, bool *complete,
+static bool has_every_part(const char *folder, const Manifest *manifest, bool *done, bool *complete,
                            Error *error) {
-    bool *done = NEW_ARRAY(bool, manifest->part_count);
     bool ok = folder_list_parts(folder, manifest, done, error);
     *complete = ok && !memchr(done, false, (size_t)manifest->part_count);
-    free(done);
+    return ok;
+}
+
+/* Lists the parts, and takes _SUCCESS from a folder that lacks one. */
+static bool take_stock(const char *folder, const Manifest *manifest, const char *success,
+                       bool *done, bool *complete, Error *error) {
+    bool was_complete = false;
+    bool ok = path_check_exists(success, &was_complete, error) &&
+              has_every_part(folder, manifest, done, complete, error);
+    if (ok && was_complete && !*complete) {
+        /* Look again afterwards: another job may just have completed the folder. */
+        ok = remove_file(success, error) && has_every_part(folder, manifest, done, complete, error);
+    }
+    return ok;
+}
+
+bool folder_finish_share(const char *folder, const Manifest *manifest, int32_t share,
+                         int32_t share_count, PartCounts *sum, bool *complete, Error *error) {
+    char *success = path_join(folder, SUCCESS_NAME);
+    bool *wanted = NEW_ARRAY(bool, manifest->part_count);
+    PartCounts *counts = NEW_ARRAY(PartCounts, manifest->part_count);
+    *complete = false;
+    bool ok = take_stock(folder, manifest, success, wanted, complete, error);
+    for (int64_t part = 0; !*complete && part < manifest->part_count; part++) {
+        wanted[part] &= part % share_count == share;
+    }
+    ok = ok && folder_count_parts(folder, manifest, wanted, counts, error);
+    if (ok && *complete) {
+        ok = publish_success(folder, manifest, counts, success, error) &&
+             sweep_drafts(folder, error);
+    }
+    *sum = (PartCounts){0};
+    for (int64_t part = 0; part < manifest->part_count; part++) {
+        if (part % share_count == share) {
+            part_counts_add(sum, &counts[part]);
+        }
+    }
+    free(counts);
+    free(wanted);
+    free(success);
     return ok;
 }
 
 bool folder_finish(const char *folder, const Manifest *manifest, bool *complete, Error *error) {
-    char *path = path_join(folder, SUCCESS_NAME);
-    bool was_complete = path_exists(path);
-    bool ok = has_every_part(folder, manifest, complete, error);
-    if (ok && was_complete && !*complete) {
-        /* Look again afterwards: another job may just have completed the folder. */
-        ok = remove_file(path, error) && has_every_part(folder, manifest, complete, error);
-    }
-    if (ok && *complete) {
-        ok = publish_success(folder, manifest, path, error) && sweep_drafts(folder, error);
-    }
-    free(path);
-    return ok;
+    const int32_t no_share = -1;
+    return folder_finish_share(folder, manifest, no_share, 1, &(PartCounts){0}, complete, error);
 }
 
 static bool is_our_json(const char *path, Error *error) {
@@ -261,6 +325,37 @@ bool folder_clear(const char *folder, Error *error) {
     free(success);
     free(manifest);
     return ok;
+}
+
+/* A part that is damaged itself is nobody's. */
+static bool check_no_part_of(const char *folder, const Manifest *job, Error *error) {
+    Listing listing;
+    bool ok = list_folder(folder, &listing, error);
+    for (size_t i = 0; ok && i < listing.parts.count; i++) {
+        char *path = part_path(folder, listing.parts.items[i]);
+        PartReader *reader = part_reader_open(path, NULL, 0, error);
+        if (!reader) {
+            ok = !error->system_code || FAIL_WITHIN(error, "%s", path);
+        } else if (strcmp(part_reader_job_id(reader), job->job_id) == 0) {
+            ok = FAIL(error,
+                      "nothing was overwritten: the manifest in %s is damaged, but %s is this "
+                      "job's own. Restore the manifest from a copy, or remove it to begin anew",
+                      folder, path_name(path));
+        }
+        part_reader_close(reader);
+        free(path);
+        pulse_beat();
+    }
+    listing_clear(&listing);
+    return ok;
+}
+
+bool folder_replace(const char *folder, const Manifest *successor, Error *error) {
+    Manifest *present = NULL;
+    bool ok = manifest_read(folder, &present, error) ||
+              (!error->system_code && check_no_part_of(folder, successor, error));
+    manifest_free(present);
+    return ok && folder_clear(folder, error);
 }
 
 bool folder_probe(const char *folder, Error *error) {

@@ -52,6 +52,7 @@ bool hdf5_leave(const Hdf5File *file, bool ok, Error *error) {
     if (file->io.failure) {
         char storage[128];
         ok = FAIL(error, "%s", strerror_r(file->io.failure, storage, sizeof storage));
+        error->system_code = file->io.failure;
     } else if (first_failure.message[0]) {
         ok = FAIL(error, "%s", first_failure.message);
     }

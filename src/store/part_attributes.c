@@ -109,13 +109,19 @@ static bool expect_integer(hid_t file, const char *name, int64_t expected, Error
             FAIL(error, "its %s is %" PRId64 ", not %" PRId64, name, value, expected));
 }
 
-static bool expect_string(hid_t file, const char *name, const char *expected, Error *error) {
-    char value[64] = "";
+static bool get_string(hid_t file, const char *name, char *value, Error *error) {
     hid_t type = H5Tcopy(H5T_C_S1);
-    bool ok = H5Tset_size(type, sizeof value) >= 0 && get(file, name, type, 1, value, error);
+    bool ok =
+        H5Tset_size(type, ATTRIBUTE_STRING_SIZE) >= 0 && get(file, name, type, 1, value, error);
     hdf5_release(type);
-    return ok && (strcmp(value, expected) == 0 ||
-                  FAIL(error, "its %s is %s, not %s", name, value, expected));
+    return ok;
+}
+
+static bool expect_string(hid_t file, const char *name, const char *expected, Error *error) {
+    char value[ATTRIBUTE_STRING_SIZE] = "";
+    return get_string(file, name, value, error) &&
+           (strcmp(value, expected) == 0 ||
+            FAIL(error, "its %s is %s, not %s", name, value, expected));
 }
 
 static bool expect_temperatures(hid_t file, const Temperatures *expected, Error *error) {
@@ -158,7 +164,7 @@ static bool get_counts(hid_t file, PartCounts *counts, Error *error) {
 }
 
 bool part_attributes_read(Hdf5File *file, const Manifest *manifest, int64_t part,
-                          PartCounts *counts, Error *error) {
+                          PartCounts *counts, char *job_id, Error *error) {
     *counts = (PartCounts){.parts = 1, .file_bytes = (int64_t)file->io.size};
     if (manifest) {
         counts->records = manifest->parts[part].record_end - manifest->parts[part].start.record;
@@ -166,6 +172,7 @@ bool part_attributes_read(Hdf5File *file, const Manifest *manifest, int64_t part
     hdf5_enter();
     bool ok = expect_string(file->id, "format", FORMAT_NAME, error) &&
               expect_integer(file->id, "format_version", FORMAT_VERSION, error) &&
+              get_string(file->id, "job_id", job_id, error) &&
               (!manifest || expect_place(file->id, manifest, part, error)) &&
               get_counts(file->id, counts, error);
     return hdf5_leave(file, ok, error);

@@ -7,6 +7,8 @@
 #include "hdf5_file.h"
 #include "llmbatch/store/part_writer.h"
 
+enum { ATTRIBUTE_STRING_SIZE = 64 };
+
 /* For a new file, in which they then lie together at the start. The counts are 0. */
 MUST_CHECK bool part_attributes_create(Hdf5File *file, const Manifest *manifest, int64_t part,
                                        const PartOrigin *origin, Error *error);
@@ -14,6 +16,6 @@ MUST_CHECK bool part_attributes_set_counts(Hdf5File *file, const PartCounts *cou
 
 /* Fails unless the file is a part in our format, and, unless `manifest` is NULL, that very part. */
 MUST_CHECK bool part_attributes_read(Hdf5File *file, const Manifest *manifest, int64_t part,
-                                     PartCounts *counts, Error *error);
+                                     PartCounts *counts, char *job_id, Error *error);
 
 #endif

@@ -20,6 +20,7 @@ struct PartReader {
     Hdf5File file;
     ChunkCodec codec;
     PartCounts counts;
+    char job_id[ATTRIBUTE_STRING_SIZE];
     Source sources[COLUMN_COUNT];
     Buffer line;
     /* The last target's arrays. */
@@ -39,10 +40,11 @@ PartReader *part_reader_open(const char *path, const Manifest *manifest, int64_t
     reader->manifest = manifest;
     reader->descriptor = descriptor;
     const DriverFile *io = &reader->file.io;
-    bool ok = (hdf5_open(&reader->file, descriptor, error) ||
-               FAIL_WITHIN(error, "cannot read it as HDF5")) &&
-              (io->size == io->allocated || FAIL(error, "it has bytes past its end")) &&
-              part_attributes_read(&reader->file, manifest, part, &reader->counts, error);
+    bool ok =
+        (hdf5_open(&reader->file, descriptor, error) ||
+         FAIL_WITHIN(error, "cannot read it as HDF5")) &&
+        (io->size == io->allocated || FAIL(error, "it has bytes past its end")) &&
+        part_attributes_read(&reader->file, manifest, part, &reader->counts, reader->job_id, error);
     if (!ok) {
         part_reader_close(reader);
         return NULL;
@@ -68,6 +70,10 @@ void part_reader_close(PartReader *reader) {
 
 const PartCounts *part_reader_counts(const PartReader *reader) {
     return &reader->counts;
+}
+
+const char *part_reader_job_id(const PartReader *reader) {
+    return reader->job_id;
 }
 
 /* Opens the column at its first use. */

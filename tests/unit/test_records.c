@@ -302,7 +302,7 @@ static Buffer make_text(int64_t file, WrittenList *written) {
 static void expect_next(RecordReader *reader, const WrittenList *written, size_t index,
                         const Buffer *texts) {
     Record record;
-    Error error = {""};
+    Error error = {.message = ""};
     ReadStatus status = record_reader_next(reader, &record, &error);
     assert_ok(status == (index < written->count ? READ_RECORD : READ_END), error);
     if (status == READ_RECORD) {

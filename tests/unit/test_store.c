@@ -255,12 +255,13 @@ START_TEST(counts_go_by_shard_and_refuse_another_job) {
     write_part(2, 7);
     Error error;
     PartCounts counts;
-    assert_ok(folder_count(folder, manifest, 0, 1, &counts, &error), error);
+    bool complete = false;
+    assert_ok(folder_finish_share(folder, manifest, 0, 1, &counts, &complete, &error), error);
     ck_assert(counts.parts == 2 && counts.records == 2 && counts.targets == 10);
-    assert_ok(folder_count(folder, manifest, 0, 2, &counts, &error), error);
+    assert_ok(folder_finish_share(folder, manifest, 0, 2, &counts, &complete, &error), error);
     ck_assert(counts.parts == 1 && counts.tokens == 7 && counts.finishes[FINISH_SCORED] == 1);
     manifest->job_id[0] = 'f';
-    ck_assert(!folder_count(folder, manifest, 0, 1, &counts, &error));
+    ck_assert(!folder_finish_share(folder, manifest, 0, 1, &counts, &complete, &error));
     assert_contains(error.message, "part-000001.h5: it belongs to another job");
 }
 END_TEST

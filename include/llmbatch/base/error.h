@@ -18,14 +18,17 @@ typedef enum {
 
 typedef struct {
     char message[2048];
+    /* errno, if a call to the system failed, and otherwise 0. Such a failure may pass, and says
+     * nothing about what a file holds, or whether there is one. */
+    int system_code;
 } Error;
 
 void error_set(Error *error, const char *format, ...) PRINTF_LIKE(2);
 
-/* Ends the message with ": " and the text of errno. */
+/* Ends the message with ": " and the text of errno, which becomes the system_code. */
 void error_set_errno(Error *error, const char *format, ...) PRINTF_LIKE(2);
 
-/* Puts the context and ": " before the message that is there. */
+/* Puts the context and ": " before the message that is there. The system_code stays. */
 void error_add_context(Error *error, const char *format, ...) PRINTF_LIKE(2);
 
 /* The same three as expressions that are false: `return FAIL(error, ...)`. */

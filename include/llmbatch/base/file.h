@@ -11,6 +11,13 @@ char *path_join(const char *directory, const char *name);
 /* What follows the last slash; points into `path`. */
 const char *path_name(const char *path);
 
+typedef enum { PATH_ABSENT, PATH_DIRECTORY, PATH_FILE } PathKind;
+
+/* A path is absent only where the system says so. Any other failure is an error, and so is a
+ * symbolic link that leads nowhere. Whatever is not a directory is a file. */
+MUST_CHECK bool path_examine(const char *path, PathKind *kind, Error *error);
+MUST_CHECK bool path_check_exists(const char *path, bool *exists, Error *error);
+
 bool path_exists(const char *path);
 bool path_is_directory(const char *path);
 

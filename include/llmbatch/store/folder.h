@@ -1,5 +1,5 @@
 /* An output folder as a whole. Nothing here takes a lock, and all of it is safe while other jobs
- * write to the folder, except folder_clear(). */
+ * write to the folder, except folder_clear() and folder_replace(). */
 #ifndef LLMBATCH_STORE_FOLDER_H
 #define LLMBATCH_STORE_FOLDER_H
 
@@ -18,16 +18,22 @@ MUST_CHECK bool folder_has_output(const char *folder, bool *has_output, Error *e
 MUST_CHECK bool folder_count_part(const char *folder, const Manifest *manifest, int64_t part,
                                   PartCounts *sum, Error *error);
 
-/* Adds up the parts that exist and whose index mod `share_count` is `share`, reading only their
- * metadata. Fails on a part of another job. */
-MUST_CHECK bool folder_count(const char *folder, const Manifest *manifest, int32_t share,
-                             int32_t share_count, PartCounts *counts, Error *error);
+/* Sets counts[p] for each part p that is `wanted`, reading only metadata, of many parts at once.
+ * The error is that of the first part that fails, such as one of another job. */
+MUST_CHECK bool folder_count_parts(const char *folder, const Manifest *manifest, const bool *wanted,
+                                   PartCounts *counts, Error *error);
 
 /* Publishes _SUCCESS if every part exists, and says whether that is so. A complete folder also
  * loses the temporary files that killed jobs left. One that lacks a part loses its _SUCCESS, so
  * call this also before redoing parts that the user removed. */
 MUST_CHECK bool folder_finish(const char *folder, const Manifest *manifest, bool *complete,
                               Error *error);
+
+/* The same, and adds up the parts that exist and whose index mod `share_count` is `share`. No part
+ * is opened twice, and those of other shares only if the folder is complete. */
+MUST_CHECK bool folder_finish_share(const char *folder, const Manifest *manifest, int32_t share,
+                                    int32_t share_count, PartCounts *sum, bool *complete,
+                                    Error *error);
 
 /* What _SUCCESS holds, given the counts of each of the manifest's parts; a new reference. */
 json_t *folder_success(const Manifest *manifest, const PartCounts *counts);
@@ -39,6 +45,10 @@ MUST_CHECK bool folder_count_strays(const char *folder, const Manifest *manifest
 /* Removes the files that llmbatch made and no others, in an order that leaves a job that can be
  * resumed or overwritten if it is cut short. */
 MUST_CHECK bool folder_clear(const char *folder, Error *error);
+
+/* Clears the folder for the job `successor`. Refuses if the manifest is damaged and a part is that
+ * job's own, since --overwrite stands in scripts that are run again to resume. */
+MUST_CHECK bool folder_replace(const char *folder, const Manifest *successor, Error *error);
 
 /* Checks that a file can be written, synced and linked there, and leaves nothing behind. */
 MUST_CHECK bool folder_probe(const char *folder, Error *error);

@@ -19,6 +19,9 @@ void part_reader_close(PartReader *reader); /* accepts NULL */
 /* As the attributes give them. A column whose length disagrees cannot be read. */
 const PartCounts *part_reader_counts(const PartReader *reader);
 
+/* Lasts as long as the reader. */
+const char *part_reader_job_id(const PartReader *reader);
+
 /* Checks that the file has its format's datasets, in their types and shapes, and nothing else. */
 MUST_CHECK bool part_reader_check_schema(PartReader *reader, Error *error);
 

@@ -20,14 +20,20 @@ typedef struct {
     Manifest *ours;
 } Claimant;
 
-typedef enum { FOLDER_FREE, FOLDER_OURS, FOLDER_FOREIGN, FOLDER_UNKNOWN } Ownership;
+typedef enum {
+    FOLDER_FREE,
+    FOLDER_OURS,
+    FOLDER_FOREIGN,
+    FOLDER_DAMAGED, /* its manifest was read, and makes no sense */
+    FOLDER_UNKNOWN, /* something could not be read, which is no answer */
+} Ownership;
 
 time_t claim_date(const Manifest *manifest) {
     struct tm date = {0};
     return strptime(manifest->date, DATE_FORMAT, &date) ? timegm(&date) : 0;
 }
 
-/* `reason` says why the folder is foreign, or what failed if that is unknown. */
+/* `reason` says why the folder is foreign or damaged, or what failed if that is unknown. */
 static Ownership examine_folder(const Claimant *claimant, Manifest **theirs, Error *reason) {
     const Options *options = claimant->options;
     /* In this order, because a job that races ours makes its manifest before its parts. */
@@ -36,7 +42,7 @@ static Ownership examine_folder(const Claimant *claimant, Manifest **theirs, Err
         return FOLDER_UNKNOWN;
     }
     if (!manifest_read(options->output, theirs, reason)) {
-        return FOLDER_FOREIGN;
+        return reason->system_code ? FOLDER_UNKNOWN : FOLDER_DAMAGED;
     }
     if (!*theirs) {
         error_set(reason, "it has parts but no manifest");
@@ -108,13 +114,14 @@ static bool draft_manifest(const Claimant *claimant, Error *error) {
 static bool settle_manifest(const Claimant *claimant, Manifest **manifest, Error *error) {
     const Options *options = claimant->options;
     Ownership ownership = examine_folder(claimant, manifest, error);
-    bool replaces = ownership == FOLDER_FOREIGN && options->overwrite && options->share.count == 1;
+    bool replaces = (ownership == FOLDER_FOREIGN || ownership == FOLDER_DAMAGED) &&
+                    options->overwrite && options->share.count == 1;
     if (ownership == FOLDER_FREE || replaces) {
         manifest_free(*manifest);
         *manifest = NULL;
         /* The old output goes only once the new job is known to be sound. */
         if (!draft_manifest(claimant, error) ||
-            (replaces && !folder_clear(options->output, error)) ||
+            (replaces && !folder_replace(options->output, claimant->ours, error)) ||
             !make_directories(options->output, error)) {
             return false;
         }
@@ -126,6 +133,10 @@ static bool settle_manifest(const Claimant *claimant, Manifest **manifest, Error
     if (ownership == FOLDER_FREE) {
         return FAIL(error, "the manifest in %s vanished as soon as it was written",
                     options->output);
+    }
+    if (ownership == FOLDER_DAMAGED) {
+        return FAIL(error, "%s. Restore it from a copy, or choose another folder with -o",
+                    error->message);
     }
     return ownership == FOLDER_FOREIGN ? refuse_foreign(options, error) : ownership == FOLDER_OURS;
 }
