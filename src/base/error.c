@@ -1,5 +1,6 @@
 #include "llmbatch/base/error.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -58,6 +59,11 @@ void die(const char *format, ...) {
         die_handler(error.message);
     }
     /* Not through the log, which allocates. */
+    for (char *next = error.message; *next; next++) {
+        if (!isprint((unsigned char)*next)) {
+            *next = '?';
+        }
+    }
     (void)fprintf(stderr, "llmbatch: error: %s\n", error.message);
     _exit(EXIT_FAILED);
 }

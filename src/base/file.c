@@ -1,7 +1,7 @@
 #include "llmbatch/base/file.h"
 
 #include <errno.h>
-#include <stdio.h>
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -42,13 +42,24 @@ bool path_check_exists(const char *path, bool *exists, Error *error) {
     return ok;
 }
 
+bool directory_has(const char *directory, const char *name, bool *exists, Error *error) {
+    char *path = path_join(directory, name);
+    bool ok = path_check_exists(path, exists, error);
+    free(path);
+    return ok;
+}
+
 bool path_exists(const char *path) {
     return access(path, F_OK) == 0;
 }
 
-bool path_is_directory(const char *path) {
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+static bool make_directory(const char *path, Error *error) {
+    if (mkdir(path, 0777) == 0) {
+        return true;
+    }
+    error_set_errno(error, "cannot create the folder %s", path);
+    PathKind kind = PATH_ABSENT;
+    return path_examine(path, &kind, error) && kind == PATH_DIRECTORY;
 }
 
 bool make_directories(const char *path, Error *error) {
@@ -57,10 +68,7 @@ bool make_directories(const char *path, Error *error) {
     for (size_t end = 1; ok && end <= strlen(path); end++) {
         if (path[end] == '/' || path[end] == '\0') {
             prefix[end] = '\0';
-            if (mkdir(prefix, 0777) != 0) {
-                error_set_errno(error, "cannot create the folder %s", prefix);
-                ok = path_is_directory(prefix);
-            }
+            ok = make_directory(prefix, error);
             prefix[end] = path[end];
         }
     }
@@ -69,19 +77,21 @@ bool make_directories(const char *path, Error *error) {
 }
 
 bool file_read(const char *path, Buffer *content, Error *error) {
-    FILE *file = fopen(path, "rbe");
-    if (!file) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) {
         return FAIL_ERRNO(error, "cannot open %s", path);
     }
     buffer_truncate(content, 0);
     const size_t piece = 64 * KIB;
-    size_t got = 0;
-    do {
-        got = fread(buffer_extend(content, piece), 1, piece, file);
-        buffer_truncate(content, content->size - (piece - got));
-    } while (got == piece);
-    bool ok = !ferror(file) || FAIL_ERRNO(error, "cannot read %s", path);
-    return (fclose(file) == 0 || FAIL_ERRNO(error, "cannot read %s", path)) && ok;
+    bool ok = true;
+    for (ssize_t got = -1; ok && got != 0;) {
+        size_t before = content->size;
+        got = read(descriptor, buffer_extend(content, piece), piece);
+        ok = got >= 0 || errno == EINTR || FAIL_ERRNO(error, "cannot read %s", path);
+        buffer_truncate(content, before + (size_t)MAX(got, 0));
+    }
+    (void)close(descriptor); /* only read */
+    return ok;
 }
 
 bool file_read_text(const char *path, Buffer *content, Error *error) {

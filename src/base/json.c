@@ -26,9 +26,11 @@ json_t *json_read_object(const char *path, size_t flags, Error *error) {
 
 json_t *json_read_model_file(const char *directory, const char *name, bool required, Error *error) {
     char *path = path_join(directory, name);
-    json_t *value = required || path_exists(path)
-                        ? json_read_object(path, JSON_DECODE_INT_AS_REAL, error)
-                        : json_object();
+    bool is_wanted = true;
+    json_t *value = NULL;
+    if (required || path_check_exists(path, &is_wanted, error)) {
+        value = is_wanted ? json_read_object(path, JSON_DECODE_INT_AS_REAL, error) : json_object();
+    }
     free(path);
     return value;
 }

@@ -15,34 +15,37 @@
 static const char erase_line[] = "\r\033[K";
 static atomic_bool transient_is_showing;
 
-static void emit(const char *label, const char *format, va_list arguments) {
+/* `breaks` has the characters at which a new line begins. */
+static void emit(const char *label, const char *breaks, const char *format, va_list arguments) {
     char *message = NULL;
     REQUIRE(vasprintf(&message, format, arguments) >= 0);
     Buffer line = {0};
     buffer_printf(&line, "%sllmbatch: %s",
                   atomic_exchange(&transient_is_showing, false) ? erase_line : "", label);
-    for (const char *rest = message; *rest;) {
-        size_t length = strcspn(rest, "\n");
+    const char *rest = message;
+    do {
+        size_t length = strcspn(rest, breaks);
         buffer_append_visible(&line, (Text){rest, length});
         buffer_append(&line, "\n", 1);
-        rest += length + (rest[length] == '\n');
-    }
+        rest += length + (rest[length] != '\0');
+    } while (*rest);
     (void)fputs(line.data, stderr); /* a lost message is no reason to end a job */
     buffer_free(&line);
     free(message);
 }
 
-#define DEFINE_LOG_LEVEL(name, label)                                                              \
+#define DEFINE_LOG_LEVEL(name, label, breaks)                                                      \
     void name(const char *format, ...) {                                                           \
         va_list arguments;                                                                         \
         va_start(arguments, format);                                                               \
-        emit(label, format, arguments);                                                            \
+        emit(label, breaks, format, arguments);                                                    \
         va_end(arguments);                                                                         \
     }
 
-DEFINE_LOG_LEVEL(log_info, "")
-DEFINE_LOG_LEVEL(log_warning, "warning: ")
-DEFINE_LOG_LEVEL(log_error, "error: ")
+DEFINE_LOG_LEVEL(log_info, "", "")
+DEFINE_LOG_LEVEL(log_warning, "warning: ", "")
+DEFINE_LOG_LEVEL(log_error, "error: ", "")
+DEFINE_LOG_LEVEL(log_info_lines, "", "\n")
 
 int log_terminal_width(void) {
     struct winsize size;

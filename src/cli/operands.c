@@ -59,7 +59,11 @@ bool operands_read(char *const *words, int count, CommandLine *line, Error *erro
     if (count == 0) {
         return FAIL(error, "no input was given; see `llmbatch --help`");
     }
-    if (!options->model && count > 1 && !path_exists(words[0])) {
+    bool exists = true;
+    if (!options->model && count > 1 && !path_check_exists(words[0], &exists, error)) {
+        return false;
+    }
+    if (!exists) {
         return FAIL(error, "'%s' is neither a command nor a file; see `llmbatch --help`", words[0]);
     }
     return options->model || FAIL(error, "no model was given; use --model or set LLMBATCH_MODEL");

@@ -18,6 +18,9 @@ typedef ExitCode FolderCommand(const OutputFolder *folder, const Options *option
 /* Runs the command on the first operand, or refuses what is no output folder. */
 ExitCode output_folder_run(const Options *options, FolderCommand *command);
 
+/* Adds up the parts that exist. Fails also if the folder is complete and _SUCCESS disagrees. */
+MUST_CHECK bool output_folder_count(const OutputFolder *folder, PartCounts *sum, Error *error);
+
 /* Appends the indices that are not done, as in "1,4-7", which is also how sbatch takes an array.
  * After `limit` ranges it ends with "...". */
 void append_missing(Buffer *text, const bool *done, int64_t count, int64_t limit);

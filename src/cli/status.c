@@ -129,11 +129,8 @@ static void describe_counts(const Status *status, Buffer *text) {
 static bool print_status(const OutputFolder *folder, bool as_json, Error *error) {
     Status status = {.folder = folder,
                      .complete = folder->has_success && folder->missing_count == 0};
-    for (int64_t part = 0; part < folder->manifest->part_count; part++) {
-        if (folder->done[part] &&
-            !folder_count_part(folder->path, folder->manifest, part, &status.counts, error)) {
-            return false;
-        }
+    if (!output_folder_count(folder, &status.counts, error)) {
+        return false;
     }
     find_unfinished_shards(&status);
     Buffer text = {0};
@@ -190,7 +187,7 @@ static ExitCode report(const OutputFolder *folder, const Options *options) {
                          : print_status(folder, options->json, &error)) {
         return EXIT_DONE;
     }
-    log_error("%s\nllmbatch verify lists every faulty part", error.message);
+    log_error("%s. `llmbatch verify` lists every faulty part", error.message);
     return EXIT_FAILED;
 }
 

@@ -2,7 +2,6 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
-#include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/thread.h"
 #include "llmbatch/base/thread_pool.h"
@@ -16,7 +15,7 @@ enum { DEFAULT_THREAD_LIMIT = 8, RANGES_SHOWN = 20 };
 typedef struct {
     const OutputFolder *folder;
     PartCounts *counts; /* for each part */
-    atomic_int_fast64_t faulty_count;
+    atomic_int_fast64_t faulty_count, unread_count;
 } Verification;
 
 static void check_one_part(void *context, int64_t part, int thread) {
@@ -34,7 +33,8 @@ static void check_one_part(void *context, int64_t part, int thread) {
     Error error;
     if (!part_check(folder->path, folder->manifest, part, &verification->counts[part], &error)) {
         log_error("%s", error.message);
-        atomic_fetch_add(&verification->faulty_count, 1);
+        atomic_fetch_add(
+            error.system_code ? &verification->unread_count : &verification->faulty_count, 1);
     }
 }
 
@@ -52,7 +52,13 @@ static bool check_parts(Verification *verification, int64_t threads) {
         log_error("%s faulty part%s; remove %s, and the job's command redoes the work",
                   readable_count(faulty).text, plural(faulty), faulty == 1 ? "it" : "them");
     }
-    return faulty == 0;
+    int64_t unread = atomic_load(&verification->unread_count);
+    if (unread > 0) {
+        log_error("%s part%s could not be read, and may well be sound; verify again when the file "
+                  "system answers",
+                  readable_count(unread).text, plural(unread));
+    }
+    return faulty == 0 && unread == 0;
 }
 
 static bool check_none_missing(const OutputFolder *folder) {
@@ -84,18 +90,6 @@ static bool check_no_strays(const OutputFolder *folder, Error *error) {
     return count == 0;
 }
 
-static bool check_success(const Verification *verification, Error *error) {
-    char *path = path_join(verification->folder->path, SUCCESS_NAME);
-    json_t *stated = json_read_object(path, 0, error);
-    json_t *found = folder_success(verification->folder->manifest, verification->counts);
-    bool ok = stated &&
-              (json_equal(stated, found) || FAIL(error, "%s does not agree with the parts", path));
-    json_decref(found);
-    json_decref(stated);
-    free(path);
-    return ok || FAIL(error, "%s; the job's command writes it anew", error->message);
-}
-
 static ExitCode conclude(const Verification *verification, const Options *options) {
     PartCounts total = {0};
     for (int64_t part = 0; part < verification->folder->manifest->part_count; part++) {
@@ -122,7 +116,9 @@ static ExitCode verify(const OutputFolder *folder, const Options *options) {
     bool ok = check_parts(&verification, options->threads);
     ok = check_none_missing(folder) && ok;
     Error error;
-    if (!check_no_strays(folder, &error) || (ok && !check_success(&verification, &error))) {
+    if (!check_no_strays(folder, &error) ||
+        (ok &&
+         !folder_check_success(folder->path, folder->manifest, verification.counts, &error))) {
         log_error("%s", error.message);
         ok = false;
     }

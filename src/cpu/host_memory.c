@@ -1,5 +1,7 @@
 #include "host_memory.h"
 
+#include <errno.h>
+
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/memory.h"
 
@@ -19,12 +21,19 @@ static const GroupVersion versions[] = {
      {"\ntotal_active_file", "\ntotal_inactive_file"}},
 };
 
-/* The rest of the line after `label`, which the caller frees; NULL without such a file or label. */
-static char *read_after(const char *folder, const char *name, const char *label) {
+/* The rest of the line after `label`, which the caller frees; NULL without such a file or label.
+ * A container may hide the file; any other failure to read it is kept in `failure`. */
+static char *read_after(const char *folder, const char *name, const char *label, Error *failure) {
     char *path = path_join(folder, name);
     Buffer content = {0};
-    Error ignored;
-    const char *found = file_read(path, &content, &ignored) ? strstr(content.data, label) : NULL;
+    Error error;
+    const char *found = NULL;
+    if (file_read(path, &content, &error)) {
+        found = strstr(content.data, label);
+    } else if (error.system_code != ENOENT && error.system_code != ENOTDIR &&
+               error.system_code != EACCES && error.system_code != EPERM) {
+        *failure = error;
+    }
     char *rest = NULL;
     if (found) {
         found += strlen(label);
@@ -37,8 +46,8 @@ static char *read_after(const char *folder, const char *name, const char *label)
 
 /* `otherwise` also stands for "max". */
 static int64_t read_number(const char *folder, const char *name, const char *label,
-                           int64_t otherwise) {
-    char *text = read_after(folder, name, label);
+                           int64_t otherwise, Error *failure) {
+    char *text = read_after(folder, name, label, failure);
     char *end = text;
     int64_t number = text ? strtoll(text, &end, 10) : 0;
     number = end == text ? otherwise : number;
@@ -46,22 +55,22 @@ static int64_t read_number(const char *folder, const char *name, const char *lab
     return number;
 }
 
-static int64_t room_in_group(const char *folder, const GroupVersion *version) {
-    int64_t used = read_number(folder, version->usage, "", 0);
+static int64_t room_in_group(const char *folder, const GroupVersion *version, Error *failure) {
+    int64_t used = read_number(folder, version->usage, "", 0, failure);
     for (size_t i = 0; i < COUNT_OF(version->cached); i++) {
-        used -= read_number(folder, "memory.stat", version->cached[i], 0);
+        used -= read_number(folder, "memory.stat", version->cached[i], 0, failure);
     }
-    return read_number(folder, version->limit, "", INT64_MAX) - MAX(used, 0);
+    return read_number(folder, version->limit, "", INT64_MAX, failure) - MAX(used, 0);
 }
 
 /* Slurm puts the limit on the job, some levels above the task's own group. */
-static int64_t room_in_groups(const char *root, const GroupVersion *version) {
-    char *group = read_after(root, "proc/self/cgroup", version->entry);
+static int64_t room_in_groups(const char *root, const GroupVersion *version, Error *failure) {
+    char *group = read_after(root, "proc/self/cgroup", version->entry, failure);
     int64_t room = INT64_MAX;
     for (char *end = group ? strchr(group, '\0') : NULL; end; end = strrchr(group, '/')) {
         *end = '\0';
         char *folder = string_format("%s/%s%s", root, version->mount, group);
-        int64_t here = room_in_group(folder, version);
+        int64_t here = room_in_group(folder, version, failure);
         room = MIN(room, here);
         free(folder);
     }
@@ -70,13 +79,14 @@ static int64_t room_in_groups(const char *root, const GroupVersion *version) {
 }
 
 bool host_memory_available(const char *root, int64_t *bytes, Error *error) {
-    *bytes = read_number(root, "proc/meminfo", "MemAvailable:", -1) * KIB;
+    error->system_code = 0;
+    *bytes = read_number(root, "proc/meminfo", "MemAvailable:", -1, error) * KIB;
     if (*bytes < 0) {
         return FAIL(error, "cannot read MemAvailable from /proc/meminfo");
     }
     for (size_t i = 0; i < COUNT_OF(versions); i++) {
-        int64_t room = room_in_groups(root, &versions[i]);
+        int64_t room = room_in_groups(root, &versions[i], error);
         *bytes = MIN(*bytes, MAX(room, 0));
     }
-    return true;
+    return error->system_code == 0;
 }

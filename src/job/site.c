@@ -58,9 +58,12 @@ bool site_await_shared_file(const Options *options, const char *path, Error *err
          !path_exists(path) && clock_seconds() - since < patience;) {
         sleep_seconds(0.1);
     }
-    return path_exists(path) ||
-           FAIL(error, "%s, which rank 0 wrote, is not here; give -o a folder that all nodes share",
-                path);
+    bool exists = false;
+    return path_check_exists(path, &exists, error) &&
+           (exists ||
+            FAIL(error,
+                 "%s, which rank 0 wrote, is not here; give -o a folder that all nodes share",
+                 path));
 }
 
 static bool list_into(const Backend *backend, RankInfo *rank, Error *error) {
@@ -142,7 +145,7 @@ void site_free(Site *site) {
 void site_announce(const Site *site, int32_t shards, Buffer *advice) {
     Buffer text = {0};
     layout_describe(&site->layout, shards, &text);
-    log_info("layout: %s", text.data);
+    log_info_lines("layout: %s", text.data);
     buffer_free(&text);
     layout_advise(&site->layout, shards, launch_allocated_nodes(), advice);
     for (const char *line = buffer_text(advice).data; *line; line += strcspn(line, "\n") + 1) {

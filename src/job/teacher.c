@@ -1,5 +1,6 @@
 #include "llmbatch/job/teacher.h"
 
+#include <errno.h>
 #include <inttypes.h>
 
 #include "llmbatch/base/file.h"
@@ -12,7 +13,9 @@ enum { ANY_LENGTH = 1 << 29 };
 
 static bool load_config(Teacher *teacher, TeacherNeed need, Error *error) {
     teacher->config = model_config_load(teacher->directory, error);
-    return teacher->config || need == NEED_TOKENIZER;
+    /* A tokenizer does without a config that is absent or not understood. */
+    return teacher->config ||
+           (need == NEED_TOKENIZER && (error->system_code == 0 || error->system_code == ENOENT));
 }
 
 static bool load_text(Teacher *teacher, const Options *options, TeacherNeed need, Error *error) {
@@ -21,9 +24,10 @@ static bool load_text(Teacher *teacher, const Options *options, TeacherNeed need
         return chat_template_load(teacher->directory, options->chat_template, &teacher->chat,
                                   error);
     }
-    char *path = path_join(teacher->directory, "tokenizer.json");
-    bool can_do_without = !path_exists(path) && need != NEED_TOKENIZER && !options->generation.stop;
-    free(path);
+    bool has_file = true;
+    bool can_do_without = (error->system_code == 0 || error->system_code == ENOENT) &&
+                          directory_has(teacher->directory, "tokenizer.json", &has_file, error) &&
+                          !has_file && need != NEED_TOKENIZER && !options->generation.stop;
     if (can_do_without && options->load_format != LOAD_DUMMY && launch_is_first_task()) {
         log_warning("only rows of token ids can be used: %s", error->message);
     }
@@ -32,8 +36,12 @@ static bool load_text(Teacher *teacher, const Options *options, TeacherNeed need
 
 static bool load_checkpoint(Teacher *teacher, const Options *options, TeacherNeed need,
                             Error *error) {
-    if (options->load_format == LOAD_DUMMY || need == NEED_TOKENIZER ||
-        (need == NEED_CONFIG && !checkpoint_exists(teacher->directory))) {
+    bool is_wanted = options->load_format != LOAD_DUMMY && need != NEED_TOKENIZER;
+    if (is_wanted && need == NEED_CONFIG &&
+        !checkpoint_exists(teacher->directory, &is_wanted, error)) {
+        return false;
+    }
+    if (!is_wanted) {
         return true;
     }
     teacher->checkpoint = checkpoint_open(teacher->directory, error);

@@ -24,15 +24,21 @@ struct Checkpoint {
     uint64_t header_hashes; /* summed, so that the index's order does not count */
 };
 
-static bool has_file(const char *directory, const char *name) {
-    char *path = path_join(directory, name);
-    bool exists = path_exists(path);
-    free(path);
-    return exists;
+/* Sets `*name` to the file that a checkpoint begins with, or to NULL. */
+static bool find_first_file(const char *directory, const char **name, Error *error) {
+    bool has_single = false;
+    bool has_index = false;
+    bool ok = directory_has(directory, single_name, &has_single, error) &&
+              (has_single || directory_has(directory, index_name, &has_index, error));
+    *name = has_single ? single_name : has_index ? index_name : NULL;
+    return ok;
 }
 
-bool checkpoint_exists(const char *directory) {
-    return has_file(directory, single_name) || has_file(directory, index_name);
+bool checkpoint_exists(const char *directory, bool *exists, Error *error) {
+    const char *name = NULL;
+    bool ok = find_first_file(directory, &name, error);
+    *exists = name != NULL;
+    return ok;
 }
 
 static bool map_file(const char *path, Mapping *mapping, Error *error) {
@@ -114,15 +120,19 @@ static bool sort_by_name(TensorList *tensors, const char *directory, Error *erro
 }
 
 Checkpoint *checkpoint_open(const char *directory, Error *error) {
-    if (!checkpoint_exists(directory)) {
+    const char *first = NULL;
+    if (!find_first_file(directory, &first, error)) {
+        return NULL;
+    }
+    if (!first) {
         error_set(error,
                   "%s has neither %s nor %s; other formats must first be saved as safetensors",
                   directory, single_name, index_name);
         return NULL;
     }
     Checkpoint *checkpoint = NEW(Checkpoint);
-    bool ok = has_file(directory, single_name) ? add_file(checkpoint, directory, single_name, error)
-                                               : add_indexed_files(checkpoint, directory, error);
+    bool ok = first == single_name ? add_file(checkpoint, directory, single_name, error)
+                                   : add_indexed_files(checkpoint, directory, error);
     if (!ok || !sort_by_name(&checkpoint->tensors, directory, error)) {
         checkpoint_close(checkpoint);
         return NULL;

@@ -80,7 +80,10 @@ static bool fetch_frame(ColumnReader *reader, int64_t index, size_t chunk_size, 
     hdf5_enter();
     bool found = H5Dget_chunk_storage_size(reader->dataset, offset, &size) >= 0 && size > 0;
     if (!hdf5_leave(reader->file, found || FAIL(error, "its size is 0"), error)) {
-        return FAIL_WITHIN(error, "never written, or its index is damaged");
+        if (!error->system_code) {
+            error_add_context(error, "never written, or its index is damaged");
+        }
+        return false;
     }
     if (size > ZSTD_compressBound(chunk_size)) {
         return FAIL(error, "damaged: larger than a chunk can be");

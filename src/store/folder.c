@@ -186,7 +186,7 @@ static json_t *with_counts(json_t *object, const PartCounts *counts) {
     return object;
 }
 
-json_t *folder_success(const Manifest *manifest, const PartCounts *counts) {
+static json_t *describe_success(const Manifest *manifest, const PartCounts *counts) {
     PartCounts total = {0};
     json_t *parts = json_array();
     for (int64_t part = 0; part < manifest->part_count; part++) {
@@ -198,10 +198,26 @@ json_t *folder_success(const Manifest *manifest, const PartCounts *counts) {
     return success;
 }
 
+bool folder_check_success(const char *folder, const Manifest *manifest, const PartCounts *counts,
+                          Error *error) {
+    char *path = path_join(folder, SUCCESS_NAME);
+    json_t *stated = json_read_object(path, 0, error);
+    json_t *found = describe_success(manifest, counts);
+    bool ok = stated &&
+              (json_equal(stated, found) || FAIL(error, "%s does not agree with the parts", path));
+    json_decref(found);
+    json_decref(stated);
+    free(path);
+    if (!ok && (error->system_code == 0 || error->system_code == ENOENT)) {
+        error_set(error, "%s; the job's command writes it anew", error->message);
+    }
+    return ok;
+}
+
 /* A file that is there with other figures is damaged, or from before a part was made again. */
 static bool publish_success(const char *folder, const Manifest *manifest, const PartCounts *counts,
                             const char *path, Error *error) {
-    json_t *success = folder_success(manifest, counts);
+    json_t *success = describe_success(manifest, counts);
     Buffer text = {0};
     Buffer present = {0};
     json_write_line(&text, success, JSON_INDENT(2));
@@ -282,7 +298,11 @@ static bool is_our_json(const char *path, Error *error) {
 /* Other programs use these names too. Our manifest vouches for all of them, also damaged ones. */
 static bool holds_only_our_files(const char *folder, const Listing *listing, const char *manifest,
                                  const char *success, Error *error) {
-    if (path_exists(manifest)) {
+    bool has_manifest = false;
+    if (!path_check_exists(manifest, &has_manifest, error)) {
+        return false;
+    }
+    if (has_manifest) {
         return is_our_json(manifest, error);
     }
     bool ok = !listing->has_success || is_our_json(success, error);
@@ -308,16 +328,20 @@ static bool remove_results(const char *folder, const char *success, Error *error
 }
 
 bool folder_clear(const char *folder, Error *error) {
-    if (!path_exists(folder)) {
-        return true;
+    bool exists = false;
+    bool is_known = path_check_exists(folder, &exists, error);
+    if (!exists) {
+        return is_known;
     }
     char *manifest = path_join(folder, MANIFEST_NAME);
     char *success = path_join(folder, SUCCESS_NAME);
     Listing listing;
     bool ok = list_folder(folder, &listing, error) &&
               (holds_only_our_files(folder, &listing, manifest, success, error) ||
-               FAIL_WITHIN(error, "nothing was overwritten, because a file may be another "
-                                  "program's; remove it, or choose another folder"));
+               FAIL_WITHIN(error, "nothing was overwritten%s",
+                           error->system_code ? ""
+                                              : ", because a file may be another "
+                                                "program's; remove it, or choose another folder"));
     /* Twice, because the old job may still run, and publishes for as long as it has a manifest. */
     ok = ok && remove_results(folder, success, error) && remove_file(manifest, error) &&
          remove_results(folder, success, error);

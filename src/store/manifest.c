@@ -1,8 +1,8 @@
 #include "llmbatch/store/manifest.h"
 
-#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
-#include <stdio.h>
+#include <unistd.h>
 
 #include "draft.h"
 #include "json_output.h"
@@ -230,8 +230,9 @@ bool manifest_read(const char *folder, Manifest **manifest, Error *error) {
     *manifest = NULL;
     char *path = path_join(folder, MANIFEST_NAME);
     Buffer text = {0};
-    bool ok = true;
-    if (path_exists(path) || errno != ENOENT) {
+    bool exists = false;
+    bool ok = path_check_exists(path, &exists, error);
+    if (exists) {
         ok = file_read_text(path, &text, error);
         if (ok) {
             *manifest = manifest_parse(buffer_text(&text), error);
@@ -243,15 +244,19 @@ bool manifest_read(const char *folder, Manifest **manifest, Error *error) {
     return ok;
 }
 
-/* The id and the date stand in the first lines, and the parts' edges may run to megabytes. */
+/* The id and the date stand in the first lines, and the parts' edges may run to megabytes. Only
+ * true is an answer. */
 static bool starts_like(const char *folder, const Manifest *manifest) {
     char head[256] = "";
     char *path = path_join(folder, MANIFEST_NAME);
-    FILE *file = fopen(path, "rbe");
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     free(path);
-    bool was_read = file && fread(head, 1, sizeof head - 1, file) > 0;
-    return file && fclose(file) == 0 && was_read && strstr(head, manifest->job_id) &&
-           strstr(head, manifest->date);
+    if (descriptor < 0) {
+        return false;
+    }
+    bool was_read = file_read_at(descriptor, head, sizeof head - 1, 0);
+    (void)close(descriptor); /* only read */
+    return was_read && strstr(head, manifest->job_id) && strstr(head, manifest->date);
 }
 
 bool manifest_check_current(const char *folder, const Manifest *manifest, Error *error) {
@@ -269,9 +274,13 @@ bool manifest_check_current(const char *folder, const Manifest *manifest, Error 
 
 Manifest *manifest_require(const char *folder, Error *error) {
     Manifest *manifest = NULL;
-    if (!path_is_directory(folder)) {
+    PathKind kind = PATH_ABSENT;
+    if (!path_examine(folder, &kind, error)) {
+        return NULL;
+    }
+    if (kind != PATH_DIRECTORY) {
         error_set(error, "%s is not an output folder: %s", folder,
-                  path_exists(folder) ? "it is a file" : "it does not exist");
+                  kind == PATH_FILE ? "it is a file" : "it does not exist");
     } else if (manifest_read(folder, &manifest, error) && !manifest) {
         error_set(error, "%s is not an output folder: it has no " MANIFEST_NAME, folder);
     }

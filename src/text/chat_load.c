@@ -41,7 +41,9 @@ static bool load_file(ChatTemplate *chat, NamedTemplate *named, const char *path
 static bool load_optional_file(ChatTemplate *chat, NamedTemplate *named, const char *directory,
                                const char *name, Error *error) {
     char *path = path_join(directory, name);
-    bool loaded = named->name || !path_exists(path) || load_file(chat, named, path, error);
+    bool exists = false;
+    bool loaded = named->name || (path_check_exists(path, &exists, error) &&
+                                  (!exists || load_file(chat, named, path, error)));
     free(path);
     return loaded;
 }

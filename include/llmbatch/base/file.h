@@ -17,9 +17,11 @@ typedef enum { PATH_ABSENT, PATH_DIRECTORY, PATH_FILE } PathKind;
  * symbolic link that leads nowhere. Whatever is not a directory is a file. */
 MUST_CHECK bool path_examine(const char *path, PathKind *kind, Error *error);
 MUST_CHECK bool path_check_exists(const char *path, bool *exists, Error *error);
+MUST_CHECK bool directory_has(const char *directory, const char *name, bool *exists, Error *error);
 
+/* False also where the system fails to answer, so only true may be relied on. To learn that a file
+ * is absent, use one of the three above. */
 bool path_exists(const char *path);
-bool path_is_directory(const char *path);
 
 /* Like mkdir -p; safe when several processes race. */
 MUST_CHECK bool make_directories(const char *path, Error *error);

@@ -1,5 +1,6 @@
 /* Messages on standard error, from any thread. Each is one write, so that lines of several ranks
- * do not mix, and has its control characters escaped, except line feeds. */
+ * do not mix, and one line: its control characters are escaped, so that no text of a user's can
+ * pass for a message. */
 #ifndef LLMBATCH_BASE_LOG_H
 #define LLMBATCH_BASE_LOG_H
 
@@ -8,6 +9,9 @@
 void log_info(const char *format, ...) PRINTF_LIKE(1);
 void log_warning(const char *format, ...) PRINTF_LIKE(1);
 void log_error(const char *format, ...) PRINTF_LIKE(1);
+
+/* Keeps line feeds, so it is only for text that holds no path or other words of a user's. */
+void log_info_lines(const char *format, ...) PRINTF_LIKE(1);
 
 /* The width of standard error in columns, or 0 if it is not a terminal. */
 int log_terminal_width(void);

@@ -28,7 +28,7 @@ MUST_CHECK bool safetensors_parse(Text file, TensorList *tensors, Text *header, 
 
 typedef struct Checkpoint Checkpoint;
 
-bool checkpoint_exists(const char *directory);
+MUST_CHECK bool checkpoint_exists(const char *directory, bool *exists, Error *error);
 
 /* model.safetensors, or else the files that model.safetensors.index.json names. */
 Checkpoint *checkpoint_open(const char *directory, Error *error);

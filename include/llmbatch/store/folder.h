@@ -35,8 +35,9 @@ MUST_CHECK bool folder_finish_share(const char *folder, const Manifest *manifest
                                     int32_t share_count, PartCounts *sum, bool *complete,
                                     Error *error);
 
-/* What _SUCCESS holds, given the counts of each of the manifest's parts; a new reference. */
-json_t *folder_success(const Manifest *manifest, const PartCounts *counts);
+/* Fails unless _SUCCESS states these counts, which are those of each of the manifest's parts. */
+MUST_CHECK bool folder_check_success(const char *folder, const Manifest *manifest,
+                                     const PartCounts *counts, Error *error);
 
 /* Counts the files that are named like parts but are not among the manifest's. */
 MUST_CHECK bool folder_count_strays(const char *folder, const Manifest *manifest, int64_t *count,

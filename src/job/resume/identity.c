@@ -25,10 +25,14 @@ static json_t *copy_or_null(const json_t *value) {
                                                                 : json_null();
 }
 
-static json_t *describe_model(const Teacher *teacher) {
-    json_t *model = json_object();
+static json_t *describe_model(const Teacher *teacher, Error *error) {
     char *absolute = realpath(teacher->directory, NULL);
-    json_put(model, "path", json_string_lossy(text_of(absolute ? absolute : teacher->directory)));
+    if (!absolute) {
+        error_set_errno(error, "cannot examine %s", teacher->directory);
+        return NULL;
+    }
+    json_t *model = json_object();
+    json_put(model, "path", json_string_lossy(text_of(absolute)));
     free(absolute);
     json_put(model, "architecture", json_string(teacher->config->architecture));
     json_put(model, "dummy", json_boolean(!teacher->checkpoint));
@@ -49,7 +53,9 @@ static json_t *describe_tokenizer(const Teacher *teacher, Error *error) {
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
         char *path = path_join(teacher->directory, names[i]);
-        if (path_exists(path)) {
+        bool exists = false;
+        ok = path_check_exists(path, &exists, error);
+        if (exists) {
             ok = file_read_text(path, &content, error);
             hash = hash_more(hash, buffer_text(&content));
         }
@@ -112,12 +118,14 @@ static json_t *describe_settings(const Teacher *teacher, const Options *options,
 
 Manifest *identity_describe(const Teacher *teacher, const Options *options, Error *error) {
     json_t *tokenizer = describe_tokenizer(teacher, error);
-    if (!tokenizer) {
+    json_t *model = tokenizer ? describe_model(teacher, error) : NULL;
+    if (!model) {
+        json_decref(tokenizer);
         return NULL;
     }
     Manifest *manifest = NEW(Manifest);
     manifest->format = sizing_target_format(teacher, options);
-    manifest->model = describe_model(teacher);
+    manifest->model = model;
     manifest->tokenizer = tokenizer;
     manifest->settings = describe_settings(teacher, options, &manifest->format);
     return manifest;

@@ -7,10 +7,15 @@
 /* Refuses a folder that has its tokenizer only in another format. */
 static bool check_format(const char *directory, const char *path, Error *error) {
     static const char *const others[] = {"tokenizer.model", "tekken.json", "vocab.json"};
-    for (size_t i = 0; !path_exists(path) && i < COUNT_OF(others); i++) {
-        char *other = path_join(directory, others[i]);
-        bool found = path_exists(other);
-        free(other);
+    bool has_own = false;
+    if (!path_check_exists(path, &has_own, error)) {
+        return false;
+    }
+    for (size_t i = 0; !has_own && i < COUNT_OF(others); i++) {
+        bool found = false;
+        if (!directory_has(directory, others[i], &found, error)) {
+            return false;
+        }
         if (found) {
             return FAIL(error,
                         "%s has %s but no tokenizer.json; Transformers writes one with "
