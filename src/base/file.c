@@ -62,6 +62,21 @@ static bool make_directory(const char *path, Error *error) {
     return path_examine(path, &kind, error) && kind == PATH_DIRECTORY;
 }
 
+char *path_nearest_existing(const char *path, Error *error) {
+    char *nearest = string_copy(path);
+    bool exists = false;
+    bool ok = path_check_exists(nearest, &exists, error);
+    for (char *slash; ok && !exists && (slash = strrchr(nearest, '/'));) {
+        slash[slash == nearest] = '\0';
+        ok = path_check_exists(nearest, &exists, error);
+    }
+    if (!exists) {
+        free(nearest);
+        return ok ? string_copy(".") : NULL;
+    }
+    return nearest;
+}
+
 bool make_directories(const char *path, Error *error) {
     char *prefix = string_copy(path);
     bool ok = true;

@@ -34,26 +34,11 @@ typedef struct {
     RankFindings here;
 } Doctor;
 
-/* The output folder or else its nearest parent that exists, so that the check creates nothing. */
-static char *folder_to_try(const Options *options, Error *error) {
-    char *folder = string_copy(options->output ? options->output : ".");
-    bool exists = false;
-    bool ok = path_check_exists(folder, &exists, error);
-    for (char *slash; ok && !exists && (slash = strrchr(folder, '/'));) {
-        slash[slash == folder] = '\0';
-        ok = path_check_exists(folder, &exists, error);
-    }
-    if (!exists) {
-        free(folder);
-        return ok ? string_copy(".") : NULL;
-    }
-    return folder;
-}
-
 /* Collective. Every rank must be able to write there, and to see what rank 0 makes. */
 static void check_output(const Options *options) {
     Error error;
-    char *folder = folder_to_try(options, &error);
+    /* Of a folder that is not there yet, so that the check creates nothing. */
+    char *folder = path_nearest_existing(options->output ? options->output : ".", &error);
     supervisor_agree(folder && folder_probe(folder, &error), &error);
     Buffer name = {0};
     buffer_printf(&name, ".llmbatch-doctor-%s-%jd", world_host(0), (intmax_t)getpid());

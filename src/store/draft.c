@@ -11,8 +11,6 @@
 #include "llmbatch/base/thread.h"
 #include "llmbatch/store/folder.h"
 
-static const char name_prefix[] = ".llmbatch-";
-static const char name_suffix[] = ".tmp";
 enum { NAME_DIGITS = 32 };
 
 /* The lock guards the rest. */
@@ -23,17 +21,17 @@ static bool abandoned;
 char *draft_new_path(const char *folder) {
     uint64_t bits[2];
     REQUIRE(getentropy(bits, sizeof bits) == 0);
-    return string_format("%s/%s%016" PRIx64 "%016" PRIx64 "%s", folder, name_prefix, bits[0],
-                         bits[1], name_suffix);
+    return string_format("%s/%s%016" PRIx64 "%016" PRIx64 "%s", folder, DRAFT_PREFIX, bits[0],
+                         bits[1], DRAFT_SUFFIX);
 }
 
 bool draft_is_name(const char *name) {
-    if (!text_starts_with(text_of(name), text_of(name_prefix))) {
+    if (!text_starts_with(text_of(name), text_of(DRAFT_PREFIX))) {
         return false;
     }
-    const char *digits = name + strlen(name_prefix);
+    const char *digits = name + strlen(DRAFT_PREFIX);
     return strspn(digits, "0123456789abcdef") == NAME_DIGITS &&
-           strcmp(digits + NAME_DIGITS, name_suffix) == 0;
+           strcmp(digits + NAME_DIGITS, DRAFT_SUFFIX) == 0;
 }
 
 Draft *draft_create(const char *folder, Error *error) {

@@ -14,6 +14,9 @@
 #include "llmbatch/base/buffer.h"
 #include "llmbatch/base/error.h"
 
+#define DRAFT_PREFIX ".llmbatch-"
+#define DRAFT_SUFFIX ".tmp"
+
 typedef struct {
     char *folder;
     char *path;     /* where it is written */

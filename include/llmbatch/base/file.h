@@ -23,6 +23,9 @@ MUST_CHECK bool directory_has(const char *directory, const char *name, bool *exi
  * is absent, use one of the three above. */
 bool path_exists(const char *path);
 
+/* The path, or else its nearest parent that exists; NULL on failure. The caller frees it. */
+char *path_nearest_existing(const char *path, Error *error);
+
 /* Like mkdir -p; safe when several processes race. */
 MUST_CHECK bool make_directories(const char *path, Error *error);
 
