@@ -30,6 +30,7 @@ static void count_example(Census *census, const Example *example) {
     }
     census->rows += copies;
     census->truncated += example->truncated;
+    input_notes_count(&census->notes, &example->notes);
     census->given_tokens += copies * given;
     census->generated_tokens += copies * generated;
     census->given_pairs += (double)(copies * given) * (double)given / 2;

@@ -7,6 +7,7 @@
 /* Generated tokens, and what follows from them, count as if no answer stopped early. */
 typedef struct {
     WalkCounts counts;
+    InputNotes notes;
     int64_t rows, truncated;
     int64_t given_tokens, generated_tokens, targets, longest_row, cache_blocks;
     int64_t most_fed_tokens;             /* the cache that one row needs */

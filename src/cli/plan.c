@@ -117,6 +117,7 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
         {"rows", census->rows},
         {"rejects", census->counts.rejects},
         {"truncated", census->truncated},
+        {"truncated_tokens", census->notes.cut_tokens},
         {"tokens", census->given_tokens},
         {"max_generated_tokens", census->generated_tokens},
         {"max_targets", census->targets},
@@ -147,6 +148,7 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
     json_put(report, "estimated_seconds", json_real(plan->time.seconds));
     json_put(report, "estimated_link_seconds", json_real(plan->time.link_seconds));
     json_put(report, "shapes", json_incref(census->shapes));
+    json_put(report, "ignored_fields", input_notes_ignored_fields(&census->notes));
     json_put(report, "first_rejects", json_incref(census->first_rejects));
     Buffer text = {0};
     json_write(&text, report, JSON_INDENT(2) | JSON_REAL_PRECISION(4));
@@ -171,6 +173,11 @@ static void print_input(const Census *census) {
                    task, shape);
         }
     }
+    json_t *notes = input_notes_lines(&census->notes);
+    for (size_t i = 0; i < json_array_size(notes); i++) {
+        printf("         %s\n", json_string_value(json_array_get(notes, i)));
+    }
+    json_decref(notes);
     for (size_t i = 0; i < json_array_size(census->first_rejects); i++) {
         Buffer line = {0};
         census_describe_reject(json_array_get(census->first_rejects, i), &line);

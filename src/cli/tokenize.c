@@ -12,7 +12,7 @@
 typedef struct {
     const Options *options;
     const Teacher *teacher;
-
+    InputNotes notes;
     Buffer line;
 } Listing;
 
@@ -78,6 +78,7 @@ static bool list_record(void *context, InputPosition at, const Example *example,
                     listing->options->operands.items[at.file], at.line, at.record, reason);
         return true;
     }
+    input_notes_count(&listing->notes, &example->notes);
     Buffer *line = &listing->line;
     buffer_truncate(line, 0);
     if (listing->options->text) {
@@ -101,6 +102,7 @@ ExitCode command_tokenize(const Options *options) {
         log_error("%s", error.message);
         return EXIT_REFUSED;
     }
+    input_notes_warn(&listing.notes);
     if (counts.rejects > 0) {
         log_info("%s of %s records rejected", readable_count(counts.rejects).text,
                  readable_count(counts.records).text);

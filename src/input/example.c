@@ -301,6 +301,7 @@ static bool fit_length(const ExampleRules *rules, Example *example, Error *reaso
                 readable_count(rules->max_length).text, generates ? " with the answer" : "");
         }
         example->truncated = true;
+        example->notes.cut_tokens = (int64_t)(example->tokens.count - most);
         example->tokens.count = most;
         example->tokens.capacity = most;
         example->tokens.items = reallocate(example->tokens.items, most, sizeof(int32_t));

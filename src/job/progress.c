@@ -142,4 +142,5 @@ void progress_summarize(Progress *progress, const Options *options, const Tally 
     log_info("stored: %.2f%% of the probability mass captured, in %.1f bytes a target",
              100 * (1 - share(tally, TALLY_TAIL_MASS, TALLY_TARGETS)),
              share(tally, TALLY_FILE_BYTES, TALLY_TARGETS));
+    input_notes_warn(&tally->notes);
 }

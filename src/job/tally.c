@@ -6,6 +6,7 @@ void tally_add(Tally *sum, const Tally *more) {
     for (int item = 0; item < TALLY_COUNT; item++) {
         sum->of[item] += more->of[item];
     }
+    input_notes_add(&sum->notes, &more->notes);
 }
 
 void tally_flush(SharedTally *shared, Tally *own) {

@@ -4,7 +4,7 @@
 
 #include <pthread.h>
 
-#include "llmbatch/base/common.h"
+#include "llmbatch/input/notes.h"
 
 typedef enum {
     TALLY_PROGRESS, /* in records, with fractions for those under way */
@@ -32,6 +32,7 @@ typedef enum {
 
 typedef struct {
     double of[TALLY_COUNT];
+    InputNotes notes; /* for the summary alone */
 } Tally;
 
 /* Starts as {.lock = PTHREAD_MUTEX_INITIALIZER}. */

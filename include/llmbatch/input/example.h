@@ -3,6 +3,7 @@
 #ifndef LLMBATCH_INPUT_EXAMPLE_H
 #define LLMBATCH_INPUT_EXAMPLE_H
 
+#include "llmbatch/input/notes.h"
 #include "llmbatch/input/records.h"
 #include "llmbatch/text/chat.h"
 
@@ -47,13 +48,15 @@ typedef struct {
     bool *is_target;
     int32_t prompt_length;
     bool truncated;
-    bool raw_prompt; /* a string prompt to generate from, which met no chat template */
+    bool raw_prompt;     /* a string prompt to generate from, which met no chat template */
+    bool continues_turn; /* the last of `messages` is left open, and the answer goes on in it */
     /* To generate: max_tokens is at least 1 and fits in max_length. To score: one completion. */
     GenerationSettings generation;
     json_t *id; /* or NULL */
     /* For a chat to generate from, what its template was given; else, and where absent, NULL. */
     json_t *messages, *tools, *chat_variables;
     json_t *extra; /* an object of the fields not used */
+    RecordNotes notes;
 } Example;
 
 typedef struct ExampleParser ExampleParser;

@@ -27,9 +27,9 @@ static json_t *generated_text(Writer *writer, const Row *row) {
         return NULL;
     }
     buffer_truncate(&writer->text, 0);
+    bool starts_turn = example->messages && !example->continues_turn;
     tokenizer_decode(tokenizer, row->generated.items, row->generated.count - row->ended_by_token,
-                     DECODE_SKIP_SPECIAL | (example->messages ? 0 : DECODE_CONTINUATION),
-                     &writer->text);
+                     DECODE_SKIP_SPECIAL | (starts_turn ? 0 : DECODE_CONTINUATION), &writer->text);
     Text text = buffer_text(&writer->text);
     if (row->sequence.state == SEQUENCE_STOPPED && !row->ended_by_token) {
         text.size = stop_strings_find(example->generation.stop, text);
@@ -125,6 +125,9 @@ static bool write_ticket(Writer *writer, Ticket *ticket, Error *error) {
         ok = ticket->reject
                  ? spool_drain(flow->spool, &ticket->rows[sample].targets, NULL, NULL, error)
                  : write_row(writer, ticket, sample, error);
+    }
+    if (!ticket->reject) {
+        input_notes_count(&writer->tally.notes, &ticket->example.notes);
     }
     return ok && (!ticket->ends_part || publish(writer, error));
 }
