@@ -4,6 +4,7 @@
 #include <utf8proc.h>
 
 #include "llmbatch/base/file.h"
+#include "llmbatch/base/hash.h"
 #include "llmbatch/base/memory.h"
 
 json_t *json_read_object(const char *path, size_t flags, Error *error) {
@@ -92,4 +93,13 @@ static int append_piece(const char *piece, size_t size, void *buffer) {
 
 void json_write(Buffer *buffer, const json_t *value, size_t flags) {
     REQUIRE(json_dump_callback(value, append_piece, buffer, flags | JSON_ENCODE_ANY) == 0);
+}
+
+/* The digits that jansson gives a real by default depend on its version. */
+uint64_t json_hash(uint64_t hash, const json_t *value) {
+    Buffer text = {0};
+    json_write(&text, value, JSON_COMPACT | JSON_SORT_KEYS | JSON_REAL_PRECISION(17));
+    hash = hash_more(hash, buffer_text(&text));
+    buffer_free(&text);
+    return hash;
 }

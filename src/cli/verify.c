@@ -1,5 +1,5 @@
 /* llmbatch verify: reads a whole output folder, and names the first fault of each part. */
-#include <stdatomic.h>
+#include <inttypes.h>
 #include <stdio.h>
 
 #include "llmbatch/base/log.h"
@@ -14,8 +14,10 @@ enum { DEFAULT_THREAD_LIMIT = 8, RANGES_SHOWN = 20 };
 
 typedef struct {
     const OutputFolder *folder;
-    PartCounts *counts; /* for each part */
-    atomic_int_fast64_t faulty_count, unread_count;
+    PartCounts *counts;   /* for each part */
+    pthread_mutex_t lock; /* guards the rest */
+    int64_t faulty_count, unread_count;
+    int64_t doubtful_records, first_doubtful_record;
 } Verification;
 
 static void check_one_part(void *context, int64_t part, int thread) {
@@ -31,10 +33,30 @@ static void check_one_part(void *context, int64_t part, int thread) {
         free(line);
     }
     Error error;
-    if (!part_check(folder->path, folder->manifest, part, &verification->counts[part], &error)) {
+    PartFindings findings;
+    bool is_sound = part_check(folder->path, folder->manifest, part, &findings, &error);
+    verification->counts[part] = findings.counts;
+    mutex_lock(&verification->lock);
+    if (!is_sound) {
         log_error("%s", error.message);
-        atomic_fetch_add(
-            error.system_code ? &verification->unread_count : &verification->faulty_count, 1);
+        verification->unread_count += error.system_code != 0;
+        verification->faulty_count += error.system_code == 0;
+    } else if (findings.doubtful_records > 0) {
+        verification->doubtful_records += findings.doubtful_records;
+        verification->first_doubtful_record =
+            MIN(verification->first_doubtful_record, findings.first_doubtful_record);
+    }
+    mutex_unlock(&verification->lock);
+}
+
+static void warn_of_doubtful_records(const Verification *verification) {
+    int64_t count = verification->doubtful_records;
+    if (count > 0) {
+        log_warning(
+            "records with fewer completions than the job's -n: %s, the first being record %" PRId64
+            ". That is right only where the input gives them their own \"n\", which a part without "
+            "asked_row_count does not record",
+            readable_count(count).text, verification->first_doubtful_record);
     }
 }
 
@@ -47,12 +69,13 @@ static bool check_parts(Verification *verification, int64_t threads) {
     if (log_terminal_width() > 0) {
         log_transient("");
     }
-    int64_t faulty = atomic_load(&verification->faulty_count);
+    warn_of_doubtful_records(verification);
+    int64_t faulty = verification->faulty_count;
     if (faulty > 0) {
         log_error("%s faulty part%s; remove %s, and the job's command redoes the work",
                   readable_count(faulty).text, plural(faulty), faulty == 1 ? "it" : "them");
     }
-    int64_t unread = atomic_load(&verification->unread_count);
+    int64_t unread = verification->unread_count;
     if (unread > 0) {
         log_error("%s part%s could not be read, and may well be sound; verify again when the file "
                   "system answers",
@@ -112,7 +135,9 @@ static ExitCode conclude(const Verification *verification, const Options *option
 
 static ExitCode verify(const OutputFolder *folder, const Options *options) {
     Verification verification = {.folder = folder,
-                                 .counts = NEW_ARRAY(PartCounts, folder->manifest->part_count)};
+                                 .counts = NEW_ARRAY(PartCounts, folder->manifest->part_count),
+                                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                                 .first_doubtful_record = INT64_MAX};
     bool ok = check_parts(&verification, options->threads);
     ok = check_none_missing(folder) && ok;
     Error error;

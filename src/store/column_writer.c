@@ -89,7 +89,8 @@ void column_writer_free(ColumnWriter *writer) {
     free(writer);
 }
 
-/* These two need HDF5's lock. They record no times, so the same rows give the same bytes. */
+/* Groups and datasets are made under HDF5's lock. They record no times, so the same rows give the
+ * same bytes. */
 
 static bool provide_group(hid_t file, const Column *column) {
     char *name = string_format("%.*s", (int)strcspn(column->name, "/"), column->name);
@@ -107,6 +108,15 @@ static bool provide_group(hid_t file, const Column *column) {
     return ok;
 }
 
+bool column_writer_begin(ColumnWriter *writer, Error *error) {
+    hdf5_enter();
+    bool ok = true;
+    for (ColumnId id = 0; ok && id < COLUMN_COUNT; id++) {
+        ok = provide_group(writer->file->id, &writer->streams[id].column);
+    }
+    return hdf5_leave(writer->file, ok, error);
+}
+
 static bool create_dataset(hid_t file, Stream *stream) {
     const Column *column = &stream->column;
     const int rank = column->width > 0 ? 2 : 1;
@@ -118,8 +128,8 @@ static bool create_dataset(hid_t file, Stream *stream) {
     hid_t space = stream->is_one_chunk ? H5Screate_simple(rank, chunk, NULL)
                                        : H5Screate_simple(rank, empty, unlimited);
     hid_t creation = H5Pcreate(H5P_DATASET_CREATE);
-    if (provide_group(file, column) && H5Pset_obj_track_times(creation, false) >= 0 &&
-        H5Pset_chunk(creation, rank, chunk) >= 0 && H5Pset_shuffle(creation) >= 0 &&
+    if (H5Pset_obj_track_times(creation, false) >= 0 && H5Pset_chunk(creation, rank, chunk) >= 0 &&
+        H5Pset_shuffle(creation) >= 0 &&
         H5Pset_filter(creation, FILTER_ZSTD, H5Z_FLAG_MANDATORY, 1, &level) >= 0) {
         stream->dataset = H5Dcreate2(file, column->name, hdf5_element_type(column->type), space,
                                      H5P_DEFAULT, creation, H5P_DEFAULT);

@@ -13,6 +13,9 @@ typedef struct ColumnWriter ColumnWriter;
 ColumnWriter *column_writer_create(Hdf5File *file, const TargetFormat *format, ThreadPool *pool);
 void column_writer_free(ColumnWriter *writer); /* accepts NULL */
 
+/* Creates the groups before any chunk, so that all of the root's header lies in the file's head. */
+MUST_CHECK bool column_writer_begin(ColumnWriter *writer, Error *error);
+
 MUST_CHECK bool column_writer_append(ColumnWriter *writer, ColumnId id, const void *items,
                                      int64_t count, Error *error);
 

@@ -376,8 +376,11 @@ static bool check_no_part_of(const char *folder, const Manifest *job, Error *err
 
 bool folder_replace(const char *folder, const Manifest *successor, Error *error) {
     Manifest *present = NULL;
-    bool ok = manifest_read(folder, &present, error) ||
-              (!error->system_code && check_no_part_of(folder, successor, error));
+    bool ok = manifest_read(folder, &present, error);
+    /* A manifest with the successor's id can have been taken for another's only by its damage. */
+    if (ok ? present && strcmp(present->job_id, successor->job_id) == 0 : !error->system_code) {
+        ok = check_no_part_of(folder, successor, error);
+    }
     manifest_free(present);
     return ok && folder_clear(folder, error);
 }

@@ -70,6 +70,10 @@ static herr_t read_bytes(H5FD_t *handle, H5FD_mem_t kind, hid_t transfer, haddr_
     DriverFile *file = file_of(handle);
     size_t present = offset < file->size ? MIN(size, file->size - offset) : 0;
     memset((char *)data + present, 0, size - present);
+    if (offset + present <= file->head_size) {
+        memcpy(data, file->head + offset, present);
+        return 0;
+    }
     if (file_read_at(file->descriptor, data, present, (int64_t)offset)) {
         return 0;
     }

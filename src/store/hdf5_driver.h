@@ -8,12 +8,19 @@
 
 #include <hdf5.h>
 
+/* Holds the superblock and the root's attributes. */
+enum { HEAD_BYTES = 4096 };
+
 typedef struct {
     int descriptor;
     int failure;       /* errno of the first read or write that failed, or 0 */
     haddr_t size;      /* of the file */
     haddr_t allocated; /* the size that HDF5 means it to have */
     haddr_t sent;      /* how much of it is on its way to the disk */
+    /* The first bytes of a file that is only read, fetched without HDF5's lock, so that threads
+     * that want a part's attributes wait for the file server side by side. */
+    size_t head_size;
+    char head[HEAD_BYTES];
 } DriverFile;
 
 /* Makes the file access list lead to `file`, which must outlive what is opened with it.

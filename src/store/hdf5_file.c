@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <sys/stat.h>
 
+#include "llmbatch/base/file.h"
 #include "llmbatch/base/thread.h"
 #include "zstd_filter.h"
 
@@ -95,11 +96,14 @@ bool hdf5_create(Hdf5File *file, int descriptor, Error *error) {
 
 bool hdf5_open(Hdf5File *file, int descriptor, Error *error) {
     *file = (Hdf5File){.io.descriptor = descriptor};
+    DriverFile *io = &file->io;
     struct stat status;
-    if (fstat(descriptor, &status) == 0) {
-        file->io.size = (haddr_t)status.st_size;
+    if (fstat(descriptor, &status) == 0 &&
+        file_read_at(descriptor, io->head, MIN((size_t)status.st_size, sizeof io->head), 0)) {
+        io->size = (haddr_t)status.st_size;
+        io->head_size = MIN(io->size, sizeof io->head);
     } else {
-        file->io.failure = errno;
+        io->failure = errno;
     }
     hdf5_enter();
     hid_t access = H5Pcreate(H5P_FILE_ACCESS);

@@ -9,6 +9,7 @@
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/version.h"
+#include "manifest_check.h"
 
 enum { HASH_DIGITS = 16 };
 
@@ -60,6 +61,7 @@ void manifest_format(const Manifest *manifest, Buffer *text) {
         json_push(parts, describe_edges(&manifest->parts[part]));
     }
     json_put(root, "parts", parts);
+    json_put(root, CHECKSUM_KEY, manifest_checksum(root));
     json_write_line(text, root, JSON_INDENT(2));
     json_decref(root);
 }
@@ -133,8 +135,16 @@ static bool parse_sources(const json_t *root, Manifest *manifest, Error *error) 
     manifest->tokenizer = json_incref(json_object_get(root, "tokenizer"));
     manifest->settings = json_incref(json_object_get(root, "settings"));
     bool inputs_ok = json_is_array(manifest->inputs);
-    for (size_t i = 0; i < json_array_size(manifest->inputs); i++) {
-        inputs_ok &= json_is_string(json_object_get(json_array_get(manifest->inputs, i), "path"));
+    manifest->input_ends = NEW_ARRAY(int64_t, json_array_size(manifest->inputs));
+    int64_t end = 0;
+    for (size_t i = 0; inputs_ok && i < json_array_size(manifest->inputs); i++) {
+        const json_t *input = json_array_get(manifest->inputs, i);
+        int64_t records = 0;
+        inputs_ok =
+            json_is_string(json_object_get(input, "path")) &&
+            json_whole_number(json_object_get(input, "records"), 0, number_limit - end, &records);
+        end += records;
+        manifest->input_ends[i] = end;
     }
     return expect(inputs_ok, "inputs", error) &&
            expect(json_is_string(json_object_get(manifest->model, "path")), "model", error) &&
@@ -206,7 +216,7 @@ static bool parse_root(const json_t *root, Manifest *manifest, Error *error) {
         get_code(root, "date", "0123456789-:TZ", manifest->date, sizeof manifest->date, error) &&
         parse_first_job(root, manifest, error) && parse_format(root, &manifest->format, error) &&
         parse_sparsity(root, &manifest->format, error) && parse_sources(root, manifest, error) &&
-        parse_parts(root, manifest, error);
+        parse_parts(root, manifest, error) && manifest_check_intact(root, manifest, error);
     return ok || FAIL_WITHIN(error, "the manifest is damaged");
 }
 
@@ -302,6 +312,20 @@ int64_t manifest_record_count(const Manifest *manifest) {
     return manifest->part_count > 0 ? manifest->parts[manifest->part_count - 1].record_end : 0;
 }
 
+int64_t manifest_input_of(const Manifest *manifest, int64_t record) {
+    int64_t low = 0;
+    int64_t high = (int64_t)json_array_size(manifest->inputs) - 1;
+    while (low < high) {
+        int64_t middle = low + (high - low) / 2;
+        if (manifest->input_ends[middle] > record) {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    return low;
+}
+
 void manifest_free(Manifest *manifest) {
     if (!manifest) {
         return;
@@ -311,5 +335,6 @@ void manifest_free(Manifest *manifest) {
     json_decref(manifest->tokenizer);
     json_decref(manifest->settings);
     free(manifest->parts);
+    free(manifest->input_ends);
     free(manifest);
 }

@@ -18,6 +18,8 @@ static const struct {
     {"finish_truncated", offsetof(PartCounts, finishes[FINISH_TRUNCATED])},
 };
 
+static const char asked_rows_name[] = "asked_row_count";
+
 /* Far above any part's, and low enough that sums over all parts cannot overflow. */
 static const int64_t count_limit = (int64_t)1 << 40;
 
@@ -44,14 +46,14 @@ static bool put_string(hid_t file, const char *name, const char *value) {
     return ok;
 }
 
-static bool put_counts(hid_t file, const PartCounts *counts) {
+static bool put_counts(hid_t file, const PartCounts *counts, int64_t asked_rows) {
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(count_attributes); i++) {
         int64_t count = 0;
         memcpy(&count, (const char *)counts + count_attributes[i].offset, sizeof count);
         ok = put_integer(file, count_attributes[i].name, count);
     }
-    return ok;
+    return ok && put_integer(file, asked_rows_name, asked_rows);
 }
 
 bool part_attributes_create(Hdf5File *file, const Manifest *manifest, int64_t part,
@@ -71,13 +73,14 @@ bool part_attributes_create(Hdf5File *file, const Manifest *manifest, int64_t pa
             temperature_count > 0 ? temperatures->values : NULL) &&
         put_string(id, "version", LLMBATCH_VERSION) && put_string(id, "device", origin->device) &&
         put_integer(id, "tensor_parallel_size", origin->tensor_parallel_size) &&
-        put_counts(id, &(PartCounts){0});
+        put_counts(id, &(PartCounts){0}, 0);
     return hdf5_leave(file, ok, error);
 }
 
-bool part_attributes_set_counts(Hdf5File *file, const PartCounts *counts, Error *error) {
+bool part_attributes_set_counts(Hdf5File *file, const PartCounts *counts, int64_t asked_rows,
+                                Error *error) {
     hdf5_enter();
-    return hdf5_leave(file, put_counts(file->id, counts), error);
+    return hdf5_leave(file, put_counts(file->id, counts, asked_rows), error);
 }
 
 static bool has(hid_t file, const char *name, Error *error) {
@@ -149,22 +152,28 @@ static bool expect_place(hid_t file, const Manifest *manifest, int64_t part, Err
            has(file, "tensor_parallel_size", error);
 }
 
-static bool get_counts(hid_t file, PartCounts *counts, Error *error) {
+static bool get_count(hid_t file, const char *name, int64_t *count, Error *error) {
+    return get(file, name, H5T_STD_I64LE, 1, count, error) &&
+           ((*count >= 0 && *count <= count_limit) ||
+            FAIL(error, "its %s is %" PRId64, name, *count));
+}
+
+static bool get_counts(hid_t file, PartAttributes *attributes, Error *error) {
     for (size_t i = 0; i < COUNT_OF(count_attributes); i++) {
         int64_t count = 0;
-        if (!get(file, count_attributes[i].name, H5T_STD_I64LE, 1, &count, error)) {
+        if (!get_count(file, count_attributes[i].name, &count, error)) {
             return false;
         }
-        if (count < 0 || count > count_limit) {
-            return FAIL(error, "its %s is %" PRId64, count_attributes[i].name, count);
-        }
-        memcpy((char *)counts + count_attributes[i].offset, &count, sizeof count);
+        memcpy((char *)&attributes->counts + count_attributes[i].offset, &count, sizeof count);
     }
-    return true;
+    attributes->asked_rows = ASKED_ROWS_UNKNOWN;
+    return H5Aexists(file, asked_rows_name) == 0 ||
+           get_count(file, asked_rows_name, &attributes->asked_rows, error);
 }
 
 bool part_attributes_read(Hdf5File *file, const Manifest *manifest, int64_t part,
-                          PartCounts *counts, char *job_id, Error *error) {
+                          PartAttributes *attributes, Error *error) {
+    PartCounts *counts = &attributes->counts;
     *counts = (PartCounts){.parts = 1, .file_bytes = (int64_t)file->io.size};
     if (manifest) {
         counts->records = manifest->parts[part].record_end - manifest->parts[part].start.record;
@@ -172,8 +181,8 @@ bool part_attributes_read(Hdf5File *file, const Manifest *manifest, int64_t part
     hdf5_enter();
     bool ok = expect_string(file->id, "format", FORMAT_NAME, error) &&
               expect_integer(file->id, "format_version", FORMAT_VERSION, error) &&
-              get_string(file->id, "job_id", job_id, error) &&
+              get_string(file->id, "job_id", attributes->job_id, error) &&
               (!manifest || expect_place(file->id, manifest, part, error)) &&
-              get_counts(file->id, counts, error);
+              get_counts(file->id, attributes, error);
     return hdf5_leave(file, ok, error);
 }

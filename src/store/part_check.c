@@ -10,6 +10,7 @@ enum { REJECTED = -1 };
 typedef struct {
     int64_t record;
     int32_t sample; /* or REJECTED */
+    bool is_generated;
 } Outcome;
 
 typedef struct {
@@ -20,25 +21,27 @@ typedef struct {
     int32_t *entry_of;
     ARRAY(Outcome) outcomes;
     PartCounts found;
+    int64_t job_samples; /* the job's -n */
+    int64_t short_records, first_short_record;
 } Check;
 
 static bool expect_member(bool is_valid, const char *key, Error *error) {
     return is_valid || FAIL(error, "its JSON has no valid \"%s\"", key);
 }
 
-/* The file must be one of the inputs that the part's records can come from. */
-static bool check_source(const Check *check, const json_t *object, Error *error) {
+static bool check_source(const Check *check, int64_t record, const json_t *object, Error *error) {
     const Manifest *manifest = check->manifest;
-    size_t end = check->part + 1 < manifest->part_count
-                     ? (size_t)manifest->parts[check->part + 1].start.file + 1
-                     : json_array_size(manifest->inputs);
-    bool is_input = false;
-    for (size_t i = (size_t)manifest->parts[check->part].start.file; !is_input && i < end; i++) {
-        is_input = json_equal(json_object_get(object, "file"),
-                              json_object_get(json_array_get(manifest->inputs, i), "path"));
-    }
-    return expect_member(is_input, "file", error) &&
-           expect_member(json_integer_value(json_object_get(object, "line")) >= 1, "line", error);
+    const json_t *input =
+        json_array_get(manifest->inputs, (size_t)manifest_input_of(manifest, record));
+    const InputPosition *start = &manifest->parts[check->part].start;
+    int64_t line = json_integer_value(json_object_get(object, "line"));
+    return expect_member(
+               json_equal(json_object_get(object, "file"), json_object_get(input, "path")), "file",
+               error) &&
+           expect_member(line >= 1, "line", error) &&
+           (record != start->record || line == start->line ||
+            FAIL(error, "it is from line %" PRId64 ", and the manifest says %" PRId64, line,
+                 start->line));
 }
 
 static bool check_details(const Check *check, const json_t *details, Finish *finish, Error *error) {
@@ -53,7 +56,7 @@ static bool check_details(const Check *check, const json_t *details, Finish *fin
     const json_t *variables = json_member(details, "chat_template_kwargs");
     return expect_member(*finish < FINISH_COUNT, "finish", error) &&
            expect_member(json_object_get(details, "id"), "id", error) &&
-           check_source(check, details, error) &&
+           check_source(check, check->row.record, details, error) &&
            expect_member(!text || json_is_string(text), "text", error) &&
            expect_member(!messages || json_is_array(messages), "messages", error) &&
            expect_member(!tools || json_is_array(tools), "tools", error) &&
@@ -101,7 +104,9 @@ static bool check_row(Check *check, const json_t *details, Error *error) {
         return FAIL(error, "its prompt_length is %d, of %zu tokens", row->prompt_length,
                     row->tokens.count);
     }
-    ARRAY_PUSH(&check->outcomes, (Outcome){row->record, row->sample});
+    bool is_generated =
+        finish == FINISH_STOP || finish == FINISH_LENGTH || json_member(details, "text");
+    ARRAY_PUSH(&check->outcomes, (Outcome){row->record, row->sample, is_generated});
     check->found.tokens += (int64_t)row->tokens.count;
     check->found.targets += row->target_count;
     check->found.finishes[finish]++;
@@ -120,10 +125,10 @@ static bool check_next_row(Check *check, const json_t *details, Error *error) {
 
 static bool check_next_reject(Check *check, const json_t *reject, Error *error) {
     const json_t *record = json_object_get(reject, "record");
-    ARRAY_PUSH(&check->outcomes, (Outcome){json_integer_value(record), REJECTED});
+    ARRAY_PUSH(&check->outcomes, (Outcome){json_integer_value(record), REJECTED, false});
     check->found.rejects++;
     return (expect_member(json_is_integer(record), "record", error) &&
-            check_source(check, reject, error) &&
+            check_source(check, json_integer_value(record), reject, error) &&
             expect_member(json_is_string(json_object_get(reject, "reason")), "reason", error)) ||
            FAIL_WITHIN(error, "rejects/json, line %" PRId64, check->found.rejects);
 }
@@ -221,24 +226,52 @@ static bool check_each_record_once(Check *check, Error *error) {
         if (!check_record(outcomes + first, end - first, error)) {
             return FAIL(error, "record %" PRId64 " %s", record, error->message);
         }
+        if (outcomes[first].is_generated && (int64_t)(end - first) < check->job_samples &&
+            check->short_records++ == 0) {
+            check->first_short_record = record;
+        }
     }
     return true;
 }
 
-bool part_check(const char *folder, const Manifest *manifest, int64_t part, PartCounts *counts,
+/* Samples without a gap may still lack their last ones. */
+static bool check_rows_asked_for(const Check *check, PartFindings *findings, Error *error) {
+    int64_t asked = part_reader_asked_rows(check->reader);
+    if (asked == ASKED_ROWS_UNKNOWN) {
+        findings->doubtful_records = check->short_records;
+        findings->first_doubtful_record = check->first_short_record;
+        return true;
+    }
+    if (asked == check->found.rows) {
+        return true;
+    }
+    error_set(error, "its records asked for %" PRId64 " rows, and it has %" PRId64, asked,
+              check->found.rows);
+    if (check->short_records > 0) {
+        error_set(error,
+                  "%s; record %" PRId64 " is the first with fewer completions than -n %" PRId64,
+                  error->message, check->first_short_record, check->job_samples);
+    }
+    return false;
+}
+
+bool part_check(const char *folder, const Manifest *manifest, int64_t part, PartFindings *findings,
                 Error *error) {
+    *findings = (PartFindings){0};
     char *path = part_path(folder, part);
     Check check = {.manifest = manifest,
                    .part = part,
+                   .job_samples = json_integer_value(json_object_get(manifest->settings, "n")),
                    .reader = part_reader_open(path, manifest, part, error),
                    .entry_of = NEW_ARRAY(int32_t, manifest->format.vocab_size)};
     bool ok = check.reader && part_reader_check_schema(check.reader, error) &&
               check_first_edges(&check, error) &&
               check_lines(&check, COLUMN_ROW_JSON, check_next_row, error) &&
               check_lines(&check, COLUMN_REJECT_JSON, check_next_reject, error) &&
-              check_counts(&check, error) && check_each_record_once(&check, error);
+              check_counts(&check, error) && check_each_record_once(&check, error) &&
+              check_rows_asked_for(&check, findings, error);
     if (ok) {
-        *counts = *part_reader_counts(check.reader);
+        findings->counts = *part_reader_counts(check.reader);
     } else {
         error_add_context(error, "%s", path);
     }

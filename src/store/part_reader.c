@@ -19,8 +19,7 @@ struct PartReader {
     int descriptor;
     Hdf5File file;
     ChunkCodec codec;
-    PartCounts counts;
-    char job_id[ATTRIBUTE_STRING_SIZE];
+    PartAttributes attributes;
     Source sources[COLUMN_COUNT];
     Buffer line;
     /* The last target's arrays. */
@@ -40,11 +39,10 @@ PartReader *part_reader_open(const char *path, const Manifest *manifest, int64_t
     reader->manifest = manifest;
     reader->descriptor = descriptor;
     const DriverFile *io = &reader->file.io;
-    bool ok =
-        (hdf5_open(&reader->file, descriptor, error) ||
-         FAIL_WITHIN(error, "cannot read it as HDF5")) &&
-        (io->size == io->allocated || FAIL(error, "it has bytes past its end")) &&
-        part_attributes_read(&reader->file, manifest, part, &reader->counts, reader->job_id, error);
+    bool ok = (hdf5_open(&reader->file, descriptor, error) ||
+               FAIL_WITHIN(error, "cannot read it as HDF5")) &&
+              (io->size == io->allocated || FAIL(error, "it has bytes past its end")) &&
+              part_attributes_read(&reader->file, manifest, part, &reader->attributes, error);
     if (!ok) {
         part_reader_close(reader);
         return NULL;
@@ -69,11 +67,15 @@ void part_reader_close(PartReader *reader) {
 }
 
 const PartCounts *part_reader_counts(const PartReader *reader) {
-    return &reader->counts;
+    return &reader->attributes.counts;
 }
 
 const char *part_reader_job_id(const PartReader *reader) {
-    return reader->job_id;
+    return reader->attributes.job_id;
+}
+
+int64_t part_reader_asked_rows(const PartReader *reader) {
+    return reader->attributes.asked_rows;
 }
 
 /* Opens the column at its first use. */
@@ -88,10 +90,10 @@ static ColumnReader *open_column(PartReader *reader, ColumnId id, Error *error) 
     if (!column_reader_open(opened, &reader->file, &reader->codec, column, error)) {
         return NULL;
     }
-    const int64_t lengths[] = {[PER_ROW] = reader->counts.rows,
-                               [PER_ROW_EDGE] = reader->counts.rows + 1,
-                               [PER_TOKEN] = reader->counts.tokens,
-                               [PER_TARGET] = reader->counts.targets,
+    const int64_t lengths[] = {[PER_ROW] = reader->attributes.counts.rows,
+                               [PER_ROW_EDGE] = reader->attributes.counts.rows + 1,
+                               [PER_TOKEN] = reader->attributes.counts.tokens,
+                               [PER_TARGET] = reader->attributes.counts.targets,
                                [PER_BYTE] = opened->length};
     source->is_open = opened->length == lengths[column.axis] ||
                       FAIL(error, "%s: its length is %" PRId64 ", not %" PRId64, column.name,
@@ -227,8 +229,10 @@ bool part_reader_row(PartReader *reader, int64_t index, PartRow *row, Error *err
         part_reader_read(reader, COLUMN_RECORD, index, 1, &row->record, error) &&
         part_reader_read(reader, COLUMN_SAMPLE, index, 1, &row->sample, error) &&
         part_reader_read(reader, COLUMN_PROMPT_LENGTH, index, 1, &row->prompt_length, error) &&
-        read_range(reader, COLUMN_TOKEN_START, index, reader->counts.tokens, tokens, error) &&
-        read_range(reader, COLUMN_TARGET_START, index, reader->counts.targets, targets, error);
+        read_range(reader, COLUMN_TOKEN_START, index, reader->attributes.counts.tokens, tokens,
+                   error) &&
+        read_range(reader, COLUMN_TARGET_START, index, reader->attributes.counts.targets, targets,
+                   error);
     if (ok) {
         row->token_start = tokens[0];
         row->target_start = targets[0];

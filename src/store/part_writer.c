@@ -17,6 +17,7 @@ struct PartWriter {
     Hdf5File file;
     ColumnWriter *columns;
     PartCounts counts;
+    int64_t asked_rows;
     Buffer line;
     bool failed;
     Error failure;
@@ -66,7 +67,8 @@ PartWriter *part_writer_open(const char *folder, const Manifest *manifest, int64
     writer->draft = draft;
     writer->columns = column_writer_create(&writer->file, &manifest->format, pool);
     bool ok = hdf5_create(&writer->file, draft->descriptor, &writer->failure) &&
-              part_attributes_create(&writer->file, manifest, part, origin, &writer->failure);
+              part_attributes_create(&writer->file, manifest, part, origin, &writer->failure) &&
+              column_writer_begin(writer->columns, &writer->failure);
     if (!conclude(writer, ok, error)) {
         part_writer_close(writer);
         return NULL;
@@ -83,12 +85,14 @@ static json_t *describe_row(const PartWriter *writer, const StoredRow *row) {
 }
 
 bool part_writer_add_row(PartWriter *writer, const StoredRow *row, Error *error) {
+    REQUIRE(row->sample < row->sample_count);
     bool ok = append_row_edge(writer) && append(writer, COLUMN_RECORD, &row->at.record, 1) &&
               append(writer, COLUMN_SAMPLE, &row->sample, 1) &&
               append(writer, COLUMN_PROMPT_LENGTH, &row->prompt_length, 1) &&
               append(writer, COLUMN_TOKEN_ID, row->tokens, row->token_count) &&
               append_line(writer, COLUMN_ROW_JSON, describe_row(writer, row));
     writer->counts.rows++;
+    writer->asked_rows += row->sample == 0 ? row->sample_count : 0;
     writer->counts.tokens += row->token_count;
     writer->counts.finishes[row->finish]++;
     return conclude(writer, ok, error);
@@ -113,7 +117,8 @@ bool part_writer_add_reject(PartWriter *writer, InputPosition at, const char *re
 
 bool part_writer_publish(PartWriter *writer, int64_t *file_bytes, Error *error) {
     bool ok = append_row_edge(writer) && column_writer_finish(writer->columns, &writer->failure) &&
-              part_attributes_set_counts(&writer->file, &writer->counts, &writer->failure) &&
+              part_attributes_set_counts(&writer->file, &writer->counts, writer->asked_rows,
+                                         &writer->failure) &&
               hdf5_close(&writer->file, &writer->failure);
     *file_bytes = (int64_t)writer->file.io.size;
     return ok ? draft_publish(writer->draft, writer->path, error) : conclude(writer, ok, error);

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from llmbatch._manifest import derive_job_id
 from support.harness import Row, run, tool, write_jsonl
 
 FINISHES = ["stop", "length", "scored", "truncated"]
@@ -62,16 +63,15 @@ def _rows(random, record, length, vocab, top, store):
 
 def _manifest(edges, vocab, top, store, changes):
     parts = [
-        {"record_start": start, "record_end": end, "file": 0, "offset": 0, "line": start + 1}
+        {"record_start": start, "record_end": end, "file": 0, "offset": start, "line": start + 1}
         | {"hash": "0" * 16}
         for start, end in pairwise(edges)
     ]
-    return {
+    manifest = {
         "format": "llmbatch",
         "format_version": 1,
-        "job_id": "a" * 32,
         "date": "2026-01-31T23:59:59Z",
-        "inputs": [{"path": INPUT}],
+        "inputs": [{"path": INPUT, "records": edges[-1]}],
         "model": {"path": "no-such-model", "dummy": False},
         "tokenizer": None,
         "settings": {},
@@ -87,12 +87,18 @@ def _manifest(edges, vocab, top, store, changes):
         "task_step": 0,
         "parts": parts,
     } | changes
+    return manifest | {"job_id": derive_job_id(manifest)}
+
+
+def job_id_of(folder):
+    return json.loads(Path(folder, "manifest.json").read_text())["job_id"]
 
 
 def write_output(
     folder, edges=(0, 4, 8, 10), length=8, vocab=50, top=5, store="float16", threads=1, **manifest
 ):
-    """Writes the folder, and returns the rows that it must hold."""
+    """Writes the folder, and returns the rows that it must hold. Other `settings` make it another
+    job's."""
     random = np.random.default_rng(0)
     rows, lines = [], []
     for record in range(edges[-1]):
@@ -102,6 +108,7 @@ def write_output(
             row.json
             | {"record": record, "sample": row.sample, "prompt_length": row.prompt_length}
             | {"tokens": row.tokens.tolist(), "target_count": length - 2}
+            | {"sample_count": len(own)}
             | {"finish": FINISHES.index(row.json["finish"])}
             for row in own
         ] or [{"record": record, "reason": REASON}]

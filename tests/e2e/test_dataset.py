@@ -13,7 +13,8 @@ import pytest
 
 import llmbatch
 from llmbatch import DataError, Dataset
-from made_up_output import write_output
+from llmbatch._manifest import derive_job_id
+from made_up_output import job_id_of, write_output
 from support import harness
 
 
@@ -103,9 +104,16 @@ def test_text_and_rejects_need_no_distributions():
         damage(path, "targets/top_ids")
     rows = Dataset("out")
     for details, row in zip(rows.details(), expected, strict=True):
-        counts = {"prompt_length": 2, "token_count": 8, "target_count": 6, "job_id": "a" * 32}
+        counts = {
+            "prompt_length": 2,
+            "token_count": 8,
+            "target_count": 6,
+            "job_id": job_id_of("out"),
+        }
         assert details == row.json | counts | {"record": row.record, "sample": row.sample}
-    assert list(rows.rejects()) == [r | {"job_id": "a" * 32} for r in harness.read_rejects("out")]
+    assert list(rows.rejects()) == [
+        r | {"job_id": job_id_of("out")} for r in harness.read_rejects("out")
+    ]
     tokens = [row["input_ids"].tolist() for row in rows.select_columns("input_ids")]
     assert tokens == [row.tokens.tolist() for row in expected]
     with pytest.raises(DataError, match="no column 'draw_ids'; there are input_ids, entropy"):
@@ -130,12 +138,12 @@ def test_a_damaged_chunk_names_its_part(name):
         (lambda part: part.write_bytes(b""), "cannot read"),
         (lambda part: part.unlink(), "No such file"),
         (lambda part: shutil.copy("other/part-000001.h5", part), "of another job"),
-        (lambda part: shutil.copy("out/part-000000.h5", part), "should have 4 from record 4"),
+        (lambda part: shutil.copy("out/part-000000.h5", part), "0, and manifest.json says 4"),
     ],
 )
 def test_a_part_that_changes_is_named(fault, message):
     write_output("out")
-    write_output("other", job_id="b" * 32)
+    write_output("other", settings={"seed": 1})
     rows = Dataset("out")
     fault(Path("out/part-000001.h5"))
     with pytest.raises(DataError, match=message) as raised:
@@ -174,7 +182,7 @@ def test_a_file_of_kept_rows():
 
 def test_kept_rows_of_joined_folders():
     write_output("a")
-    write_output("b", job_id="b" * 32)
+    write_output("b", settings={"seed": 1})
     rows = Dataset(["a", "b"])
     graded = list(rows.details())[5::3]
     assert list(rows.keep(harness.write_jsonl("kept", graded)).details()) == graded
@@ -207,7 +215,7 @@ def test_a_faulty_kept_row(line, message):
 
 def test_joined_folders_take_the_widest_shape():
     narrow = write_output("narrow", top=3)
-    wide = write_output("wide", top=5, store="float32", job_id="b" * 32)
+    wide = write_output("wide", top=5, store="float32", settings={"seed": 1})
     for row in narrow:
         ids, logprobs = row.targets["top_ids"], row.targets["top_logprobs"].astype("f4")
         row.targets["top_ids"] = np.pad(ids, [(0, 0), (0, 2)], constant_values=-1)
@@ -278,10 +286,20 @@ def test_refused_folders(fault, message):
 
 def test_ten_thousand_parts_open_without_being_read():
     expected = write_output("out", edges=(0, 1))
-    counts = json.loads(Path("out/_SUCCESS").read_text())["parts"]
-    edit_json("out/_SUCCESS", parts=counts * 10_000)
-    edges = [{"record_start": n, "record_end": n + 1} for n in range(10_000)]
-    edit_json("out/manifest.json", parts=edges)
+    (manifest,) = Dataset("out").manifests
+    del manifest["checksum"]
+    manifest["inputs"][0]["records"] = 10_000
+    (edge,) = manifest["parts"]
+    manifest["parts"] = [
+        edge | {"record_start": n, "record_end": n + 1, "offset": n} for n in range(10_000)
+    ]
+    manifest["job_id"] = derive_job_id(manifest)
+    Path("out/manifest.json").write_text(json.dumps(manifest))
+    with h5py.File("out/part-000000.h5", "r+") as part:
+        part.attrs["job_id"] = np.bytes_(manifest["job_id"])
+    (counts,) = json.loads(Path("out/_SUCCESS").read_text())["parts"]
+    totals = {name: count * 10_000 for name, count in counts.items()}
+    edit_json("out/_SUCCESS", job_id=manifest["job_id"], parts=[counts] * 10_000, **totals)
     for n in range(1, 10_000):
         Path(f"out/part-{n:06}.h5").touch()  # reading one would fail
     rows = Dataset("out")

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from llmbatch._export import parquet_files
-from made_up_output import EXTRA, write_output
+from made_up_output import EXTRA, job_id_of, write_output
 from support.exports import (
     PACKAGE,
     PACKAGE_ENVIRONMENT,
@@ -202,12 +202,15 @@ def test_long_rows_are_refused_or_counted(job):
 
 def test_kept_rows_of_several_folders():
     write_output("a")
-    narrow = write_output("b", top=3, job_id="b" * 32)
+    narrow = write_output("b", top=3, settings={"seed": 1})
     kept = [("b", 1, 1), ("a", 5, None), ("a", 0, 0)]
-    write_jsonl("kept", ({"job_id": j * 32, "record": r, "sample": s} for j, r, s in kept))
+    write_jsonl("kept", ({"job_id": job_id_of(j), "record": r, "sample": s} for j, r, s in kept))
     export("parquet", "a", "b", "--keep", "kept", "--file-rows", 3)
     assert len(list(Path("exported").iterdir())) == 2
-    found = [(record["job_id"][0], record["record"], record["sample"]) for record in read_export()]
+    folders = {job_id_of(name): name for name in "ab"}
+    found = [
+        (folders[record["job_id"]], record["record"], record["sample"]) for record in read_export()
+    ]
     assert found == [("a", 0, 0), ("a", 5, 0), ("a", 5, 1), ("b", 1, 1)]
     assert read_export()[3]["top_ids"][0] == [*narrow[2].targets["top_ids"][0], -1, -1]
 

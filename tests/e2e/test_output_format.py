@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from made_up_output import INPUT, REASON, write_output
+from made_up_output import INPUT, REASON, job_id_of, write_output
 from support.harness import (
     BUILD,
+    TEACHER,
     assert_same_rows,
     h5py,
     llmbatch,
@@ -17,6 +18,7 @@ from support.harness import (
     read_rejects,
     read_rows,
     run,
+    write_jsonl,
 )
 
 PLUGIN = {"HDF5_PLUGIN_PATH": BUILD / "plugin"}
@@ -83,7 +85,7 @@ def test_attributes_and_success_give_the_counts():
     assert attributes == {
         "format": b"llmbatch",
         "format_version": 1,
-        "job_id": b"a" * 32,
+        "job_id": job_id_of("out").encode(),
         "record_start": 4,
         "record_end": 8,
         "vocab_size": 50,
@@ -91,6 +93,7 @@ def test_attributes_and_success_give_the_counts():
         "device": b"cpu",
         "tensor_parallel_size": 2,
         "row_count": 4,
+        "asked_row_count": 4,
         "token_count": 32,
         "target_count": 24,
         "reject_count": 1,
@@ -148,3 +151,14 @@ def test_h5py_reads_through_the_plugin_and_notices_damage():
         "filter returned failure"
         in run([sys.executable, "-c", script], env=PLUGIN, status=1).stderr
     )
+
+
+def test_finishing_opens_each_part_once_and_reads_only_its_head():
+    rows = write_jsonl("in.jsonl", [{"input_ids": [3, 4]}] * 5)
+    job = ["--model", TEACHER, "--device=cpu", "--part-rows=1", "-o", "out", rows]
+    tracer = ["strace", "-ff", "-y", "-o", "trace", "-e", "trace=openat,pread64"]
+    llmbatch(*job, wrapper=tracer)
+    calls = [line for log in Path().glob("trace.*") for line in log.read_text().splitlines()]
+    for path in part_paths("out"):
+        own = [line.partition("(")[0] for line in calls if path.name in line]
+        assert own == ["openat", "pread64"]

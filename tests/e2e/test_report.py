@@ -17,7 +17,7 @@ from llmbatch._part import Part
 from llmbatch._report import figures
 from made_up_output import write_output
 from support.exports import RECORDS, chat, package, teacher_job
-from support.harness import TEACHER, part_paths, read_rows, run
+from support.harness import TEACHER, llmbatch, part_paths, read_rows, run, write_jsonl
 from support.small_jobs import only_error
 
 HOSTILE = "</script><!--<img src=x onerror=\"alert('1')\">&amp;\x1b[2J\r\u202e\u2066\x9b"
@@ -182,11 +182,11 @@ def test_without_a_tokenizer_tokens_are_ids():
     assert shown <= lines
 
 
-def test_a_moved_model_can_be_named(job):
-    shutil.copytree(job, "out")
-    manifest = Path("out/manifest.json")
-    manifest.write_text(manifest.read_text().replace(str(TEACHER), "gone"))
-    assert "cannot read gone/tokenizer.json" in report("out").text
+def test_a_moved_model_can_be_named():
+    model = shutil.copytree(TEACHER, "gone")
+    llmbatch("--model", model, "--device=cpu", "-o", "out", write_jsonl("in.jsonl", RECORDS[2:3]))
+    shutil.rmtree(model)
+    assert "gone/tokenizer.json: No such file" in report("out").text
     assert RECORDS[2]["text"] in report("out", "--model", TEACHER).text
     write_output("other", tokenizer={"files": "0", "size": 50})
     said = package("report", "other", "--model", TEACHER, status=2)

@@ -268,7 +268,9 @@ def test_a_job_resumed_on_another_day_renders_the_first_days_date(small_job):
     job = [*small_job.settings, "chats.jsonl", "--device=cpu", "--chat-template", "dated.jinja"]
     llmbatch(*job, "--max-tokens", 1, "--part-rows", 1, "--shard", "0/2")
     path = Path("chats.logprobs/manifest.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"date": "2001-02-03T23:59:59Z"}))
+    manifest = json.loads(path.read_text()) | {"date": "2001-02-03T23:59:59Z"}
+    del manifest["checksum"]
+    path.write_text(json.dumps(manifest))
     llmbatch(*job, "--max-tokens", 1, env={"TZ": "Asia/Tokyo"})
     write_jsonl("text.jsonl", [{"text": "03 February 2001"}])
     expected = json.loads(llmbatch("tokenize", "--model", small_job.model, "text.jsonl").stdout)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from llmbatch import DataError, Dataset
 from made_up_output import write_output
 from support.harness import BUILD, TEACHER, h5py, llmbatch, read_rows, write_jsonl
 
@@ -88,7 +89,7 @@ def test_what_a_job_writes_passes(options):
 @pytest.mark.parametrize(
     ("name", "index", "value", "message"),
     [
-        ("rows/record", 3, 0, "record 0 has sample 0 twice"),
+        ("rows/record", 3, 1, "record 1 has sample 0 twice"),
         ("rows/record", 0, 3, "record 0 has neither a row nor a reject"),
         ("rows/record", 3, 2, "record 2 is a reject, and is there again"),
         ("rows/record", 3, 4, "record 4 belongs in another part"),
@@ -203,6 +204,69 @@ def test_a_wrong_layout_is_named(change, message):
     assert message in fault()
 
 
+def drop_last_row(part):
+    """As a careful script would, which mends all counts of what the part holds."""
+    lines = part["rows/json"][:].tobytes().splitlines(keepends=True)
+    part.attrs[f"finish_{json.loads(lines[-1])['finish']}"] -= 1
+    recreate(part, "rows/json", np.frombuffer(b"".join(lines[:-1]), "u1"))
+    for name in "record", "sample", "prompt_length", "token_start", "target_start":
+        recreate(part, f"rows/{name}", part[f"rows/{name}"][:-1])
+    part.attrs["row_count"] -= 1
+    for noun in "token", "target":
+        count = part.attrs[f"{noun}_count"] = part[f"rows/{noun}_start"][-1]
+        for dataset in list(part[f"{noun}s"].values()):
+            values = dataset[:count]
+            recreate(part, dataset.name, values, chunks=values.shape)
+
+
+def run_short_of_a_row(records, n, *, says_what_was_asked=True):
+    job = ["--model", TEACHER, "--device=cpu", "--max-tokens=2", "-n", n, "-o", "out", "in.jsonl"]
+    write_jsonl("in.jsonl", records)
+    llmbatch(*job, "--overwrite")
+    assert llmbatch("verify", "out").stderr == ""
+    with edited() as part:
+        drop_last_row(part)
+        if not says_what_was_asked:
+            del part.attrs["asked_row_count"]
+    llmbatch(*job)  # which writes _SUCCESS anew
+
+
+@pytest.mark.parametrize(
+    ("own", "n", "message"),
+    [
+        ({}, 2, "asked for 5 rows, and it has 4; record 2 is the first with fewer completions"),
+        ({"n": 3}, 1, "asked for 5 rows, and it has 4\n"),
+        ({"n": 2}, 3, "asked for 6 rows, and it has 5"),
+    ],
+)
+def test_a_missing_last_completion_is_noticed(own, n, message):
+    run_short_of_a_row([{"text": "A cat."}, {"prompt": "Once"}, {"prompt": "The"} | own], n)
+    assert message in fault()
+    with pytest.raises(DataError, match=f"{PART} has . rows, and its records asked for"):
+        Dataset("out")
+
+
+def test_a_part_that_does_not_say_what_was_asked_gets_a_warning():
+    records = [{"text": "A cat."}, {"prompt": "Once"}, {"prompt": "The"}]
+    run_short_of_a_row(records, 2, says_what_was_asked=False)
+    assert "the job's -n: 1, the first being record 2" in llmbatch("verify", "out").stderr
+
+
+def test_each_row_names_the_file_of_its_own_record():
+    inputs = [
+        write_jsonl(name, [{"text": "A cat."}] * n)
+        for name, n in zip("abcd", [1, 0, 2, 1], strict=True)
+    ]
+    llmbatch(
+        "--model", TEACHER, "--device=cpu", "--part-rows=9", "--overwrite", "-o", "out", *inputs
+    )
+    llmbatch("verify", "out")
+    with edited() as part:
+        text = part["rows/json"][:].tobytes().replace(b'"file":"d"', b'"file":"c"')
+        recreate(part, "rows/json", np.frombuffer(text, "u1"))
+    assert '(record 3): its JSON has no valid "file"' in fault()
+
+
 def test_a_chunk_without_a_checksum_is_a_fault():
     with h5py.File(PART, "r+") as part:
         recreate(part, ENTROPY, part[ENTROPY][:])
@@ -234,7 +298,7 @@ def test_every_faulty_part_is_named():
     first, second = PART.read_bytes(), other.read_bytes()
     PART.write_bytes(second)
     other.write_bytes(first)
-    write_output("other", job_id="b" * 32)
+    write_output("other", settings={"seed": 1})
     shutil.copy("other/part-000002.h5", "out")
     said = fault()
     assert "part-000000.h5: it holds other records" in said

@@ -18,8 +18,9 @@ enum { PARTS = 3 };
 /* A record a part, a vocabulary of 2, and its best entry stored as float32. */
 static const char manifest_text[] =
     "{\"format\": \"llmbatch\", \"format_version\": 1,"
-    "\"job_id\": \"0123456789abcdef0123456789abcdef\", \"date\": \"2026-01-31T23:59:59Z\","
-    "\"inputs\": [{\"path\": \"in\"}], \"model\": {\"path\": \"m\"}, \"tokenizer\": null,"
+    "\"job_id\": \"40d53a88eb3235a21eb07267c94489b2\", \"date\": \"2026-01-31T23:59:59Z\","
+    "\"inputs\": [{\"path\": \"in\", \"records\": 3}],"
+    "\"model\": {\"path\": \"m\"}, \"tokenizer\": null,"
     "\"settings\": {\"top_p\": 0.9}, \"vocab_size\": 2, \"logprobs\": 1, \"store\": \"float32\","
     "\"mass\": 1, \"draws\": 0, \"kd_temperatures\": [],"
     "\"tensor_parallel_size\": 4, \"shard_count\": 2,"
@@ -66,6 +67,7 @@ static int count_files(void) {
 static bool add_row(PartWriter *writer, int64_t part, int32_t length, Error *error) {
     int32_t *tokens = NEW_ARRAY(int32_t, length);
     StoredRow row = {.at = manifest->parts[part].start,
+                     .sample_count = 1,
                      .tokens = tokens,
                      .token_count = length,
                      .finish = FINISH_SCORED};
@@ -103,9 +105,9 @@ static void write_part(int64_t part, int32_t length) {
 
 static int64_t checked_tokens(int64_t part) {
     Error error;
-    PartCounts counts;
-    assert_ok(part_check(folder, manifest, part, &counts, &error), error);
-    return counts.tokens;
+    PartFindings findings;
+    assert_ok(part_check(folder, manifest, part, &findings, &error), error);
+    return findings.counts.tokens;
 }
 
 static bool finish(void) {
@@ -158,12 +160,15 @@ START_TEST(a_damaged_manifest_is_refused_by_name) {
     static const char *const cases[][3] = {
         {"llmbatch", "another!", "not a manifest of llmbatch"},
         {"version\": 1", "version\": 2", "format_version 2"},
-        {"0123", "012G", "\"job_id\""},
+        {"40d5", "40dG", "\"job_id\""},
         {"\"path\": \"in", "\"past\": \"in", "\"inputs\""},
         {"float32", "float64", "\"store\""},
         {"count\": 2", "count\": 0", "\"shard_count\""},
         {"start\": 2", "start\": 1", "part 2: \"record_start\""},
         {"file\": 0", "file\": 1", "part 0: \"file\""},
+        {"0.9", "0.8", "not those that its job_id stands for"},
+        {"end\": 3", "end\": 4", "its parts have 4 records, and its inputs 3"},
+        {"6000000000", "4000000000", "part 2 does not start where"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         char *text = string_copy(manifest_text);
@@ -229,10 +234,10 @@ END_TEST
 
 static void *write_and_check(void *part) {
     Error error;
-    PartCounts counts;
+    PartFindings findings;
     bool ok = try_write_part(*(int64_t *)part, 140000, &error) &&
-              part_check(folder, manifest, *(int64_t *)part, &counts, &error);
-    *(int64_t *)part = ok ? counts.tokens : -1;
+              part_check(folder, manifest, *(int64_t *)part, &findings, &error);
+    *(int64_t *)part = ok ? findings.counts.tokens : -1;
     return NULL;
 }
 
@@ -260,7 +265,7 @@ START_TEST(counts_go_by_shard_and_refuse_another_job) {
     ck_assert(counts.parts == 2 && counts.records == 2 && counts.targets == 10);
     assert_ok(folder_finish_share(folder, manifest, 0, 2, &counts, &complete, &error), error);
     ck_assert(counts.parts == 1 && counts.tokens == 7 && counts.finishes[FINISH_SCORED] == 1);
-    manifest->job_id[0] = 'f';
+    manifest->job_id[0] ^= 1;
     ck_assert(!folder_finish_share(folder, manifest, 0, 1, &counts, &complete, &error));
     assert_contains(error.message, "part-000001.h5: it belongs to another job");
 }
@@ -383,7 +388,7 @@ START_TEST(no_flipped_bit_changes_a_value_unnoticed) {
     for (size_t offset = 0; offset < file.size; offset += strides[_i]) {
         char flipped = (char)(file.data[offset] ^ 1 << offset % 8);
         REQUIRE(file_write_at(descriptor, &flipped, 1, (int64_t)offset));
-        if (part_check(folder, manifest, 0, &(PartCounts){0}, &error)) {
+        if (part_check(folder, manifest, 0, &(PartFindings){0}, &error)) {
             Buffer content = {0};
             read_everything(path, &content);
             ck_assert(text_equal(buffer_text(&content), buffer_text(&sound)));

@@ -33,4 +33,7 @@ void json_push(json_t *array, json_t *value);
 /* Appends `value` to the buffer as JSON; `flags` are jansson's. */
 void json_write(Buffer *buffer, const json_t *value, size_t flags);
 
+/* Continues `hash` over the value, however it was spelled. The result may be stored. */
+uint64_t json_hash(uint64_t hash, const json_t *value);
+
 #endif

@@ -31,7 +31,7 @@ typedef struct {
     char job_id[33]; /* a hash of the job's identity, in hexadecimal */
     char date[21];   /* 2026-01-31T23:59:59Z */
     /* The store reads only the members named here; the rest is the job's to compare. */
-    json_t *inputs;    /* an array of objects, each with "path" */
+    json_t *inputs;    /* an array of objects, each with "path" and "records" */
     json_t *model;     /* an object with "path" and "dummy" */
     json_t *tokenizer; /* an object, or null */
     json_t *settings;  /* an object */
@@ -43,9 +43,18 @@ typedef struct {
     int32_t first_task, task_step; /* else both are 0 */
     PartEdges *parts;              /* they tile the records from 0 */
     int64_t part_count;
+    int64_t *input_ends; /* for each input, the record after its last; only once it is parsed */
 } Manifest;
 
-/* Sets `*manifest` to NULL where the folder, or its manifest, does not exist. */
+typedef struct {
+    char text[33];
+} JobId;
+
+/* The hash of the inputs, model, tokenizer and settings, less their "path" and "stamp". */
+JobId manifest_derive_job_id(const Manifest *manifest);
+
+/* Sets `*manifest` to NULL where the folder, or its manifest, does not exist. A failure without a
+ * system_code means that the file was read, and is damaged, changed or not ours. */
 MUST_CHECK bool manifest_read(const char *folder, Manifest **manifest, Error *error);
 
 /* Fails unless the folder's manifest is still this one. Cheap enough to call for each part. */
@@ -66,6 +75,9 @@ Manifest *manifest_require(const char *folder, Error *error);
 json_t *manifest_temperatures(const TargetFormat *format);
 
 int64_t manifest_record_count(const Manifest *manifest);
+
+/* The index of the input that holds one of the records, for a manifest that was parsed. */
+int64_t manifest_input_of(const Manifest *manifest, int64_t record);
 
 void manifest_free(Manifest *manifest); /* accepts NULL */
 

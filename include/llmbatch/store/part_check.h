@@ -5,8 +5,15 @@
 
 #include "llmbatch/store/part.h"
 
+typedef struct {
+    PartCounts counts;
+    /* In a part that does not say how many rows its records asked for: those with fewer completions
+     * than the job's -n. Each has its own "n", or has lost its last. */
+    int64_t doubtful_records, first_doubtful_record;
+} PartFindings;
+
 /* The error is the first fault, after the part's path. */
 MUST_CHECK bool part_check(const char *folder, const Manifest *manifest, int64_t part,
-                           PartCounts *counts, Error *error);
+                           PartFindings *findings, Error *error);
 
 #endif

@@ -22,6 +22,10 @@ const PartCounts *part_reader_counts(const PartReader *reader);
 /* Lasts as long as the reader. */
 const char *part_reader_job_id(const PartReader *reader);
 
+/* How many rows the records that are no rejects asked for. Not every part says so. */
+enum { ASKED_ROWS_UNKNOWN = -1 };
+int64_t part_reader_asked_rows(const PartReader *reader);
+
 /* Checks that the file has its format's datasets, in their types and shapes, and nothing else. */
 MUST_CHECK bool part_reader_check_schema(PartReader *reader, Error *error);
 

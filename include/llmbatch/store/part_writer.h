@@ -19,7 +19,8 @@ typedef struct {
 /* All borrowed for the call. */
 typedef struct {
     InputPosition at;
-    int32_t sample, prompt_length;
+    int32_t sample, sample_count; /* which of the rows that its record asked for, and of how many */
+    int32_t prompt_length;
     const int32_t *tokens;
     int64_t token_count;
     Finish finish;

@@ -73,6 +73,7 @@ static bool write_row(Writer *writer, Ticket *ticket, int32_t sample, Error *err
     }
     StoredRow stored = {.at = ticket->at,
                         .sample = sample,
+                        .sample_count = ticket->row_count,
                         .prompt_length = example->prompt_length,
                         .tokens = writer->tokens.items,
                         .token_count = (int64_t)length,

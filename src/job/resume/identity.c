@@ -1,23 +1,13 @@
 #include "identity.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/hash.h"
 #include "llmbatch/job/sizing.h"
 
-static json_t *json_hash(uint64_t hash) {
+static json_t *hash_as_text(uint64_t hash) {
     return json_sprintf("%016" PRIx64, hash);
-}
-
-/* The hash is stored, and the digits that jansson gives a real by default depend on its version. */
-static uint64_t hash_json(uint64_t hash, const json_t *value) {
-    Buffer text = {0};
-    json_write(&text, value, JSON_COMPACT | JSON_SORT_KEYS | JSON_REAL_PRECISION(17));
-    hash = hash_more(hash, buffer_text(&text));
-    buffer_free(&text);
-    return hash;
 }
 
 static json_t *copy_or_null(const json_t *value) {
@@ -36,9 +26,10 @@ static json_t *describe_model(const Teacher *teacher, Error *error) {
     free(absolute);
     json_put(model, "architecture", json_string(teacher->config->architecture));
     json_put(model, "dummy", json_boolean(!teacher->checkpoint));
-    json_put(model, "config", json_hash(hash_json(0, teacher->config->source)));
+    json_put(model, "config", hash_as_text(json_hash(0, teacher->config->source)));
     json_put(model, "weights",
-             teacher->checkpoint ? json_hash(checkpoint_hash(teacher->checkpoint)) : json_null());
+             teacher->checkpoint ? hash_as_text(checkpoint_hash(teacher->checkpoint))
+                                 : json_null());
     return model;
 }
 
@@ -66,11 +57,11 @@ static json_t *describe_tokenizer(const Teacher *teacher, Error *error) {
         return NULL;
     }
     json_t *tokenizer = json_object();
-    json_put(tokenizer, "files", json_hash(hash));
+    json_put(tokenizer, "files", hash_as_text(hash));
     json_put(tokenizer, "size", json_integer(tokenizer_size(teacher->tokenizer)));
-    json_put(tokenizer, "vocabulary", json_hash(tokenizer_vocabulary_hash(teacher->tokenizer)));
+    json_put(tokenizer, "vocabulary", hash_as_text(tokenizer_vocabulary_hash(teacher->tokenizer)));
     json_put(tokenizer, "chat_template",
-             teacher->chat ? json_hash(chat_template_hash(teacher->chat)) : json_null());
+             teacher->chat ? hash_as_text(chat_template_hash(teacher->chat)) : json_null());
     return tokenizer;
 }
 
@@ -131,25 +122,8 @@ Manifest *identity_describe(const Teacher *teacher, const Options *options, Erro
     return manifest;
 }
 
-/* Where a thing lies is recorded beside what it is. */
-static json_t *without_places(const json_t *description) {
-    json_t *copy = json_deep_copy(description);
-    (void)json_object_del(copy, "path");
-    (void)json_object_del(copy, "stamp");
-    return copy;
-}
-
 void identity_seal(Manifest *manifest) {
-    json_t *identity = json_array();
-    for (size_t i = 0; i < json_array_size(manifest->inputs); i++) {
-        json_push(identity, without_places(json_array_get(manifest->inputs, i)));
-    }
-    json_push(identity, without_places(manifest->model));
-    json_push(identity, json_incref(manifest->tokenizer));
-    json_push(identity, json_incref(manifest->settings));
-    REQUIRE(snprintf(manifest->job_id, sizeof manifest->job_id, "%016" PRIx64 "%016" PRIx64,
-                     hash_json(0, identity), hash_json(1, identity)) > 0);
-    json_decref(identity);
+    STRING_STORE(manifest->job_id, manifest_derive_job_id(manifest).text);
 }
 
 static bool same_member(const json_t *ours, const json_t *theirs, const char *key) {
@@ -232,6 +206,10 @@ bool identity_matches(const Manifest *ours, const Manifest *theirs, Error *diffe
         }
     }
     compare_settings(ours->settings, theirs->settings, &differences);
+    if (differences.size == 0 && ours->format.vocab_size != theirs->format.vocab_size) {
+        buffer_printf(&differences, "the model's vocab_size is %d, and its manifest says %d",
+                      ours->format.vocab_size, theirs->format.vocab_size);
+    }
     bool same = differences.size == 0 || FAIL(difference, "%s", differences.data);
     buffer_free(&differences);
     return same;

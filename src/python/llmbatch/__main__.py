@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from . import DataError, Dataset, __version__
 from ._export import FORMS, Export, Settings
@@ -17,6 +18,12 @@ FAILED, REFUSED = 1, 2
 
 # The work that is left once nothing has been refused. It returns what to tell the user.
 Work = Callable[[], list[str]]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse quotes some of the user's words as they are."""
+        super().error(visible(message))
 
 
 def _count(text: str) -> int:
@@ -87,7 +94,7 @@ def _prepare_report(given: argparse.Namespace) -> Work:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m llmbatch", allow_abbrev=False)
+    parser = _Parser(prog="python -m llmbatch", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"llmbatch {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, about, describe in [

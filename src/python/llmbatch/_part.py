@@ -5,7 +5,7 @@ share with a forked worker.
 """
 
 import json
-import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,19 +15,21 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import hdf5plugin  # noqa: F401  (registers the zstd filter)
 import numpy as np
 from numpy.typing import NDArray
 
 from ._errors import DataError
+from ._stored_array import StoredArray
 
 Row = dict[str, Any]
 Integers = NDArray[np.int64]
 
 # Rows that lie closer than this are read as one: the gap is cheaper than another call.
-_GAP_BYTES = 256 << 10
+_GAP_BYTES = 32 << 10
 # About the most that one call reads, unless a row is longer.
 _RUN_BYTES = 1 << 20
+
+COUNTS = ("rows", "tokens", "targets", "rejects")
 
 
 @contextmanager
@@ -35,14 +37,15 @@ def open_part(path: Path, job_id: str) -> Iterator[h5py.File]:
     """Whatever goes wrong with the file, also inside the block, is a DataError that names it."""
     try:
         # Through a file object HDF5 takes no lock, and shares nothing with the user's own handles.
-        # Reads ascend, so only the last chunk is used again; a larger cache is slower.
-        with path.open("rb", buffering=0) as stream, h5py.File(stream, "r", rdcc_nslots=1) as file:
+        with path.open("rb", buffering=0) as stream, h5py.File(stream, "r") as file:
             if file.attrs["job_id"] != job_id.encode():
                 raise DataError(f"{path} is of another job than the manifest that was read")
             yield file
     except DataError:
         raise
-    except (OSError, KeyError, RuntimeError, ValueError, OverflowError) as error:
+    except (OSError, LookupError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise DataError(f"cannot read {path}: {os.strerror(error.errno)}") from error
         raise DataError(
             f"cannot read {path}: {error}; `llmbatch verify` lists the damaged parts"
         ) from error
@@ -100,19 +103,19 @@ class Part:
         in_file_order = [result[i] for i in order]
         with open_part(self.path, self.job_id) as file:
             for name in columns:
-                dataset, start = (
-                    (_dataset(file, "tokens/id"), index.token_start)
+                array, start = (
+                    (StoredArray(file, "tokens/id"), index.token_start)
                     if name == "input_ids"
-                    else (_dataset(file, f"targets/{name}"), index.target_start)
+                    else (StoredArray(file, f"targets/{name}"), index.target_start)
                 )
-                slices = _read_slices(dataset, start[places[order]], start[places[order] + 1])
+                slices = _read_slices(array, start[places[order]], start[places[order] + 1])
                 for row, values in zip(in_file_order, slices, strict=True):
                     row[name] = values
         return result
 
     def details(self, rows: Integers) -> Iterator[Row]:
         index = self.index
-        lines = self._lines("rows/json")
+        lines = self._lines("rows/json", self.rows)
         for place in index.place[rows].tolist():
             yield {
                 "job_id": self.job_id,
@@ -121,50 +124,70 @@ class Part:
                 "prompt_length": int(index.prompt_length[place]),
                 "token_count": int(index.token_start[place + 1] - index.token_start[place]),
                 "target_count": int(index.target_start[place + 1] - index.target_start[place]),
-            } | json.loads(lines[place])
+            } | self._parsed(lines[place])
 
     def read_rejects(self) -> list[Row]:
-        lines = self._lines("rejects/json") if self.rejects else []
-        rejects = [{"job_id": self.job_id} | json.loads(line) for line in lines]
+        lines = self._lines("rejects/json", self.rejects)
+        rejects = [{"job_id": self.job_id} | self._parsed(line) for line in lines]
         return sorted(rejects, key=lambda reject: reject["record"])
 
-    def _lines(self, name: str) -> list[bytes]:
+    def check_attributes(self, file: h5py.File) -> None:
+        """They must agree with the manifest and with _SUCCESS, from which a Part is made."""
+        stated = {
+            name: getattr(self, name) for name in ("record_start", "record_end", "vocab_size")
+        }
+        for name, value in stated.items():
+            if (found := file.attrs[name]) != value:
+                raise DataError(f"{self.path} has {name} {found}, and manifest.json says {value}")
+        for name, found in read_counts(file).items():
+            if found != (value := getattr(self, name)):
+                raise DataError(f"{self.path} has {found} {name}, and _SUCCESS says {value}")
+        if (asked := file.attrs.get("asked_row_count", self.rows)) != self.rows:
+            raise DataError(f"{self.path} has {self.rows} rows, and its records asked for {asked}")
+
+    def _lines(self, name: str, count: int) -> list[bytes]:
         with open_part(self.path, self.job_id) as file:
-            text: bytes = file[name][:].tobytes()
-        return text.splitlines()
+            lines = StoredArray(file, name).whole().tobytes().splitlines()
+        if len(lines) != count:
+            raise DataError(
+                f"{self.path} has {len(lines)} lines in {name}, and should have {count}"
+            )
+        return lines
+
+    def _parsed(self, line: bytes) -> Row:
+        try:
+            return dict(json.loads(line))
+        except (ValueError, TypeError) as error:
+            raise DataError(f"{self.path} has a line that is no JSON object: {error}") from error
 
 
 def part_name(number: int) -> str:
     return f"part-{number:06}.h5"
 
 
-def _dataset(file: h5py.File, name: str) -> h5py.Dataset:
-    """file[name], in a fraction of its time."""
-    return h5py.Dataset(h5py.h5d.open(file.id, name.encode()), readonly=True)
+def read_counts(file: h5py.File) -> dict[str, int]:
+    return {name: int(file.attrs[f"{name.removesuffix('s')}_count"]) for name in COUNTS}
 
 
 @lru_cache(maxsize=64)
 def _read_index(part: Part) -> RowIndex:
     names = ("record", "sample", "prompt_length", "token_start", "target_start")
     with open_part(part.path, part.job_id) as file:
-        columns = {name: _dataset(file, f"rows/{name}")[:].astype(np.int64) for name in names}
-        first = file.attrs["record_start"]
-    if (first, len(columns["record"])) != (part.record_start, part.rows):
-        raise DataError(
-            f"{part.path} has {len(columns['record'])} rows from record {first}, "
-            f"and should have {part.rows} from record {part.record_start}"
-        )
+        part.check_attributes(file)
+        columns = {n: StoredArray(file, f"rows/{n}").whole().astype(np.int64) for n in names}
+        for name, values in columns.items():
+            if len(values) != part.rows + name.endswith("_start"):
+                raise ValueError(f"rows/{name} has {len(values)} items for {part.rows} rows")
     return RowIndex(place=np.lexsort((columns["sample"], columns["record"])), **columns)
 
 
-def _read_slices(dataset: h5py.Dataset, starts: Integers, ends: Integers) -> Iterator[NDArray[Any]]:
-    """dataset[start:end] for ascending slices, with one read for each run of near ones."""
-    item_bytes = dataset.dtype.itemsize * math.prod(dataset.shape[1:])
-    apart = (starts[1:] - ends[:-1]) * item_bytes > _GAP_BYTES
-    breaks = np.flatnonzero(apart | (np.diff(starts * item_bytes // _RUN_BYTES) > 0)) + 1
+def _read_slices(array: StoredArray, starts: Integers, ends: Integers) -> Iterator[NDArray[Any]]:
+    """array[start:end] for ascending slices, with one read for each run of near ones."""
+    apart = (starts[1:] - ends[:-1]) * array.item_bytes > _GAP_BYTES
+    breaks = np.flatnonzero(apart | (np.diff(starts * array.item_bytes // _RUN_BYTES) > 0)) + 1
     slices = list(zip(starts.tolist(), ends.tolist(), strict=True))
     for first, last in pairwise([0, *breaks.tolist(), len(slices)]):
         offset = slices[first][0]
-        run = dataset[offset : slices[last - 1][1]]
+        run = array.read(offset, slices[last - 1][1])
         for start, end in slices[first:last]:
             yield run[start - offset : end - offset].copy()

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ._paths import path_kind
+
 
 @contextmanager
 def published(destination: Path) -> Iterator[Path]:
@@ -19,7 +21,7 @@ def published(destination: Path) -> Iterator[Path]:
         # One level down, because the scratch folder is for its owner alone.
         draft = Path(scratch, "draft")
         yield draft
-        for path in (*draft.glob("*"), draft):
+        for path in (*draft.iterdir(), draft) if path_kind(draft) == "folder" else (draft,):
             _sync(path)
         draft.rename(destination)
     _sync(parent)

@@ -26,6 +26,7 @@ static bool write_row(PartWriter *writer, const json_t *row, Error *error) {
     }
     StoredRow stored = {.at = at,
                         .sample = (int32_t)number(row, "sample"),
+                        .sample_count = (int32_t)number(row, "sample_count"),
                         .prompt_length = (int32_t)number(row, "prompt_length"),
                         .tokens = tokens,
                         .token_count = (int64_t)json_array_size(ids),

@@ -8,6 +8,7 @@ import numpy as np
 from .._dataset import Dataset
 from .._errors import DataError
 from .._part import Row
+from .._paths import path_kind
 from .._publish import published
 from .._wording import counted
 from .form import Form, Settings
@@ -27,7 +28,7 @@ class Export:
     def __init__(
         self, rows: Dataset, form: type[Form], settings: Settings, destination: Path
     ) -> None:
-        if destination.exists():
+        if path_kind(destination) != "absent":
             raise DataError(f"{destination} exists already; remove it, or name another with -o")
         if not len(rows):
             raise DataError("there are no rows to export")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from .._dataset import Dataset
 from .._errors import DataError
+from .._paths import path_kind
 from .._publish import published
 from .figures import gather_figures
 from .page import OPENING, render_page
@@ -14,7 +15,7 @@ class Report:
     """Making one raises DataError if it cannot be written as asked."""
 
     def __init__(self, rows: Dataset, model: Path | None, destination: Path) -> None:
-        if destination.exists() and not _replaceable(destination):
+        if not _is_free(destination):
             raise DataError(f"{destination} exists and is not a report; name another with -o")
         self._rows, self._destination = rows, destination
         self._notices = []
@@ -33,9 +34,9 @@ class Report:
         return [*self._notices, f"wrote {self._destination}"]
 
 
-def _replaceable(path: Path) -> bool:
-    """An earlier report is, and so is the empty file that mktemp makes."""
-    if not path.is_file():
-        return False
+def _is_free(path: Path) -> bool:
+    """An earlier report may be replaced, and so may the empty file that mktemp makes."""
+    if (kind := path_kind(path)) != "file":
+        return kind == "absent"
     with path.open("rb") as file:
         return file.read(len(OPENING)) in (b"", OPENING.encode())

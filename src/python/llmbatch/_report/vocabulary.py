@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import DataError
+from .._paths import path_kind
 
 
 class Vocabulary:
@@ -30,8 +31,10 @@ class Vocabulary:
         model = model or Path(manifest["model"]["path"])
         try:
             vocabulary = cls._read(model)
+        except DataError:
+            raise
         except OSError as error:
-            raise DataError(f"cannot read {error.filename}: {error.strerror}") from error
+            raise DataError(f"cannot read {error.filename or model}: {error.strerror}") from error
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DataError(f"the tokenizer in {model} is damaged, or is not BPE") from error
         size = (manifest["tokenizer"] or {}).get("size", vocabulary.size)
@@ -45,7 +48,7 @@ class Vocabulary:
         pieces = {token: piece for piece, token in tokenizer["model"]["vocab"].items()}
         added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", [])}
         # Transformers also takes added tokens from the file beside it.
-        if (config := model / "tokenizer_config.json").exists():
+        if path_kind(config := model / "tokenizer_config.json") != "absent":
             more = json.loads(config.read_bytes()).get("added_tokens_decoder") or {}
             added |= {int(token): about["content"] for token, about in more.items()}
         return cls(pieces, added, '"ByteLevel"' in json.dumps(tokenizer.get("decoder")))
