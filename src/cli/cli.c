@@ -13,6 +13,8 @@ const Command command_table[] = {
      "Stores a teacher's logprobs for the inputs, or resumes. Run it alone, or by mpirun or srun."},
     {"plan", COMMAND_PLAN, command_plan, "INPUT...",
      "Counts rows and tokens, and plans layout, memory and disk. Needs no GPU."},
+    {"prepare", COMMAND_PREPARE, command_prepare, "INPUT...",
+     "Scans the input and writes the manifest, so that the job's GPUs need not wait for that."},
     {"tokenize", COMMAND_TOKENIZE, command_tokenize, "INPUT...",
      "Prints each record's token ids and targets."},
     {"doctor", COMMAND_DOCTOR, job_doctor, "",

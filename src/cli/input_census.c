@@ -1,5 +1,7 @@
 #include "input_census.h"
 
+#include <math.h>
+
 #include "llmbatch/backend/step.h"
 #include "llmbatch/engine/sequence.h"
 
@@ -62,10 +64,49 @@ static bool count(void *context, InputPosition at, const Example *example, const
     return true;
 }
 
+static void scale_up(int64_t *count, double factor) {
+    *count = llround((double)*count * factor);
+}
+
+/* From a sample's sums to the whole input's. Maxima stay the sample's. */
+static void extrapolate(Census *census) {
+    double factor = (double)census->counts.input_records / (double)census->counts.records;
+    census->counts.records = census->counts.input_records;
+    int64_t *sums[] = {
+        &census->counts.rejects,   &census->counts.detail_bytes, &census->rows,
+        &census->truncated,        &census->given_tokens,        &census->generated_tokens,
+        &census->targets,          &census->cache_blocks,        &census->notes.cut_tokens,
+        &census->notes.cut_records};
+    for (size_t i = 0; i < COUNT_OF(sums); i++) {
+        scale_up(sums[i], factor);
+    }
+    for (size_t i = 0; i < COUNT_OF(census->notes.ignored); i++) {
+        scale_up(&census->notes.ignored[i], factor);
+    }
+    census->given_pairs *= factor;
+    census->generated_pairs *= factor;
+    const char *task = NULL;
+    json_t *shapes = NULL;
+    json_object_foreach (census->shapes, task, shapes) {
+        const char *shape = NULL;
+        json_t *records = NULL;
+        json_object_foreach (shapes, shape, records) {
+            REQUIRE(json_integer_set(records, llround(json_number_value(records) * factor)) == 0);
+        }
+    }
+}
+
 bool census_take(const Options *options, const Teacher *teacher, Census *census, Error *error) {
     *census = (Census){.shapes = json_object(), .first_rejects = json_array()};
     Counter counter = {options, census};
-    return input_walk(options, teacher, count, &counter, &census->counts, error);
+    if (!input_walk(options, teacher, count, &counter, &census->counts, error)) {
+        return false;
+    }
+    census->tokenized_records = census->counts.records;
+    if (census->counts.input_records > census->counts.records) {
+        extrapolate(census);
+    }
+    return true;
 }
 
 void census_free(Census *census) {

@@ -12,8 +12,11 @@ typedef enum {
     COMMAND_STATUS = 1 << 4,
     COMMAND_VERIFY = 1 << 5,
     COMMAND_SHOW = 1 << 6,
+    COMMAND_PREPARE = 1 << 7,
     /* These take all of a job's options, so that one command line or file serves for each. */
-    JOB_COMMANDS = COMMAND_RUN | COMMAND_PLAN | COMMAND_TOKENIZE | COMMAND_DOCTOR,
+    JOB_COMMANDS = COMMAND_RUN | COMMAND_PLAN | COMMAND_PREPARE | COMMAND_TOKENIZE | COMMAND_DOCTOR,
+    /* These are told of the GPUs, since they run without them. */
+    PLANNING_COMMANDS = COMMAND_PLAN | COMMAND_PREPARE,
     FOLDER_COMMANDS = COMMAND_STATUS | COMMAND_VERIFY | COMMAND_SHOW,
 } CommandSet;
 
@@ -26,6 +29,7 @@ typedef enum {
     VALUE_CHOICE,       /* int: the index in `placeholder`, whose words are split by | */
     VALUE_LOGPROBS,     /* int64_t: an integer, or 0 for "all" */
     VALUE_SHARD,        /* PartShare */
+    VALUE_INDICES,      /* ArrayIndices */
     VALUE_TEMPERATURES, /* Temperatures */
     VALUE_OBJECT,       /* json_t * */
     /* Each use of these adds to the value: */

@@ -75,6 +75,45 @@ static bool set_shard(const Option *option, const char *text, PartShare *share, 
     return ok || FAIL(error, "'array', or I/N with I from 0 to N-1");
 }
 
+static bool take_mark(const char **text, char mark) {
+    bool is_there = **text == mark;
+    *text += is_there;
+    return is_there;
+}
+
+/* Reads FIRST[-LAST[:STEP]], and adds it to the array. */
+static bool take_range(const Option *option, const char **text, ArrayIndices *array) {
+    int64_t first = 0;
+    int64_t step = 1;
+    bool ok = take_integer(option, text, &first);
+    int64_t last = first;
+    if (ok && take_mark(text, '-')) {
+        ok = take_integer(option, text, &last) &&
+             (!take_mark(text, ':') || take_integer(option, text, &step));
+    }
+    if (!ok || last < first || step < 1 || array->count > option->high) {
+        return false;
+    }
+    bool is_only = array->count == 0;
+    array->first = (int32_t)(is_only ? first : MIN(array->first, first));
+    array->last = (int32_t)MAX(array->last, last - (last - first) % step);
+    array->count += (int32_t)((last - first) / step + 1);
+    array->step = (int32_t)(is_only ? step : 1);
+    return true;
+}
+
+/* As sbatch --array takes them. The limit after a % is Slurm's concern. */
+static bool set_indices(const Option *option, const char *text, ArrayIndices *array, Error *error) {
+    *array = (ArrayIndices){0};
+    bool ok = take_range(option, &text, array);
+    while (ok && take_mark(&text, ',')) {
+        ok = take_range(option, &text, array);
+    }
+    int64_t at_once = 0;
+    ok = ok && (!take_mark(&text, '%') || take_integer(option, &text, &at_once)) && is_blank(text);
+    return ok || FAIL(error, "indices as sbatch takes them, such as 0-15");
+}
+
 static bool set_temperatures(const Option *option, const char *text, Temperatures *list,
                              Error *error) {
     *list = (Temperatures){0};
@@ -152,6 +191,8 @@ bool option_set(const Option *option, Text text, Options *options, Error *error)
         return *(int *)field >= 0 || FAIL(error, "one of %s", option->placeholder);
     case VALUE_SHARD:
         return set_shard(option, text.data, field, error);
+    case VALUE_INDICES:
+        return set_indices(option, text.data, field, error);
     case VALUE_TEMPERATURES:
         return set_temperatures(option, text.data, field, error);
     case VALUE_OBJECT:

@@ -5,17 +5,22 @@
 #include "input_census.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/cli/commands.h"
+#include "llmbatch/job/prepare.h"
 #include "llmbatch/job/sizing.h"
 #include "llmbatch/store/part_writer.h"
 #include "time_estimate.h"
 
 enum { MOST_GPUS_TRIED = 128 };
 
+static const double boundless_gpu_gibibytes = 1e6;
+
 /* About what zstd leaves of a real teacher's targets. */
 static const double compressed_share = 0.6;
 
 typedef struct {
     Census census;
+    RankInfo *ranks; /* that the layout points into */
+    Layout layout;
     int32_t gpus, nodes, shards;
     bool spans_nodes, has_kernels;
     Error obstacle; /* without kernels */
@@ -24,32 +29,45 @@ typedef struct {
     TimeEstimate time;
 } Plan;
 
+static void plan_free(Plan *plan) {
+    census_free(&plan->census);
+    layout_free(&plan->layout);
+    free(plan->ranks);
+}
+
 /* For one rank a node, as `srun --gpus-per-node` starts them. */
-static bool choose_layout(const Options *options, const PlanRequest *request, Plan *plan,
-                          Error *error) {
-    int32_t per_node = (int32_t)options->gpus_per_node;
-    plan->nodes = (int32_t)divide_up(plan->gpus, per_node);
-    RankInfo *ranks = NEW_ARRAY(RankInfo, plan->nodes);
+static bool lay_out(const Options *options, DeviceInfo model, bool on_gpu, Plan *plan,
+                    Error *error) {
+    int32_t per_node = on_gpu ? (int32_t)options->gpus_per_node : 1;
+    int32_t nodes = (int32_t)divide_up(plan->gpus, per_node);
+    layout_free(&plan->layout);
+    free(plan->ranks);
+    plan->ranks = NEW_ARRAY(RankInfo, nodes);
     for (int32_t gpu = 0; gpu < plan->gpus; gpu++) {
-        RankInfo *rank = &ranks[gpu / per_node];
+        RankInfo *rank = &plan->ranks[gpu / per_node];
         DeviceInfo *device = &rank->devices[rank->device_count++];
-        device->memory_bytes = (int64_t)(options->gpu_memory * GIB);
+        *device = model;
         REQUIRE(snprintf(rank->host, sizeof rank->host, "%d", gpu / per_node) > 0 &&
                 snprintf(device->uuid, sizeof device->uuid, "%d", gpu) > 0);
     }
-    LayoutRules rules = {.on_gpu = true,
+    LayoutRules rules = {.on_gpu = on_gpu,
                          .workers_per_device = (int32_t)options->workers_per_device};
-    Layout layout;
-    bool ok = layout_create(ranks, plan->nodes, rules, &layout, error) &&
-              sizing_choose_shards(request, options, &layout, 0, &plan->shards, error);
-    if (ok) {
-        plan->spans_nodes = !layout_keeps_replicas_in_nodes(&layout, plan->shards);
-        plan->budget = sizing_expected_budget(options, &layout);
-        plan->memory = memory_plan_tightest(request, plan->shards, plan->budget);
+    return layout_create(plan->ranks, nodes, rules, &plan->layout, error);
+}
+
+static bool choose_layout(const Options *options, const PlanRequest *request, Plan *plan,
+                          Error *error) {
+    DeviceInfo gpu = {.memory_bytes = (int64_t)(options->gpu_memory * GIB),
+                      .flops = options->gpu_tflops * 1e12};
+    if (!lay_out(options, gpu, true, plan, error) ||
+        !sizing_choose_shards(request, options, &plan->layout, 0, &plan->shards, error)) {
+        return false;
     }
-    layout_free(&layout);
-    free(ranks);
-    return ok;
+    plan->nodes = plan->layout.rank_count;
+    plan->spans_nodes = !layout_keeps_replicas_in_nodes(&plan->layout, plan->shards);
+    plan->budget = sizing_expected_budget(options, &plan->layout);
+    plan->memory = memory_plan_tightest(request, plan->shards, plan->budget);
+    return true;
 }
 
 /* Without --gpus, plans for the fewest that do well. */
@@ -68,6 +86,26 @@ static bool plan_gpus(const Options *options, const Teacher *teacher, Plan *plan
     return ok;
 }
 
+/* A job with --device cpu is taken to have nodes like this one, as many as --gpus says. */
+static bool plan_cpus(const Options *options, Plan *plan, Error *error) {
+    DeviceInfo *cpus = NULL;
+    int32_t count = 0;
+    if (!cpu_backend()->list_devices(&cpus, &count, error)) {
+        return false;
+    }
+    DeviceInfo cpu = {.memory_bytes = cpus->memory_bytes, .flops = cpus->flops};
+    free(cpus);
+    plan->gpus =
+        (int32_t)(options->gpus > 0 ? options->gpus : MAX(options->tensor_parallel_size, 1));
+    return lay_out(options, cpu, false, plan, error);
+}
+
+static bool check_kernels(const Options *options, const Plan *plan, Error *error) {
+    bool is_for_gpus =
+        options->device == DEVICE_CUDA || (options->device == DEVICE_AUTO && options->gpus > 0);
+    return !is_for_gpus || plan->has_kernels || FAIL(error, "%s", plan->obstacle.message);
+}
+
 static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
     const Census *census = &plan->census;
     int64_t blocks_per_row = divide_up(census->cache_blocks, census->rows);
@@ -77,6 +115,7 @@ static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
     plan->disk_bytes = (int64_t)(compressed_share *
                                  ((double)census->targets * (double)packed_target_size(&format) +
                                   (double)(census->given_tokens + census->generated_tokens) * 4));
+    plan->disk_bytes += census->counts.detail_bytes;
     Machine machine = {.flops = options->gpu_tflops * 1e12,
                        .memory_speed = options->gpu_bandwidth * 1e9,
                        .link_speed =
@@ -87,16 +126,15 @@ static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
 }
 
 static ExitCode foresee_exit(const Options *options, const Plan *plan) {
-    bool is_for_gpus =
-        options->device == DEVICE_CUDA || (options->device == DEVICE_AUTO && options->gpus > 0);
-    if (is_for_gpus && !plan->has_kernels) {
-        log_error("%s", plan->obstacle.message);
+    Error error;
+    if (!check_kernels(options, plan, &error)) {
+        log_error("%s", error.message);
         return EXIT_REFUSED;
     }
     const Census *census = &plan->census;
     int64_t room = memory_plan_cache_tokens(&plan->memory);
     if (census->most_fed_tokens > room) {
-        log_error("the longest row would not fit in the cache, and would fail the job; set "
+        log_error("the longest row would not fit in the cache, and its part would be left out; set "
                   "--max-model-len %" PRId64 " or less, or raise --tensor-parallel-size",
                   room + 1);
         return EXIT_FAILED;
@@ -114,6 +152,7 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
         int64_t value;
     } figures[] = {
         {"records", census->counts.records},
+        {"tokenized_records", census->tokenized_records},
         {"rows", census->rows},
         {"rejects", census->counts.rejects},
         {"truncated", census->truncated},
@@ -144,6 +183,7 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
     for (size_t i = 0; i < COUNT_OF(figures); i++) {
         json_put(report, figures[i].key, json_integer(figures[i].value));
     }
+    json_put(report, "sampled", json_boolean(census_is_sampled(census)));
     json_put(report, "replicas_span_nodes", json_boolean(plan->spans_nodes));
     json_put(report, "estimated_seconds", json_real(plan->time.seconds));
     json_put(report, "estimated_link_seconds", json_real(plan->time.link_seconds));
@@ -158,6 +198,11 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
 }
 
 static void print_input(const Census *census) {
+    if (census_is_sampled(census)) {
+        printf("Sample   %s record%s tokenised: below, only the count of records is exact, the "
+               "others are estimates,\n         and the longest row is the sample's\n",
+               readable_count(census->tokenized_records).text, plural(census->tokenized_records));
+    }
     printf("Input    %s record%s: %s row%s, %s reject%s, %s truncated\n",
            readable_count(census->counts.records).text, plural(census->counts.records),
            readable_count(census->rows).text, plural(census->rows),
@@ -233,10 +278,51 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
                        : "");
 }
 
+/* The job will choose its layout for itself, so a model too large for --gpu-memory, which is often
+ * only the default, is no reason to leave the scan to it. */
+static bool plan_gpus_for_parts(const Options *options, const Teacher *teacher, Plan *plan,
+                                Error *error) {
+    Error refusal;
+    if (!plan_gpus(options, teacher, plan, &refusal)) {
+        Options roomier = *options;
+        roomier.gpu_memory = boundless_gpu_gibibytes;
+        if (!plan_gpus(&roomier, teacher, plan, error)) {
+            return false;
+        }
+        log_warning("parts are sized for larger GPUs than --gpu-memory says: %s", refusal.message);
+    }
+    return check_kernels(options, plan, error);
+}
+
+static ExitCode prepare(const Options *options, const Teacher *teacher) {
+    Error error;
+    Plan plan = {0};
+    bool ok = options->device == DEVICE_CPU ? plan_cpus(options, &plan, &error)
+                                            : plan_gpus_for_parts(options, teacher, &plan, &error);
+    if (!ok) {
+        log_error("%s", error.message);
+    }
+    ExitCode code = ok ? job_prepare(options, teacher, &plan.layout) : EXIT_REFUSED;
+    plan_free(&plan);
+    return code;
+}
+
+ExitCode command_prepare(const Options *options) {
+    Error error;
+    Teacher *teacher = teacher_load(options, NEED_WEIGHTS, &error);
+    if (!teacher) {
+        log_error("%s", error.message);
+        return EXIT_REFUSED;
+    }
+    ExitCode code = prepare(options, teacher);
+    teacher_free(teacher);
+    return code;
+}
+
 ExitCode command_plan(const Options *options) {
     Error error;
     Plan plan = {0};
-    Teacher *teacher = teacher_load(options, NEED_CONFIG, &error);
+    Teacher *teacher = teacher_load(options, options->prepare ? NEED_WEIGHTS : NEED_CONFIG, &error);
     ExitCode code = EXIT_REFUSED;
     if (teacher && plan_gpus(options, teacher, &plan, &error) &&
         census_take(options, teacher, &plan.census, &error)) {
@@ -246,7 +332,11 @@ ExitCode command_plan(const Options *options) {
     } else {
         log_error("%s", error.message);
     }
-    census_free(&plan.census);
+    if (options->prepare && code != EXIT_REFUSED) {
+        ExitCode prepared = prepare(options, teacher);
+        code = prepared == EXIT_DONE ? code : prepared;
+    }
+    plan_free(&plan);
     teacher_free(teacher);
     return code;
 }

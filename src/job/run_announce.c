@@ -31,13 +31,13 @@ static void announce_sampling(const Run *run) {
 }
 
 static void warn_of_other_origin(const Run *run) {
-    const Manifest *manifest = run->claim.manifest;
+    const StoredOrigin *origin = &run->claim.origin;
     const char *device = run->site.layout.workers.items[0].device->name;
-    if (manifest->tensor_parallel_size != run->claim.shards ||
-        strcmp(manifest->device, device) != 0) {
+    if (*origin->device && (origin->tensor_parallel_size != run->claim.shards ||
+                            strcmp(origin->device, device) != 0)) {
         log_warning("this folder was begun on %s at tensor-parallel size %d, and goes on on %s at "
                     "%d. Values may differ in their last bits; each part records what made it",
-                    manifest->device, manifest->tensor_parallel_size, device, run->claim.shards);
+                    origin->device, origin->tensor_parallel_size, device, run->claim.shards);
     }
 }
 

@@ -6,7 +6,6 @@
 
 /* A larger chunk compresses no better, and makes a reader of one row decode more. An item is never
  * split, so a distribution that is larger than this is a chunk of its own. */
-static const size_t chunk_bytes = 256 * KIB;
 
 enum { CHUNKS_PER_THREAD = 2 };
 
@@ -53,7 +52,7 @@ ColumnWriter *column_writer_create(Hdf5File *file, const TargetFormat *format, T
     for (ColumnId id = 0; id < COLUMN_COUNT; id++) {
         Stream *stream = &writer->streams[id];
         stream->column = column_describe(id, format);
-        stream->chunk_items = (int64_t)MAX(chunk_bytes / column_item_size(&stream->column), 1);
+        stream->chunk_items = (int64_t)MAX(CHUNK_BYTES / column_item_size(&stream->column), 1);
     }
     writer->codecs = NEW_ARRAY(ChunkCodec, thread_pool_size(pool));
     writer->round_capacity = CHUNKS_PER_THREAD * thread_pool_size(pool);

@@ -186,3 +186,13 @@ bool part_attributes_read(Hdf5File *file, const Manifest *manifest, int64_t part
               get_counts(file->id, attributes, error);
     return hdf5_leave(file, ok, error);
 }
+
+bool part_attributes_read_origin(Hdf5File *file, StoredOrigin *origin, Error *error) {
+    char device[ATTRIBUTE_STRING_SIZE] = "";
+    hdf5_enter();
+    bool ok = get_string(file->id, "device", device, error) &&
+              get(file->id, "tensor_parallel_size", H5T_NATIVE_INT32, 1,
+                  &origin->tensor_parallel_size, error);
+    STRING_STORE(origin->device, device);
+    return hdf5_leave(file, ok, error);
+}

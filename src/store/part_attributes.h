@@ -25,5 +25,6 @@ MUST_CHECK bool part_attributes_set_counts(Hdf5File *file, const PartCounts *cou
 /* Fails unless the file is a part in our format, and, unless `manifest` is NULL, that very part. */
 MUST_CHECK bool part_attributes_read(Hdf5File *file, const Manifest *manifest, int64_t part,
                                      PartAttributes *attributes, Error *error);
+MUST_CHECK bool part_attributes_read_origin(Hdf5File *file, StoredOrigin *origin, Error *error);
 
 #endif

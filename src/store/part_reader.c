@@ -78,6 +78,10 @@ int64_t part_reader_asked_rows(const PartReader *reader) {
     return reader->attributes.asked_rows;
 }
 
+bool part_reader_origin(PartReader *reader, StoredOrigin *origin, Error *error) {
+    return part_attributes_read_origin(&reader->file, origin, error);
+}
+
 /* Opens the column at its first use. */
 static ColumnReader *open_column(PartReader *reader, ColumnId id, Error *error) {
     Source *source = &reader->sources[id];

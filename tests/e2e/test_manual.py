@@ -9,7 +9,7 @@ import pytest
 from support.documents import PAGES, README, anchors, links
 from support.harness import BUILD, ROOT, llmbatch, run, tool
 
-COMMANDS = ["", "plan", "tokenize", "doctor", "status", "verify", "show"]
+COMMANDS = ["", "plan", "prepare", "tokenize", "doctor", "status", "verify", "show"]
 USAGE = ROOT / "docs/usage.md"
 PAGE = BUILD / "pages/llmbatch.1"
 
@@ -58,7 +58,7 @@ def test_the_manual_page_lists_every_option_and_command(table):
     expected = []
     for option in table:
         in_job = "" in option["commands"]
-        named = [c for c in option["commands"] if c not in COMMANDS[:4] or not in_job]
+        named = [c for c in option["commands"] if c not in COMMANDS[:5] or not in_job]
         scope = f" {'Also' if in_job else 'Only'} for {', '.join(named)}." if named else ""
         expected.append(option["entry"] + scope)
     assert entries(listed, 7)[2:] == expected

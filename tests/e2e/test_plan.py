@@ -1,11 +1,13 @@
 """`llmbatch plan`, on the shapes of published models and against real jobs."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
 
-from support.harness import llmbatch, read_rows, write_jsonl
+from support.harness import llmbatch, part_paths, read_rows, write_jsonl
+from support.small_jobs import mixed_records
 
 GIB = 1 << 30
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -199,3 +201,45 @@ def test_the_counts_are_those_of_the_job(small_job):
     assert got["first_rejects"][0]["line"] == 8
     text = llmbatch("plan", *small_job.arguments, "--max-reject-fraction", 0, status=3).stdout
     assert "7 to score, as input_ids" in text
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("command", [["plan", "--json"], ["plan", "--sample", 500], ["tokenize"]])
+def test_the_output_does_not_depend_on_the_threads(small_job, command):
+    records = [record | {"padding": "x" * 2000} for record in mixed_records(3000)]
+    files = write_jsonl("a.jsonl", records[:2000]), write_jsonl("b.jsonl", records[2000:])
+    one, many = (llmbatch(*command, *small_job.settings, *files, "--threads", n) for n in (1, 3))
+    assert (one.stdout, one.stderr) == (many.stdout, many.stderr)
+    assert "a.jsonl" in one.stdout + one.stderr
+
+
+def test_a_sample_estimates_a_sorted_input_and_says_so(small_job):
+    records = [{"input_ids": [1] * (2 + n // 100), "chosen": ""} for n in range(10_000)]
+    files = write_jsonl("a.jsonl", records[:9000]), write_jsonl("b.jsonl", records[9000:])
+
+    def planned(*arguments):
+        return llmbatch("plan", *small_job.settings, *files, *arguments).stdout
+
+    exact, estimate = (json.loads(planned("--json", *more)) for more in ([], ["--sample", 1000]))
+    assert (exact["sampled"], exact["tokenized_records"]) == (False, 10_000)
+    assert (estimate["sampled"], estimate["tokenized_records"]) == (True, 1000)
+    for key in ("records", "rows", "shapes", "ignored_fields"):
+        assert estimate[key] == exact[key]
+    # Three standard errors of the mean of 1,000 lengths that are even from 2 to 101.
+    for key in ("tokens", "max_targets", "estimated_disk_bytes"):
+        assert estimate[key] == pytest.approx(exact[key], rel=3 * 29 / 51.5 / 1000**0.5)
+    assert "estimates" in planned("--sample", 1000).splitlines()[0]
+    assert planned("--sample", 10_000) == planned()
+    assert json.loads(planned("--json", "--sample", 10, "--limit", 9500))["records"] == 9500
+
+
+@pytest.mark.parametrize("completions", [1, 3])
+def test_the_disk_figure_has_the_extra_fields(small_job, completions):
+    draw = random.Random(0).random
+    row = {"prompt_token_ids": [1], "max_tokens": 1, "n": completions}
+    records = [row | {"embedding": [draw() for _ in range(20_000)]} for _ in range(4)]
+    job = [*small_job.settings, write_jsonl("in.jsonl", records), "--device=cpu", "-o", "out"]
+    planned = json.loads(llmbatch("plan", "--json", *job).stdout)["estimated_disk_bytes"]
+    llmbatch(*job)
+    assert planned == pytest.approx(sum(p.stat().st_size for p in part_paths("out")), rel=0.1)
+    assert read_rows("out")[-1].json["extra"] == {"embedding": records[-1]["embedding"]}

@@ -8,6 +8,7 @@
 ExitCode cli_main(int argc, char **argv);
 
 ExitCode command_plan(const Options *options);
+ExitCode command_prepare(const Options *options);
 ExitCode command_tokenize(const Options *options);
 
 /* These take the output folder as their one operand. */

@@ -22,6 +22,10 @@ void input_trial_free(InputTrial *trial);
 MUST_CHECK bool input_trial_parse(InputTrial *trial, const Record *record, Example *example,
                                   Error *reason);
 
+/* Takes in a record that another parser has read. `example` is NULL for a reject. */
+void input_trial_count(InputTrial *trial, InputPosition at, const Example *example,
+                       const char *reason);
+
 /* Whether so many were tried, all of them rejects, that the rest need not be. */
 bool input_trial_is_hopeless(const InputTrial *trial);
 

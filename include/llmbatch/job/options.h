@@ -18,6 +18,11 @@ typedef struct {
     int32_t index, count;
 } PartShare;
 
+/* A Slurm array's indices, as its tasks are told them: `step` is 1 for any list, such as 2,4,6. */
+typedef struct {
+    int32_t first, last, count, step;
+} ArrayIndices;
+
 /* A choice is held as an int. A size of 0, or a NULL, was not given and is planned. */
 typedef struct {
     ARRAY(char *) operands; /* the inputs, with each @LIST expanded, or the output folder */
@@ -56,8 +61,11 @@ typedef struct {
     PartShare share; /* a count of 0: from the Slurm array */
     double timeout, max_reject_fraction;
 
-    int64_t gpus, gpus_per_node;                                 /* plan */
-    double gpu_memory;                                           /* plan, in GiB */
+    int64_t gpus, gpus_per_node;                                 /* plan, prepare */
+    double gpu_memory;                                           /* the same, in GiB */
+    ArrayIndices array;                                          /* the same */
+    int64_t sample;                                              /* plan */
+    bool prepare;                                                /* plan */
     double gpu_tflops, gpu_bandwidth, link_speed, network_speed; /* plan; the last three in GB/s */
     bool json;                                                   /* plan, doctor, status */
     bool text;                                                   /* tokenize */

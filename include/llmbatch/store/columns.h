@@ -4,6 +4,9 @@
 
 #include "llmbatch/store/manifest.h"
 
+/* What is compressed as one, unless a single item is larger. */
+enum { CHUNK_BYTES = 256 * KIB };
+
 typedef enum {
     COLUMN_RECORD,
     COLUMN_SAMPLE,

@@ -15,6 +15,12 @@ typedef struct {
     int64_t finishes[FINISH_COUNT]; /* rows */
 } PartCounts;
 
+/* What made a part, as its attributes say. */
+typedef struct {
+    char device[96];
+    int32_t tensor_parallel_size;
+} StoredOrigin;
+
 void part_counts_add(PartCounts *sum, const PartCounts *counts);
 
 /* The caller frees the result. */

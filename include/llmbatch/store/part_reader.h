@@ -26,6 +26,8 @@ const char *part_reader_job_id(const PartReader *reader);
 enum { ASKED_ROWS_UNKNOWN = -1 };
 int64_t part_reader_asked_rows(const PartReader *reader);
 
+MUST_CHECK bool part_reader_origin(PartReader *reader, StoredOrigin *origin, Error *error);
+
 /* Checks that the file has its format's datasets, in their types and shapes, and nothing else. */
 MUST_CHECK bool part_reader_check_schema(PartReader *reader, Error *error);
 

@@ -5,10 +5,12 @@
 
 #include <inttypes.h>
 
+#include "../resume/input_scan.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/base/thread.h"
 #include "llmbatch/cluster/supervisor.h"
-#include "llmbatch/job/input_scan.h"
+
+#define CURE "restore it, or start again with --overwrite"
 
 typedef struct {
     InputPosition at;
@@ -21,14 +23,14 @@ struct Dispatcher {
     const Layout *layout;
     pthread_t thread;
     RecordReader *reader;
-    int64_t next_record; /* of the reader */
+    int64_t next_record, file; /* of the reader */
     size_t parts_sent;
     Buffer parcel;
 };
 
 static bool pack_part(Dispatcher *dispatcher, int64_t part, Error *error) {
     const PartEdges *edges = &dispatcher->claim->manifest->parts[part];
-    if (edges->start.record != dispatcher->next_record &&
+    if ((edges->start.record != dispatcher->next_record || edges->start.file != dispatcher->file) &&
         !record_reader_seek(dispatcher->reader, edges->start, error)) {
         return false;
     }
@@ -45,6 +47,7 @@ static bool pack_part(Dispatcher *dispatcher, int64_t part, Error *error) {
         buffer_append(&dispatcher->parcel, &head, sizeof head);
         buffer_append_text(&dispatcher->parcel, record.json);
         hash = input_scan_hash_record(hash, &record);
+        dispatcher->file = record.at.file;
         pulse_beat();
     }
     dispatcher->next_record = edges->record_end;
@@ -52,19 +55,34 @@ static bool pack_part(Dispatcher *dispatcher, int64_t part, Error *error) {
            (hash == edges->hash ||
             FAIL(error,
                  "the input has changed since the job began, at or after line %" PRId64
-                 " of %s; restore it, or start again with --overwrite",
+                 " of %s; " CURE,
                  edges->start.line, dispatcher->options->operands.items[edges->start.file]));
+}
+
+/* A file of another size shows as a failed read, a cut archive, or a fault in the file after it. */
+NO_RETURN static void fail_in_part(const Dispatcher *dispatcher, int64_t part, Error *error) {
+    const Claim *claim = dispatcher->claim;
+    const PartEdges *edges = &claim->manifest->parts[part];
+    bool is_last = part + 1 == claim->manifest->part_count;
+    int64_t end_file =
+        is_last ? (int64_t)dispatcher->options->operands.count : edges[1].start.file + 1;
+    if (!input_stamps_check_sizes(dispatcher->options, claim->stamps, edges->start.file, end_file,
+                                  error)) {
+        error_set(error, "the input has changed since the job began: %s; " CURE, error->message);
+    }
+    supervisor_fail(EXIT_FAILED, "", error);
 }
 
 /* Returns whether it had a part to send. */
 static bool serve(Dispatcher *dispatcher, WorkerAddress leader) {
     buffer_truncate(&dispatcher->parcel, 0);
     bool has_part = dispatcher->parts_sent < dispatcher->claim->missing.count;
-    Error error;
-    if (has_part &&
-        !pack_part(dispatcher, dispatcher->claim->missing.items[dispatcher->parts_sent++],
-                   &error)) {
-        supervisor_fail(EXIT_FAILED, "", &error);
+    if (has_part) {
+        int64_t part = dispatcher->claim->missing.items[dispatcher->parts_sent++];
+        Error error;
+        if (!pack_part(dispatcher, part, &error)) {
+            fail_in_part(dispatcher, part, &error);
+        }
     }
     world_send(leader.rank, CHANNEL_PART + leader.worker, dispatcher->parcel.data,
                dispatcher->parcel.size);

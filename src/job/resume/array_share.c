@@ -14,21 +14,29 @@ static bool find_in_manifest(const Manifest *manifest, int32_t task, ResolvedSha
            share->parts.index < share->parts.count;
 }
 
+static ArrayIndices launched_array(void) {
+    return (ArrayIndices){.first = launch_number("SLURM_ARRAY_TASK_MIN"),
+                          .last = launch_number("SLURM_ARRAY_TASK_MAX"),
+                          .count = launch_number("SLURM_ARRAY_TASK_COUNT"),
+                          .step = MAX(launch_number("SLURM_ARRAY_TASK_STEP"), 1)};
+}
+
 bool share_resolve(const Options *options, const Manifest *manifest, ResolvedShare *share,
                    Error *error) {
-    if (options->share.count > 0) {
+    bool is_described = options->array.count > 0;
+    if (options->share.count > 0 && !is_described) {
         *share = (ResolvedShare){.parts = options->share};
         return true;
     }
-    int32_t task = launch_number("SLURM_ARRAY_TASK_ID");
-    int32_t first = launch_number("SLURM_ARRAY_TASK_MIN");
-    int32_t last = launch_number("SLURM_ARRAY_TASK_MAX");
-    int32_t count = launch_number("SLURM_ARRAY_TASK_COUNT");
-    /* Slurm sets this to what follows a colon in --array, so it is 1 for any list such as 2,4,6. */
-    int32_t step = MAX(launch_number("SLURM_ARRAY_TASK_STEP"), 1);
+    ArrayIndices array = is_described ? options->array : launched_array();
+    int32_t task = is_described ? array.first : launch_number("SLURM_ARRAY_TASK_ID");
+    int32_t first = array.first;
+    int32_t last = array.last;
+    int32_t count = array.count;
+    int32_t step = array.step;
     if (first < 0 || task < first || last < task || count < 1) {
         return FAIL(error, "--shard array works only in a task of a Slurm array (sbatch --array); "
-                           "elsewhere give --shard I/N");
+                           "elsewhere give --shard I/N, or prepare for one with --array");
     }
     bool is_even = (last - first) / step + 1 == count && (task - first) % step == 0;
     /* Every task of an array must come to the same answer, so this goes by the whole array. */

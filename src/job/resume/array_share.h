@@ -10,7 +10,8 @@ typedef struct {
     int32_t first_task, task_step; /* as in Manifest */
 } ResolvedShare;
 
-/* Resolves --shard. `manifest` is the output folder's, or NULL if it has none yet.
+/* Resolves --shard, or --array as for its first task. `manifest` is the output folder's, or NULL if
+ * it has none yet.
  *
  * Tasks of the manifest's own array are a resubmission, and each takes the share that its index had
  * there. But an evenly spaced array from the same first index may as well be a smaller one for the

@@ -1,14 +1,18 @@
 #include "claim.h"
 
+#include <unistd.h>
+
 #include "array_share.h"
 #include "identity.h"
+#include "input_check.h"
+#include "input_scan.h"
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/cluster/supervisor.h"
-#include "llmbatch/job/input_scan.h"
 #include "llmbatch/job/sizing.h"
 #include "llmbatch/store/folder.h"
+#include "llmbatch/store/later_stamps.h"
 
 #define DATE_FORMAT "%Y-%m-%dT%H:%M:%SZ"
 
@@ -16,7 +20,7 @@ typedef struct {
     const Options *options;
     const Teacher *teacher;
     const Layout *layout;
-    PlanRequest request;
+    const InputStamp *stamps;
     Manifest *ours;
 } Claimant;
 
@@ -36,6 +40,8 @@ time_t claim_date(const Manifest *manifest) {
 /* `reason` says why the folder is foreign or damaged, or what failed if that is unknown. */
 static Ownership examine_folder(const Claimant *claimant, Manifest **theirs, Error *reason) {
     const Options *options = claimant->options;
+    manifest_free(*theirs);
+    *theirs = NULL;
     /* In this order, because a job that races ours makes its manifest before its parts. */
     bool has_output = false;
     if (!folder_has_output(options->output, &has_output, reason)) {
@@ -53,7 +59,7 @@ static Ownership examine_folder(const Claimant *claimant, Manifest **theirs, Err
         return FOLDER_FOREIGN;
     }
     if (!ours->inputs) {
-        ours->inputs = input_scan_describe(options, (*theirs)->inputs, reason);
+        ours->inputs = input_check(options, claimant->stamps, *theirs, reason);
     }
     return !ours->inputs                             ? FOLDER_UNKNOWN
            : identity_matches(ours, *theirs, reason) ? FOLDER_OURS
@@ -76,14 +82,39 @@ static bool refuse_foreign(const Options *options, Error *reason) {
                            : ". It has no part, so nothing is lost unless that job still runs");
 }
 
-static bool draft_manifest(const Claimant *claimant, Error *error) {
+/* Creates nothing, since the input may yet be refused. */
+static ExitCode probe_before_scan(const char *folder, Error *error) {
+    char *nearest = path_nearest_existing(folder, error);
+    PathKind kind = PATH_ABSENT;
+    bool ok = nearest && path_examine(nearest, &kind, error);
+    /* Where the folder cannot be made, the attempt gives the best message. */
+    bool may_write = kind == PATH_DIRECTORY && access(nearest, W_OK | X_OK) == 0;
+    ExitCode code = EXIT_REFUSED;
+    if (ok && (may_write || make_directories(folder, error))) {
+        code = folder_probe(may_write ? nearest : folder, error) ? EXIT_DONE : EXIT_FAILED;
+    }
+    free(nearest);
+    return code;
+}
+
+static bool lacks_manifest(void *folder) {
+    char *path = path_join(folder, MANIFEST_NAME);
+    bool exists = path_exists(path);
+    free(path);
+    return !exists;
+}
+
+/* In a folder that was free, gives up once another job has published a manifest. */
+static PassResult draft_manifest(const Claimant *claimant, bool is_free, Error *error) {
     const Options *options = claimant->options;
     Manifest *ours = claimant->ours;
+    PlanRequest request =
+        sizing_request(claimant->teacher, options, claimant->layout->rules.on_gpu);
     ResolvedShare share;
     if (!share_resolve(options, NULL, &share, error) ||
-        !sizing_choose_shards(&claimant->request, options, claimant->layout, 0,
-                              &ours->tensor_parallel_size, error)) {
-        return false;
+        !sizing_choose_shards(&request, options, claimant->layout, 0, &ours->tensor_parallel_size,
+                              error)) {
+        return PASS_FAILED;
     }
     ours->share_count = share.parts.count;
     ours->first_task = share.first_task;
@@ -104,32 +135,55 @@ static bool draft_manifest(const Claimant *claimant, Error *error) {
     };
     json_decref(ours->inputs);
     ours->inputs = NULL;
-    if (!input_scan(options, &sizing, ours, error)) {
-        return false;
+    ScanOrders orders = {.options = options,
+                         .sizing = &sizing,
+                         .stamps = claimant->stamps,
+                         .is_needed = is_free ? lacks_manifest : NULL,
+                         .context = options->output};
+    PassResult result = input_scan(&orders, ours, error);
+    if (result == PASS_DONE) {
+        identity_seal(ours);
     }
-    identity_seal(ours);
-    return true;
+    return result;
 }
 
-static bool settle_manifest(const Claimant *claimant, Manifest **manifest, Error *error) {
-    const Options *options = claimant->options;
-    Ownership ownership = examine_folder(claimant, manifest, error);
-    bool replaces = (ownership == FOLDER_FOREIGN || ownership == FOLDER_DAMAGED) &&
-                    options->overwrite && options->share.count == 1;
-    if (ownership == FOLDER_FREE || replaces) {
-        manifest_free(*manifest);
-        *manifest = NULL;
-        /* The old output goes only once the new job is known to be sound. */
-        if (!draft_manifest(claimant, error) ||
-            (replaces && !folder_replace(options->output, claimant->ours, error)) ||
-            !make_directories(options->output, error)) {
-            return false;
-        }
-        if (!manifest_publish(options->output, claimant->ours, error)) {
-            supervisor_fail(EXIT_FAILED, "", error);
-        }
-        ownership = examine_folder(claimant, manifest, error);
+/* The old output goes only once the new job is known to be sound. */
+static bool replace_output(const Claimant *claimant, Error *error) {
+    /* Another run of this job may have replaced it during the scan, and made parts since. */
+    Manifest *present = NULL;
+    Ownership ownership = examine_folder(claimant, &present, error);
+    manifest_free(present);
+    if (ownership == FOLDER_OURS || ownership == FOLDER_UNKNOWN) {
+        return ownership == FOLDER_OURS;
     }
+    bool ok = folder_replace(claimant->options->output, claimant->ours, error);
+    if (ok) {
+        later_stamps_remove(claimant->options->output);
+    }
+    return ok;
+}
+
+/* After EXIT_DONE the folder has a manifest, though it may be another job's. */
+static ExitCode found_folder(const Claimant *claimant, bool replaces, Error *error) {
+    const char *folder = claimant->options->output;
+    ExitCode code = probe_before_scan(folder, error);
+    if (code != EXIT_DONE) {
+        return code;
+    }
+    PassResult result = draft_manifest(claimant, !replaces, error);
+    if (result == PASS_DROPPED) {
+        log_info("another job has published a manifest in %s, so this one stops scanning", folder);
+        return EXIT_DONE;
+    }
+    if (result == PASS_FAILED || (replaces && !replace_output(claimant, error)) ||
+        !make_directories(folder, error)) {
+        return EXIT_REFUSED;
+    }
+    return manifest_publish(folder, claimant->ours, error) ? EXIT_DONE : EXIT_FAILED;
+}
+
+/* `error` holds the reason that examine_folder() gave. */
+static bool accept_folder(const Options *options, Ownership ownership, Error *error) {
     if (ownership == FOLDER_FREE) {
         return FAIL(error, "the manifest in %s vanished as soon as it was written",
                     options->output);
@@ -139,6 +193,23 @@ static bool settle_manifest(const Claimant *claimant, Manifest **manifest, Error
                     error->message);
     }
     return ownership == FOLDER_FOREIGN ? refuse_foreign(options, error) : ownership == FOLDER_OURS;
+}
+
+ExitCode claim_manifest(const Options *options, const Teacher *teacher, const Layout *layout,
+                        Manifest *ours, Claim *claim, Error *error) {
+    claim->stamps = input_stamps_take(options);
+    Claimant claimant = {options, teacher, layout, claim->stamps, ours};
+    Ownership ownership = examine_folder(&claimant, &claim->manifest, error);
+    bool replaces = (ownership == FOLDER_FOREIGN || ownership == FOLDER_DAMAGED) &&
+                    options->overwrite && options->share.count == 1;
+    if (ownership == FOLDER_FREE || replaces) {
+        ExitCode code = found_folder(&claimant, replaces, error);
+        if (code != EXIT_DONE) {
+            return code;
+        }
+        ownership = examine_folder(&claimant, &claim->manifest, error);
+    }
+    return accept_folder(options, ownership, error) ? EXIT_DONE : EXIT_REFUSED;
 }
 
 static bool list_missing(const char *folder, Claim *claim, Error *error) {
@@ -160,26 +231,50 @@ static bool list_missing(const char *folder, Claim *claim, Error *error) {
     return ok && (claim->missing.count == 0 || folder_finish(folder, manifest, &complete, error));
 }
 
+/* A prepared manifest names no device, and its tensor-parallel size is only a guess. */
+static bool find_origin(const char *folder, Claim *claim, Error *error) {
+    const Manifest *manifest = claim->manifest;
+    if (*manifest->device) {
+        STRING_STORE(claim->origin.device, manifest->device);
+        claim->origin.tensor_parallel_size = manifest->tensor_parallel_size;
+        return true;
+    }
+    bool *done = NEW_ARRAY(bool, manifest->part_count);
+    bool ok = folder_list_parts(folder, manifest, done, error);
+    const bool *first = memchr(done, true, (size_t)manifest->part_count);
+    if (ok && first) {
+        char *path = part_path(folder, first - done);
+        PartReader *reader = part_reader_open(path, manifest, first - done, error);
+        ok = (reader && part_reader_origin(reader, &claim->origin, error)) ||
+             FAIL_WITHIN(error, "%s", path);
+        part_reader_close(reader);
+        free(path);
+    }
+    free(done);
+    return ok;
+}
+
 bool claim_output(const Options *options, const Teacher *teacher, const Layout *layout,
                   Manifest *ours, Claim *claim, Error *error) {
     pulse_activity("reading the input and the output folder");
-    Claimant claimant = {.options = options,
-                         .teacher = teacher,
-                         .layout = layout,
-                         .request = sizing_request(teacher, options, layout->rules.on_gpu),
-                         .ours = ours};
+    ExitCode code = claim_manifest(options, teacher, layout, ours, claim, error);
+    if (code == EXIT_FAILED) {
+        supervisor_fail(code, "", error);
+    }
     ResolvedShare share;
-    if (!settle_manifest(&claimant, &claim->manifest, error) ||
-        !share_resolve(options, claim->manifest, &share, error) ||
-        !sizing_choose_shards(&claimant.request, options, layout,
-                              claim->manifest->tensor_parallel_size, &claim->shards, error)) {
+    if (code != EXIT_DONE || !share_resolve(options, claim->manifest, &share, error)) {
         return false;
     }
     claim->share = share.parts;
-    return list_missing(options->output, claim, error);
+    PlanRequest request = sizing_request(teacher, options, layout->rules.on_gpu);
+    return find_origin(options->output, claim, error) &&
+           sizing_choose_shards(&request, options, layout, claim->origin.tensor_parallel_size,
+                                &claim->shards, error) &&
+           list_missing(options->output, claim, error);
 }
 
 void claim_free(Claim *claim) {
     manifest_free(claim->manifest);
+    free(claim->stamps);
     free(claim->missing.items);
 }

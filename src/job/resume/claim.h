@@ -6,12 +6,15 @@
 #ifndef LLMBATCH_JOB_CLAIM_H
 #define LLMBATCH_JOB_CLAIM_H
 
+#include "input_stamp.h"
 #include "llmbatch/cluster/layout.h"
 #include "llmbatch/job/teacher.h"
-#include "llmbatch/store/manifest.h"
+#include "llmbatch/store/part_reader.h"
 
 typedef struct {
-    Manifest *manifest; /* the folder's */
+    Manifest *manifest;  /* the folder's */
+    InputStamp *stamps;  /* of the inputs, as they were when found to be the manifest's */
+    StoredOrigin origin; /* of the run that began the work; all zeros if this one will */
     PartShare share;
     int32_t shards;         /* the tensor-parallel size */
     ARRAY(int64_t) missing; /* this share's parts that do not exist yet, ascending */
@@ -19,8 +22,14 @@ typedef struct {
     bool is_resumed; /* some part exists */
 } Claim;
 
-/* `ours` comes from identity_describe() and is completed here. On failure too, the caller frees
- * the claim. */
+/* Sets only the claim's manifest and stamps, publishing a manifest if the folder has none. Needs no
+ * MPI. Returns EXIT_DONE, EXIT_REFUSED, or EXIT_FAILED if the folder cannot be written. */
+MUST_CHECK ExitCode claim_manifest(const Options *options, const Teacher *teacher,
+                                   const Layout *layout, Manifest *ours, Claim *claim,
+                                   Error *error);
+
+/* That and the rest. `ours` comes from identity_describe() and is completed here. On failure too,
+ * the caller frees the claim. */
 MUST_CHECK bool claim_output(const Options *options, const Teacher *teacher, const Layout *layout,
                              Manifest *ours, Claim *claim, Error *error);
 void claim_free(Claim *claim);

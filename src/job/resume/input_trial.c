@@ -21,15 +21,20 @@ void input_trial_free(InputTrial *trial) {
     example_parser_free(trial->parser);
 }
 
-bool input_trial_parse(InputTrial *trial, const Record *record, Example *example, Error *reason) {
-    bool usable = example_parse(trial->parser, record, example, reason);
-    if (!usable && trial->tried == 0) {
-        trial->first_reject = record->at;
-        trial->first_reason = *reason;
+void input_trial_count(InputTrial *trial, InputPosition at, const Example *example,
+                       const char *reason) {
+    if (!example && trial->tried == 0) {
+        trial->first_reject = at;
+        error_set(&trial->first_reason, "%s", reason);
     }
     trial->tried++;
-    trial->usable += usable;
-    trial->has_raw_prompt = trial->has_raw_prompt || (usable && example->raw_prompt);
+    trial->usable += example != NULL;
+    trial->has_raw_prompt = trial->has_raw_prompt || (example && example->raw_prompt);
+}
+
+bool input_trial_parse(InputTrial *trial, const Record *record, Example *example, Error *reason) {
+    bool usable = example_parse(trial->parser, record, example, reason);
+    input_trial_count(trial, record->at, usable ? example : NULL, usable ? "" : reason->message);
     return usable;
 }
 

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "llmbatch/base/pulse.h"
 #include "llmbatch/model/cost.h"
 #include "llmbatch/store/packed_target.h"
 
@@ -27,7 +28,7 @@ static double token_seconds(const PartSizing *sizing, double context) {
     return (flops.token + flops.pair * context + flops.target) / sizing->replica_flops;
 }
 
-static void learn(CostModel *model, const Record *record, const Example *example) {
+static void take_into_mean(CostModel *model, const Record *record, const Example *example) {
     const PartSizing *sizing = model->sizing;
     double given = (double)example->tokens.count;
     double generated = example->task == TASK_GENERATE ? (double)example->generation.max_tokens : 0;
@@ -38,30 +39,32 @@ static void learn(CostModel *model, const Record *record, const Example *example
         copies * generated *
         fmax(decode_slowdown * token_seconds(sizing, given + generated / 2), storing);
 
-    double weight = 1 / fmin((double)MIN(model->trial.usable, model->seen_in_file + 1), MEAN_SPAN);
-    model->bytes += weight * ((double)record->json.size - model->bytes);
-    model->given_seconds += weight * (given_seconds - model->given_seconds);
-    model->generated_seconds += weight * (generated_seconds - model->generated_seconds);
+    double weight = 1 / fmin((double)++model->learnt, MEAN_SPAN);
+    RecordCost *mean = &model->mean;
+    mean->bytes += weight * ((double)record->json.size - mean->bytes);
+    mean->given_seconds += weight * (given_seconds - mean->given_seconds);
+    mean->generated_seconds += weight * (generated_seconds - mean->generated_seconds);
+}
+
+void cost_model_begin_file(CostModel *model, RecordCost guess) {
+    model->learnt = 0;
+    model->mean = guess;
+}
+
+void cost_model_learn(CostModel *model, const Record *record) {
+    Example example;
+    Error reason;
+    if (input_trial_parse(&model->trial, record, &example, &reason)) {
+        take_into_mean(model, record, &example);
+        example_clear(&example);
+    }
+    pulse_beat();
 }
 
 double cost_model_estimate(CostModel *model, const Record *record) {
-    if (record->at.file != model->file) {
-        model->file = record->at.file;
-        model->seen_in_file = 0;
+    if (record->at.record < PARSED_AT_FILE_START || record->at.record % PARSED_ONE_IN == 0) {
+        cost_model_learn(model, record);
     }
-    if (model->trial.usable == 0 || model->seen_in_file < PARSED_AT_FILE_START ||
-        record->at.record % PARSED_ONE_IN == 0) {
-        Example example;
-        Error reason;
-        if (input_trial_parse(&model->trial, record, &example, &reason)) {
-            learn(model, record, &example);
-            example_clear(&example);
-        }
-    }
-
-    model->seen_in_file++;
-    return model->trial.usable == 0
-               ? 0
-               : model->generated_seconds +
-                     model->given_seconds * (double)record->json.size / model->bytes;
+    const RecordCost *mean = &model->mean;
+    return mean->generated_seconds + mean->given_seconds * (double)record->json.size / mean->bytes;
 }
