@@ -1,10 +1,13 @@
-/* llmbatch status: how far a job is, from the parts' attributes alone. */
+/* llmbatch status: how far a job is, from the parts' attributes and the jobs' bulletins. */
+#include <inttypes.h>
+
+#include "job_watch.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/cli/commands.h"
 #include "llmbatch/store/part_reader.h"
 #include "output_folder.h"
 
-enum { RANGES_SHOWN = 20 };
+enum { RANGES_SHOWN = 20, LONG_ROWS_SHOWN = 5 };
 
 typedef struct {
     const OutputFolder *folder;
@@ -13,6 +16,8 @@ typedef struct {
     bool *share_done;
     int64_t share_count; /* of those that have a part */
     Buffer resubmit;     /* for sbatch --array */
+    JobWatch jobs;
+    LongRowList long_rows; /* of missing parts */
 } Status;
 
 static void find_unfinished_shards(Status *status) {
@@ -32,6 +37,54 @@ static void find_unfinished_shards(Status *status) {
     }
     append_missing(&status->resubmit, task_done, task_count, INT64_MAX);
     free(task_done);
+}
+
+static bool find_long_rows(Status *status, Error *error) {
+    const OutputFolder *folder = status->folder;
+    LongRowList all = {0};
+    bool ok =
+        folder->missing_count == 0 || long_rows_read(folder->path, folder->manifest, &all, error);
+    for (size_t i = 0; i < all.count; i++) {
+        if (!folder->done[all.items[i].part]) {
+            ARRAY_PUSH(&status->long_rows, all.items[i]);
+        }
+    }
+    free(all.items);
+    return ok;
+}
+
+static json_t *list_long_rows(const Status *status) {
+    json_t *rows = json_array();
+    for (size_t i = 0; i < status->long_rows.count; i++) {
+        const LongRow *row = &status->long_rows.items[i];
+        json_t *input = json_array_get(status->folder->manifest->inputs, (size_t)row->file);
+        json_push(rows, json_pack("{sI sO sI sI sI}", "part", (json_int_t)row->part, "file",
+                                  json_object_get(input, "path"), "line", (json_int_t)row->line,
+                                  "tokens", (json_int_t)row->tokens, "cache_tokens",
+                                  (json_int_t)row->cache_tokens));
+    }
+    return rows;
+}
+
+static void describe_long_rows(const Status *status, Buffer *text) {
+    int64_t longest = 0;
+    for (size_t i = 0; i < status->long_rows.count; i++) {
+        const LongRow *row = &status->long_rows.items[i];
+        longest = MAX(longest, row->tokens);
+        if (i < LONG_ROWS_SHOWN) {
+            buffer_printf(text, "%-9s part %" PRId64 ", for ", i == 0 ? "left out" : "", row->part);
+            long_row_describe(status->folder->manifest, row, text);
+            buffer_printf(text, "\n");
+        }
+    }
+    if (longest > 0) {
+        int64_t count = (int64_t)status->long_rows.count;
+        buffer_printf(
+            text,
+            "          %s part%s in all: run the job again with cache for %s tokens, as by "
+            "a larger --tp\n",
+            readable_count(count).text, plural(count), readable_count(longest).text);
+    }
 }
 
 static json_t *list_missing(const bool *done, int64_t count) {
@@ -68,6 +121,8 @@ static void describe_as_json(const Status *status, Buffer *text) {
     json_put(root, "rejects", json_integer(counts->rejects));
     json_put(root, "finish", finishes);
     json_put(root, "bytes", json_integer(counts->file_bytes));
+    json_put(root, "left_out", list_long_rows(status));
+    job_watch_describe_as_json(&status->jobs, root);
     json_write(text, root, 0);
     buffer_printf(text, "\n");
     json_decref(root);
@@ -80,7 +135,11 @@ static void describe_progress(const Status *status, Buffer *text) {
     if (!status->complete && folder->missing_count == 0) {
         state = "unfinished: only " SUCCESS_NAME " is missing; the job's command writes it";
     }
-    buffer_printf(text, "state     %s\nmodel     ", state);
+    buffer_printf(text, "state     %s\n", state);
+    if (folder->missing_count > 0) {
+        job_watch_describe(&status->jobs, text);
+    }
+    buffer_printf(text, "model     ");
     buffer_append_visible(text, json_text(json_object_get(manifest->model, "path")));
     buffer_printf(text, "%s\nstarted   %s\nparts     %s of %s\n",
                   json_is_true(json_object_get(manifest->model, "dummy")) ? " (dummy weights)" : "",
@@ -129,22 +188,24 @@ static void describe_counts(const Status *status, Buffer *text) {
 static bool print_status(const OutputFolder *folder, bool as_json, Error *error) {
     Status status = {.folder = folder,
                      .complete = folder->has_success && folder->missing_count == 0};
-    if (!output_folder_count(folder, &status.counts, error)) {
-        return false;
-    }
-    find_unfinished_shards(&status);
     Buffer text = {0};
-    if (as_json) {
+    bool ok = output_folder_count(folder, &status.counts, error) &&
+              find_long_rows(&status, error) && job_watch(folder, &status.jobs, error);
+    find_unfinished_shards(&status);
+    if (ok && as_json) {
         describe_as_json(&status, &text);
-    } else {
+    } else if (ok) {
         describe_progress(&status, &text);
+        describe_long_rows(&status, &text);
         describe_counts(&status, &text);
     }
     print_buffer(&text);
     buffer_free(&text);
+    job_watch_free(&status.jobs);
+    free(status.long_rows.items);
     buffer_free(&status.resubmit);
     free(status.share_done);
-    return true;
+    return ok;
 }
 
 static bool print_rejects_of_part(PartReader *reader, Error *error) {

@@ -38,12 +38,12 @@ void progress_start(Progress *progress, int64_t records, int64_t parts) {
 }
 
 /* The most useful comes first, because a narrow terminal cuts the end off. */
-static void describe(const Progress *progress, const Tally *tally, double done, double seconds,
-                     Buffer *line) {
-    buffer_printf(line, "%.0f%%, %s tokens/s", floor(100 * done),
-                  rate_of(all_tokens(tally), seconds).text);
-    if (done > 0) {
-        buffer_printf(line, ", %s left", readable_seconds(seconds * (1 - done) / done).text);
+static void describe(const Progress *progress, const Tally *tally, Buffer *line) {
+    const Pace *pace = &progress->pace;
+    buffer_printf(line, "%.0f%%, %s tokens/s", floor(100 * pace->done),
+                  readable_count(llround(pace->tokens_per_second)).text);
+    if (pace->seconds_left >= 0) {
+        buffer_printf(line, ", %s left", readable_seconds(pace->seconds_left).text);
     }
     if (tally->of[TALLY_CUT_ROWS] > 0) {
         buffer_printf(line, ", %.0f%% cut by --max-tokens",
@@ -60,6 +60,10 @@ static void describe(const Progress *progress, const Tally *tally, double done, 
 static void show(Progress *progress, const Tally *tally) {
     double seconds = clock_seconds() - progress->started;
     double done = fmin(tally->of[TALLY_PROGRESS] / (double)progress->records, 1);
+    progress->pace = (Pace){.has_started = true,
+                            .done = done,
+                            .tokens_per_second = all_tokens(tally) / fmax(seconds, 1e-3),
+                            .seconds_left = done > 0 ? seconds * (1 - done) / done : -1};
     int width = log_terminal_width();
     Buffer line = {0};
     if (width > 0) {
@@ -68,11 +72,11 @@ static void show(Progress *progress, const Tally *tally) {
                           cell + 1 <= done * BAR_WIDTH ? '#' : '.');
         }
         buffer_printf(&line, "] ");
-        describe(progress, tally, done, seconds, &line);
+        describe(progress, tally, &line);
         buffer_truncate(&line, (size_t)width - 1);
         log_transient(line.data);
     } else if (seconds >= progress->next_line) {
-        describe(progress, tally, done, seconds, &line);
+        describe(progress, tally, &line);
         log_info("%s", line.data);
         progress->next_line = seconds + fmin(seconds, longest_gap_seconds);
     }
@@ -85,6 +89,13 @@ void progress_show(Progress *progress, const Tally *tally) {
         show(progress, tally);
     }
     mutex_unlock(&progress->lock);
+}
+
+Pace progress_pace(Progress *progress) {
+    mutex_lock(&progress->lock);
+    Pace pace = progress->pace.has_started ? progress->pace : (Pace){.seconds_left = -1};
+    mutex_unlock(&progress->lock);
+    return pace;
 }
 
 static void summarize_speed(const Tally *tally, double seconds) {

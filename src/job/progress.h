@@ -6,6 +6,13 @@
 #include "llmbatch/job/options.h"
 #include "tally.h"
 
+typedef struct {
+    bool has_started;
+    double done; /* from 0 to 1 */
+    double tokens_per_second;
+    double seconds_left; /* negative: not known yet */
+} Pace;
+
 /* Starts as all zeros but for the lock and `launched`. Any thread may call. */
 typedef struct {
     pthread_mutex_t lock;
@@ -13,6 +20,7 @@ typedef struct {
     double next_line;
     int64_t records, parts; /* to do in this run */
     bool has_ended;
+    Pace pace;
 } Progress;
 
 /* The first call starts the clock of the work. */
@@ -20,6 +28,9 @@ void progress_start(Progress *progress, int64_t records, int64_t parts);
 
 /* Redraws the bar on a terminal; in a log, adds a line now and then. */
 void progress_show(Progress *progress, const Tally *tally);
+
+/* As last shown. */
+Pace progress_pace(Progress *progress);
 
 void progress_summarize(Progress *progress, const Options *options, const Tally *tally);
 

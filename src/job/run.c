@@ -115,14 +115,42 @@ static void work(Run *run) {
         for (int32_t rank = 1; rank < world_size(); rank++) {
             tally_add(&all[0], &all[rank]);
         }
+        run->parts_left_out = (int64_t)all[0].of[TALLY_LEFT_OUT_PARTS];
         progress_summarize(&run->progress, run->options, &all[0]);
     }
     free(all);
 }
 
+/* What was read is as it was scanned, or the job would have failed; but a user who added records
+ * may expect them in the output. */
+static void warn_of_changed_input(const Run *run) {
+    const Options *options = run->options;
+    Error change;
+    if (run->has_work && !input_stamps_check_sizes(options, run->claim.stamps, 0,
+                                                   (int64_t)options->operands.count, &change)) {
+        log_warning("the input has changed since the job began: %s. %s is of the input as it was",
+                    change.message, options->output);
+    }
+}
+
+static ExitCode explain_missing_parts(const Run *run, int64_t missing) {
+    const char *folder = run->options->output;
+    if (missing > run->parts_left_out) {
+        log_error("%s lacks parts that this job wrote; the same command makes them again", folder);
+    } else {
+        log_error("%s part%s left out for a row too long for the cache, and all others are done; "
+                  "`llmbatch status` on %s names the rows. To finish, run the same command where a "
+                  "replica has more memory, as with a larger --tensor-parallel-size or "
+                  "--gpu-memory-utilization. A lower --max-model-len is a new job",
+                  readable_count(missing).text, missing == 1 ? " was" : "s were", folder);
+    }
+    return EXIT_FAILED;
+}
+
 /* On rank 0, when every rank's workers have ended: completes the folder, and judges the rejects. */
 static ExitCode conclude(const Run *run) {
     pulse_activity("completing the output folder");
+    warn_of_changed_input(run);
     const Claim *claim = &run->claim;
     const char *folder = run->options->output;
     PartCounts counts = {0};
@@ -137,8 +165,7 @@ static ExitCode conclude(const Run *run) {
     int64_t expected =
         divide_up(claim->manifest->part_count - claim->share.index, claim->share.count);
     if (counts.parts != expected) {
-        log_error("%s lacks parts that this job wrote; the same command makes them again", folder);
-        return EXIT_FAILED;
+        return explain_missing_parts(run, expected - counts.parts);
     }
     if (complete) {
         log_info("%s is complete", folder);
@@ -164,9 +191,14 @@ static ExitCode run_job(void *context) {
     if (world_rank() == 0) {
         run_announce(run);
     }
+    if (run->has_work && world_rank() == 0) {
+        heart_start(&run->heart, run->options->output, run->claim.manifest, run->claim.share,
+                    &run->progress);
+    }
     if (run->has_work) {
         work(run);
     }
+    heart_stop(&run->heart);
     ExitCode code = world_rank() == 0 ? conclude(run) : EXIT_DONE;
     claim_free(&run->claim);
     site_free(&run->site);
@@ -186,14 +218,16 @@ static void show_gauges(void *context, const double *sums) {
 }
 
 static void abandon(void *context, const char *cause) {
-    (void)context, (void)cause;
+    (void)cause;
     folder_abandon_drafts();
     crew_abort();
+    heart_silence(&((Run *)context)->heart);
 }
 
 ExitCode job_run(const Options *options) {
     Run run = {.options = options,
                .tally = {.lock = PTHREAD_MUTEX_INITIALIZER},
+               .heart = {.lock = PTHREAD_MUTEX_INITIALIZER},
                .progress = {.lock = PTHREAD_MUTEX_INITIALIZER, .launched = clock_seconds()}};
     site_prepare_environment(options);
     SupervisedJob job = {.timeout = options->timeout,

@@ -3,10 +3,11 @@
 #define LLMBATCH_JOB_RUN_H
 
 #include "crew.h"
+#include "heartbeat.h"
 #include "progress.h"
 #include "resume/claim.h"
 
-/* Once the workers run, only the tally and the progress change. */
+/* Once the workers run, only the tally, the progress and the heart change. */
 typedef struct {
     const Options *options;
     Teacher *teacher;
@@ -15,6 +16,8 @@ typedef struct {
     bool has_work;
     SharedTally tally;
     Progress progress;
+    Heart heart;
+    int64_t parts_left_out; /* on rank 0, once the work is over */
 } Run;
 
 /* A crew's work: plans the device's memory, loads its shard, and runs steps until no part is left.

@@ -7,7 +7,7 @@
 #include "llmbatch/input/notes.h"
 
 typedef enum {
-    TALLY_PROGRESS, /* in records, with fractions for those under way */
+    TALLY_PROGRESS, /* in records; see forecast.h */
     TALLY_GIVEN_TOKENS,
     TALLY_SHARED_TOKENS, /* given, but found in the cache */
     TALLY_GENERATED_TOKENS,
@@ -18,6 +18,7 @@ typedef enum {
     TALLY_TARGETS,
     TALLY_TAIL_MASS,
     TALLY_PARTS,
+    TALLY_LEFT_OUT_PARTS, /* for a row that is too long for the cache */
     TALLY_FILE_BYTES,
     /* Occupancy: what steps held, and what they could have. */
     TALLY_PREFILL_TOKENS,

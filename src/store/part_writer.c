@@ -76,12 +76,21 @@ PartWriter *part_writer_open(const char *folder, const Manifest *manifest, int64
     return writer;
 }
 
-static json_t *describe_row(const PartWriter *writer, const StoredRow *row) {
-    return json_pack("{sO? so sI ss sO* sO* sO* sO* so}", "id", row->id, "file",
-                     input_path(writer, row->at), "line", (json_int_t)row->at.line, "finish",
-                     finish_name(row->finish), "text", row->text, "messages", row->messages,
-                     "tools", row->tools, "chat_template_kwargs", row->chat_variables, "extra",
-                     row->extra ? json_incref(row->extra) : json_object());
+/* Two objects, each a line, become one: the first loses its end and the second its start. */
+static bool append_row_line(PartWriter *writer, const StoredRow *row) {
+    json_t *head =
+        json_pack("{sO? so sI ss sO*}", "id", row->id, "file", input_path(writer, row->at), "line",
+                  (json_int_t)row->at.line, "finish", finish_name(row->finish), "text", row->text);
+    REQUIRE(head);
+    Buffer *line = &writer->line;
+    buffer_truncate(line, 0);
+    json_write_line(line, head, JSON_COMPACT);
+    json_decref(head);
+    buffer_truncate(line, line->size - strlen("}\n"));
+    buffer_append_text(line, text_of(","));
+    Text details = row->details.size > 0 ? row->details : text_of("{\"extra\":{}}\n");
+    return append(writer, COLUMN_ROW_JSON, line->data, (int64_t)line->size) &&
+           append(writer, COLUMN_ROW_JSON, details.data + 1, (int64_t)details.size - 1);
 }
 
 bool part_writer_add_row(PartWriter *writer, const StoredRow *row, Error *error) {
@@ -90,7 +99,7 @@ bool part_writer_add_row(PartWriter *writer, const StoredRow *row, Error *error)
               append(writer, COLUMN_SAMPLE, &row->sample, 1) &&
               append(writer, COLUMN_PROMPT_LENGTH, &row->prompt_length, 1) &&
               append(writer, COLUMN_TOKEN_ID, row->tokens, row->token_count) &&
-              append_line(writer, COLUMN_ROW_JSON, describe_row(writer, row));
+              append_row_line(writer, row);
     writer->counts.rows++;
     writer->asked_rows += row->sample == 0 ? row->sample_count : 0;
     writer->counts.tokens += row->token_count;

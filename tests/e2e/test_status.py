@@ -1,11 +1,26 @@
 """status on finished and unfinished folders."""
 
 import json
+import os
+import socket
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
+import llmbatch as package
 from made_up_output import REASON, write_output
-from support.harness import TEACHER, llmbatch, part_paths, read_rejects, read_rows, write_jsonl
+from support.harness import (
+    TEACHER,
+    llmbatch,
+    part_paths,
+    read_rejects,
+    read_rows,
+    started,
+    write_jsonl,
+)
+from support.small_jobs import gpus, on_mock_gpus, stray_files, wait_until
 
 
 def status(*options):
@@ -36,6 +51,11 @@ def test_figures_of_a_job_are_those_that_h5py_reads():
         "targets": sum(len(row.targets["position"]) for row in rows),
         "rejects": 2,
         "bytes": sum(path.stat().st_size for path in part_paths("out")),
+        "left_out": [],
+        "running": False,
+        "tokens_per_second": 0,
+        "seconds_left": None,
+        "jobs": [],
     }
     assert [json.loads(line) for line in status("--rejects").splitlines()] == read_rejects("out")
     assert "state     complete\n" in status()
@@ -88,3 +108,58 @@ def test_an_unreadable_part_is_named():
     write_output("out")
     Path("out/part-000001.h5").write_text("damaged")
     assert "part-000001.h5" in llmbatch("status", "out", status=1).stderr
+
+
+def slow_task(small_job, share):
+    """Four steps a second, each of one token."""
+    rows = [{"prompt_token_ids": [1], "max_tokens": 100}] * 6
+    rows = Path("in.jsonl") if Path("in.jsonl").exists() else write_jsonl("in.jsonl", rows)
+    job = [*small_job.settings, rows, "--ignore-eos", "--part-rows", 1, "-o", "out"]
+    array = {"SLURM_ARRAY_JOB_ID": 77, "SLURM_ARRAY_TASK_ID": share}
+    words = on_mock_gpus(*job, "--max-num-seqs", 1, "--shard", f"{share}/2")
+    return job, started(words, env=gpus(1, "slow") | array)
+
+
+@pytest.mark.threads
+def test_a_running_task_is_told_from_a_dead_one(small_job):
+    def both_have_a_rate():
+        reported = Path("out/manifest.json").exists() and json.loads(status("--json"))
+        rates = [task["tokens_per_second"] for task in reported["jobs"]] if reported else []
+        return len(rates) == 2 and all(rates) and reported
+
+    with ExitStack() as stack:
+        launches = [slow_task(small_job, share) for share in (0, 1)]
+        job = launches[0][0]
+        tasks = [stack.enter_context(launch) for _, launch in launches]
+        reported = wait_until(both_have_a_rate, "both tasks' rates", pause=0.2)
+        assert reported["running"]
+        assert reported["seconds_left"] == max(task["seconds_left"] for task in reported["jobs"])
+        assert 2 <= reported["tokens_per_second"] <= 10
+        assert [
+            (task["state"], task["shard"], task["slurm_job"], task["host"], task["process"])
+            for task in reported["jobs"]
+        ] == [("working", n, f"77_{n}", socket.gethostname(), tasks[n].pid) for n in (0, 1)]
+
+        tasks[1].kill()
+        tasks[1].wait()
+        # Its clock, and the file's date, were far ahead.
+        [dead] = Path("out").glob(".llmbatch-*0000000200000001.tmp")
+        dead.write_text(json.dumps(json.loads(dead.read_text()) | {"time": "2099-01-01"}))
+        os.utime(dead, (4e9, 4e9))
+        lines = status().splitlines()
+        assert lines[1].startswith("running   1 job, ")
+        assert "shard 0/2, Slurm job 77_0 on " in lines[2]
+        assert "tokens/s, " in lines[2]
+        assert lines[3].startswith("dead      1 job, ")
+        assert "shard 1/2, Slurm job 77_1 on " in lines[4]
+    # The first has been stopped by a signal, which is no death.
+    reported = json.loads(status("--json"))
+    assert not reported["running"]
+    assert [(task["state"], task["shard"]) for task in reported["jobs"]] == [("dead", 1)]
+
+    llmbatch(*job, "--device=cpu", "--shard", "1/3")
+    assert dead.exists()
+    assert len(package.Dataset("out", allow_unfinished=True)) == 2
+    assert "missing" in llmbatch("verify", "out", status=1).stderr
+    llmbatch(*job, "--device=cpu", "--seed=1", "--overwrite")
+    assert not stray_files("out")

@@ -23,6 +23,9 @@ def test_every_failed_call_is_survived():
     for fault in faulty_runs(lambda folder: ([*JOB, "-o", folder], folder), reading=False):
         folder, result = fault.folder, fault.result
         failed_calls.add(fault.call)
+        if "may take this job for dead" in result.stderr:  # only its heartbeat failed
+            assert (result.returncode, names(folder)) == (0, FILES), result.stderr
+            continue
         assert result.returncode == 1, result.stderr
         assert re.search(f"error: .*{folder}.*No space left on device", result.stderr)
         assert set(names(folder)) <= set(FILES)

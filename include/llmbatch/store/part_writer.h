@@ -24,10 +24,9 @@ typedef struct {
     const int32_t *tokens;
     int64_t token_count;
     Finish finish;
-    json_t *id;                                /* or NULL */
-    json_t *text;                              /* NULL unless generated */
-    json_t *messages, *tools, *chat_variables; /* each may be NULL */
-    json_t *extra;
+    json_t *id;   /* or NULL */
+    json_t *text; /* NULL unless generated */
+    Text details; /* from row_details_take(), or empty */
 } StoredRow;
 
 /* The manifest and the pool, which compresses and may be NULL, must outlive the writer. The

@@ -1,10 +1,10 @@
 /* The leader: feeds tickets' rows to the engine, packs their targets, and passes the tickets
  * on in the order in which they came. */
-#include <inttypes.h>
-
 #include "flow.h"
+#include "forecast.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
+#include "llmbatch/base/thread.h"
 #include "llmbatch/cluster/supervisor.h"
 #include "packing.h"
 #include "stop_strings.h"
@@ -13,6 +13,7 @@
 static const int64_t max_held_bytes = 512 * MIB;
 /* The fewest records in a row whose logits, if not finite, blame the model and not the data. */
 enum { LEAST_BROKEN_BATCH = 8 };
+static const double forecast_gap_seconds = 0.25;
 
 typedef struct {
     const Flow *flow;
@@ -24,6 +25,9 @@ typedef struct {
     int32_t suspects, suspect_rows;
     int32_t rows_at_once, most_rows_at_once;
     bool has_seen_sound_record, input_has_ended;
+    int64_t left_out_part; /* the latest, or -1 */
+    Forecast *forecast;
+    double records_done, next_forecast;
     Tally tally;
 } Feeder;
 
@@ -61,7 +65,7 @@ static void advance(Feeder *feeder) {
     while (feeder->unfinished && feeder->unfinished->rows_ended == feeder->unfinished->row_count) {
         const Ticket *ticket = feeder->unfinished;
         feeder->unfinished = ticket->next;
-        if (ticket->row_count > 0) {
+        if (ticket->row_count > 0 && !ticket->is_left_out) {
             feeder->suspects = ticket->reject ? feeder->suspects + 1 : 0;
             feeder->suspect_rows = ticket->reject ? feeder->suspect_rows + ticket->row_count : 0;
             feeder->has_seen_sound_record = feeder->has_seen_sound_record || !ticket->reject;
@@ -76,19 +80,25 @@ static void advance(Feeder *feeder) {
     }
 }
 
-static void check_fit(const Feeder *feeder, const Ticket *ticket) {
+/* Such a row is no reject, since a replica with more memory could do it. */
+static void check_fit(Feeder *feeder, Ticket *ticket) {
     int64_t longest = scheduler_longest_row(&feeder->engine->options);
-    int64_t length = (int64_t)sequence_fed_tokens(&ticket->rows[0].sequence) + 1;
+    int64_t length = ticket->reject ? 0 : sequence_fed_tokens(&ticket->rows[0].sequence) + 1;
     if (length > longest) {
-        Error error;
-        error_set(&error,
-                  "%s, line %" PRId64 ": the row needs cache for %s tokens, and the replica has it "
-                  "for %s. Set --max-model-len %" PRId64
-                  " or less (in a new output folder), or give "
-                  "the replica more memory with --tensor-parallel-size or --gpu-memory-utilization",
-                  feeder->flow->options->operands.items[ticket->at.file], ticket->at.line,
-                  readable_count(length).text, readable_count(longest).text, longest);
-        fail(feeder, &error);
+        ticket->length = length;
+        ticket->cache_length = longest;
+        feeder->left_out_part = ticket->part;
+    }
+    ticket->is_left_out = ticket->part == feeder->left_out_part;
+}
+
+static void warn_of_short_cache(const Flow *flow, const Engine *engine) {
+    int64_t longest = scheduler_longest_row(&engine->options);
+    if (flow->leader->index == 0 && longest < flow->teacher->max_length) {
+        log_warning("a replica has cache for a row of %s tokens, and --max-model-len allows %s: a "
+                    "part with a longer row will be left for a run with more memory. `llmbatch "
+                    "plan` finds the longest row",
+                    readable_count(longest).text, readable_count(flow->teacher->max_length).text);
     }
 }
 
@@ -97,11 +107,11 @@ static void hold(Feeder *feeder, Ticket *ticket) {
     feeder->newest = ticket;
     feeder->unfinished = feeder->unfinished ? feeder->unfinished : ticket;
     feeder->held_bytes += ticket->bytes;
-    if (ticket->reject) {
+    check_fit(feeder, ticket);
+    if (ticket->reject || ticket->is_left_out) {
+        ticket->rows_begun = ticket->rows_ended = ticket->row_count;
         feeder->tally.of[TALLY_PROGRESS]++;
         advance(feeder);
-    } else {
-        check_fit(feeder, ticket);
     }
 }
 
@@ -121,7 +131,9 @@ static Sequence *supply(void *context) {
     }
     feeder->rows_at_once++;
     feeder->most_rows_at_once = MAX(feeder->most_rows_at_once, feeder->rows_at_once);
-    return &feeder->newest->rows[feeder->newest->rows_begun++].sequence;
+    Row *row = &feeder->newest->rows[feeder->newest->rows_begun++];
+    forecast_begin_row(feeder->forecast, row);
+    return &row->sequence;
 }
 
 static bool take_generated_token(const Teacher *teacher, Row *row, int32_t token) {
@@ -136,10 +148,6 @@ static bool take_generated_token(const Teacher *teacher, Row *row, int32_t token
                                  tokenizer_token_bytes(teacher->tokenizer, token)));
 }
 
-static double progress_of_target(const Ticket *ticket) {
-    return 1 / ((double)ticket->row_count * ticket->target_count);
-}
-
 static bool take_target(void *context, Sequence *sequence, const Target *target) {
     Feeder *feeder = context;
     const Flow *flow = feeder->flow;
@@ -150,7 +158,6 @@ static bool take_target(void *context, Sequence *sequence, const Target *target)
         fail(feeder, &error);
     }
     row->tail_mass += pack_target(&flow->manifest->format, target, packed);
-    feeder->tally.of[TALLY_PROGRESS] += progress_of_target(row->ticket);
     if (target->position < sequence->token_count) {
         return false;
     }
@@ -162,8 +169,7 @@ static void release(void *context, Sequence *sequence) {
     Feeder *feeder = context;
     Row *row = (Row *)sequence;
     Ticket *ticket = row->ticket;
-    feeder->tally.of[TALLY_PROGRESS] +=
-        (double)(ticket->target_count - row->targets.count) * progress_of_target(ticket);
+    forecast_end_row(feeder->forecast, row);
     if (sequence->state == SEQUENCE_NOT_FINITE && !ticket->reject) {
         ticket->reject = string_copy("the model gave a NaN or infinite logit");
     }
@@ -174,6 +180,13 @@ static void release(void *context, Sequence *sequence) {
     feeder->rows_at_once--;
     ticket->rows_ended++;
     advance(feeder);
+}
+
+static void count_progress(Feeder *feeder) {
+    double done = forecast_records_done(feeder->forecast, feeder->input_has_ended);
+    feeder->tally.of[TALLY_PROGRESS] += done - feeder->records_done;
+    feeder->records_done = done;
+    feeder->next_forecast = clock_seconds() + forecast_gap_seconds;
 }
 
 static void count_step(void *context, const ScheduledStep *scheduled) {
@@ -195,11 +208,20 @@ static void count_step(void *context, const ScheduledStep *scheduled) {
         tally[TALLY_SLOTS] += feeder->engine->options.geometry.slots;
         tally[TALLY_REFILL_STEPS]++;
     }
+    forecast_count_step(feeder->forecast, scheduled);
+    if (clock_seconds() > feeder->next_forecast) {
+        count_progress(feeder);
+    }
     tally_flush(feeder->flow->tally, &feeder->tally);
 }
 
 void flow_feed(const Flow *flow, const Engine *engine) {
-    Feeder feeder = {.flow = flow, .engine = engine};
+    warn_of_short_cache(flow, engine);
+    Feeder feeder = {.flow = flow,
+                     .engine = engine,
+                     .left_out_part = -1,
+                     .forecast =
+                         forecast_create(flow->teacher->config, flow->on_gpu, &engine->options)};
     EngineClient client = {.context = &feeder,
                            .supply = supply,
                            .take_target = take_target,
@@ -216,5 +238,7 @@ void flow_feed(const Flow *flow, const Engine *engine) {
     REQUIRE(!feeder.unfinished);
     pass_on_ended(&feeder);
     queue_close(flow->finished);
+    count_progress(&feeder);
+    forecast_free(feeder.forecast);
     tally_flush(flow->tally, &feeder.tally);
 }

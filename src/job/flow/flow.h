@@ -26,6 +26,7 @@ typedef struct {
     Buffer recent_bytes; /* of the generated text, where a stop string may have begun */
     bool ended_by_token;
     double tail_mass;
+    size_t forecast_index;
 } Row;
 
 /* A record on its way. Whoever pops it from a queue owns it. */
@@ -35,8 +36,13 @@ struct Ticket {
     bool ends_part;
     int64_t bytes; /* about what it takes of memory, targets aside */
     char *reject;  /* the reason, or NULL */
-    Example example;
-    int32_t target_count; /* the most that each row can have */
+    /* Its part has a row too long for the cache, here or earlier, and will not be written. */
+    bool is_left_out;
+    int64_t length, cache_length; /* set if this row is too long */
+    Example example;              /* less its `details` */
+    Buffer details;               /* see row_details.h */
+    bool starts_turn;             /* its answer is a chat's new turn, and continues no text */
+    int32_t target_count;         /* the most that each row can have */
     Row *rows;
     int32_t row_count, rows_begun, rows_ended;
     Ticket *next;

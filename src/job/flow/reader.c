@@ -4,6 +4,7 @@
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/base/random.h"
 #include "llmbatch/cluster/supervisor.h"
+#include "llmbatch/store/row_details.h"
 
 /* In the queue's units, which are tokens, a record weighs its tokens but at least its bytes over
  * this, since the fields that it carries along take memory too. */
@@ -45,7 +46,10 @@ static Ticket *make_ticket(ExampleParser *parser, PartFeed *feed) {
     Error reason;
     if (example_parse(parser, &record, &ticket->example, &reason)) {
         make_rows(ticket);
-        ticket->bytes += 2 * (int64_t)record.json.size + ticket->row_count * (int64_t)sizeof(Row);
+        ticket->starts_turn = ticket->example.messages && !ticket->example.continues_turn;
+        row_details_take(&ticket->example, &ticket->details);
+        ticket->bytes += (int64_t)(record.json.size + ticket->details.capacity) +
+                         ticket->row_count * (int64_t)sizeof(Row);
     } else {
         ticket->reject = string_copy(reason.message);
     }

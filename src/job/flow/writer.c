@@ -5,9 +5,10 @@
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/cluster/supervisor.h"
+#include "llmbatch/store/bulletin.h"
 #include "stop_strings.h"
 
-enum { REJECTS_LOGGED = 3, MOST_COMPRESSING_THREADS = 16 };
+enum { REJECTS_LOGGED = 3, LONG_ROWS_LOGGED = 3, MOST_COMPRESSING_THREADS = 16 };
 
 typedef struct {
     const Flow *flow;
@@ -15,8 +16,9 @@ typedef struct {
     PartWriter *part; /* NULL between parts */
     TokenList tokens;
     Buffer text;
-    int64_t rejects;
-    Tally tally;
+    int64_t rejects, parts_left_out;
+    LongRow long_row;        /* the longest so far of a part that is left out */
+    Tally tally, part_tally; /* the second is what the open part has added */
 } Writer;
 
 /* Without the token or the string that stopped it. */
@@ -27,9 +29,9 @@ static json_t *generated_text(Writer *writer, const Row *row) {
         return NULL;
     }
     buffer_truncate(&writer->text, 0);
-    bool starts_turn = example->messages && !example->continues_turn;
     tokenizer_decode(tokenizer, row->generated.items, row->generated.count - row->ended_by_token,
-                     DECODE_SKIP_SPECIAL | (starts_turn ? 0 : DECODE_CONTINUATION), &writer->text);
+                     DECODE_SKIP_SPECIAL | (row->ticket->starts_turn ? 0 : DECODE_CONTINUATION),
+                     &writer->text);
     Text text = buffer_text(&writer->text);
     if (row->sequence.state == SEQUENCE_STOPPED && !row->ended_by_token) {
         text.size = stop_strings_find(example->generation.stop, text);
@@ -80,10 +82,7 @@ static bool write_row(Writer *writer, Ticket *ticket, int32_t sample, Error *err
                         .finish = finish_of(row),
                         .id = example->id,
                         .text = generated_text(writer, row),
-                        .messages = example->messages,
-                        .tools = example->tools,
-                        .chat_variables = example->chat_variables,
-                        .extra = example->extra};
+                        .details = buffer_text(&ticket->details)};
     count_row(writer, row, stored.finish);
     bool ok = part_writer_add_row(writer->part, &stored, error) &&
               spool_drain(writer->flow->spool, &row->targets, add_targets, writer->part, error);
@@ -133,6 +132,42 @@ static bool write_ticket(Writer *writer, Ticket *ticket, Error *error) {
     return ok && (!ticket->ends_part || publish(writer, error));
 }
 
+static void report_left_out(Writer *writer) {
+    const Flow *flow = writer->flow;
+    if (writer->parts_left_out++ < LONG_ROWS_LOGGED) {
+        Buffer cause = {0};
+        long_row_describe(flow->manifest, &writer->long_row, &cause);
+        log_warning("%s. Part %" PRId64 " is left out, and the others go on", cause.data,
+                    writer->long_row.part);
+        buffer_free(&cause);
+    }
+    Error error;
+    if (!long_row_write(flow->options->output, flow->manifest, &writer->long_row, &error)) {
+        log_warning("`llmbatch status` will not say why a part is missing: %s", error.message);
+    }
+    writer->tally.of[TALLY_LEFT_OUT_PARTS]++;
+    writer->long_row = (LongRow){0};
+}
+
+/* Drops what the ticket's part had so far. */
+static void leave_out(Writer *writer, const Ticket *ticket) {
+    part_writer_close(writer->part);
+    writer->part = NULL;
+    for (int item = 0; item < TALLY_COUNT; item++) {
+        writer->tally.of[item] -= writer->part_tally.of[item];
+    }
+    if (ticket->length > writer->long_row.tokens) {
+        writer->long_row = (LongRow){.part = ticket->part,
+                                     .file = ticket->at.file,
+                                     .line = ticket->at.line,
+                                     .tokens = ticket->length,
+                                     .cache_tokens = ticket->cache_length};
+    }
+    if (ticket->ends_part) {
+        report_left_out(writer);
+    }
+}
+
 static void free_ticket(Ticket *ticket) {
     for (int32_t sample = 0; sample < ticket->row_count; sample++) {
         free(ticket->rows[sample].generated.items);
@@ -140,6 +175,7 @@ static void free_ticket(Ticket *ticket) {
     }
     free(ticket->rows);
     example_clear(&ticket->example);
+    buffer_free(&ticket->details);
     free(ticket->reject);
     free(ticket);
 }
@@ -153,10 +189,17 @@ void *flow_write(void *argument) {
     Writer writer = {.flow = flow, .pool = thread_pool_create(threads)};
     for (Ticket *ticket; (ticket = queue_pop(flow->finished));) {
         Error error;
-        if (!write_ticket(&writer, ticket, &error)) {
+        if (ticket->is_left_out) {
+            leave_out(&writer, ticket);
+        } else if (!write_ticket(&writer, ticket, &error)) {
             supervisor_fail(EXIT_FAILED, "", &error);
         }
         free_ticket(ticket);
+        if (writer.part) {
+            tally_add(&writer.part_tally, &writer.tally);
+        } else {
+            writer.part_tally = (Tally){0};
+        }
         tally_flush(flow->tally, &writer.tally);
         pulse_beat();
     }

@@ -8,6 +8,7 @@
 #include "llmbatch/base/memory.h"
 #include "llmbatch/store/folder.h"
 #include "llmbatch/store/part_writer.h"
+#include "llmbatch/store/row_details.h"
 
 static int64_t number(const json_t *row, const char *key) {
     return json_integer_value(json_object_get(row, key));
@@ -24,6 +25,10 @@ static bool write_row(PartWriter *writer, const json_t *row, Error *error) {
     for (size_t i = 0; i < json_array_size(ids); i++) {
         tokens[i] = (int32_t)json_integer_value(json_array_get(ids, i));
     }
+    Example example = {.messages = json_incref(json_member(row, "messages")),
+                       .extra = json_incref(json_member(row, "extra"))};
+    Buffer details = {0};
+    row_details_take(&example, &details);
     StoredRow stored = {.at = at,
                         .sample = (int32_t)number(row, "sample"),
                         .sample_count = (int32_t)number(row, "sample_count"),
@@ -33,9 +38,9 @@ static bool write_row(PartWriter *writer, const json_t *row, Error *error) {
                         .finish = (Finish)number(row, "finish"),
                         .id = json_member(row, "id"),
                         .text = json_member(row, "text"),
-                        .messages = json_member(row, "messages"),
-                        .extra = json_member(row, "extra")};
+                        .details = buffer_text(&details)};
     bool ok = part_writer_add_row(writer, &stored, error);
+    buffer_free(&details);
     free(tokens);
     return ok;
 }

@@ -1,0 +1,220 @@
+#include "forecast.h"
+
+#include <math.h>
+
+#include "llmbatch/model/cost.h"
+
+/* The rows of a step whose arithmetic takes as long as reading the weights does. */
+static const double gpu_balance = 220;
+static const double cpu_balance = 8;
+
+/* Answers' lengths are counted in bins, four to an octave. */
+enum { BINS_PER_OCTAVE = 4, BIN_COUNT = 31 * BINS_PER_OCTAVE };
+/* Of the log of the share of answers that go on, over one bin. Keeps that share above 0. */
+static const double steepest_fall = 5;
+/* The steps to come are summed over this many stretches, the near ones shorter. */
+enum { STRETCHES = 32 };
+
+/* In each bin, the tokens that answers have generated and the answers that stopped. */
+typedef struct {
+    double tokens[BIN_COUNT], stops[BIN_COUNT];
+} Lengths;
+
+struct Forecast {
+    SchedulerOptions options;
+    /* In flops, or the flops that would take as long. A pair is a token and one before it. */
+    double step_work, token_work, target_work, given_pair_work, generated_pair_work;
+    double edges[BIN_COUNT + 1];
+
+    ARRAY(Row *) rows; /* under way */
+    Lengths ended;
+    double records_begun, work_done;
+    double given_tokens_left, given_token_work; /* the second is of the newest row */
+    bool is_decoding;
+};
+
+Forecast *forecast_create(const ModelConfig *config, bool on_gpu, const SchedulerOptions *options) {
+    ModelFlops flops = model_flops(config);
+    double balance = on_gpu ? gpu_balance : cpu_balance;
+    /* A decoding row reads its whole cache, for the few query heads that share each key. */
+    double cache_slowdown = fmax(balance * config->kv_heads / config->query_heads, 1);
+    Forecast *forecast = NEW(Forecast);
+    *forecast = (Forecast){.options = *options,
+                           .step_work = balance * (flops.token + flops.target),
+                           .token_work = flops.token,
+                           .target_work = flops.target,
+                           .given_pair_work = flops.pair,
+                           .generated_pair_work = flops.pair * cache_slowdown};
+    for (int bin = 0; bin <= BIN_COUNT; bin++) {
+        forecast->edges[bin] = exp2((double)bin / BINS_PER_OCTAVE) - 1;
+    }
+    return forecast;
+}
+
+void forecast_free(Forecast *forecast) {
+    free(forecast->rows.items);
+    free(forecast);
+}
+
+void forecast_begin_row(Forecast *forecast, Row *row) {
+    const Sequence *sequence = &row->sequence;
+    row->forecast_index = forecast->rows.count;
+    ARRAY_PUSH(&forecast->rows, row);
+    forecast->records_begun += 1.0 / row->ticket->row_count;
+    double given = MIN(sequence->token_count, sequence_fed_tokens(sequence));
+    double targets = row->ticket->target_count - sequence->max_new_tokens;
+    forecast->given_tokens_left += given;
+    forecast->given_token_work = forecast->token_work + forecast->given_pair_work * given / 2 +
+                                 forecast->target_work * targets / given;
+}
+
+/* Returns the bin that it has reached. */
+static int add_length(const Forecast *forecast, const Row *row, Lengths *lengths) {
+    double length = (double)row->generated.count;
+    int bin = 0;
+    for (; forecast->edges[bin + 1] < length; bin++) {
+        lengths->tokens[bin] += forecast->edges[bin + 1] - forecast->edges[bin];
+    }
+    lengths->tokens[bin] += length - forecast->edges[bin];
+    return bin;
+}
+
+void forecast_end_row(Forecast *forecast, Row *row) {
+    int bin = add_length(forecast, row, &forecast->ended);
+    forecast->ended.stops[bin] += row->sequence.state == SEQUENCE_STOPPED;
+    Row *last = forecast->rows.items[--forecast->rows.count];
+    last->forecast_index = row->forecast_index;
+    forecast->rows.items[row->forecast_index] = last;
+    if (forecast->rows.count == 0) {
+        forecast->given_tokens_left = 0; /* a row that failed was not fed to its end */
+    }
+}
+
+void forecast_count_step(Forecast *forecast, const ScheduledStep *scheduled) {
+    const Step *step = &scheduled->step;
+    forecast->work_done += forecast->step_work + forecast->token_work * step->token_count +
+                           forecast->target_work * step->target_count;
+    for (int32_t i = 0; i < step->span_count; i++) {
+        const StepSpan *span = &step->spans[i];
+        double pairs = span->token_count * (span->first_position + span->token_count / 2.0);
+        forecast->work_done += pairs * (i < step->decode_count ? forecast->generated_pair_work
+                                                               : forecast->given_pair_work);
+    }
+    forecast->given_tokens_left -=
+        step->token_count - step->decode_count + scheduled->shared_tokens;
+    forecast->is_decoding = step->decode_count > 0;
+}
+
+/* The share of answers that reach each edge, by Kaplan and Meier's rule, which also counts those
+ * still going. Beyond the longest so far, answers stop at the rate of its last octave. */
+static void estimate_survival(const Forecast *forecast, double *survival) {
+    Lengths lengths = forecast->ended;
+    for (size_t i = 0; i < forecast->rows.count; i++) {
+        (void)add_length(forecast, forecast->rows.items[i], &lengths);
+    }
+    int last = BIN_COUNT - 1;
+    while (last > 0 && lengths.tokens[last] == 0) {
+        last--;
+    }
+    double late_tokens = 0;
+    double late_stops = 0;
+    for (int bin = MAX(last - BINS_PER_OCTAVE, 0); bin <= last; bin++) {
+        late_tokens += lengths.tokens[bin];
+        late_stops += lengths.stops[bin];
+    }
+    survival[0] = 1;
+    for (int bin = 0; bin < BIN_COUNT; bin++) {
+        double rate = bin < last ? lengths.stops[bin] / lengths.tokens[bin]
+                                 : late_stops / fmax(late_tokens, 1);
+        double width = forecast->edges[bin + 1] - forecast->edges[bin];
+        survival[bin + 1] = survival[bin] * exp(-fmin(rate * width, steepest_fall));
+    }
+}
+
+/* `bin` starts at 0 and is kept between calls, whose lengths must not fall. */
+static double survival_at(const Forecast *forecast, const double *survival, double length,
+                          int *bin) {
+    const double *edges = forecast->edges;
+    while (edges[*bin + 1] < length) {
+        ++*bin;
+    }
+    double along = (length - edges[*bin]) / (edges[*bin + 1] - edges[*bin]);
+    return survival[*bin] + along * (survival[*bin + 1] - survival[*bin]);
+}
+
+/* What the answers under way are expected still to take. */
+typedef struct {
+    double rows, reserved_tokens; /* now */
+    double tokens, pairs;
+    double stretch_ends[STRETCHES + 1];
+    double all_ended[STRETCHES]; /* the chance, within each stretch */
+} Outlook;
+
+static double tokens_allowed(const Row *row) {
+    return row->sequence.max_new_tokens - (double)row->generated.count;
+}
+
+static void foresee_row(const Forecast *forecast, const double *survival, const Row *row,
+                        Outlook *outlook) {
+    double length = (double)row->generated.count;
+    double allowed = tokens_allowed(row);
+    int bin = 0;
+    double reached = survival_at(forecast, survival, length, &bin);
+    for (int i = 0; i < STRETCHES && outlook->stretch_ends[i] < allowed; i++) {
+        double from = outlook->stretch_ends[i];
+        double to = fmin(outlook->stretch_ends[i + 1], allowed);
+        double middle = length + (from + to) / 2;
+        double tokens = (to - from) * survival_at(forecast, survival, middle, &bin) / reached;
+        outlook->tokens += tokens;
+        outlook->pairs += tokens * (row->sequence.token_count + middle);
+        outlook->all_ended[i] *= 1 - tokens / (outlook->stretch_ends[i + 1] - from);
+    }
+    outlook->rows++;
+    outlook->reserved_tokens += row->sequence.token_count + row->sequence.max_new_tokens;
+}
+
+static Outlook foresee(const Forecast *forecast) {
+    double horizon = 0;
+    for (size_t i = 0; i < forecast->rows.count; i++) {
+        horizon = fmax(horizon, tokens_allowed(forecast->rows.items[i]));
+    }
+    Outlook outlook = {0};
+    for (int i = 0; i < STRETCHES; i++) {
+        outlook.stretch_ends[i + 1] = horizon * pow((i + 1.0) / STRETCHES, 2);
+        outlook.all_ended[i] = 1;
+    }
+    double survival[BIN_COUNT + 1];
+    estimate_survival(forecast, survival);
+    for (size_t i = 0; i < forecast->rows.count; i++) {
+        if (tokens_allowed(forecast->rows.items[i]) > 0) {
+            foresee_row(forecast, survival, forecast->rows.items[i], &outlook);
+        }
+    }
+    return outlook;
+}
+
+/* The steps to come that fall to these rows, and not to rows that will join them. */
+static double own_steps(const Forecast *forecast, const Outlook *outlook, bool input_has_ended) {
+    double until_last_ends = 0;
+    for (int i = 0; i < STRETCHES; i++) {
+        until_last_ends +=
+            (1 - outlook->all_ended[i]) * (outlook->stretch_ends[i + 1] - outlook->stretch_ends[i]);
+    }
+    const SchedulerOptions *options = &forecast->options;
+    if (outlook->rows == 0 || input_has_ended || (forecast->is_decoding && !options->refill)) {
+        return until_last_ends;
+    }
+    double rows_in_cache =
+        (double)scheduler_longest_row(options) * outlook->rows / outlook->reserved_tokens;
+    double batch = fmax(fmin(options->geometry.slots, rows_in_cache), outlook->rows);
+    return options->refill ? outlook->tokens / batch : until_last_ends * outlook->rows / batch;
+}
+
+double forecast_records_done(const Forecast *forecast, bool input_has_ended) {
+    Outlook outlook = foresee(forecast);
+    double work_left = fmax(forecast->given_tokens_left, 0) * forecast->given_token_work +
+                       outlook.tokens * (forecast->token_work + forecast->target_work) +
+                       outlook.pairs * forecast->generated_pair_work +
+                       own_steps(forecast, &outlook, input_has_ended) * forecast->step_work;
+    return forecast->records_begun * forecast->work_done / fmax(forecast->work_done + work_left, 1);
+}

@@ -1,0 +1,26 @@
+/* How far a replica is with the rows that it has begun, measured in work and not in tokens.
+ *
+ * Tokens mislead: a late one attends to more than an early one, the short answers end first, and a
+ * static batch's last rows take whole steps for themselves. So steps are weighed by what they
+ * compute and read, and the lengths of the answers under way are foreseen from those seen so far.
+ * Belongs to the leader's thread. */
+#ifndef LLMBATCH_JOB_FORECAST_H
+#define LLMBATCH_JOB_FORECAST_H
+
+#include "flow.h"
+
+typedef struct Forecast Forecast;
+
+Forecast *forecast_create(const ModelConfig *config, bool on_gpu, const SchedulerOptions *options);
+void forecast_free(Forecast *forecast);
+
+/* The row is borrowed until its end. */
+void forecast_begin_row(Forecast *forecast, Row *row);
+void forecast_end_row(Forecast *forecast, Row *row);
+void forecast_count_step(Forecast *forecast, const ScheduledStep *scheduled);
+
+/* The work done, in records of the mean work of those begun. It falls if answers prove longer than
+ * foreseen, and equals the records begun once all have ended. Visits every row under way. */
+double forecast_records_done(const Forecast *forecast, bool input_has_ended);
+
+#endif
