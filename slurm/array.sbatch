@@ -3,8 +3,8 @@
 #
 #     sbatch --array=0-15 slurm/array.sbatch --model DIR -o OUT prompts.jsonl
 #
-# slurm/submit-array does that and queues the final check. `llmbatch status OUT` prints the
-# --array that redoes just the tasks that failed.
+# slurm/submit-array does that, after a CPU job that scans the input, and queues the final check.
+# `llmbatch status OUT` prints the --array that redoes just the tasks that failed.
 #
 #SBATCH --job-name=llmbatch
 #SBATCH --nodes=1

@@ -3,6 +3,7 @@
 #
 #     sbatch --nodes=2 slurm/job.sbatch --model DIR prompts.jsonl
 #
+# For a large input use slurm/submit-job, which scans it in a CPU job first.
 # It stops itself a minute before the time limit; submit it again to resume.
 #
 #SBATCH --job-name=llmbatch

@@ -4,6 +4,8 @@
 #
 #     sbatch --partition=scavenger slurm/preemptible.sbatch --model DIR prompts.jsonl
 #
+# For a large input use slurm/submit-job: a scan that is pre-empted must begin again.
+#
 #SBATCH --job-name=llmbatch
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

@@ -49,6 +49,15 @@ def sbatch(run: Path, *words: str | Path) -> int:
     return int(said.split(";")[0])
 
 
+def prepare(run: Path, job: list[str]) -> None:
+    """Scans the input here, and not in every task while its GPUs wait."""
+    if (run / "out/manifest.json").exists() or (run / "verified").exists():
+        return
+    prepared = subprocess.run(["llmbatch", "prepare", *job], stderr=subprocess.PIPE, text=True)
+    if prepared.returncode != 0:
+        complain(f"run {run.name} is not prepared: {prepared.stderr.strip()}")
+
+
 def submit(run: Path, tasks: int, destination: Path) -> None:
     # The queue is read first, since a job publishes before it leaves the queue.
     if queued(run):
@@ -59,7 +68,9 @@ def submit(run: Path, tasks: int, destination: Path) -> None:
     if any(run.glob("slurm-*.log")):
         complain(f"run {run.name} failed and is resumed; see {run}/slurm-*.log")
     job = [f"--config={run}/job.json", f"--output={run}/out", f"@{run}/inputs.txt"]
-    array = sbatch(run, f"--array=1-{tasks}", ARRAY_SCRIPT, *job)
+    indices = f"--array=1-{tasks}"
+    prepare(run, [indices, *job])
+    array = sbatch(run, indices, ARRAY_SCRIPT, *job)
     # Of two processes that got here at once, the one with the later job withdraws it.
     if any(other < array for other in queued(run)) or is_published(run):
         slurm("scancel", str(array))

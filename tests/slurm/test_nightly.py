@@ -65,6 +65,8 @@ def test_each_record_is_published_once_however_the_nights_overlap(cluster):
             twins = [stack.enter_context(cluster.started(*command, env=env)) for _ in range(2)]
             assert [(t.communicate(timeout=60)[1], t.returncode) for t in twins] == [("", 0)] * 2
         assert len(queue(cluster)) == 2  # one array and its publisher
+        prepared = json.loads(Path(store, "runs/000001/out/manifest.json").read_text())
+        assert (prepared["first_task"], prepared["shard_count"]) == (1, 2)
 
         Path("in box/a b; $(c) *.jsonl").unlink()
         deliver("second.jsonl", [3])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import ROOT, assert_same_output, part_paths, tool
+from support.harness import PROGRAM, ROOT, assert_same_output, part_paths, tool
 from support.small_jobs import wait_for_parts, wait_until
 
 SCRIPTS = ROOT / "slurm"
@@ -32,6 +32,30 @@ def slow_gpus(tmp_path):
 def test_one_job(cluster, small_job, script, launch):
     job = [*small_job.arguments, "--device=cpu", "-o", "out"]
     cluster.run("sbatch", "--wait", launch, SCRIPTS / f"{script}.sbatch", *job)
+    assert_same_output("out", small_job.expected)
+
+
+@pytest.mark.parametrize(
+    ("submit", "shares"),
+    [(["submit-job", 2, SCRIPTS / "job.sbatch", "-o"], 1), (["submit-array", "0-1"], 2)],
+    ids=["job", "array"],
+)
+def test_a_job_without_gpus_scans_the_input(cluster, small_job, submit, shares):
+    program = Path("bin/llmbatch").resolve()
+    program.parent.mkdir()
+    program.write_text(
+        "#!/bin/sh\n"
+        '[ "$1" != prepare ] || echo "$SLURM_JOB_PARTITION $SLURM_JOB_GPUS/ $*" >asked\n'
+        f'exec "{PROGRAM}" "$@"\n'
+    )
+    program.chmod(0o755)
+    env = {"PATH": f"{program.parent}:{os.environ['PATH']}", "SBATCH_GPUS_PER_NODE": 2}
+    job = [SCRIPTS / submit[0], *submit[1:], "out", *small_job.arguments, "--device=cpu"]
+    for job_id in cluster.run(*job, env=env | {"PREPARE_PARTITION": "spare"}).stdout.split():
+        assert {task["ExitCode"] for task in cluster.wait_for_end(job_id)} == {"0:0"}
+    assert f"spare / prepare --gpus {4 // shares} --gpus-per-node 2 " in Path("asked").read_text()
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    assert (manifest["device"], manifest["shard_count"]) == ("", shares)
     assert_same_output("out", small_job.expected)
 
 
