@@ -1,6 +1,7 @@
 /* Attention for generated tokens, which is all reading of the cache. A block takes one DecodeSplit
  * of one kv head, for up to 16 of its query heads at once. Its warps take turns at pieces of 16
  * keys, each with its own two buffers, and meet only at the end. */
+#include "attend.h"
 #include "attention_tile.cuh"
 
 namespace gpu {
@@ -78,7 +79,7 @@ DEVICE_INLINE void store_partials(const WarpAttention<T, HEAD_SIZE, 1, PIECE_KEY
 
 template <class T, int HEAD_SIZE>
 static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
-    attend_split(Heads<T, HEAD_SIZE> heads, DeviceStep step, ScoreScale scale, int window,
+    attend_split(Heads<T, HEAD_SIZE> heads, const DecodeSplit *splits, ScoreScale scale, int window,
                  T *output, Partial<HEAD_SIZE> *partials) {
     using Rows = SharedRows<HEAD_SIZE>;
     using Sizes = Decode<HEAD_SIZE>;
@@ -86,7 +87,7 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
     extern __shared__ __align__(128) char shared[];
 
     const int64_t split_number = blockIdx.x / heads.kv_heads;
-    const DecodeSplit split = step.splits[split_number];
+    const DecodeSplit split = splits[split_number];
     if (split.count == 0) {
         return;
     }
@@ -110,7 +111,7 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
     const uint32_t buffers = queries + warp_offset;
     WarpAttention<T, HEAD_SIZE, 1, PIECE_KEYS> warp;
     auto block_of = [&](int start) {
-        return step.blocks[split.first_block + min(start, split.position) / BLOCK_TOKENS];
+        return heads.block(split.first_block + min(start, split.position) / BLOCK_TOKENS);
     };
     auto fetch = [&](uint32_t to, int32_t block, int start) {
         if (start < end) {
@@ -186,24 +187,29 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
 }
 
 template <class T, int HEAD_SIZE>
-static void run(Device *device, const DeviceStep *step, const Attention *attention,
+static void run(Device *device, const DeviceStep &step, const Attention *attention,
                 Heads<T, HEAD_SIZE> heads, void *output) {
     using Sizes = Decode<HEAD_SIZE>;
-    int64_t splits = step->shape.splits;
+    int64_t splits = step.shape.splits;
     int head_tiles = int(divide_up(heads.query_heads / heads.kv_heads, MMA_ROWS));
-    auto *partials = area<Partial<HEAD_SIZE>>(device, AREA_SPLITS);
+    static_assert(sizeof(Partial<HEAD_SIZE>) == (HEAD_SIZE + 2) * sizeof(float));
+    Arena scratch = device->work.scratch;
+    auto *partials = reinterpret_cast<Partial<HEAD_SIZE> *>(
+        take_split_partials(&scratch, &device->blueprint, &attention->shape));
     launch(device, attend_split<T, HEAD_SIZE>,
-           {splits * heads.kv_heads, Sizes::THREADS, Sizes::SHARED_BYTES, head_tiles}, heads, *step,
-           ScoreScale(device, attention), attention->window, static_cast<T *>(output), partials);
-    if (splits > step->shape.decode_tokens) {
-        launch(device, merge_splits<T, HEAD_SIZE>, {splits, MERGE_THREADS}, step->splits, partials,
+           {splits * heads.kv_heads, Sizes::THREADS, Sizes::SHARED_BYTES, head_tiles}, heads,
+           step.splits, ScoreScale(attention->shape), attention->shape.window,
+           static_cast<T *>(output), partials);
+    if (splits > step.shape.decode_tokens) {
+        launch(device, merge_splits<T, HEAD_SIZE>, {splits, MERGE_THREADS}, step.splits, partials,
                heads.query_heads, static_cast<T *>(output));
     }
 }
 
-void attend_decode(Device *device, const DeviceStep *step, const Attention *attention,
+void attend_decode(Device *device, const DeviceStep &step, const Attention *attention,
                    void *output) {
-    with_heads(device, attention, [&](auto heads) { run(device, step, attention, heads, output); });
+    with_heads(device, step, attention,
+               [&](auto heads) { run(device, step, attention, heads, output); });
 }
 
 } // namespace gpu

@@ -1,5 +1,6 @@
 /* Attention for given tokens. A block takes one PrefillTile of one kv head and walks the row's
  * cache blocks; values arrive while keys are scored, and the next keys while values are summed. */
+#include "attend.h"
 #include "prefill_tile.cuh"
 
 namespace gpu {
@@ -11,8 +12,7 @@ template <int HEAD_SIZE> constexpr int QUERY_ROWS = HEAD_SIZE <= 128 ? 128 : 64;
 
 template <class T, int HEAD_SIZE>
 static __global__ void __launch_bounds__(THREADS)
-    attend_tile(Heads<T, HEAD_SIZE> heads, DeviceStep step, ScoreScale scale, int window,
-                T *output) {
+    attend_tile(Heads<T, HEAD_SIZE> heads, TileList list, ScoreScale scale, int window, T *output) {
     using Rows = SharedRows<HEAD_SIZE>;
     constexpr int ROWS = QUERY_ROWS<HEAD_SIZE>;
     constexpr int WARP_ROWS = ROWS / WARPS;
@@ -21,7 +21,7 @@ static __global__ void __launch_bounds__(THREADS)
     const uint32_t keys = queries + ROWS * Rows::ROW_BYTES;
     const uint32_t values = keys + BLOCK_TOKENS * Rows::ROW_BYTES;
 
-    const TileRows tile(heads, step, blockIdx.x, ROWS);
+    const TileRows tile(heads, list, blockIdx.x, ROWS);
     auto fetch = [&](uint32_t to, const T *from, int start) {
         Rows::template copy_async<BLOCK_TOKENS, THREADS>(to, from, tile.last_position + 1 - start,
                                                          threadIdx.x);
@@ -34,14 +34,14 @@ static __global__ void __launch_bounds__(THREADS)
                          tile.query(heads, row) + chunk * VECTOR_VALUES, true);
     }
     int start = tile.first_key(window, BLOCK_TOKENS);
-    const T *cached = heads.keys(tile.block_of(start), tile.kv_head);
+    const T *cached = heads.keys(tile.block_of(heads, start), tile.kv_head);
     fetch(keys, cached, start);
 
     const int warp_row = threadIdx.x / WARP * WARP_ROWS;
     WarpAttention<T, HEAD_SIZE, WARP_ROWS / MMA_ROWS, BLOCK_TOKENS> warp;
     for (; start <= tile.last_position; start += BLOCK_TOKENS) {
         int next = start + BLOCK_TOKENS;
-        int32_t next_block = tile.block_of(next);
+        int32_t next_block = tile.block_of(heads, next);
         await_copies<0>();
         __syncthreads();
         fetch(values, cached + heads.VALUES_OFFSET, start);
@@ -61,19 +61,21 @@ static __global__ void __launch_bounds__(THREADS)
 }
 
 template <class T, int HEAD_SIZE>
-static void run(Device *device, const DeviceStep *step, const Attention *attention,
+static void run(Device *device, const DeviceStep &step, const Attention *attention,
                 Heads<T, HEAD_SIZE> heads, void *output) {
     REQUIRE(QUERY_ROWS<HEAD_SIZE> == prefill_tile_rows(HEAD_SIZE));
     int shared_bytes =
         (QUERY_ROWS<HEAD_SIZE> + 2 * BLOCK_TOKENS) * SharedRows<HEAD_SIZE>::ROW_BYTES;
+    TileList list(device, step, attention->shape);
     launch(device, attend_tile<T, HEAD_SIZE>,
-           {int64_t(step->shape.tiles) * heads.kv_heads, THREADS, shared_bytes}, heads, *step,
-           ScoreScale(device, attention), attention->window, static_cast<T *>(output));
+           {int64_t(list.count) * heads.kv_heads, THREADS, shared_bytes}, heads, list,
+           ScoreScale(attention->shape), attention->shape.window, static_cast<T *>(output));
 }
 
-void attend_prefill(Device *device, const DeviceStep *step, const Attention *attention,
+void attend_prefill(Device *device, const DeviceStep &step, const Attention *attention,
                     void *output) {
-    with_heads(device, attention, [&](auto heads) { run(device, step, attention, heads, output); });
+    with_heads(device, step, attention,
+               [&](auto heads) { run(device, step, attention, heads, output); });
 }
 
 } // namespace gpu

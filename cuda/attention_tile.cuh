@@ -19,10 +19,10 @@ struct ScoreScale {
     float before_cap; /* 0 without a cap */
     float after_cap;
 
-    ScoreScale(const Device *device, const Attention *attention) {
-        float cap = device->geometry.arithmetic.score_cap;
-        before_cap = cap != 0 ? 2 * LOG2_E * attention->score_scale / cap : 0;
-        after_cap = (cap != 0 ? cap : attention->score_scale) * LOG2_E;
+    explicit ScoreScale(const AttentionShape &shape) {
+        float cap = shape.score_cap;
+        before_cap = cap != 0 ? 2 * LOG2_E * shape.score_scale / cap : 0;
+        after_cap = (cap != 0 ? cap : shape.score_scale) * LOG2_E;
     }
 };
 

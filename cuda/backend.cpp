@@ -1,19 +1,22 @@
+/* The CUDA back end's table of functions. */
 #include "communicator.h"
+#include "operations.h"
 
 static const char *graph_obstacle(const Device *device) {
     return device->graph_obstacle;
 }
 
-static void attend(Device *device, const DeviceStep *step, const Attention *attention,
-                   void *output) {
-    gpu::attend_decode(device, step, attention, output);
-#if HOPPER_KERNELS
-    if (device->is_hopper && device->geometry.head_size == 128) {
-        gpu::hopper_attend_prefill(device, step, attention, output);
-        return;
-    }
-#endif
-    gpu::attend_prefill(device, step, attention, output);
+/* The two ways into an operation; operations.h says why there is no third. */
+template <auto OPERATION, class... Arguments>
+static void on_whole_step(Device *device, const DeviceStep *step, Arguments... arguments) {
+    gpu::await_finished(device);
+    OPERATION(device, *step, arguments...);
+}
+
+template <auto OPERATION, class... Arguments>
+static void on_finished_rows(Device *device, const DeviceStep *step, Arguments... arguments) {
+    gpu::use_finished(device, *step,
+                      [&](gpu::Rows rows) { OPERATION(device, rows, arguments...); });
 }
 
 static constexpr Backend describe_backend() {
@@ -33,19 +36,18 @@ static constexpr Backend describe_backend() {
     backend.upload = gpu::upload;
     backend.download = gpu::download;
     backend.matrix_create = gpu::matrix_create;
-    backend.matrix_create_fp8 = gpu::matrix_create_fp8;
     backend.matrix_write = gpu::matrix_write;
     backend.synchronize = gpu::synchronize;
     backend.submit = gpu::submit;
     backend.wait = gpu::wait;
-    backend.embed_norm = gpu::embed_norm;
-    backend.linear = gpu::linear;
-    backend.rope_store = gpu::rope_store;
-    backend.attend = attend;
-    backend.gated_linear = gpu::gated_linear;
-    backend.linear_add_norm = gpu::linear_add_norm;
-    backend.experts_add_norm = gpu::experts_add_norm;
-    backend.select = gpu::select;
+    backend.embed_norm = on_whole_step<gpu::embed_norm>;
+    backend.linear = on_finished_rows<gpu::linear>;
+    backend.rope_store = on_whole_step<gpu::rope_store>;
+    backend.attend = on_whole_step<gpu::attend>;
+    backend.gated_linear = on_finished_rows<gpu::gated_linear>;
+    backend.linear_add_norm = on_whole_step<gpu::linear_add_norm>;
+    backend.moe_add_norm = on_whole_step<gpu::moe_add_norm>;
+    backend.select = on_whole_step<gpu::select>;
     return backend;
 }
 

@@ -12,6 +12,20 @@ template <class T, int HEAD_SIZE> struct Heads {
 
     T *qkv, *cache;
     int query_heads, kv_heads;
+    const int32_t *block_table; /* this layer's column of the step's tables */
+    int table_stride;
+
+    Heads(const Device *device, const DeviceStep &step, const Attention *attention)
+        : qkv(static_cast<T *>(attention->qkv)), cache(static_cast<T *>(attention->kv_cache)),
+          query_heads(attention->shape.query_heads), kv_heads(attention->shape.kv_heads),
+          block_table(step.blocks + attention->block_table),
+          table_stride(device->blueprint.limits.block_tables) {
+        REQUIRE(attention->shape.head_size == HEAD_SIZE && attention->block_table < table_stride);
+    }
+
+    DEVICE_INLINE int32_t block(int table_row) const {
+        return block_table[table_row * table_stride];
+    }
 
     /* Queries, keys and values are numbered through. */
     DEVICE_INLINE T *head(int64_t token, int index) const {
@@ -24,18 +38,23 @@ template <class T, int HEAD_SIZE> struct Heads {
 };
 
 /* Calls `use` with the layer's Heads, whose type tells the activation type and the head size. */
-template <class Use> void with_heads(const Device *device, const Attention *attention, Use use) {
-    const Geometry &geometry = device->geometry;
+template <class Use>
+void with_heads(Device *device, const DeviceStep &step, const Attention *attention, Use use) {
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        auto *qkv = static_cast<T *>(attention->qkv);
-        auto *cache = static_cast<T *>(attention->cache);
-        if (geometry.head_size == 64) {
-            use(Heads<T, 64>{qkv, cache, geometry.query_heads, geometry.kv_heads});
-        } else if (geometry.head_size == 128) {
-            use(Heads<T, 128>{qkv, cache, geometry.query_heads, geometry.kv_heads});
-        } else {
-            use(Heads<T, 256>{qkv, cache, geometry.query_heads, geometry.kv_heads});
+        switch (attention->shape.head_size) {
+        case 64:
+            use(Heads<T, 64>(device, step, attention));
+            break;
+        case 128:
+            use(Heads<T, 128>(device, step, attention));
+            break;
+        case 256:
+            use(Heads<T, 256>(device, step, attention));
+            break;
+        default:
+            fail(device, "internal error: no kernel takes attention heads of %d",
+                 attention->shape.head_size);
         }
     });
 }

@@ -172,13 +172,12 @@ Device *open(const DeviceOptions *options, Error *error) {
     return device;
 }
 
-void prepare(Device *device, const Geometry *geometry) {
-    REQUIRE(geometry->shards == group_size(device->group) && !device->arena);
-    device->geometry = *geometry;
-    device->layout = cuda_working_layout(geometry);
-    products_plan(device);
-    device->arena = static_cast<char *>(allocate(device, device->layout.offsets[AREA_COUNT]));
-    probe_fused_gate(device);
+void prepare(Device *device, const Blueprint *blueprint) {
+    REQUIRE(blueprint->shards == group_size(device->group) && !device->pipeline);
+    device->blueprint = *blueprint;
+    int64_t bytes = cuda_working_bytes(blueprint);
+    Arena arena = {static_cast<char *>(allocate(device, bytes)), bytes, 0};
+    device->work = take_workspace(&arena, blueprint);
     device->pipeline = pipeline_create(device);
     device->overlap = overlap_create(device);
 }

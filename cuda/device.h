@@ -15,6 +15,7 @@ extern "C" {
 #include "llmbatch/base/thread_pool.h"
 #include "packed_step.h"
 #include "requirements.h"
+#include "workspace.h"
 }
 
 namespace gpu {
@@ -46,38 +47,36 @@ struct Device {
     gpu::Loader *loader;
 
     /* From prepare() on. */
-    Geometry geometry;
-    WorkingLayout layout;
-    char *arena;
+    Blueprint blueprint;
+    Workspace work;
     gpu::Pipeline *pipeline;
     gpu::Overlap *overlap;
-    bool may_fuse_gate;
 };
 
 /* Row-major, in the activation type or FP8, with zero rows up to a multiple of VECTOR_VALUES. */
 struct Matrix {
     void *data;
     int64_t rows, columns;
+    MatrixUse use;
+    bool may_fuse_gate = false; /* see probe_fused_gate() */
     /* As in Fp8Scales; `scales` is device memory, and null unless the matrix is FP8. */
     const float *scales = nullptr;
     int32_t tile_rows = 0, tile_columns = 0, tiles_across = 0;
     float input_scale = 0;
 };
 
-/* The pointers lead into AREA_STEP. */
+/* The pointers lead into the packed step in the workspace. */
 struct DeviceStep {
     StepShape shape;
     char *const *results;
     const StepTarget *targets;
     const TokenPlace *places;
-    const PrefillTile *tiles;
+    const PrefillTile *tiles[MAX_SHAPES];
     const DecodeSplit *splits;
     const int32_t *blocks;
 };
 
 namespace gpu {
-
-constexpr int64_t ACTIVATION_BYTES = 2;
 
 /* The ids that this shard has of the vocabulary. */
 struct VocabRange {
@@ -85,13 +84,9 @@ struct VocabRange {
 };
 
 inline VocabRange vocab_range(const Device *device) {
-    const Geometry &geometry = device->geometry;
-    int32_t first = device->shard * geometry.vocab_stride;
-    return {first, MIN(geometry.vocab_stride, geometry.vocab_size - first)};
-}
-
-template <class T = void> T *area(const Device *device, Area which) {
-    return reinterpret_cast<T *>(device->arena + device->layout.offsets[which]);
+    const HeadShape &head = device->blueprint.head;
+    int32_t first = device->shard * head.vocab_stride;
+    return {first, MIN(head.vocab_stride, head.vocab_size - first)};
 }
 
 /* device.cpp. fail() and check() keep the first failure; check() is true while there is none. */
@@ -101,7 +96,7 @@ bool report(const Device *device, Error *error);
 bool list_devices(DeviceInfo **devices, int32_t *count, Error *error);
 Device *open(const DeviceOptions *options, Error *error);
 void close(Device *device);
-void prepare(Device *device, const Geometry *geometry);
+void prepare(Device *device, const Blueprint *blueprint);
 bool synchronize(Device *device, Error *error);
 /* Waits for an event, or for all that the stream holds. A dead peer ends the wait in a failure. */
 bool await(Device *device, cudaEvent_t event);
@@ -126,8 +121,7 @@ void upload(Device *device, void *to, const void *from, int64_t bytes);
 void download(Device *device, void *to, const void *from, int64_t bytes);
 
 /* weights.cu */
-Matrix *matrix_create(Device *device, int64_t rows, int64_t columns, NumberType stored_type);
-Matrix *matrix_create_fp8(Device *device, int64_t rows, int64_t columns, const Fp8Scales *scales);
+Matrix *matrix_create(Device *device, const MatrixSpec *spec);
 void matrix_write(Device *device, Matrix *matrix, int64_t first_row, const WeightSlice *slice);
 void loader_free(Loader *loader);
 
@@ -136,31 +130,6 @@ Pipeline *pipeline_create(Device *device);
 void pipeline_free(Device *device);
 void submit(Device *device, const Step *step, ForwardPass *pass, void *context);
 bool wait(Device *device, StepResults *results, Error *error);
-
-/* gated_linear.cu. Sets may_fuse_gate if the fused kernel gives the bits of the other two. */
-void probe_fused_gate(Device *device);
-
-/* hopper/attention_prefill.cu, for a device that is_hopper and heads of 128. */
-void hopper_attend_prefill(Device *device, const DeviceStep *step, const Attention *attention,
-                           void *output);
-
-/* The operations. */
-void embed_norm(Device *device, const DeviceStep *step, const Matrix *table,
-                const ResidualNorm *stream);
-void linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
-            void *output);
-void rope_store(Device *device, const DeviceStep *step, const Attention *attention);
-void attend_prefill(Device *device, const DeviceStep *step, const Attention *attention,
-                    void *output);
-void attend_decode(Device *device, const DeviceStep *step, const Attention *attention,
-                   void *output);
-void gated_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
-                  const float *bias, void *output);
-void linear_add_norm(Device *device, const DeviceStep *step, const void *input,
-                     const Matrix *weights, const float *bias, const ResidualNorm *stream);
-void experts_add_norm(Device *device, const DeviceStep *step, const Experts *experts,
-                      const ResidualNorm *stream);
-void select(Device *device, const DeviceStep *step, const void *normed, const Matrix *head);
 
 } // namespace gpu
 

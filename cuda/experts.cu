@@ -2,6 +2,8 @@
  * pairs' inputs are laid out by expert, so that each of the two products is one launch. Their order
  * within an expert is left to chance, since no row's bits depend on its place. */
 #include "keys.cuh"
+#include "operations.h"
+#include "product.h"
 #include "residual_norm.h"
 #include "tiled_product.h"
 
@@ -122,57 +124,59 @@ static __global__ void __launch_bounds__(THREADS)
 #pragma unroll 4
         for (int i = 0; i < routes.per_token; i++) {
             Choice choice = routes.choice(first_token + blockIdx.x, i);
-            sum.add(outputs + routes.pair_of(choice) * width + at, choice.share);
+            sum.add(outputs + routes.pair_of(choice) * width + at, choice.routing_weight);
         }
         sum.store(addend + int64_t(blockIdx.x) * width + at);
     }
 }
 
-/* Leaves the pairs' outputs in AREA_PAIR_ROWS, where their inputs were. */
-static void run_experts(Device *device, int64_t tokens, const void *normed, const Experts *experts,
-                        Routes routes) {
-    const Geometry &geometry = device->geometry;
+/* Leaves the pairs' outputs in `pair_rows`, where their inputs were. */
+static void run_experts(Device *device, int64_t tokens, const void *normed, const Moe *moe,
+                        Routes routes, const MoeScratch &scratch) {
+    const int32_t hidden_size = device->blueprint.hidden_size;
     const int64_t pairs = tokens * routes.per_token;
-    auto *logits = area<float>(device, AREA_ROUTER_LOGITS);
-    multiply_tiles(device, TiledProduct(tokens, normed, experts->router, Ending::FLOATS, logits));
-    launch(device, choose, {divide_up(tokens, THREADS / WARP), THREADS}, logits, tokens,
-           geometry.arithmetic.renormalises_shares, routes);
+    multiply_tiles(
+        device, TiledProduct(tokens, normed, moe->router, Ending::FLOATS, scratch.router_logits));
+    launch(device, choose, {divide_up(tokens, THREADS / WARP), THREADS}, scratch.router_logits,
+           tokens, moe->shape.renormalises, routes);
 
-    auto *tiles = area<RowTile>(device, AREA_ROW_TILES);
-    Tiling gate_up = {tiles, int(experts->gate_up->rows / routes.experts)};
-    Tiling down = {tiles + most_row_tiles(pairs, routes.experts),
-                   int(experts->down->rows / routes.experts)};
-    int32_t *tile_count = routes.starts + routes.experts;
-    launch(device, lay_out, {1, WARP}, routes, gate_up, down, tile_count);
-    auto *rows = area<uint4>(device, AREA_PAIR_ROWS);
+    Tiling gate_up = {scratch.gate_up_tiles, int(moe->gate_up->rows / routes.experts)};
+    Tiling down = {scratch.down_tiles, int(moe->down->rows / routes.experts)};
+    launch(device, lay_out, {1, WARP}, routes, gate_up, down, scratch.tile_count);
     launch(device, spread, {tokens, THREADS}, routes, static_cast<const uint4 *>(normed),
-           geometry.hidden_size / VECTOR_VALUES, rows);
+           hidden_size / VECTOR_VALUES, static_cast<uint4 *>(scratch.pair_rows));
 
-    auto multiply = [&](TiledProduct product, Tiling tiling, int32_t outputs) {
+    auto multiply_groups = [&](TiledProduct product, Tiling tiling, int32_t outputs) {
         product.outputs = outputs;
-        product.groups = {routes.experts, tiling.tiles, tile_count};
+        product.gate = moe->shape.expert.gate;
+        product.groups = {routes.experts, tiling.tiles, scratch.tile_count};
         multiply_tiles(device, product);
     };
-    void *gated = area(device, AREA_PAIR_GATED);
-    multiply({pairs, rows, experts->gate_up, Ending::GATED, gated}, gate_up, geometry.expert_size);
-    multiply({pairs, gated, experts->down, Ending::ACTIVATIONS, rows}, down, geometry.hidden_size);
+    multiply_groups({pairs, scratch.pair_rows, moe->gate_up, Ending::GATED, scratch.pair_gated},
+                    gate_up, moe->shape.expert.width);
+    multiply_groups({pairs, scratch.pair_gated, moe->down, Ending::ACTIVATIONS, scratch.pair_rows},
+                    down, hidden_size);
 }
 
-void experts_add_norm(Device *device, const DeviceStep *step, const Experts *experts,
-                      const ResidualNorm *stream) {
-    const Arithmetic &arithmetic = device->geometry.arithmetic;
-    REQUIRE(experts->router->rows == arithmetic.expert_count);
-    auto *counts = area<int32_t>(device, AREA_EXPERT_COUNTS);
-    Routes routes = {arithmetic.expert_count, arithmetic.experts_per_token,
-                     area<Choice>(device, AREA_CHOICES), counts, counts + arithmetic.expert_count};
-    /* In halves, the experts would read their weights twice. */
-    await_finished(device);
-    run_experts(device, step->shape.tokens, stream->normed, experts, routes);
+/* It takes the whole step: in halves, the experts would read their weights twice. */
+void moe_add_norm(Device *device, const DeviceStep &step, const Moe *moe,
+                  const ResidualNorm *stream) {
+    const MoeShape &shape = moe->shape;
+    REQUIRE(moe->router->rows == shape.expert_count);
+    expect_use(device, moe->router, USE_ROUTER);
+    expect_use(device, moe->gate_up, USE_EXPERT_GATE_UP);
+    expect_use(device, moe->down, USE_EXPERT_DOWN);
+    Arena arena = device->work.scratch;
+    Arena counts = device->work.expert_counts;
+    MoeScratch scratch = take_moe_scratch(&arena, &device->blueprint, &shape);
+    Routes routes = {shape.expert_count, shape.experts_per_token, scratch.choices,
+                     ARENA_ARRAY(&counts, int32_t, shape.expert_count), scratch.first_pairs};
+    run_experts(device, step.shape.tokens, stream->normed, moe, routes, scratch);
     auto produce = [&](Rows rows, void *addend) {
         with_activation_type(device, [&](auto type) {
             using T = decltype(type);
             launch(device, add_shares<T>, {rows.count, THREADS}, routes, rows.first,
-                   area<T>(device, AREA_PAIR_ROWS), device->geometry.hidden_size,
+                   static_cast<T *>(scratch.pair_rows), device->blueprint.hidden_size,
                    static_cast<T *>(addend));
         });
     };

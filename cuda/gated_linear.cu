@@ -1,5 +1,5 @@
 #include "kernel.cuh"
-#include "overlap.h"
+#include "operations.h"
 #include "probe.h"
 #include "tiled_product.h"
 
@@ -31,61 +31,71 @@ static __global__ void __launch_bounds__(THREADS)
 }
 
 static void multiply_then_gate(Device *device, int64_t rows, const void *input,
-                               const Matrix *weights, const float *bias, void *output) {
-    int width = device->geometry.mlp_size;
+                               const GatedLinear &gated, void *output) {
+    int width = gated.shape.width;
     int64_t column_blocks = divide_up(width, THREADS * VECTOR_VALUES);
-    multiply_by(device, rows, input, weights, area(device, AREA_WIDE));
+    Arena scratch = device->work.scratch;
+    void *gate_and_up = take_gate_and_up(&scratch, &device->blueprint, &gated.shape);
+    multiply_by(device, rows, input, gated.gate_up, gate_and_up);
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        launch(device, gate_rows<T>, {rows * column_blocks, THREADS}, area<T>(device, AREA_WIDE),
-               Gate(device), bias, width, column_blocks, static_cast<T *>(output));
+        launch(device, gate_rows<T>, {rows * column_blocks, THREADS}, static_cast<T *>(gate_and_up),
+               Gate(gated.shape.gate), gated.bias, width, column_blocks, static_cast<T *>(output));
     });
 }
 
-void probe_fused_gate(Device *device) {
-    const Geometry &geometry = device->geometry;
-    if (!device->is_hopper || device->failed || geometry.mlp_size == 0) {
-        return;
+static void multiply_and_gate(Device *device, int64_t rows, const void *input,
+                              const GatedLinear &gated, void *output) {
+    TiledProduct product(rows, input, gated.gate_up, Ending::GATED, output);
+    product.gate = gated.shape.gate;
+    product.bias = gated.bias;
+    multiply_tiles(device, product);
+}
+
+/* Both ways share the gate's arithmetic and can differ only in their sums, so one function and no
+ * bias stand for all. */
+bool probe_fused_gate(Device *device, int64_t width, int64_t hidden_size) {
+    if (!device->is_hopper || device->failed) {
+        return false;
     }
-    Probe probe(device, dense_shape(geometry.mlp_size, geometry.hidden_size, Output::ACTIVATIONS),
-                PROBE_ROWS, geometry.mlp_size);
-    if (probe.has_memory()) {
-        Matrix weights = {probe.weights, 2 * geometry.mlp_size, geometry.hidden_size};
-        multiply_then_gate(device, 1, probe.input, &weights, nullptr, probe.output);
-        probe.expect_first_row();
-        probe.reset_output(PROBE_ROWS);
-        multiply_tiles(
-            device, TiledProduct(PROBE_ROWS, probe.input, &weights, Ending::GATED, probe.output));
-        device->may_fuse_gate = probe.matches(PROBE_ROWS);
+    /* The scratch is not spare here: the unfused way uses it. */
+    Probe probe(device, dense_shape(width, hidden_size, Output::ACTIVATIONS), PROBE_ROWS, width,
+                Arena{});
+    if (!probe.has_memory()) {
+        return false;
     }
+    Matrix weights = {probe.weights, 2 * width, hidden_size, USE_GATED};
+    GatedLinear gated = {{int32_t(width), GATE_SILU}, &weights, nullptr};
+    multiply_then_gate(device, 1, probe.input, gated, probe.output);
+    probe.expect_first_row();
+    probe.reset_output(PROBE_ROWS);
+    multiply_and_gate(device, PROBE_ROWS, probe.input, gated, probe.output);
+    return probe.matches(PROBE_ROWS);
 }
 
 /* cuBLASLt has tiles of many sizes, and wins where ours would leave much of the card idle. */
-static bool fusing_pays(const Device *device, int64_t rows) {
+static bool fusing_pays(const Device *device, int64_t rows, int64_t width) {
     constexpr double LEAST_USE = 0.9;
-    int64_t width = device->geometry.mlp_size;
     int64_t tiles = round_up(divide_up(rows, TILE_ROWS), 2) * divide_up(width, TILE_ROWS);
     return double(rows * width) >=
            LEAST_USE * double(round_up(tiles, device->multiprocessors) * TILE_ROWS * TILE_ROWS);
 }
 
-void gated_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
-                  const float *bias, void *output) {
-    const Geometry &geometry = device->geometry;
-    REQUIRE(weights->rows == 2 * geometry.mlp_size && weights->columns == geometry.hidden_size);
-    use_finished(device, step, [&](Rows rows) {
-        const void *from = rows.in(input, geometry.hidden_size);
-        void *to = rows.in(output, geometry.mlp_size);
-        /* A rehearsal loads this kernel, and the probe has loaded the other. */
-        if (weights->scales ||
-            (device->may_fuse_gate && (device->is_rehearsing || fusing_pays(device, rows.count)))) {
-            TiledProduct product(rows.count, from, weights, Ending::GATED, to);
-            product.bias = bias;
-            multiply_tiles(device, product);
-        } else {
-            multiply_then_gate(device, rows.count, from, weights, bias, to);
-        }
-    });
+void gated_linear(Device *device, Rows rows, const void *input, const GatedLinear *gated,
+                  void *output) {
+    const Matrix *weights = gated->gate_up;
+    const int64_t width = gated->shape.width;
+    expect_use(device, weights, USE_GATED);
+    REQUIRE(weights->rows == 2 * width);
+    const void *from = rows.in(input, weights->columns);
+    void *to = rows.in(output, width);
+    /* A rehearsal must load the fused kernel; the probe has loaded the other. */
+    bool prefers_fused = device->is_rehearsing || fusing_pays(device, rows.count, width);
+    if (weights->scales || (weights->may_fuse_gate && prefers_fused)) {
+        multiply_and_gate(device, rows.count, from, *gated, to);
+    } else {
+        multiply_then_gate(device, rows.count, from, *gated, to);
+    }
 }
 
 } // namespace gpu

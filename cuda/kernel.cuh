@@ -171,8 +171,8 @@ DEVICE_INLINE float power_of_two(float exponent) {
 struct Gate {
     float linear, cubic;
 
-    explicit Gate(const Device *device) {
-        bool is_gelu = device->geometry.arithmetic.gate == GATE_GELU_TANH;
+    explicit Gate(GateFunction function) {
+        bool is_gelu = function == GATE_GELU_TANH;
         linear = -LOG2_E * (is_gelu ? sqrtf(8 / float(M_PI)) : 1);
         cubic = is_gelu ? 0.044715F * linear : 0;
     }

@@ -38,9 +38,9 @@ void overlap_free(Device *device) {
 }
 
 /* The first half divides evenly among the shards, so its slices do not reach into the second. */
-static Rows half_of(const Device *device, const DeviceStep *step, int half) {
-    int64_t cut = round_up(step->shape.tokens / 2, device->geometry.shards);
-    return half == 0 ? Rows{0, cut} : Rows{cut, step->shape.tokens - cut};
+static Rows half_of(const Device *device, const DeviceStep &step, int half) {
+    int64_t cut = round_up(step.shape.tokens / 2, device->blueprint.shards);
+    return half == 0 ? Rows{0, cut} : Rows{cut, step.shape.tokens - cut};
 }
 
 static void record(Device *device, cudaEvent_t event) {
@@ -55,12 +55,11 @@ static void follow(Device *device, cudaEvent_t event) {
     }
 }
 
-void produce_and_finish(Device *device, const DeviceStep *step, const RowsWork &produce,
+void produce_and_finish(Device *device, const DeviceStep &step, const RowsWork &produce,
                         const RowsWork &finish) {
-    await_finished(device);
-    if (device->geometry.shards == 1 || step->shape.tokens < FEWEST_HALVED_TOKENS) {
-        produce({0, step->shape.tokens});
-        finish({0, step->shape.tokens});
+    if (device->blueprint.shards == 1 || step.shape.tokens < FEWEST_HALVED_TOKENS) {
+        produce({0, step.shape.tokens});
+        finish({0, step.shape.tokens});
         return;
     }
     Overlap *overlap = device->overlap;
@@ -78,9 +77,9 @@ void produce_and_finish(Device *device, const DeviceStep *step, const RowsWork &
     overlap->is_pending = true;
 }
 
-void use_finished(Device *device, const DeviceStep *step, const RowsWork &use) {
+void use_finished(Device *device, const DeviceStep &step, const RowsWork &use) {
     if (!std::exchange(device->overlap->is_pending, false)) {
-        use({0, step->shape.tokens});
+        use({0, step.shape.tokens});
         return;
     }
     for (int half = 0; half < HALVES; half++) {

@@ -31,11 +31,12 @@ void overlap_free(Device *device);
 
 /* Runs `produce` and then `finish` on all rows. Where that is worth halving, `finish` goes to the
  * side stream and may still be running when later calls enqueue their work. */
-void produce_and_finish(Device *device, const DeviceStep *step, const RowsWork &produce,
+void produce_and_finish(Device *device, const DeviceStep &step, const RowsWork &produce,
                         const RowsWork &finish);
 
-/* Runs `use` on all rows, each as soon as it is finished. */
-void use_finished(Device *device, const DeviceStep *step, const RowsWork &use);
+/* These two are for backend.cpp, which enters each operation through one of them, and for the end
+ * of a step. This one runs `use` on all rows, each as soon as it is finished. */
+void use_finished(Device *device, const DeviceStep &step, const RowsWork &use);
 
 /* Has the main stream wait for all that is unfinished. */
 void await_finished(Device *device);

@@ -1,5 +1,7 @@
 /* Steps on their way to the GPU and results on their way back. Each step in flight has its own
  * staging and its own results, and a second stream brings those home while the next step runs. */
+#include <algorithm>
+
 #include "communicator.h"
 #include "overlap.h"
 
@@ -31,11 +33,11 @@ Pipeline *pipeline_create(Device *device) {
     auto *pipeline = new Pipeline();
     check(device, cudaStreamCreateWithFlags(&pipeline->return_stream, cudaStreamNonBlocking),
           "create a stream");
-    int64_t results_bytes = device->layout.results_bytes;
+    int64_t results_bytes = device->work.result_offsets.end;
     for (int i = 0; i < STEPS_IN_FLIGHT && !device->failed; i++) {
         Flight &flight = pipeline->flights[i];
-        flight.packed = allocate_pinned(device, area_bytes(&device->layout, AREA_STEP));
-        flight.device_results = area<char>(device, AREA_RESULTS) + i * results_bytes;
+        flight.packed = allocate_pinned(device, step_packed_capacity(&device->blueprint));
+        flight.device_results = device->work.results[i];
         if (device->shard == 0) {
             flight.host_results = static_cast<char *>(allocate_pinned(device, results_bytes));
         }
@@ -68,14 +70,18 @@ void pipeline_free(Device *device) {
 
 static DeviceStep device_step(const Device *device, const StepShape &shape) {
     StepOffsets offsets = step_offsets(&shape);
-    const char *packed = area<char>(device, AREA_STEP);
-    return {shape,
-            reinterpret_cast<char *const *>(packed),
-            reinterpret_cast<const StepTarget *>(packed + offsets.targets),
-            reinterpret_cast<const TokenPlace *>(packed + offsets.places),
-            reinterpret_cast<const PrefillTile *>(packed + offsets.tiles),
-            reinterpret_cast<const DecodeSplit *>(packed + offsets.splits),
-            reinterpret_cast<const int32_t *>(packed + offsets.blocks)};
+    const char *packed = device->work.step;
+    DeviceStep step = {};
+    step.shape = shape;
+    step.results = reinterpret_cast<char *const *>(packed);
+    step.targets = reinterpret_cast<const StepTarget *>(packed + offsets.targets);
+    step.places = reinterpret_cast<const TokenPlace *>(packed + offsets.places);
+    for (int list = 0; list < MAX_SHAPES; list++) {
+        step.tiles[list] = reinterpret_cast<const PrefillTile *>(packed + offsets.tiles[list]);
+    }
+    step.splits = reinterpret_cast<const DecodeSplit *>(packed + offsets.splits);
+    step.blocks = reinterpret_cast<const int32_t *>(packed + offsets.blocks);
+    return step;
 }
 
 static cudaGraphExec_t record(Device *device, const DeviceStep &step, ForwardPass *pass,
@@ -137,14 +143,14 @@ static void return_results(Device *device, const Flight &flight, int64_t targets
                   "copy results");
         }
     };
-    const WorkingLayout &layout = device->layout;
-    const Geometry &geometry = device->geometry;
+    const ResultOffsets &at = device->work.result_offsets;
+    const Report &report = device->blueprint.report;
     copy(0, targets * sizeof(TargetSummary));
-    copy(layout.ids_offset, targets * geometry.top_count * sizeof(int32_t));
-    copy(layout.logprobs_offset, targets * logprobs_per_target(&geometry) * sizeof(float));
-    copy(layout.draw_ids_offset, targets * geometry.draw_count * sizeof(int32_t));
-    copy(layout.draw_logprobs_offset, targets * geometry.draw_count * sizeof(float));
-    copy(layout.normalizers_offset, targets * geometry.temperatures.count * sizeof(float));
+    copy(at.top_ids, targets * report.top_count * sizeof(int32_t));
+    copy(at.logprobs, targets * blueprint_logprob_count(&device->blueprint) * sizeof(float));
+    copy(at.draw_ids, targets * report.draw_count * sizeof(int32_t));
+    copy(at.draw_logprobs, targets * report.draw_count * sizeof(float));
+    copy(at.log_normalizers, targets * report.temperatures.count * sizeof(float));
     check(device, cudaEventRecord(flight.returned, stream), "record an event");
 }
 
@@ -152,7 +158,8 @@ static void return_results(Device *device, const Flight &flight, int64_t targets
 static void load_kernels(Device *device, ForwardPass *pass, void *context) {
     StepShape shape = {};
     shape.tokens = shape.splits = 2;
-    shape.decode_tokens = shape.targets = shape.tiles = 1;
+    shape.decode_tokens = shape.targets = 1;
+    std::fill_n(shape.tiles, MAX_SHAPES, 1);
     shape.filters = FILTER_TOP_K | FILTER_TOP_P;
     DeviceStep step = device_step(device, shape);
     rehearse(device, [&] { pass(context, &step); });
@@ -161,11 +168,12 @@ static void load_kernels(Device *device, ForwardPass *pass, void *context) {
 
 void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
     Pipeline *pipeline = device->pipeline;
-    const Geometry *geometry = &device->geometry;
+    const Blueprint *blueprint = &device->blueprint;
+    const StepLimits *limits = &blueprint->limits;
     REQUIRE(pipeline->submitted - pipeline->awaited < STEPS_IN_FLIGHT);
-    REQUIRE(step->token_count > 0 && step->token_count <= geometry->max_tokens &&
-            step->span_count <= geometry->max_spans && step->block_count <= geometry->max_blocks &&
-            step->target_count <= geometry->max_targets);
+    REQUIRE(step->token_count > 0 && step->token_count <= limits->max_tokens &&
+            step->span_count <= limits->max_spans && step->block_count <= limits->max_blocks &&
+            step->target_count <= limits->max_targets);
     if (pipeline->submitted == 0 && device->group) {
         load_kernels(device, pass, context);
     }
@@ -173,11 +181,11 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
     if (device->failed) {
         return;
     }
-    StepShape shape = step_shape(geometry, step);
-    bool as_graph = device->options.use_graphs && step_shape_pad(geometry, &shape);
-    int64_t bytes = step_pack(geometry, step, &shape, flight.device_results, flight.packed);
+    StepShape shape = step_shape(blueprint, step);
+    bool as_graph = device->options.use_graphs && step_shape_pad(limits, &shape);
+    int64_t bytes = step_pack(blueprint, step, &shape, flight.device_results, flight.packed);
     check(device,
-          cudaMemcpyAsync(area(device, AREA_STEP), flight.packed, bytes, cudaMemcpyHostToDevice,
+          cudaMemcpyAsync(device->work.step, flight.packed, bytes, cudaMemcpyHostToDevice,
                           device->stream),
           "copy a step");
     DeviceStep on_device = device_step(device, shape);
@@ -197,15 +205,13 @@ bool wait(Device *device, StepResults *results, Error *error) {
     *results = {};
     if (await(device, flight.returned) && flight.host_results) {
         const char *bytes = flight.host_results;
-        const WorkingLayout &layout = device->layout;
+        const ResultOffsets &at = device->work.result_offsets;
         results->summaries = reinterpret_cast<const TargetSummary *>(bytes);
-        results->top_ids = reinterpret_cast<const int32_t *>(bytes + layout.ids_offset);
-        results->logprobs = reinterpret_cast<const float *>(bytes + layout.logprobs_offset);
-        results->draw_ids = reinterpret_cast<const int32_t *>(bytes + layout.draw_ids_offset);
-        results->draw_logprobs =
-            reinterpret_cast<const float *>(bytes + layout.draw_logprobs_offset);
-        results->log_normalizers =
-            reinterpret_cast<const float *>(bytes + layout.normalizers_offset);
+        results->top_ids = reinterpret_cast<const int32_t *>(bytes + at.top_ids);
+        results->logprobs = reinterpret_cast<const float *>(bytes + at.logprobs);
+        results->draw_ids = reinterpret_cast<const int32_t *>(bytes + at.draw_ids);
+        results->draw_logprobs = reinterpret_cast<const float *>(bytes + at.draw_logprobs);
+        results->log_normalizers = reinterpret_cast<const float *>(bytes + at.log_normalizers);
     }
     return report(device, error);
 }

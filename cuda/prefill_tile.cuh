@@ -7,20 +7,31 @@
 
 namespace gpu {
 
+/* The step's tiles for one attention shape. */
+struct TileList {
+    const PrefillTile *tiles;
+    int count;
+
+    TileList(const Device *device, const DeviceStep &step, const AttentionShape &shape) {
+        int32_t list = prefill_tile_list(&device->blueprint, &shape);
+        tiles = step.tiles[list];
+        count = step.shape.tiles[list];
+    }
+};
+
 struct TileRows {
     PrefillTile tile;
-    const int32_t *blocks;
     uint32_t group;
     int kv_head, row_count, first_position, last_position;
 
     /* `item` counts through the kv heads of each tile. */
     template <class LayerHeads>
-    DEVICE_INLINE TileRows(const LayerHeads &heads, const DeviceStep &step, uint32_t item, int rows)
-        : tile(step.tiles[item / heads.kv_heads]), blocks(step.blocks + tile.span.first_block),
-          group(heads.query_heads / heads.kv_heads), kv_head(item % heads.kv_heads),
-          row_count(min(rows, tile.span.token_count * int(group) - tile.first_row)),
-          first_position(tile.span.first_position + token_of(0)),
-          last_position(tile.span.first_position + token_of(rows)) {
+    DEVICE_INLINE TileRows(const LayerHeads &heads, const TileList &list, uint32_t item, int rows)
+        : tile(list.tiles[item / heads.kv_heads]), group(heads.query_heads / heads.kv_heads),
+          kv_head(item % heads.kv_heads),
+          row_count(min(rows, tile.token_count * int(group) - tile.first_row)),
+          first_position(tile.first_position + token_of(0)),
+          last_position(tile.first_position + token_of(rows)) {
     }
 
     /* Within the span. */
@@ -33,7 +44,7 @@ struct TileRows {
     }
 
     template <class LayerHeads> DEVICE_INLINE auto *query(const LayerHeads &heads, int row) const {
-        return heads.head(tile.span.first_token + token_of(row), head_of(row));
+        return heads.head(tile.first_token + token_of(row), head_of(row));
     }
 
     /* Where the first run of `keys` begins that any row sees. */
@@ -41,8 +52,9 @@ struct TileRows {
         return first_visible(first_position, window) / keys * keys;
     }
 
-    DEVICE_INLINE int32_t block_of(int position) const {
-        return blocks[min(position, last_position) / BLOCK_TOKENS];
+    template <class LayerHeads>
+    DEVICE_INLINE int32_t block_of(const LayerHeads &heads, int position) const {
+        return heads.block(tile.first_block + min(position, last_position) / BLOCK_TOKENS);
     }
 
     /* For the scores of the keys from `start` on. Most runs need no mask. */
@@ -52,7 +64,7 @@ struct TileRows {
         if (start + KEYS - 1 > first_position || start < first_visible(last_position, window)) {
 #pragma unroll
             for (int r = 0; r < warp.LANE_ROWS; r++) {
-                int position = tile.span.first_position + token_of(warp_row + warp.row(r));
+                int position = tile.first_position + token_of(warp_row + warp.row(r));
                 warp.mask(r, first_visible(position, window) - start, position - start);
             }
         }
@@ -77,7 +89,7 @@ struct TileRows {
         __syncwarp();
         /* Lane l works out where row l goes. */
         int own = warp_row + warp.lane;
-        int own_head = (tile.span.first_token + token_of(own)) * query_heads + head_of(own);
+        int own_head = (tile.first_token + token_of(own)) * query_heads + head_of(own);
         int chunk = warp.lane % Rows::CHUNKS;
 #pragma unroll
         for (int first = 0; first < ROW_TILES * MMA_ROWS; first += WARP / Rows::CHUNKS) {

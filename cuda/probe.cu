@@ -49,20 +49,21 @@ static __global__ void spin(int64_t cycles) {
     }
 }
 
-Probe::Probe(Device *device, const ProductShape &shape, int64_t rows, int64_t extra_rows)
+Probe::Probe(Device *device, const ProductShape &shape, int64_t rows, int64_t extra_rows,
+             Arena spare)
     : device(device), shape(shape) {
     int64_t row_bytes = shape.output_stride * output_value_bytes(shape);
+    bool fits_spare = rows * row_bytes <= spare.capacity;
     const std::pair<void **, int64_t> parts[] = {
         {&weights, (extra_rows + shape.outputs) * shape.inputs * ACTIVATION_BYTES},
         {&input, rows * shape.inputs * ACTIVATION_BYTES},
-        {&output, rows * row_bytes},
-        {&workspace, PRODUCT_WORKSPACE_BYTES},
+        {&output, fits_spare ? 0 : rows * row_bytes},
         {&expected_row, row_bytes},
         {&differs, sizeof(int32_t)},
     };
     int64_t total = 0;
     for (const auto &part : parts) {
-        total += round_up(part.second, DEVICE_ALIGNMENT);
+        total += round_up(part.second, ARENA_ALIGNMENT);
     }
     char *memory = nullptr;
     if (cudaMalloc(&memory, total) != cudaSuccess) {
@@ -71,7 +72,10 @@ Probe::Probe(Device *device, const ProductShape &shape, int64_t rows, int64_t ex
     }
     for (const auto &part : parts) {
         *part.first = memory;
-        memory += round_up(part.second, DEVICE_ALIGNMENT);
+        memory += round_up(part.second, ARENA_ALIGNMENT);
+    }
+    if (fits_spare) {
+        output = spare.memory;
     }
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);

@@ -13,11 +13,12 @@ constexpr int64_t PROBE_ROWS = 333; /* whole and partial tiles of any size */
 
 class Probe {
   public:
-    void *weights = nullptr, *input = nullptr, *output = nullptr, *workspace = nullptr;
+    void *weights = nullptr, *input = nullptr, *output = nullptr;
 
     /* Borrows device memory, if there is enough. The weights have `extra_rows` before the shape's,
-     * whose sums do not cancel. */
-    Probe(Device *device, const ProductShape &shape, int64_t rows, int64_t extra_rows);
+     * whose sums do not cancel. The output lies in `spare` if it fits there, as the logits do,
+     * which come last and might find no other room. */
+    Probe(Device *device, const ProductShape &shape, int64_t rows, int64_t extra_rows, Arena spare);
     ~Probe();
     Probe(const Probe &) = delete;
 

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "overlap.h"
+#include "operations.h"
 #include "probe.h"
 #include "tiled_product.h"
 
@@ -65,7 +65,7 @@ Products *products_create(Device *device) {
             cublasLtMatmulPreferenceSetAttribute(products->preference, name, &value, sizeof value),
             "start");
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{PRODUCT_WORKSPACE_BYTES});
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{CUBLAS_WORKSPACE_BYTES});
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, uint32_t{16});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t{16});
@@ -105,15 +105,14 @@ struct Layouts {
 };
 
 static cublasStatus_t run(Device *device, const ProductShape &shape, const Algorithm &algorithm,
-                          int64_t rows, const void *input, const void *weights, void *output,
-                          void *workspace) {
+                          int64_t rows, const void *input, const void *weights, void *output) {
     Layouts layouts(device, shape, rows);
     float alpha = 1;
     float beta = shape.kind == Output::ADDED_TO_FLOATS ? 1 : 0;
     return cublasLtMatmul(device->products->library, device->products->operation, &alpha, weights,
                           &layouts.weights, input, &layouts.input, &beta, output, &layouts.output,
-                          output, &layouts.output, &algorithm, workspace, PRODUCT_WORKSPACE_BYTES,
-                          device->stream);
+                          output, &layouts.output, &algorithm, device->work.cublas,
+                          CUBLAS_WORKSPACE_BYTES, device->stream);
 }
 
 static bool splits_sums(const Algorithm &algorithm) {
@@ -184,7 +183,7 @@ class Trial {
   private:
     bool launch(const Algorithm &algorithm, int64_t rows) {
         return !device->failed && run(device, shape, algorithm, rows, probe.input, probe.weights,
-                                      probe.output, probe.workspace) == CUBLAS_STATUS_SUCCESS;
+                                      probe.output) == CUBLAS_STATUS_SUCCESS;
     }
 
     Device *device;
@@ -192,10 +191,9 @@ class Trial {
     const Probe &probe;
 };
 
-/* Without a trial, the first suggestion is taken on trust. */
-static Plan *add_plan(Device *device, const ProductShape &shape, Trial *trial) {
+static Plan *add_plan(Device *device, const ProductShape &shape, Trial &trial) {
     for (const Algorithm &reference : candidates(device, shape, REFERENCE_ROWS, CANDIDATES)) {
-        if (!trial || trial->adopt(reference)) {
+        if (trial.adopt(reference)) {
             Plan &plan = device->products->plans.emplace_back();
             plan.shape = shape;
             std::fill_n(plan.algorithms, BUCKETS, reference);
@@ -239,49 +237,85 @@ static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, in
 }
 
 static void plan_product(Device *device, const ProductShape &shape, int64_t max_rows) {
-    if (device->failed || shape.outputs == 0 || shape.inputs == 0 || find_plan(device, shape)) {
+    if (device->failed || find_plan(device, shape)) {
         return;
     }
-    Probe probe(device, shape, MAX(max_rows, PROBE_ROWS), 0);
+    Probe probe(device, shape, MAX(max_rows, PROBE_ROWS), 0, device->work.scratch);
     Trial trial(device, shape, probe);
     if (!probe.has_memory()) {
         fail(device, "too little memory is free to try a product; end what else uses the GPU");
         return;
     }
-    Plan *plan = add_plan(device, shape, &trial);
+    Plan *plan = add_plan(device, shape, trial);
     for (int bucket = 0; plan && (bucket == 0 || BUCKET_ROWS[bucket - 1] < max_rows); bucket++) {
         tune_bucket(device, trial, *plan, bucket, max_rows);
     }
 }
 
-void products_plan(Device *device) {
-    const Geometry &geometry = device->geometry;
-    int64_t hidden = geometry.hidden_size;
-    int64_t query_width = int64_t{geometry.query_heads} * geometry.head_size;
-    int64_t qkv_width = query_width + int64_t{2} * geometry.kv_heads * geometry.head_size;
-    for (const ProductShape &shape :
-         {dense_shape(qkv_width, hidden, Output::ACTIVATIONS),
-          dense_shape(hidden, query_width, residual_output(device)),
-          dense_shape(int64_t{2} * geometry.mlp_size, hidden, Output::ACTIVATIONS),
-          dense_shape(hidden, geometry.mlp_size, residual_output(device))}) {
-        plan_product(device, shape, geometry.max_tokens);
+/* Layers repeat their shapes, and one probe speaks for them all. */
+static bool may_fuse_gate(Device *device, const Matrix *matrix) {
+    for (const Matrix *earlier : device->matrices) {
+        if (earlier->use == USE_GATED && !earlier->scales && earlier->rows == matrix->rows &&
+            earlier->columns == matrix->columns) {
+            return earlier->may_fuse_gate;
+        }
     }
-    plan_product(device, head_shape(device), device->layout.chunk_targets);
+    return probe_fused_gate(device, matrix->rows / 2, matrix->columns);
+}
+
+void register_gemm(Device *device, Matrix *matrix) {
+    auto plan_for_tokens = [&](Output kind) {
+        plan_product(device, dense_shape(matrix->rows, matrix->columns, kind),
+                     device->blueprint.limits.max_tokens);
+    };
+    switch (matrix->use) {
+    case USE_HEAD:
+        plan_product(device, head_shape(device), select_chunk_targets(&device->blueprint));
+        break;
+    case USE_LINEAR:
+        plan_for_tokens(Output::ACTIVATIONS);
+        break;
+    case USE_GATED:
+        plan_for_tokens(Output::ACTIVATIONS);
+        matrix->may_fuse_gate = may_fuse_gate(device, matrix);
+        break;
+    case USE_ADDEND:
+    case USE_NORMED_ADDEND:
+        plan_for_tokens(addend_output(device, matrix->use));
+        break;
+    /* An embedding has no GEMM. The others run on our own, which is batch-invariant by design. */
+    case USE_EMBEDDING:
+    case USE_ROUTER:
+    case USE_EXPERT_GATE_UP:
+    case USE_EXPERT_DOWN:
+        break;
+    }
+}
+
+static void fail_unregistered(Device *device, int64_t rows, int64_t columns) {
+    fail(device, "internal error: weights of %ld by %ld meet a GEMM that they did not register",
+         rows, columns);
+}
+
+void expect_use(Device *device, const Matrix *matrix, MatrixUse use) {
+    if (matrix->use != use) {
+        fail_unregistered(device, matrix->rows, matrix->columns);
+    }
 }
 
 void multiply(Device *device, const ProductShape &shape, int64_t rows, const void *input,
               const void *weights, void *output) {
+    const Plan *plan = find_plan(device, shape);
+    if (!plan) {
+        fail_unregistered(device, shape.outputs, shape.inputs);
+        return;
+    }
     if (device->failed || device->is_rehearsing) {
         return;
     }
-    const Plan *plan = find_plan(device, shape);
-    if (plan || (plan = add_plan(device, shape, nullptr))) {
-        auto bucket = std::lower_bound(BUCKET_ROWS, BUCKET_ROWS + BUCKETS, rows) - BUCKET_ROWS;
-        check(device,
-              run(device, shape, plan->algorithms[bucket], rows, input, weights, output,
-                  area(device, AREA_PRODUCT)),
-              "multiply");
-    }
+    auto bucket = std::lower_bound(BUCKET_ROWS, BUCKET_ROWS + BUCKETS, rows) - BUCKET_ROWS;
+    check(device, run(device, shape, plan->algorithms[bucket], rows, input, weights, output),
+          "multiply");
 }
 
 void multiply_by(Device *device, int64_t rows, const void *input, const Matrix *weights,
@@ -294,12 +328,10 @@ void multiply_by(Device *device, int64_t rows, const void *input, const Matrix *
     }
 }
 
-void linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
-            void *output) {
-    use_finished(device, step, [&](Rows rows) {
-        multiply_by(device, rows.count, rows.in(input, weights->columns), weights,
-                    rows.in(output, weights->rows));
-    });
+void linear(Device *device, Rows rows, const void *input, const Matrix *weights, void *output) {
+    expect_use(device, weights, USE_LINEAR);
+    multiply_by(device, rows.count, rows.in(input, weights->columns), weights,
+                rows.in(output, weights->rows));
 }
 
 } // namespace gpu

@@ -20,24 +20,31 @@ inline ProductShape dense_shape(int64_t outputs, int64_t inputs, Output kind) {
 }
 
 /* A single shard adds straight to the residual, which spares the norm half of its traffic. */
-inline Output residual_output(const Device *device) {
-    const Geometry &geometry = device->geometry;
-    return geometry.shards == 1 && !geometry.arithmetic.has_addend_norms ? Output::ADDED_TO_FLOATS
-                                                                         : Output::ACTIVATIONS;
+inline Output addend_output(const Device *device, MatrixUse use) {
+    bool adds_directly = device->blueprint.shards == 1 && use == USE_ADDEND;
+    return adds_directly ? Output::ADDED_TO_FLOATS : Output::ACTIVATIONS;
 }
 
 inline ProductShape head_shape(const Device *device) {
-    return {round_up(vocab_range(device).count, VECTOR_VALUES), device->geometry.hidden_size,
-            device->geometry.vocab_stride, Output::FLOATS};
+    return {round_up(vocab_range(device).count, VECTOR_VALUES), device->blueprint.hidden_size,
+            device->blueprint.head.vocab_stride, Output::FLOATS};
 }
 
 Products *products_create(Device *device);
 void products_free(Products *products);
 
-/* Finds fast algorithms for the shapes that the Geometry implies. It borrows the memory of the
- * largest product. For other shapes, one algorithm serves every row count. */
-void products_plan(Device *device);
+/* Finds and probes the algorithms for the GEMM that a 16-bit matrix is for, unless that shape has
+ * them already. It borrows room for such a matrix, so it comes before the matrix has its `data`. */
+void register_gemm(Device *device, Matrix *matrix);
 
+/* Fails the device unless the matrix was created, and so registered, for `use`. */
+void expect_use(Device *device, const Matrix *matrix, MatrixUse use);
+
+/* gated_linear.cu. Whether our GEMM with the gate in its epilogue gives the bits of cuBLASLt's GEMM
+ * and the gate's own kernel, so that a step may take whichever is faster. */
+bool probe_fused_gate(Device *device, int64_t width, int64_t hidden_size);
+
+/* Fails the device if no matrix has registered the shape. */
 void multiply(Device *device, const ProductShape &shape, int64_t rows, const void *input,
               const void *weights, void *output);
 

@@ -1,25 +1,43 @@
 #include "requirements.h"
 
-#include "layout.h"
+#include "scratch.h"
 
 enum { FIRST_DRIVER_WITH_NCCL_GRAPHS = 11030, FIRST_NCCL_WITH_GRAPHS = 20906 };
 
 #define USE_THE_CPU "; the CPU runs this job, with --device cpu"
 
-bool cuda_supports(const Geometry *geometry, Error *error) {
-    int32_t head = geometry->head_size;
+static bool supports_attention(const AttentionShape *shape, Error *error) {
+    int32_t head = shape->head_size;
     if (head != 64 && head != 128 && head != 256) {
         return FAIL(error,
                     "the GPU back end has no kernels for attention heads of %d (it takes 64, 128 "
                     "or 256)" USE_THE_CPU,
                     head);
     }
-    int32_t unit = geometry->arithmetic.has_fp8_weights ? FP8_VECTOR_VALUES : VECTOR_VALUES;
-    return geometry->hidden_size % unit == 0 ||
+    const int32_t unit = 2 * VECTOR_VALUES; /* a thread rotates one vector with another */
+    return shape->rotary_size % unit == 0 ||
+           FAIL(error,
+                "the GPU back end has no kernels for RoPE on %d values of a head (it takes "
+                "multiples of %d)" USE_THE_CPU,
+                shape->rotary_size, unit);
+}
+
+bool cuda_supports(const Blueprint *blueprint, Error *error) {
+    int32_t unit = VECTOR_VALUES;
+    for (int32_t i = 0; i < blueprint->shape_count; i++) {
+        const SublayerShape *shape = &blueprint->shapes[i];
+        if (shape->kind == SUBLAYER_ATTENTION && !supports_attention(&shape->attention, error)) {
+            return false;
+        }
+        if (shape->fp8_columns > 0) {
+            unit = FP8_VECTOR_VALUES;
+        }
+    }
+    return blueprint->hidden_size % unit == 0 ||
            FAIL(error,
                 "the GPU back end has no kernels for a hidden size of %d (it takes multiples of "
                 "%d)" USE_THE_CPU,
-                geometry->hidden_size, unit);
+                blueprint->hidden_size, unit);
 }
 
 /* A driver runs every build of its own major version and older. */

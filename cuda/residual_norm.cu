@@ -1,8 +1,11 @@
 /* One kernel adds and norms, so the residual crosses the memory bus once. */
 #include "residual_norm.h"
 
+#include <optional>
+
 #include "communicator.h"
 #include "kernel.cuh"
+#include "operations.h"
 #include "product.h"
 
 namespace gpu {
@@ -14,7 +17,8 @@ using Quad = Floats<4>;
 template <class T> struct Addend {
     const T *values;
     const float *bias;
-    float embedding_scale; /* unless 0, the values times this replace the residual */
+    bool is_embedding; /* the values, times embedding_scale, replace the residual */
+    float embedding_scale;
 
     DEVICE_INLINE Quad load(int64_t start, int at) const {
         Quad sum = Quad::load(values + start + at);
@@ -40,7 +44,7 @@ static DEVICE_INLINE float add(float *residual, Addend<T> addend, int64_t start,
                 }
             }
         };
-        if (addend.embedding_scale != 0) {
+        if (addend.is_embedding) {
             for_batch([&](Quad &sum, int at) {
                 sum.add(addend.values + start + at, addend.embedding_scale);
             });
@@ -98,11 +102,12 @@ static __global__ void __launch_bounds__(THREADS)
 }
 
 /* A token of another shard's gets zeros, which the all-reduce fills. */
-static __global__ void gather_embeddings(DeviceStep step, const int32_t *slots, VocabRange vocab,
-                                         const uint4 *table, int vectors, uint4 *rows) {
-    int32_t token = step.places[blockIdx.x].token;
-    if (int(blockIdx.x) < step.shape.decode_tokens) {
-        token = slots[token];
+static __global__ void gather_embeddings(const TokenPlace *places, const int32_t *slots,
+                                         VocabRange vocab, const uint4 *table, int vectors,
+                                         uint4 *rows) {
+    int32_t token = places[blockIdx.x].token;
+    if (token < 0) {
+        token = slots[slot_reference(token)];
     }
     int64_t row = token - vocab.first;
     for (int i = threadIdx.x; i < vectors; i += THREADS) {
@@ -113,50 +118,50 @@ static __global__ void gather_embeddings(DeviceStep step, const int32_t *slots, 
 
 /* `addend` holds all of the step's rows, or is null. */
 static void finish(Device *device, Rows rows, ResidualNorm stream, void *addend, const float *bias,
-                   float embedding_scale = 0) {
-    int width = device->geometry.hidden_size;
+                   std::optional<float> embedding_scale = {}) {
+    int width = device->blueprint.hidden_size;
     stream.residual += rows.first * width;
     stream.normed = rows.in(stream.normed, width);
     if (addend) {
         addend = rows.in(addend, width);
-        all_reduce(device, addend, rows.count * width, area(device, AREA_SLICES));
+        all_reduce(device, addend, rows.count * width, device->work.slices);
     }
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
         launch(device, add_and_norm<T>, {rows.count, THREADS}, stream, width,
-               Addend<T>{static_cast<const T *>(addend), bias, embedding_scale});
+               Addend<T>{static_cast<const T *>(addend), bias, embedding_scale.has_value(),
+                         embedding_scale.value_or(0)});
     });
 }
 
-void embed_norm(Device *device, const DeviceStep *step, const Matrix *table,
+void embed_norm(Device *device, const DeviceStep &step, const Matrix *table, float scale,
                 const ResidualNorm *stream) {
-    await_finished(device);
-    auto *embedded = area<uint4>(device, AREA_NARROW);
-    launch(device, gather_embeddings, {step->shape.tokens, THREADS}, *step,
-           area<int32_t>(device, AREA_SLOTS), vocab_range(device),
-           static_cast<const uint4 *>(table->data), device->geometry.hidden_size / VECTOR_VALUES,
-           embedded);
+    REQUIRE(table->use == USE_EMBEDDING || table->use == USE_HEAD);
+    auto *embedded = static_cast<uint4 *>(device->work.addend);
+    launch(device, gather_embeddings, {step.shape.tokens, THREADS}, step.places, device->work.slots,
+           vocab_range(device), static_cast<const uint4 *>(table->data),
+           device->blueprint.hidden_size / VECTOR_VALUES, embedded);
     ResidualNorm plain = *stream;
     plain.addend_weight = nullptr;
-    float scale = device->geometry.arithmetic.embedding_scale;
-    finish(device, {0, step->shape.tokens}, plain, embedded, nullptr, scale != 0 ? scale : 1);
+    finish(device, {0, step.shape.tokens}, plain, embedded, nullptr, scale);
 }
 
-void produce_add_norm(Device *device, const DeviceStep *step, const AddendWork &produce,
+void produce_add_norm(Device *device, const DeviceStep &step, const AddendWork &produce,
                       const float *bias, const ResidualNorm *stream) {
-    void *addend = area(device, AREA_NARROW);
+    void *addend = device->work.addend;
     produce_and_finish(
         device, step,
-        [&](Rows rows) { produce(rows, rows.in(addend, device->geometry.hidden_size)); },
+        [&](Rows rows) { produce(rows, rows.in(addend, device->blueprint.hidden_size)); },
         [&](Rows rows) { finish(device, rows, *stream, addend, bias); });
 }
 
-void linear_add_norm(Device *device, const DeviceStep *step, const void *input,
+void linear_add_norm(Device *device, const DeviceStep &step, const void *input,
                      const Matrix *weights, const float *bias, const ResidualNorm *stream) {
-    if (residual_output(device) == Output::ADDED_TO_FLOATS && !weights->scales) {
+    expect_use(device, weights, stream->addend_weight ? USE_NORMED_ADDEND : USE_ADDEND);
+    if (addend_output(device, weights->use) == Output::ADDED_TO_FLOATS && !weights->scales) {
         multiply(device, dense_shape(weights->rows, weights->columns, Output::ADDED_TO_FLOATS),
-                 step->shape.tokens, input, weights->data, stream->residual);
-        finish(device, {0, step->shape.tokens}, *stream, nullptr, bias);
+                 step.shape.tokens, input, weights->data, stream->residual);
+        finish(device, {0, step.shape.tokens}, *stream, nullptr, bias);
         return;
     }
     auto produce = [&](Rows rows, void *addend) {

@@ -11,7 +11,7 @@ using AddendWork = std::function<void(Rows rows, void *addend)>;
 
 /* Collective. residual += the shards' sum of the addends, plus `bias` unless null; then the norm.
  */
-void produce_add_norm(Device *device, const DeviceStep *step, const AddendWork &produce,
+void produce_add_norm(Device *device, const DeviceStep &step, const AddendWork &produce,
                       const float *bias, const ResidualNorm *stream);
 
 } // namespace gpu

@@ -1,5 +1,6 @@
 /* Bias, head norm, rotation and the cache store in one pass over qkv. */
 #include "cache.cuh"
+#include "operations.h"
 
 namespace gpu {
 
@@ -20,15 +21,35 @@ template <class T> static DEVICE_INLINE bool clear_not_finite(Vector &values) {
     return found;
 }
 
-/* A block takes a token. A thread takes a vector from each half of a head: the pairs that turn. */
-template <class T, int HEAD_SIZE>
+/* The two vectors of a head that a thread takes. In the part that RoPE rotates, they are half of
+ * that part apart, so that the thread has both values of each pair; past it, they are neighbours.
+ * With heads of 64 and a rotary size of 32, the head's eight vectors go to lanes 0 1 0 1 2 2 3 3.
+ */
+struct Columns {
+    int low, high;
+    bool rotates;
+};
+
+template <bool IS_PARTIAL> static DEVICE_INLINE Columns own_columns(int lane, int rotary_half) {
+    int low = lane * VECTOR_VALUES;
+    if (!IS_PARTIAL || low < rotary_half) {
+        return {low, low + rotary_half, true};
+    }
+    return {2 * low, 2 * low + VECTOR_VALUES, false};
+}
+
+/* A block takes a token. */
+template <class T, int HEAD_SIZE, bool IS_PARTIAL>
 static __global__ void __launch_bounds__(THREADS)
     turn_and_store(Heads<T, HEAD_SIZE> heads, Attention attention, const TokenPlace *places) {
     constexpr int HALF = HEAD_SIZE / 2;
     constexpr int LANES = HALF / VECTOR_VALUES; /* of one head */
+    static_assert(HALF <= THREADS && LANES <= WARP);
     __shared__ __align__(16) float cosines[HALF], sines[HALF];
-    TokenPlace place = places[blockIdx.x];
-    if (threadIdx.x < HALF) {
+    const int rotary_half = IS_PARTIAL ? attention.shape.rotary_size / 2 : HALF;
+    const TokenPlace place = places[blockIdx.x];
+    const int32_t block = heads.block(place.block_row);
+    if (int(threadIdx.x) < rotary_half) {
         float sine, cosine;
         sincosf(float(place.position) * attention.rope_frequencies[threadIdx.x], &sine, &cosine);
         cosines[threadIdx.x] = cosine * attention.rope_scale;
@@ -36,24 +57,27 @@ static __global__ void __launch_bounds__(THREADS)
     }
     __syncthreads();
 
-    int column = threadIdx.x % LANES * VECTOR_VALUES;
-    Vector cosine = Vector::load(cosines + column);
-    Vector sine = Vector::load(sines + column);
+    const Columns columns = own_columns<IS_PARTIAL>(threadIdx.x % LANES, rotary_half);
+    Vector cosine = {}, sine = {};
+    if (columns.rotates) {
+        cosine = Vector::load(cosines + columns.low);
+        sine = Vector::load(sines + columns.low);
+    }
     int first_value = heads.query_heads + heads.kv_heads;
     int head_count = first_value + heads.kv_heads;
     bool is_spoilt = false;
     for (int first = 0; first < head_count; first += THREADS / LANES) {
         int head = first + threadIdx.x / LANES;
         bool exists = head < head_count; /* the others still take part in the norm's shuffles */
-        T *at = heads.head(blockIdx.x, head) + column;
+        T *at = heads.head(blockIdx.x, head);
         Vector low = {}, high = {};
         if (exists) {
-            low = Vector::load(at);
-            high = Vector::load(at + HALF);
+            low = Vector::load(at + columns.low);
+            high = Vector::load(at + columns.high);
         }
         if (exists && attention.bias) {
-            low.add(attention.bias + head * HEAD_SIZE + column);
-            high.add(attention.bias + head * HEAD_SIZE + column + HALF);
+            low.add(attention.bias + head * HEAD_SIZE + columns.low);
+            high.add(attention.bias + head * HEAD_SIZE + columns.high);
         }
         if (attention.query_norm) {
             float squares = lanes_reduce(high.add_squares_to(low.add_squares_to(0)), Sum(), LANES);
@@ -61,49 +85,52 @@ static __global__ void __launch_bounds__(THREADS)
                 float factor = inverse_rms(squares, HEAD_SIZE, attention.epsilon);
                 const float *weights =
                     head < heads.query_heads ? attention.query_norm : attention.key_norm;
-                low.scale(factor, weights + column);
-                high.scale(factor, weights + column + HALF);
+                low.scale(factor, weights + columns.low);
+                high.scale(factor, weights + columns.high);
             }
         }
-        if (head < first_value) {
+        if (head >= first_value) {
+            is_spoilt |= clear_not_finite<T>(low);
+            is_spoilt |= clear_not_finite<T>(high);
+        } else if (columns.rotates) {
 #pragma unroll
             for (int i = 0; i < VECTOR_VALUES; i++) {
                 float turned = fmaf(low[i], cosine[i], -high[i] * sine[i]);
                 high[i] = fmaf(high[i], cosine[i], low[i] * sine[i]);
                 low[i] = turned;
             }
-        } else {
-            is_spoilt |= clear_not_finite<T>(low);
-            is_spoilt |= clear_not_finite<T>(high);
         }
         if (head >= heads.query_heads) {
             bool is_value = head >= first_value;
-            at = heads.keys(place.block, head - (is_value ? first_value : heads.query_heads)) +
-                 (is_value ? heads.VALUES_OFFSET : 0) + place.position % BLOCK_TOKENS * HEAD_SIZE +
-                 column;
+            at = heads.keys(block, head - (is_value ? first_value : heads.query_heads)) +
+                 (is_value ? heads.VALUES_OFFSET : 0) + place.position % BLOCK_TOKENS * HEAD_SIZE;
         }
         if (exists) {
-            low.store(at);
-            high.store(at + HALF);
+            low.store(at + columns.low);
+            high.store(at + columns.high);
         }
     }
     if (__syncthreads_or(is_spoilt)) {
         for (int head = threadIdx.x; head < heads.kv_heads; head += THREADS) {
-            T *key = heads.keys(place.block, head) + place.position % BLOCK_TOKENS * HEAD_SIZE;
+            T *key = heads.keys(block, head) + place.position % BLOCK_TOKENS * HEAD_SIZE;
             *reinterpret_cast<uint32_t *>(key) = pack_pair<T>(NAN, NAN);
         }
     }
 }
 
 template <class T, int HEAD_SIZE>
-static void run(Device *device, const DeviceStep *step, const Attention *attention,
+static void run(Device *device, const DeviceStep &step, const Attention *attention,
                 Heads<T, HEAD_SIZE> heads) {
-    launch(device, turn_and_store<T, HEAD_SIZE>, {step->shape.tokens, THREADS}, heads, *attention,
-           step->places);
+    const int32_t rotary_size = attention->shape.rotary_size;
+    REQUIRE(rotary_size <= HEAD_SIZE && rotary_size % (2 * VECTOR_VALUES) == 0);
+    launch(device,
+           rotary_size < HEAD_SIZE ? turn_and_store<T, HEAD_SIZE, true>
+                                   : turn_and_store<T, HEAD_SIZE, false>,
+           {step.shape.tokens, THREADS}, heads, *attention, step.places);
 }
 
-void rope_store(Device *device, const DeviceStep *step, const Attention *attention) {
-    with_heads(device, attention, [&](auto heads) { run(device, step, attention, heads); });
+void rope_store(Device *device, const DeviceStep &step, const Attention *attention) {
+    with_heads(device, step, attention, [&](auto heads) { run(device, step, attention, heads); });
 }
 
 } // namespace gpu

@@ -39,7 +39,8 @@ void find_filter_floors(Device *device, const Chunk &chunk, int32_t filters);
 /* This shard's summaries. */
 void scan_logits(Device *device, const Chunk &chunk);
 /* From all shards' summaries, the results and the slots. */
-void merge_summaries(Device *device, const DeviceStep *step, const Chunk &chunk);
+void merge_summaries(Device *device, const DeviceStep &step, const Chunk &chunk,
+                     const float *all_logits);
 
 DEVICE_INLINE float exponential(float exponent) {
     return power_of_two(exponent * LOG2_E);

@@ -123,9 +123,10 @@ static __global__ void __launch_bounds__(THREADS) merge(Chunk chunk, Destination
     }
 }
 
-void merge_summaries(Device *device, const DeviceStep *step, const Chunk &chunk) {
-    Destination to = {step->results, device->layout.ids_offset, device->layout.logprobs_offset,
-                      area<int32_t>(device, AREA_SLOTS), area<float>(device, AREA_WIDE)};
+void merge_summaries(Device *device, const DeviceStep &step, const Chunk &chunk,
+                     const float *all_logits) {
+    const ResultOffsets &at = device->work.result_offsets;
+    Destination to = {step.results, at.top_ids, at.logprobs, device->work.slots, all_logits};
     launch(device, merge, {chunk.count, THREADS}, chunk, to);
 }
 

@@ -169,16 +169,16 @@ static __global__ void __launch_bounds__(REPORT_THREADS)
     }
 }
 
-void report_weighed(Device *device, const DeviceStep *step, const Chunk &chunk,
+void report_weighed(Device *device, const DeviceStep &step, const Chunk &chunk,
                     const Weighing &weighing) {
     if (weighing.draw_count) {
         launch(device, draw, {chunk.count, PASS_THREADS}, chunk, weighing);
         all_sum_integers(device, weighing.all_draws, int64_t(chunk.count) * weighing.draw_count);
     }
     if (chunk.shard == 0) {
-        const WorkingLayout &layout = device->layout;
-        WeighedResults to = {step->results, layout.draw_ids_offset, layout.draw_logprobs_offset,
-                             layout.normalizers_offset, device->geometry.temperatures};
+        const ResultOffsets &at = device->work.result_offsets;
+        WeighedResults to = {step.results, at.draw_ids, at.draw_logprobs, at.log_normalizers,
+                             device->blueprint.report.temperatures};
         launch(device, write_results, {chunk.count, REPORT_THREADS}, chunk, weighing, to);
     }
 }

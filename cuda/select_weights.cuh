@@ -139,7 +139,7 @@ void scan_and_weigh_logits(Device *device, const Chunk &chunk, const Weighing &w
 /* Collective. For several shards, once each has all summaries. */
 void weigh_logits(Device *device, const Chunk &chunk, const Weighing &weighing);
 /* Collective. From the totals, the stored draws and the normalisers in the results. */
-void report_weighed(Device *device, const DeviceStep *step, const Chunk &chunk,
+void report_weighed(Device *device, const DeviceStep &step, const Chunk &chunk,
                     const Weighing &weighing);
 
 } // namespace gpu

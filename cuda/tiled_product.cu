@@ -190,7 +190,7 @@ void multiply_tiles(Device *device, const TiledProduct &product) {
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
         launch(device, product.weights.scales ? multiply_tile<T, true> : multiply_tile<T, false>,
-               {tiles, THREADS, 2 * STAGE_BYTES}, product, Gate(device));
+               {tiles, THREADS, 2 * STAGE_BYTES}, product, Gate(product.gate));
     });
 }
 

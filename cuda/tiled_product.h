@@ -30,7 +30,9 @@ struct TiledProduct {
     Matrix weights;
     Ending ending;
     void *output;
-    const float *bias = nullptr; /* if GATED */
+    /* These two are for GATED. */
+    GateFunction gate = GATE_SILU;
+    const float *bias = nullptr;
     RowGroups groups = {1, nullptr, nullptr};
 
     TiledProduct(int64_t rows, const void *input, const Matrix *weights, Ending ending,
@@ -49,12 +51,7 @@ void multiply_tiles(Device *device, const TiledProduct &product);
 bool hopper_takes(const Matrix &weights);
 void hopper_multiply_tiles(Device *device, const TiledProduct &product);
 
-/* Each row as FP8, and what to multiply it by. Both lie in AREA_FP8_INPUT. */
-struct Fp8Input {
-    const void *values;
-    const float *scales;
-};
-
+/* Leaves the input as FP8 in the workspace. */
 Fp8Input hopper_round_input(Device *device, const TiledProduct &product);
 
 } // namespace gpu

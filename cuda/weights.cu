@@ -5,6 +5,7 @@
 #include <cfloat>
 
 #include "kernel.cuh"
+#include "product.h"
 
 extern "C" {
 #include "llmbatch/base/random.h"
@@ -128,13 +129,6 @@ void loader_free(Loader *loader) {
     }
 }
 
-Matrix *matrix_create(Device *device, int64_t rows, int64_t columns, NumberType) {
-    REQUIRE(columns % VECTOR_VALUES == 0);
-    void *data = allocate(device, round_up(rows, VECTOR_VALUES) * columns * ACTIVATION_BYTES);
-    device->matrices.push_back(new Matrix{data, rows, columns});
-    return device->matrices.back();
-}
-
 /* Hopper's product divides one tile's scale by the next, so none may be 0 or vanish beside another.
  * Raising those changes a weight by under 2^-40 of the greatest that the matrix could hold. */
 static std::vector<float> within_range(const float *scales, int64_t count) {
@@ -149,19 +143,39 @@ static std::vector<float> within_range(const float *scales, int64_t count) {
     return raised;
 }
 
-Matrix *matrix_create_fp8(Device *device, int64_t rows, int64_t columns, const Fp8Scales *scales) {
-    REQUIRE(rows % VECTOR_VALUES == 0 && columns % FP8_VECTOR_VALUES == 0);
-    int64_t across = divide_up(columns, scales->tile_columns);
-    std::vector<float> values =
-        within_range(scales->scales, divide_up(rows, scales->tile_rows) * across);
+/* The scales follow the bytes in one allocation. */
+static void allocate_fp8(Device *device, Matrix *matrix, const Fp8Scales &scales) {
+    REQUIRE(matrix->rows % VECTOR_VALUES == 0 && matrix->columns % FP8_VECTOR_VALUES == 0);
+    matrix->tile_rows = int32_t(scales.tile_rows);
+    matrix->tile_columns = int32_t(scales.tile_columns);
+    matrix->tiles_across = int32_t(divide_up(matrix->columns, scales.tile_columns));
+    matrix->input_scale = scales.input_scale;
+    std::vector<float> values = within_range(
+        scales.scales, divide_up(matrix->rows, scales.tile_rows) * matrix->tiles_across);
+    int64_t weight_bytes = matrix->rows * matrix->columns;
     int64_t scale_bytes = values.size() * sizeof(float);
-    auto *data = static_cast<char *>(allocate(device, rows * columns + scale_bytes));
-    char *on_device = data ? data + rows * columns : nullptr;
-    upload(device, on_device, values.data(), scale_bytes);
-    device->matrices.push_back(new Matrix{data, rows, columns, reinterpret_cast<float *>(on_device),
-                                          int32_t(scales->tile_rows), int32_t(scales->tile_columns),
-                                          int32_t(across), scales->input_scale});
-    return device->matrices.back();
+    matrix->data = allocate(device, weight_bytes + scale_bytes);
+    if (matrix->data) {
+        void *on_device = static_cast<char *>(matrix->data) + weight_bytes;
+        upload(device, on_device, values.data(), scale_bytes);
+        matrix->scales = static_cast<float *>(on_device);
+    }
+}
+
+Matrix *matrix_create(Device *device, const MatrixSpec *spec) {
+    REQUIRE(device->pipeline && spec->columns % VECTOR_VALUES == 0);
+    auto *matrix = new Matrix{nullptr, spec->rows, spec->columns, spec->use};
+    if (spec->type == TYPE_FLOAT8) {
+        /* It runs on our own GEMM, so cuBLASLt has nothing to register. */
+        REQUIRE(spec->use != USE_EMBEDDING && spec->use != USE_HEAD && spec->use != USE_ROUTER);
+        allocate_fp8(device, matrix, spec->scales);
+    } else {
+        register_gemm(device, matrix);
+        matrix->data = allocate(device, round_up(spec->rows, VECTOR_VALUES) * spec->columns *
+                                            ACTIVATION_BYTES);
+    }
+    device->matrices.push_back(matrix);
+    return matrix;
 }
 
 void matrix_write(Device *device, Matrix *matrix, int64_t first_row, const WeightSlice *slice) {

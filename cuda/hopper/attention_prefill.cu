@@ -4,6 +4,7 @@
  * rows of a tile each. While a group does the softmax of one run of keys, the tensor cores sum the
  * values of its last run and then serve the other group. The fetches are cp.async rather than TMA,
  * because they must gather a group's queries and put zeros past a row's end. */
+#include "../attend.h"
 #include "../prefill_tile.cuh"
 #include "warp_group.cuh"
 
@@ -51,7 +52,7 @@ struct Shared {
 
 template <class T> struct Job {
     Heads<T, HEAD_SIZE> heads;
-    DeviceStep step;
+    TileList list;
     ScoreScale scale;
     int window;
     T *output;
@@ -61,10 +62,10 @@ template <class T> struct Job {
         for (uint32_t round = 0;; round++) {
             uint32_t item =
                 round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-            if (item >= uint32_t(step.shape.tiles * heads.kv_heads)) {
+            if (item >= uint32_t(list.count * heads.kv_heads)) {
                 return;
             }
-            use(TileRows(heads, step, item, ROWS), round);
+            use(TileRows(heads, list, item, ROWS), round);
         }
     }
 };
@@ -79,7 +80,12 @@ template <class T> DEVICE_INLINE void produce(Shared &shared, const Job<T> &job)
     uint32_t run = 0;
     job.for_each_tile([&](const TileRows &tile, uint32_t round) {
         auto fetch = [&](Operand operand, uint32_t use, int start) {
-            const int32_t blocks[] = {tile.block_of(start), tile.block_of(start + BLOCK_TOKENS)};
+            const int32_t blocks[] = {tile.block_of(job.heads, start),
+                                      tile.block_of(job.heads, start + BLOCK_TOKENS)};
+            /* Zeros come past the row's end, and for a block that a window hides, which can only
+             * be a run's first. Either may hold NaN, which a probability of 0 would not cancel. */
+            const int last_row = tile.last_position - start - first_row;
+            const int last_rows[] = {blocks[0] == NO_BLOCK ? -1 : last_row, last_row};
             uint32_t to = shared.await_empty(operand, use) + offset;
 #pragma unroll
             for (int row = 0; row < ROWS; row += STRIDE) {
@@ -87,7 +93,7 @@ template <class T> DEVICE_INLINE void produce(Shared &shared, const Job<T> &job)
                                 (operand == VALUES ? job.heads.VALUES_OFFSET : 0) +
                                 thread * VECTOR_VALUES;
                 copy_chunk_async(to + row * Panel::ROW_BYTES, from + row % BLOCK_TOKENS * HEAD_SIZE,
-                                 row <= tile.last_position - start - first_row);
+                                 row <= last_rows[row / BLOCK_TOKENS]);
             }
             shared.publish(operand, use);
         };
@@ -220,19 +226,15 @@ __global__ void __launch_bounds__(THREADS, 1) attend_tiles(const __grid_constant
 
 } // namespace
 
-void hopper_attend_prefill(Device *device, const DeviceStep *step, const Attention *attention,
-                           void *output) {
-    const Geometry &geometry = device->geometry;
-    REQUIRE(geometry.head_size == HEAD_SIZE && prefill_tile_rows(HEAD_SIZE) == ROWS);
+void attend_prefill_sm90(Device *device, const DeviceStep &step, const Attention *attention,
+                         void *output) {
+    REQUIRE(prefill_tile_rows(HEAD_SIZE) == ROWS);
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        Job<T> job = {{static_cast<T *>(attention->qkv), static_cast<T *>(attention->cache),
-                       geometry.query_heads, geometry.kv_heads},
-                      *step,
-                      ScoreScale(device, attention),
-                      attention->window,
-                      static_cast<T *>(output)};
-        int blocks = MIN(step->shape.tiles * geometry.kv_heads, device->multiprocessors);
+        Job<T> job = {Heads<T, HEAD_SIZE>(device, step, attention),
+                      TileList(device, step, attention->shape), ScoreScale(attention->shape),
+                      attention->shape.window, static_cast<T *>(output)};
+        int blocks = MIN(job.list.count * job.heads.kv_heads, device->multiprocessors);
         launch(device, job.scale.before_cap != 0 ? attend_tiles<T, true> : attend_tiles<T, false>,
                {blocks, THREADS, sizeof(Shared) + PANEL_ALIGNMENT}, job);
     });

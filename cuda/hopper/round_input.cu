@@ -55,19 +55,17 @@ static __global__ void __launch_bounds__(THREADS)
 
 Fp8Input hopper_round_input(Device *device, const TiledProduct &product) {
     int width = int(product.weights.columns);
-    int64_t value_bytes = int64_t(product.rows) * width;
+
     /* A rehearsal touches no memory, and may have more tokens than any real step. */
-    REQUIRE(device->is_rehearsing || value_bytes + product.rows * int64_t(sizeof(float)) <=
-                                         area_bytes(&device->layout, AREA_FP8_INPUT));
-    char *values = area<char>(device, AREA_FP8_INPUT);
-    auto *scales = reinterpret_cast<float *>(values + value_bytes);
+    Arena arena = device->work.fp8_input;
+    Fp8Input input = take_fp8_input(&arena, device->is_rehearsing ? 1 : product.rows, width);
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
         launch(device, round_row<T>, {product.rows, THREADS, int(width * sizeof(T))},
-               static_cast<const T *>(product.input), width, product.weights.input_scale, values,
-               scales);
+               static_cast<const T *>(product.input), width, product.weights.input_scale,
+               input.values, input.scales);
     });
-    return {values, scales};
+    return input;
 }
 
 } // namespace gpu

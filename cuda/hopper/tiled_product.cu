@@ -13,6 +13,12 @@ namespace {
 
 enum class Weights { WIDE, FP8_BY_ROWS, FP8_BY_TILES };
 
+/* As the tensor cores read it. Only FP8 has scales. */
+struct Input {
+    const void *values;
+    const float *scales;
+};
+
 struct Job {
     CUtensorMap input, weights;
     TiledProduct product;
@@ -320,14 +326,14 @@ template <int WIDTH> int64_t likely_time(const Device *device, const TiledProduc
 }
 
 template <Weights WEIGHTS, int WIDTH>
-void run(Device *device, const TiledProduct &product, Fp8Input input) {
+void run(Device *device, const TiledProduct &product, Input input) {
     const Matrix &weights = product.weights;
     int64_t row_bytes = weights.columns * (WEIGHTS == Weights::WIDE ? ACTIVATION_BYTES : 1);
     Job job = {
         describe_matrix(device, input.values, product.rows, row_bytes, fetched_rows(product)),
         describe_matrix(device, weights.data, weights.rows, row_bytes, WIDTH / 2),
         product,
-        Gate(device),
+        Gate(product.gate),
         input.scales,
         int(divide_up(row_bytes, Panel::ROW_BYTES)),
         cluster_size(product)};
@@ -342,9 +348,9 @@ void run(Device *device, const TiledProduct &product, Fp8Input input) {
 
 /* A rehearsal takes every width. */
 template <Weights WEIGHTS>
-void run_at_best_width(Device *device, const TiledProduct &product, Fp8Input input) {
+void run_at_best_width(Device *device, const TiledProduct &product, Input input) {
     const struct {
-        void (*run)(Device *, const TiledProduct &, Fp8Input);
+        void (*run)(Device *, const TiledProduct &, Input);
         int64_t time;
     } widths[] = {{run<WEIGHTS, 256>, likely_time<256>(device, product)},
                   {run<WEIGHTS, 128>, likely_time<128>(device, product)},
@@ -374,12 +380,13 @@ bool hopper_takes(const Matrix &weights) {
 void hopper_multiply_tiles(Device *device, const TiledProduct &product) {
     if (!product.weights.scales) {
         run_at_best_width<Weights::WIDE>(device, product, {product.input, nullptr});
-    } else if (is_scaled_by_rows(product.weights)) {
-        run_at_best_width<Weights::FP8_BY_ROWS>(device, product,
-                                                hopper_round_input(device, product));
+        return;
+    }
+    Fp8Input input = hopper_round_input(device, product);
+    if (is_scaled_by_rows(product.weights)) {
+        run_at_best_width<Weights::FP8_BY_ROWS>(device, product, {input.values, input.scales});
     } else {
-        run_at_best_width<Weights::FP8_BY_TILES>(device, product,
-                                                 hopper_round_input(device, product));
+        run_at_best_width<Weights::FP8_BY_TILES>(device, product, {input.values, input.scales});
     }
 }
 

@@ -78,11 +78,21 @@ static bool has_operation(const Shape *shape, Operation operation) {
     return shape->experts ? operation != GATED && operation != DOWN : operation != EXPERTS;
 }
 
+static AttentionShape attention_shape(const Shape *shape) {
+    return (AttentionShape){HEADS, shape->kv_heads, HEAD, HEAD, .score_scale = 1 / sqrtf(HEAD)};
+}
+
+static MoeShape moe_shape(const Shape *shape) {
+    return (MoeShape){{shape->mlp, GATE_SILU}, shape->experts, shape->experts_per_token, true};
+}
+
 static void run_layer(const Bench *bench, const DeviceStep *step, const Layer *layer,
                       Operation operation) {
     const Backend *backend = bench->backend;
     Device *device = bench->device;
     const ResidualNorm *stream = &bench->stream;
+    const Moe moe = {moe_shape(bench->shape), layer->router, layer->gate_up, layer->down};
+    const GatedLinear gated = {moe.shape.expert, layer->gate_up, NULL};
     switch (operation) {
     case LINEAR:
         backend->linear(device, step, stream->normed, layer->qkv, layer->attention.qkv);
@@ -97,11 +107,10 @@ static void run_layer(const Bench *bench, const DeviceStep *step, const Layer *l
         backend->linear_add_norm(device, step, bench->attended, layer->out, NULL, stream);
         break;
     case GATED:
-        backend->gated_linear(device, step, stream->normed, layer->gate_up, NULL, bench->gated);
+        backend->gated_linear(device, step, stream->normed, &gated, bench->gated);
         break;
     case EXPERTS:
-        backend->experts_add_norm(device, step,
-                                  &(Experts){layer->router, layer->gate_up, layer->down}, stream);
+        backend->moe_add_norm(device, step, &moe, stream);
         break;
     default:
         backend->linear_add_norm(device, step, bench->gated, layer->down, NULL, stream);
@@ -112,7 +121,7 @@ static void forward(void *context, const DeviceStep *step) {
     const Bench *bench = context;
     bool is_whole = bench->timed == WHOLE;
     if (is_whole) {
-        bench->backend->embed_norm(bench->device, step, bench->table, &bench->stream);
+        bench->backend->embed_norm(bench->device, step, bench->table, 1, &bench->stream);
     }
     for (int layer = 0; layer < bench->shape->layers; layer++) {
         for (Operation operation = LINEAR; operation < SELECT; operation++) {
@@ -126,7 +135,8 @@ static void forward(void *context, const DeviceStep *step) {
     }
 }
 
-static Matrix *create_fp8(const Bench *bench, int64_t rows, int64_t columns, int32_t side) {
+static Matrix *create_fp8(const Bench *bench, MatrixUse use, int64_t rows, int64_t columns,
+                          int32_t side) {
     Fp8Scales grid = {side, side > 1 ? side : columns, NULL, 0};
     int64_t count = divide_up(rows, side) * divide_up(columns, grid.tile_columns);
     float *scales = NEW_ARRAY(float, count);
@@ -134,16 +144,17 @@ static Matrix *create_fp8(const Bench *bench, int64_t rows, int64_t columns, int
         scales[i] = (1 + random_uniform(0, (uint32_t)i)) * 0.07F / FLOAT8_MAX;
     }
     grid.scales = scales;
-    Matrix *matrix = bench->backend->matrix_create_fp8(bench->device, rows, columns, &grid);
+    MatrixSpec spec = {rows, columns, use, TYPE_FLOAT8, grid};
+    Matrix *matrix = bench->backend->matrix_create(bench->device, &spec);
     free(scales);
     return matrix;
 }
 
-static Matrix *random_matrix(const Bench *bench, uint64_t key, int64_t rows, int64_t columns,
-                             int32_t fp8_side) {
-    Matrix *matrix =
-        fp8_side ? create_fp8(bench, rows, columns, fp8_side)
-                 : bench->backend->matrix_create(bench->device, rows, columns, TYPE_BFLOAT16);
+static Matrix *random_matrix(const Bench *bench, MatrixUse use, uint64_t key, int64_t rows,
+                             int64_t columns, int32_t fp8_side) {
+    MatrixSpec plain = {rows, columns, use, .type = TYPE_BFLOAT16};
+    Matrix *matrix = fp8_side ? create_fp8(bench, use, rows, columns, fp8_side)
+                              : bench->backend->matrix_create(bench->device, &plain);
     WeightSlice slice = {NULL, TYPE_BFLOAT16, rows, columns, columns, random_key(0, key), 0};
     bench->backend->matrix_write(bench->device, matrix, 0, &slice);
     return matrix;
@@ -170,26 +181,29 @@ static void build(Bench *bench) {
     const int64_t copies = MAX(shape->experts, 1);
     const int32_t side = shape->fp8_side;
     uint64_t key = 0;
-    bench->table = random_matrix(bench, key++, shape->vocab, hidden, 0);
+    bench->table = random_matrix(bench, USE_HEAD, key++, shape->vocab, hidden, 0);
     bench->stream =
         (ResidualNorm){take(device, TOKENS * hidden * 4), take(device, TOKENS * hidden * 2),
                        powers_of(bench, 1, hidden), 1e-5F, NULL};
     bench->attended = take(device, TOKENS * HEADS * HEAD * 2);
     bench->gated = take(device, TOKENS * mlp * 2);
-    Attention attention = {.qkv = take(device, TOKENS * qkv * 2),
+    Attention attention = {.shape = attention_shape(shape),
+                           .qkv = take(device, TOKENS * qkv * 2),
                            .cache_blocks = BLOCKS,
                            .rope_frequencies = powers_of(bench, 0.81F, HEAD / 2),
-                           .rope_scale = 1,
-                           .score_scale = 1 / sqrtf(HEAD)};
+                           .rope_scale = 1};
     for (Layer *layer = bench->layers; layer < bench->layers + shape->layers; layer++) {
         layer->attention = attention;
-        layer->attention.cache =
-            take(device, (int64_t)BLOCKS * BLOCK_TOKENS * shape->kv_heads * HEAD * 4);
-        layer->qkv = random_matrix(bench, key++, qkv, hidden, side);
-        layer->out = random_matrix(bench, key++, hidden, HEADS * HEAD, side);
-        layer->gate_up = random_matrix(bench, key++, copies * 2 * mlp, hidden, side);
-        layer->down = random_matrix(bench, key++, copies * hidden, mlp, side);
-        layer->router = shape->experts ? random_matrix(bench, key++, copies, hidden, 0) : NULL;
+        layer->attention.kv_cache =
+            take(device, BLOCKS * attention_block_values(&attention.shape) * 2);
+        layer->qkv = random_matrix(bench, USE_LINEAR, key++, qkv, hidden, side);
+        layer->out = random_matrix(bench, USE_ADDEND, key++, hidden, HEADS * HEAD, side);
+        layer->gate_up = random_matrix(bench, shape->experts ? USE_EXPERT_GATE_UP : USE_GATED,
+                                       key++, copies * 2 * mlp, hidden, side);
+        layer->down = random_matrix(bench, shape->experts ? USE_EXPERT_DOWN : USE_ADDEND, key++,
+                                    copies * hidden, mlp, side);
+        layer->router =
+            shape->experts ? random_matrix(bench, USE_ROUTER, key++, copies, hidden, 0) : NULL;
     }
 }
 
@@ -202,14 +216,16 @@ static void describe_step(const Bench *bench, Step *step, const Workload *work,
     step->decode_count = work->decodes ? work->rows : 0;
     step->block_count = work->rows * row_blocks;
     for (int32_t row = 0; row < work->rows; row++) {
-        step->spans[row] = (StepSpan){row * count, count, work->length - count, row * row_blocks};
+        step->spans[row] =
+            (StepSpan){row * count, count, work->length - count, row * row_blocks, row};
     }
     for (int32_t i = 0; i < step->block_count; i++) {
         step->blocks[i] = 1 + (first_block + i) % (BLOCKS - 1);
     }
     for (int32_t i = 0; i < step->token_count; i++) {
         uint64_t key = random_key((uint64_t)first_block, (uint64_t)i);
-        step->tokens[i] = work->decodes ? i : (int32_t)(key % (uint64_t)bench->shape->vocab);
+        step->tokens[i] =
+            work->decodes ? slot_reference(i) : (int32_t)(key % (uint64_t)bench->shape->vocab);
         step->targets[i] =
             (StepTarget){key, i, work->decodes ? NO_TOKEN : i, i % ROWS, {1, 0, work->top_p, 0}};
     }
@@ -249,7 +265,8 @@ static void time_loading(const Bench *bench) {
     enum { REPEATS = 16, SIDE = 8192 };
     int64_t bytes = (int64_t)SIDE * SIDE * 2;
     void *data = memset(NEW_ARRAY(char, bytes), 1, (size_t)bytes);
-    Matrix *matrix = bench->backend->matrix_create(bench->device, SIDE, SIDE, TYPE_BFLOAT16);
+    MatrixSpec spec = {SIDE, SIDE, USE_EMBEDDING, .type = TYPE_BFLOAT16};
+    Matrix *matrix = bench->backend->matrix_create(bench->device, &spec);
     WeightSlice slice = {data, TYPE_BFLOAT16, SIDE, SIDE, SIDE, 0, 0};
     Error error;
     double start = clock_seconds();
@@ -266,26 +283,27 @@ static void time_loading(const Bench *bench) {
 
 static void open_device(Bench *bench) {
     const Shape *shape = bench->shape;
-    const Geometry geometry = {.shards = 1,
-                               .hidden_size = shape->hidden,
-                               .query_heads = HEADS,
-                               .kv_heads = shape->kv_heads,
-                               .head_size = HEAD,
-                               .mlp_size = shape->experts ? 0 : shape->mlp,
-                               .expert_size = shape->experts ? shape->mlp : 0,
-                               .arithmetic = {.has_fp8_weights = shape->fp8_side > 0,
-                                              .expert_count = shape->experts,
-                                              .experts_per_token = shape->experts_per_token,
-                                              .renormalises_shares = true},
-                               .vocab_size = shape->vocab,
-                               .vocab_stride = shape->vocab,
-                               .top_count = 64,
-                               .max_tokens = TOKENS,
-                               .max_spans = ROWS,
-                               .max_blocks = BLOCKS,
-                               .max_targets = TOKENS,
-                               .max_length = TOKENS,
-                               .slots = ROWS};
+    SublayerShape heads = {SUBLAYER_ATTENTION, .attention = attention_shape(shape)};
+    SublayerShape mlp = shape->experts
+                            ? (SublayerShape){SUBLAYER_MOE, .moe = moe_shape(shape)}
+                            : (SublayerShape){SUBLAYER_MLP, .mlp = moe_shape(shape).expert};
+    if (shape->fp8_side) {
+        heads.fp8_columns = MAX(shape->hidden, HEADS * HEAD);
+        mlp.fp8_columns = MAX(shape->hidden, shape->mlp);
+    }
+    const Blueprint blueprint = {.shards = 1,
+                                 .hidden_size = shape->hidden,
+                                 .shapes = {heads, mlp},
+                                 .shape_count = 2,
+                                 .head = {.vocab_size = shape->vocab, .vocab_stride = shape->vocab},
+                                 .report.top_count = 64,
+                                 .limits = {.max_tokens = TOKENS,
+                                            .max_spans = ROWS,
+                                            .max_blocks = BLOCKS,
+                                            .max_targets = TOKENS,
+                                            .max_length = TOKENS,
+                                            .slots = ROWS,
+                                            .block_tables = 1}};
     DeviceOptions options = {0, usable_cpu_count(), TYPE_BFLOAT16, false};
     Error error;
     double start = clock_seconds();
@@ -294,7 +312,7 @@ static void open_device(Bench *bench) {
         die("%s", error.message);
     }
     double opened = clock_seconds();
-    bench->backend->prepare(bench->device, &geometry);
+    bench->backend->prepare(bench->device, &blueprint);
     printf("Opened in %.2f s and prepared in %.2f s\n", opened - start, clock_seconds() - opened);
 }
 
@@ -324,7 +342,9 @@ static void time_shape(const Shape *shape) {
     printf("\n%s, %d layers\n", shape->name, shape->layers);
     open_device(&bench);
     time_loading(&bench);
+    double start = clock_seconds();
     build(&bench);
+    printf("Made the weights and probed their GEMMs in %.2f s\n", clock_seconds() - start);
     Step step = {.tokens = NEW_ARRAY(int32_t, TOKENS),
                  .spans = NEW_ARRAY(StepSpan, ROWS),
                  .blocks = NEW_ARRAY(int32_t, BLOCKS),

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "input_census.h"
+#include "llmbatch/backend/backend.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/cli/commands.h"
 #include "llmbatch/job/prepare.h"
@@ -60,12 +61,12 @@ static bool choose_layout(const Options *options, const PlanRequest *request, Pl
     DeviceInfo gpu = {.memory_bytes = (int64_t)(options->gpu_memory * GIB),
                       .flops = options->gpu_tflops * 1e12};
     if (!lay_out(options, gpu, true, plan, error) ||
-        !sizing_choose_shards(request, options, &plan->layout, 0, &plan->shards, error)) {
+        !sharding_choose(request, &plan->layout, 0, &plan->shards, error)) {
         return false;
     }
     plan->nodes = plan->layout.rank_count;
     plan->spans_nodes = !layout_keeps_replicas_in_nodes(&plan->layout, plan->shards);
-    plan->budget = sizing_expected_budget(options, &plan->layout);
+    plan->budget = sharding_expected_budget(request, &plan->layout);
     plan->memory = memory_plan_tightest(request, plan->shards, plan->budget);
     return true;
 }
@@ -82,7 +83,7 @@ static bool plan_gpus(const Options *options, const Teacher *teacher, Plan *plan
             break;
         }
     }
-    plan->has_kernels = ok && cuda_supports(&plan->memory.geometry, &plan->obstacle);
+    plan->has_kernels = ok && cuda_supports(&plan->memory.blueprint, &plan->obstacle);
     return ok;
 }
 
@@ -110,7 +111,7 @@ static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
     const Census *census = &plan->census;
     int64_t blocks_per_row = divide_up(census->cache_blocks, census->rows);
     plan->rows_at_once =
-        MIN(plan->memory.geometry.slots, (plan->memory.cache_blocks - 1) / blocks_per_row);
+        MIN(plan->memory.blueprint.limits.slots, (plan->memory.cache_blocks - 1) / blocks_per_row);
     TargetFormat format = sizing_target_format(teacher, options);
     plan->disk_bytes = (int64_t)(compressed_share *
                                  ((double)census->targets * (double)packed_target_size(&format) +
@@ -168,16 +169,16 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
         {"budget_bytes", plan->budget},
         {"weight_bytes", memory->weight_bytes},
         {"working_bytes", memory->working_bytes},
-        {"cache_bytes", memory->cache_blocks * memory->block_bytes},
+        {"cache_bytes", memory_plan_cache_bytes(memory)},
         {"cache_tokens", memory_plan_cache_tokens(memory)},
         {"rows_at_once", plan->rows_at_once},
-        {"step_tokens", memory->geometry.max_tokens},
+        {"step_tokens", memory->blueprint.limits.max_tokens},
         {"estimated_disk_bytes", plan->disk_bytes},
     };
     json_t *report = json_object();
     json_put(report, "architecture", json_string(teacher->config->architecture));
     json_put(report, "quantization",
-             teacher->config->arithmetic.has_fp8_weights ? json_string("fp8") : json_null());
+             teacher->config->has_fp8_weights ? json_string("fp8") : json_null());
     json_put(report, "gpu_obstacle",
              plan->has_kernels ? json_null() : json_string(plan->obstacle.message));
     for (size_t i = 0; i < COUNT_OF(figures); i++) {
@@ -237,12 +238,12 @@ static void print_input(const Census *census) {
 static void print_model(const Teacher *teacher, const Plan *plan) {
     const ModelConfig *config = teacher->config;
     printf("Model    %s, %d layers", config->architecture, config->layer_count);
-    if (config->arithmetic.expert_count > 0) {
-        printf(", %d of %d experts a token", config->arithmetic.experts_per_token,
-               config->arithmetic.expert_count);
+    const MoeShape *moe = model_config_moe(config);
+    if (moe) {
+        printf(", %d of %d experts a token", moe->experts_per_token, moe->expert_count);
     }
     printf(", in %s%s\n", number_type_name(teacher->gpu_type),
-           config->arithmetic.has_fp8_weights ? " with FP8 weights" : "");
+           config->has_fp8_weights ? " with FP8 weights" : "");
     if (!plan->has_kernels) {
         printf("         It cannot run on a GPU: %s\n", plan->obstacle.message);
     }
@@ -257,7 +258,7 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
            replicas, plural(replicas), plan->shards, plural(plan->shards),
            plan->spans_nodes ? ", across nodes" : "");
     Buffer memory = {0};
-    sizing_describe(&plan->memory, &memory);
+    memory_plan_describe(&plan->memory, &memory);
     printf("Memory   per GPU, %s\n", memory.data);
     buffer_free(&memory);
     printf("Batch    %s rows of the mean length fit at once\n",
@@ -265,7 +266,7 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
     printf("Disk     an estimated %s\n", readable_bytes(plan->disk_bytes).text);
     printf("Time     an estimated %s at %g TFLOP/s and %g GB/s a GPU",
            readable_seconds(plan->time.seconds).text, options->gpu_tflops, options->gpu_bandwidth);
-    if (teacher->config->arithmetic.has_fp8_weights) {
+    if (teacher->config->has_fp8_weights) {
         printf(", with FP8 products at %.0f TFLOP/s", options->gpu_tflops * plan->time.fp8_speedup);
     }
     if (plan->shards > 1) {

@@ -11,26 +11,33 @@
 #include "transfer.h"
 
 struct Group {
-    int size, index;
+    int id, size, index;
     WorkerAddress *members;
     ARRAY(Transfer) pending;
     Buffer slices;
 };
 
-/* The calls to group_keep_pace() by each of this rank's workers. */
-static atomic_int_fast64_t paces[MAX_WORKERS_PER_RANK];
+/* The calls to group_keep_pace() by each of this rank's workers, by group id. */
+static atomic_int_fast64_t paces[MAX_GROUPS_PER_WORKER][MAX_WORKERS_PER_RANK];
+
+_Static_assert(CHANNEL_GROUP +
+                       MAX_GROUPS_PER_WORKER * MAX_WORKERS_PER_RANK * MAX_WORKERS_PER_RANK <=
+                   32767,
+               "a channel is an MPI tag, and the standard promises no higher one");
 
 typedef void Adder(void *sum, const void *addend, size_t count);
 
-Group *group_create(const WorkerAddress *members, int size, int index) {
+Group *group_create(int id, const WorkerAddress *members, int size, int index) {
+    REQUIRE(id >= 0 && id < MAX_GROUPS_PER_WORKER);
     if (size == 1) {
         return NULL;
     }
     Group *group = NEW(Group);
+    group->id = id;
     group->size = size;
     group->index = index;
     group->members = duplicate(members, (size_t)size * sizeof *members);
-    atomic_store(&paces[members[index].worker], 0);
+    atomic_store(&paces[id][members[index].worker], 0);
     return group;
 }
 
@@ -52,8 +59,8 @@ int group_index(const Group *group) {
 }
 
 static int channel_between(const Group *group, int sender, int receiver) {
-    return CHANNEL_GROUP + group->members[receiver].worker * MAX_WORKERS_PER_RANK +
-           group->members[sender].worker;
+    int inbox = group->id * MAX_WORKERS_PER_RANK + group->members[receiver].worker;
+    return CHANNEL_GROUP + inbox * MAX_WORKERS_PER_RANK + group->members[sender].worker;
 }
 
 static void plan_send(Group *group, int member, const void *data, size_t size) {
@@ -181,12 +188,12 @@ void group_keep_pace(Group *group) {
         return;
     }
     WorkerAddress own = group->members[group->index];
-    int64_t least = atomic_fetch_add(&paces[own.worker], 1) + 1 - GROUP_PACE;
+    int64_t least = atomic_fetch_add(&paces[group->id][own.worker], 1) + 1 - GROUP_PACE;
     PulseState before = pulse_enter(PULSE_EXCHANGING);
     for (int member = 0; member < group->size; member++) {
         WorkerAddress peer = group->members[member];
         for (double since = clock_seconds();
-             peer.rank == own.rank && atomic_load(&paces[peer.worker]) < least;) {
+             peer.rank == own.rank && atomic_load(&paces[group->id][peer.worker]) < least;) {
             poll_pause(since);
         }
     }

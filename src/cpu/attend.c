@@ -33,11 +33,11 @@ typedef struct {
     int32_t first, end;
 } Range;
 
-static Tile take_tile(Arena *arena, const Geometry *geometry) {
-    Tile tile = {.group = geometry->query_heads / geometry->kv_heads,
-                 .head_size = geometry->head_size,
-                 .padded_size = round_up(geometry->head_size, PANEL_WIDTH),
-                 .score_cap = geometry->arithmetic.score_cap};
+static Tile take_tile(Arena *arena, const AttentionShape *shape) {
+    Tile tile = {.group = shape->query_heads / shape->kv_heads,
+                 .head_size = shape->head_size,
+                 .padded_size = round_up(shape->head_size, PANEL_WIDTH),
+                 .score_cap = shape->score_cap};
     int64_t rows = PIECE_TOKENS * tile.group;
     tile.queries = ARENA_ARRAY(arena, float, cpu_staged_count(rows, tile.head_size));
     tile.scores = ARENA_ARRAY(arena, float, (rows * STAGE_STRIDE));
@@ -46,14 +46,14 @@ static Tile take_tile(Arena *arena, const Geometry *geometry) {
     return tile;
 }
 
-int64_t cpu_attend_bytes(const Geometry *geometry) {
+int64_t cpu_attend_bytes(const AttentionShape *shape) {
     Arena counter = {0};
-    (void)take_tile(&counter, geometry);
+    (void)take_tile(&counter, shape);
     return counter.used;
 }
 
 static int32_t first_position_seen(const Tile *tile, int32_t token) {
-    int32_t window = tile->attention->window;
+    int32_t window = tile->attention->shape.window;
     return window > 0 ? MAX(tile->piece->first_position + token - window + 1, 0) : 0;
 }
 
@@ -90,7 +90,7 @@ static void add_values(const Tile *tile, int32_t first_token, int32_t tokens, Ra
     int64_t rows = tokens * tile->group;
     for (int64_t row = first_row; row < first_row + rows; row++) {
         float *scores = tile->scores + row * STAGE_STRIDE;
-        float scale = tile->attention->score_scale;
+        float scale = tile->attention->shape.score_scale;
         if (tile->score_cap > 0) {
             tile->kernels->soft_cap(scores, range.end, scale, tile->score_cap);
             scale = 1;
@@ -159,20 +159,20 @@ static void finish_tile(const Tile *tile, float *outputs, int64_t stride) {
 static void attend_tile(void *context, int64_t task, int thread) {
     const Attending *attending = context;
     const Device *device = attending->device;
-    const Geometry *geometry = &device->geometry;
     const Attention *attention = attending->attention;
+    const AttentionShape *shape = &attention->shape;
     /* Head by head, so that the next task finds the same keys in the processor's cache. */
     int64_t head = task / attending->step->piece_count;
     const StepSpan *piece = &attending->step->pieces[task % attending->step->piece_count];
-    Arena arena = {.memory = device->thread_memory + thread * cpu_attend_bytes(geometry)};
+    Arena arena = {device->thread_memory + thread * device->thread_bytes, device->thread_bytes, 0};
     REQUIRE(arena.memory);
-    Tile tile = take_tile(&arena, geometry);
+    Tile tile = take_tile(&arena, shape);
     tile.kernels = device->kernels;
     tile.attention = attention;
     tile.piece = piece;
 
     int64_t column = head * tile.group * tile.head_size;
-    int64_t stride = qkv_row_size(geometry);
+    int64_t stride = attention_qkv_width(shape);
     start_tile(&tile, (const float *)attention->qkv + piece->first_token * stride + column, stride);
     int32_t last_block = (piece->first_position + piece->token_count - 1) / BLOCK_TOKENS;
     for (int32_t block = first_position_seen(&tile, 0) / BLOCK_TOKENS; block <= last_block;
@@ -181,12 +181,12 @@ static void attend_tile(void *context, int64_t task, int thread) {
         tile.next_block = cached_head(device, attention, piece, MIN(block + 1, last_block), head);
         attend_block(&tile, block);
     }
-    stride = geometry->query_heads * tile.head_size;
+    stride = attention_output_width(shape);
     finish_tile(&tile, attending->output + piece->first_token * stride + column, stride);
 }
 
 void cpu_attend(Device *device, const DeviceStep *step, const Attention *attention, void *output) {
     Attending attending = {device, step, attention, output};
-    thread_pool_run(device->pool, (int64_t)step->piece_count * device->geometry.kv_heads,
+    thread_pool_run(device->pool, (int64_t)step->piece_count * attention->shape.kv_heads,
                     attend_tile, &attending);
 }

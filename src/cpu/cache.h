@@ -14,15 +14,13 @@ typedef struct {
 /* `block` counts from the start of the span's row. */
 static inline CachedHead cached_head(const Device *device, const Attention *attention,
                                      const StepSpan *span, int32_t block, int64_t head) {
-    int64_t size = (int64_t)BLOCK_TOKENS * device->geometry.head_size;
-    int64_t place = device->work.step.host->blocks[span->first_block + block];
-    float *values =
-        (float *)attention->cache + (place * device->geometry.kv_heads + head) * 2 * size;
+    int64_t row = span->first_block + block;
+    int64_t tables = device->blueprint.limits.block_tables;
+    int64_t place = device->work.step.host->blocks[row * tables + attention->block_table];
+    int64_t size = (int64_t)BLOCK_TOKENS * attention->shape.head_size;
+    float *values = (float *)attention->kv_cache +
+                    place * attention_block_values(&attention->shape) + head * 2 * size;
     return (CachedHead){values, values + size};
-}
-
-static inline int64_t qkv_row_size(const Geometry *geometry) {
-    return (int64_t)(geometry->query_heads + 2 * geometry->kv_heads) * geometry->head_size;
 }
 
 #endif

@@ -24,10 +24,16 @@ static bool list_devices(DeviceInfo **devices, int32_t *count, Error *error) {
     return true;
 }
 
-static bool supports(const Geometry *geometry, Error *error) {
-    return geometry->head_size % 2 == 0 ||
-           FAIL(error, "attention heads of size %d cannot be rotated: the size must be even",
-                geometry->head_size);
+static bool supports(const Blueprint *blueprint, Error *error) {
+    for (int32_t i = 0; i < blueprint->shape_count; i++) {
+        const SublayerShape *shape = &blueprint->shapes[i];
+        if (shape->kind == SUBLAYER_ATTENTION && shape->attention.rotary_size % 2 != 0) {
+            return FAIL(
+                error, "RoPE cannot rotate %d values of an attention head: the number must be even",
+                shape->attention.rotary_size);
+        }
+    }
+    return true;
 }
 
 static Device *open_device(const DeviceOptions *options, Error *error) {
@@ -146,7 +152,6 @@ const Backend *cpu_backend(void) {
         .upload = copy,
         .download = copy,
         .matrix_create = cpu_matrix_create,
-        .matrix_create_fp8 = cpu_matrix_create_fp8,
         .matrix_write = cpu_matrix_write,
         .synchronize = cpu_synchronize,
         .submit = cpu_submit,
@@ -157,7 +162,7 @@ const Backend *cpu_backend(void) {
         .attend = cpu_attend,
         .gated_linear = cpu_gated_linear,
         .linear_add_norm = cpu_linear_add_norm,
-        .experts_add_norm = cpu_experts_add_norm,
+        .moe_add_norm = cpu_moe_add_norm,
         .select = cpu_select,
     };
     return &backend;

@@ -3,6 +3,7 @@
 #define LLMBATCH_CPU_DEVICE_H
 
 #include "kernels.h"
+#include "llmbatch/backend/arena.h"
 #include "llmbatch/backend/backend.h"
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/thread_pool.h"
@@ -31,22 +32,13 @@ typedef struct {
 
 typedef struct SelectMemory SelectMemory;
 
-typedef struct {
-    /* [tokens, expert_count]: the router's logits, and then the chosen experts' shares. */
-    float *shares;
-    bool *chosen;
-    /* For a chunk of one expert's tokens: */
-    int32_t *tokens;
-    float *gate_and_up, *outputs;
-} ExpertMemory;
-
 /* What prepare() takes. */
 typedef struct {
     DeviceStep step;
     int32_t *slots;
-    float *staged;  /* a chunk of a product's input */
-    float *product; /* an output that is not the caller's to see */
-    ExpertMemory experts;
+    float *staged; /* a chunk of a product's input */
+    /* For the arrays of one operation at a time, which takes them from a copy of this. */
+    Arena scratch;
     SelectMemory *select;
     ResultArrays results[STEPS_IN_FLIGHT];
 } Workspace;
@@ -65,53 +57,42 @@ struct Device {
     ARRAY(Mapping) mappings;
     int64_t free_bytes;
 
-    Geometry geometry;
+    Blueprint blueprint;
     int32_t first_id, id_count; /* this shard's part of the vocabulary */
     Workspace work;
-    char *thread_memory; /* cpu_attend_bytes() for each thread */
+    char *thread_memory;  /* attention's, for each thread */
+    int64_t thread_bytes; /* of each */
     int64_t steps_submitted, steps_awaited;
 };
 
-/* Hands out consecutive arrays. Without `memory` it only counts their bytes. */
-typedef struct {
-    char *memory;
-    int64_t used;
-} Arena;
-
-static inline void *arena_take(Arena *arena, int64_t count, size_t size) {
-    void *array = arena->memory ? arena->memory + arena->used : NULL;
-    arena->used += round_up(count * (int64_t)size, 64);
-    return array;
-}
-
-#define ARENA_ARRAY(arena, Type, count) ((Type *)arena_take(arena, count, sizeof(Type)))
-
 void *cpu_allocate(Device *device, int64_t bytes);
-void cpu_prepare(Device *device, const Geometry *geometry);
+void cpu_prepare(Device *device, const Blueprint *blueprint);
 void cpu_submit(Device *device, const Step *step, ForwardPass *pass, void *context);
 bool cpu_synchronize(Device *device, Error *error);
 bool cpu_wait(Device *device, StepResults *results, Error *error);
 
-void cpu_embed_norm(Device *device, const DeviceStep *step, const Matrix *table,
+void cpu_embed_norm(Device *device, const DeviceStep *step, const Matrix *table, float scale,
                     const ResidualNorm *stream);
 void cpu_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
                 void *output);
 void cpu_rope_store(Device *device, const DeviceStep *step, const Attention *attention);
 void cpu_attend(Device *device, const DeviceStep *step, const Attention *attention, void *output);
 void cpu_gated_linear(Device *device, const DeviceStep *step, const void *input,
-                      const Matrix *weights, const float *bias, void *output);
+                      const GatedLinear *gated, void *output);
 void cpu_linear_add_norm(Device *device, const DeviceStep *step, const void *input,
                          const Matrix *weights, const float *bias, const ResidualNorm *stream);
-void cpu_experts_add_norm(Device *device, const DeviceStep *step, const Experts *experts,
-                          const ResidualNorm *stream);
+void cpu_moe_add_norm(Device *device, const DeviceStep *step, const Moe *moe,
+                      const ResidualNorm *stream);
 void cpu_select(Device *device, const DeviceStep *step, const void *normed, const Matrix *head);
 
-/* Collective. The end of linear_add_norm, for this shard's addend in the workspace's `product`. */
-void cpu_add_norm(Device *device, int64_t tokens, const float *bias, const ResidualNorm *stream);
+/* Collective. The end of linear_add_norm(), for this shard's `addend`, which it overwrites. */
+void cpu_add_norm(Device *device, int64_t tokens, float *addend, const float *bias,
+                  const ResidualNorm *stream);
 
-/* The operations' own working memory. */
-ExpertMemory cpu_expert_memory(Arena *arena, const Geometry *geometry);
-int64_t cpu_attend_bytes(const Geometry *geometry);
-SelectMemory *cpu_select_memory(Arena *arena, const Geometry *geometry);
+/* The scratch that each operation takes: attention's for each thread, and the others' once. */
+int64_t cpu_attend_bytes(const AttentionShape *shape);
+int64_t cpu_gated_linear_bytes(const Blueprint *blueprint, const MlpShape *shape);
+int64_t cpu_moe_bytes(const Blueprint *blueprint, const MoeShape *shape);
+SelectMemory *cpu_select_memory(Arena *arena, const Blueprint *blueprint);
 
 #endif

@@ -41,7 +41,7 @@ void cpu_draw(Chunk *chunk) {
                      (size_t)chunk->count * sizeof(Draw));
     for (int64_t row = 0; row < chunk->count; row++) {
         Ranked winner = NO_RANKED;
-        for (int64_t shard = 0; shard < device->geometry.shards; shard++) {
+        for (int64_t shard = 0; shard < device->blueprint.shards; shard++) {
             const Draw *draw = &memory->draws[shard * chunk->count + row];
             if (draw->winner > winner) {
                 winner = draw->winner;

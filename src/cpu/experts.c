@@ -1,5 +1,7 @@
-/* A mixture of experts. They take their turns by index, each with the tokens that chose it, so a
- * token's sum has one order whatever the other tokens chose. */
+/* A mixture of experts (MoE) with top-k softmax routing. The experts run one after another, by
+ * index. Each gathers the tokens that chose it, CHUNK_ROWS at a time, straight into the GEMM's
+ * packed input, and adds its weighted outputs to their addends. So a token's sum has one order
+ * whatever the other tokens chose, and no buffer holds all (token, expert) pairs. */
 #include <math.h>
 
 #include "matrix.h"
@@ -7,24 +9,42 @@
 _Static_assert(2 * MLP_ALIGNMENT % PANEL_WIDTH == 0 && EXPERT_ROW_ALIGNMENT % PANEL_WIDTH == 0,
                "each expert's rows start a panel");
 
-/* One expert and a chunk of its tokens, which the workspace lists. */
+typedef struct {
+    float *addend; /* [tokens, hidden_size] */
+    /* [tokens, expert_count]: the router's logits, and then the routing weights. */
+    float *routing_weights;
+    bool *chosen;
+    /* For one ExpertBatch: */
+    int32_t *tokens;
+    float *gate_and_up, *outputs;
+} MoeScratch;
+
+/* One expert, and `count` of the tokens that chose it. */
 typedef struct {
     Device *device;
-    const Experts *experts;
+    const Moe *moe;
+    MoeScratch scratch;
     const float *input;
     int64_t expert, count;
-} Turn;
+} ExpertBatch;
 
-ExpertMemory cpu_expert_memory(Arena *arena, const Geometry *geometry) {
-    int64_t experts = geometry->arithmetic.expert_count;
-    int64_t rows = experts > 0 ? MIN(CHUNK_ROWS, geometry->max_tokens) : 0;
-    ExpertMemory memory;
-    memory.shares = ARENA_ARRAY(arena, float, (geometry->max_tokens * experts));
-    memory.chosen = ARENA_ARRAY(arena, bool, (geometry->max_tokens * experts));
-    memory.tokens = ARENA_ARRAY(arena, int32_t, rows);
-    memory.gate_and_up = ARENA_ARRAY(arena, float, (rows * 2 * geometry->expert_size));
-    memory.outputs = ARENA_ARRAY(arena, float, (rows * geometry->hidden_size));
-    return memory;
+static MoeScratch take_scratch(Arena *arena, const Blueprint *blueprint, const MoeShape *shape) {
+    int64_t tokens = blueprint->limits.max_tokens;
+    int64_t rows = MIN(CHUNK_ROWS, tokens);
+    MoeScratch scratch;
+    scratch.addend = ARENA_ARRAY(arena, float, (tokens * blueprint->hidden_size));
+    scratch.routing_weights = ARENA_ARRAY(arena, float, (tokens * shape->expert_count));
+    scratch.chosen = ARENA_ARRAY(arena, bool, (tokens * shape->expert_count));
+    scratch.tokens = ARENA_ARRAY(arena, int32_t, rows);
+    scratch.gate_and_up = ARENA_ARRAY(arena, float, (rows * 2 * shape->expert.width));
+    scratch.outputs = ARENA_ARRAY(arena, float, (rows * blueprint->hidden_size));
+    return scratch;
+}
+
+int64_t cpu_moe_bytes(const Blueprint *blueprint, const MoeShape *shape) {
+    Arena counter = {0};
+    (void)take_scratch(&counter, blueprint, shape);
+    return counter.used;
 }
 
 static int64_t best_unchosen(const float *logits, const bool *chosen, int64_t count) {
@@ -39,96 +59,94 @@ static int64_t best_unchosen(const float *logits, const bool *chosen, int64_t co
 
 static void route_token(void *context, int64_t token, int thread) {
     (void)thread;
-    const Device *device = context;
-    const Arithmetic *arithmetic = &device->geometry.arithmetic;
-    int64_t count = arithmetic->expert_count;
-    float *shares = device->work.experts.shares + token * count;
-    bool *chosen = device->work.experts.chosen + token * count;
+    const ExpertBatch *batch = context;
+    const MoeShape *shape = &batch->moe->shape;
+    int64_t count = shape->expert_count;
+    float *weights = batch->scratch.routing_weights + token * count;
+    bool *chosen = batch->scratch.chosen + token * count;
     memset(chosen, 0, (size_t)count * sizeof *chosen);
-    float greatest = shares[best_unchosen(shares, chosen, count)];
-    for (int32_t i = 0; i < arithmetic->experts_per_token; i++) {
-        chosen[best_unchosen(shares, chosen, count)] = true;
+    float greatest = weights[best_unchosen(weights, chosen, count)];
+    for (int32_t i = 0; i < shape->experts_per_token; i++) {
+        chosen[best_unchosen(weights, chosen, count)] = true;
     }
     float sum = 0;
     for (int64_t expert = 0; expert < count; expert++) {
-        shares[expert] = expf(shares[expert] - greatest);
-        sum += chosen[expert] || !arithmetic->renormalises_shares ? shares[expert] : 0;
+        weights[expert] = expf(weights[expert] - greatest);
+        sum += chosen[expert] || !shape->renormalises ? weights[expert] : 0;
     }
     for (int64_t expert = 0; expert < count; expert++) {
-        shares[expert] /= sum;
+        weights[expert] /= sum;
     }
 }
 
-static void stage_input(void *context, int64_t row, int thread) {
+static void pack_input(void *context, int64_t row, int thread) {
     (void)thread;
-    const Turn *turn = context;
-    const Workspace *work = &turn->device->work;
-    int64_t size = turn->device->geometry.hidden_size;
-    cpu_stage_row(work->staged, turn->count, row, turn->input + work->experts.tokens[row] * size,
-                  size);
+    const ExpertBatch *batch = context;
+    int64_t size = batch->device->blueprint.hidden_size;
+    cpu_stage_row(batch->device->work.staged, batch->count, row,
+                  batch->input + batch->scratch.tokens[row] * size, size);
 }
 
-static void gate_and_stage(void *context, int64_t row, int thread) {
+static void gate_and_pack(void *context, int64_t row, int thread) {
     (void)thread;
-    const Turn *turn = context;
-    const Device *device = turn->device;
-    int64_t size = device->geometry.expert_size;
-    float *gate = device->work.experts.gate_and_up + row * 2 * size;
-    device->kernels->gate(gate, gate, gate + size, size, device->geometry.arithmetic.gate);
-    cpu_stage_row(device->work.staged, turn->count, row, gate, size);
+    const ExpertBatch *batch = context;
+    const MlpShape *shape = &batch->moe->shape.expert;
+    float *gate = batch->scratch.gate_and_up + row * 2 * shape->width;
+    batch->device->kernels->gate(gate, gate, gate + shape->width, shape->width, shape->gate);
+    cpu_stage_row(batch->device->work.staged, batch->count, row, gate, shape->width);
 }
 
-static void add_share(void *context, int64_t row, int thread) {
+static void add_weighted_output(void *context, int64_t row, int thread) {
     (void)thread;
-    const Turn *turn = context;
-    const Device *device = turn->device;
-    const ExpertMemory *memory = &device->work.experts;
-    int64_t size = device->geometry.hidden_size;
-    int64_t token = memory->tokens[row];
-    float share = memory->shares[token * device->geometry.arithmetic.expert_count + turn->expert];
-    float *sum = device->work.product + token * size;
+    const ExpertBatch *batch = context;
+    const MoeScratch *scratch = &batch->scratch;
+    int64_t size = batch->device->blueprint.hidden_size;
+    int64_t token = scratch->tokens[row];
+    float weight = scratch->routing_weights[token * batch->moe->shape.expert_count + batch->expert];
+    float *sum = scratch->addend + token * size;
     for (int64_t i = 0; i < size; i++) {
-        sum[i] += share * memory->outputs[row * size + i];
+        sum[i] += weight * scratch->outputs[row * size + i];
     }
 }
 
-static void take_turn(Turn *turn) {
-    Device *device = turn->device;
-    const ExpertMemory *memory = &device->work.experts;
-    int64_t both = 2 * (int64_t)device->geometry.expert_size;
-    int64_t hidden = device->geometry.hidden_size;
-    thread_pool_run(device->pool, turn->count, stage_input, turn);
-    cpu_multiply_staged_part(device, turn->count, turn->experts->gate_up, turn->expert * both, both,
-                             memory->gate_and_up, both);
-    thread_pool_run(device->pool, turn->count, gate_and_stage, turn);
-    cpu_multiply_staged_part(device, turn->count, turn->experts->down,
-                             turn->expert * round_up(hidden, EXPERT_ROW_ALIGNMENT), hidden,
-                             memory->outputs, hidden);
-    thread_pool_run(device->pool, turn->count, add_share, turn);
+static void run_expert(ExpertBatch *batch) {
+    Device *device = batch->device;
+    const Moe *moe = batch->moe;
+    int64_t both = 2 * (int64_t)moe->shape.expert.width;
+    int64_t hidden = device->blueprint.hidden_size;
+    thread_pool_run(device->pool, batch->count, pack_input, batch);
+    cpu_multiply_staged_part(device, batch->count, moe->gate_up, batch->expert * both, both,
+                             batch->scratch.gate_and_up, both);
+    thread_pool_run(device->pool, batch->count, gate_and_pack, batch);
+    cpu_multiply_staged_part(device, batch->count, moe->down,
+                             batch->expert * round_up(hidden, EXPERT_ROW_ALIGNMENT), hidden,
+                             batch->scratch.outputs, hidden);
+    thread_pool_run(device->pool, batch->count, add_weighted_output, batch);
 }
 
-void cpu_experts_add_norm(Device *device, const DeviceStep *step, const Experts *experts,
-                          const ResidualNorm *stream) {
-    const ExpertMemory *memory = &device->work.experts;
+void cpu_moe_add_norm(Device *device, const DeviceStep *step, const Moe *moe,
+                      const ResidualNorm *stream) {
     int64_t tokens = step->host->token_count;
-    int64_t count = device->geometry.arithmetic.expert_count;
-    REQUIRE(experts->router->rows == count);
-    cpu_multiply(device, stream->normed, tokens, experts->router, memory->shares);
-    thread_pool_run(device->pool, tokens, route_token, device);
+    int64_t experts = moe->shape.expert_count;
+    REQUIRE(moe->router->use == USE_ROUTER && moe->router->rows == experts);
+    REQUIRE(moe->gate_up->use == USE_EXPERT_GATE_UP && moe->down->use == USE_EXPERT_DOWN);
+    Arena arena = device->work.scratch;
+    MoeScratch scratch = take_scratch(&arena, &device->blueprint, &moe->shape);
+    ExpertBatch batch = {.device = device, .moe = moe, .scratch = scratch, .input = stream->normed};
+    cpu_multiply(device, stream->normed, tokens, moe->router, scratch.routing_weights);
+    thread_pool_run(device->pool, tokens, route_token, &batch);
 
-    memset(device->work.product, 0,
-           (size_t)(tokens * device->geometry.hidden_size) * sizeof(float));
-    for (int64_t expert = 0; expert < count; expert++) {
-        Turn turn = {device, experts, stream->normed, expert, 0};
+    memset(scratch.addend, 0, (size_t)(tokens * device->blueprint.hidden_size) * sizeof(float));
+    for (batch.expert = 0; batch.expert < experts; batch.expert++) {
         for (int32_t token = 0; token < tokens; token++) {
-            if (memory->chosen[token * count + expert]) {
-                memory->tokens[turn.count++] = token;
+            if (scratch.chosen[token * experts + batch.expert]) {
+                scratch.tokens[batch.count++] = token;
             }
-            if (turn.count == CHUNK_ROWS || (token == tokens - 1 && turn.count > 0)) {
-                take_turn(&turn);
-                turn.count = 0;
+            if (batch.count == CHUNK_ROWS || (token == tokens - 1 && batch.count > 0)) {
+                run_expert(&batch);
+                batch.count = 0;
             }
         }
     }
-    cpu_add_norm(device, tokens, NULL, stream);
+    cpu_add_norm(device, tokens, scratch.addend, NULL, stream);
 }

@@ -93,9 +93,9 @@ static void apply(const Chunk *chunk, Filter filter) {
     int64_t count = 0;
     for (int64_t row = 0; row < chunk->count; row++) {
         const Sampling *sampling = &chunk->targets[row].sampling;
-        bool is_on = filter == TOP_P
-                         ? sampling->top_p < 1
-                         : sampling->top_k > 0 && sampling->top_k < device->geometry.vocab_size;
+        bool is_on = filter == TOP_P ? sampling->top_p < 1
+                                     : sampling->top_k > 0 &&
+                                           sampling->top_k < device->blueprint.head.vocab_size;
         if (is_on && verdicts[row].sampled) {
             verdicts[row].prefix = 0;
             search.rows[count++] = row;

@@ -147,5 +147,6 @@ void cpu_multiply(Device *device, const float *input, int64_t rows, const Matrix
 
 void cpu_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
                 void *output) {
+    REQUIRE(weights->use == USE_LINEAR);
     cpu_multiply(device, input, step->host->token_count, weights, output);
 }

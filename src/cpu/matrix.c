@@ -12,27 +12,28 @@ typedef struct {
     const WeightSlice *slice;
 } Writing;
 
-Matrix *cpu_matrix_create(Device *device, int64_t rows, int64_t columns, NumberType stored_type) {
-    int64_t bytes = (int64_t)sizeof(Matrix) +
-                    round_up(rows, PANEL_WIDTH) * columns * number_type_size(stored_type);
-    Matrix *matrix = cpu_allocate(device, bytes);
-    if (matrix) {
-        matrix->rows = rows;
-        matrix->columns = columns;
-        matrix->type = stored_type;
-    }
-    return matrix;
+static Fp8Scales keep_scales(Device *device, const MatrixSpec *spec) {
+    Fp8Scales kept = spec->scales;
+    int64_t bytes = divide_up(spec->rows, kept.tile_rows) *
+                    divide_up(spec->columns, kept.tile_columns) * (int64_t)sizeof(float);
+    float *scales = cpu_allocate(device, bytes);
+    kept.scales = scales ? memcpy(scales, spec->scales.scales, (size_t)bytes) : NULL;
+    return kept;
 }
 
-Matrix *cpu_matrix_create_fp8(Device *device, int64_t rows, int64_t columns,
-                              const Fp8Scales *scales) {
-    int64_t bytes = divide_up(rows, scales->tile_rows) * divide_up(columns, scales->tile_columns) *
-                    (int64_t)sizeof(float);
-    Matrix *matrix = cpu_matrix_create(device, rows, columns, TYPE_FLOAT8);
-    float *kept = cpu_allocate(device, bytes);
-    if (matrix && kept) {
-        matrix->fp8 = *scales;
-        matrix->fp8.scales = memcpy(kept, scales->scales, (size_t)bytes);
+Matrix *cpu_matrix_create(Device *device, const MatrixSpec *spec) {
+    int64_t bytes = (int64_t)sizeof(Matrix) + round_up(spec->rows, PANEL_WIDTH) * spec->columns *
+                                                  number_type_size(spec->type);
+    Matrix *matrix = cpu_allocate(device, bytes);
+    if (!matrix) {
+        return NULL;
+    }
+    matrix->rows = spec->rows;
+    matrix->columns = spec->columns;
+    matrix->use = spec->use;
+    matrix->type = spec->type;
+    if (spec->type == TYPE_FLOAT8) {
+        matrix->fp8 = keep_scales(device, spec);
     }
     return matrix;
 }

@@ -8,6 +8,7 @@
  * matrix in the order of its addresses. Zeros fill the last panel. */
 struct Matrix {
     int64_t rows, columns;
+    MatrixUse use;
     NumberType type;
     Fp8Scales fp8;               /* for TYPE_FLOAT8 */
     _Alignas(128) char panels[]; /* [panel, column, panel_slot()] */
@@ -32,9 +33,7 @@ static inline int64_t matrix_tile_end(const Matrix *matrix, int64_t column, int6
     return MIN(tile_end, end);
 }
 
-Matrix *cpu_matrix_create(Device *device, int64_t rows, int64_t columns, NumberType stored_type);
-Matrix *cpu_matrix_create_fp8(Device *device, int64_t rows, int64_t columns,
-                              const Fp8Scales *scales);
+Matrix *cpu_matrix_create(Device *device, const MatrixSpec *spec);
 void cpu_matrix_write(Device *device, Matrix *matrix, int64_t first_row, const WeightSlice *slice);
 void cpu_matrix_read_row(const Matrix *matrix, int64_t row, float *values);
 

@@ -7,6 +7,7 @@ typedef struct {
     const DeviceStep *step;
     const ResidualNorm *stream;
     const Matrix *table;
+    float scale;       /* of the table's rows */
     float *addend;     /* NULL after a look-up */
     const float *bias; /* or NULL */
 } Update;
@@ -15,16 +16,16 @@ static void look_up(void *context, int64_t token, int thread) {
     (void)thread;
     const Update *update = context;
     const Device *device = update->device;
-    float *residual = update->stream->residual + token * device->geometry.hidden_size;
+    float *residual = update->stream->residual + token * device->blueprint.hidden_size;
     int32_t row = update->step->ids[token] - device->first_id;
     if (row >= 0 && row < device->id_count) {
         cpu_matrix_read_row(update->table, row, residual);
-        float scale = device->geometry.arithmetic.embedding_scale;
-        for (int64_t i = 0; scale != 0 && i < device->geometry.hidden_size; i++) {
-            residual[i] *= scale;
+
+        for (int64_t i = 0; i < device->blueprint.hidden_size; i++) {
+            residual[i] *= update->scale;
         }
     } else {
-        memset(residual, 0, (size_t)device->geometry.hidden_size * sizeof *residual);
+        memset(residual, 0, (size_t)device->blueprint.hidden_size * sizeof *residual);
     }
 }
 
@@ -32,7 +33,7 @@ static void add_and_norm(void *context, int64_t token, int thread) {
     (void)thread;
     const Update *update = context;
     const ResidualNorm *stream = update->stream;
-    int64_t size = update->device->geometry.hidden_size;
+    int64_t size = update->device->blueprint.hidden_size;
     float *residual = stream->residual + token * size;
     if (update->addend) {
         float *addend = update->addend + token * size;
@@ -46,25 +47,31 @@ static void add_and_norm(void *context, int64_t token, int thread) {
              stream->epsilon);
 }
 
-void cpu_embed_norm(Device *device, const DeviceStep *step, const Matrix *table,
+void cpu_embed_norm(Device *device, const DeviceStep *step, const Matrix *table, float scale,
                     const ResidualNorm *stream) {
+    REQUIRE(table->use == USE_EMBEDDING || table->use == USE_HEAD);
     int64_t tokens = step->host->token_count;
-    Update update = {.device = device, .step = step, .stream = stream, .table = table};
+    Update update = {
+        .device = device, .step = step, .stream = stream, .table = table, .scale = scale};
     thread_pool_run(device->pool, tokens, look_up, &update);
     group_sum_floats(device->group, stream->residual,
-                     (size_t)(tokens * device->geometry.hidden_size));
+                     (size_t)(tokens * device->blueprint.hidden_size));
     thread_pool_run(device->pool, tokens, add_and_norm, &update);
 }
 
-void cpu_add_norm(Device *device, int64_t tokens, const float *bias, const ResidualNorm *stream) {
-    float *product = device->work.product;
-    group_sum_floats(device->group, product, (size_t)(tokens * device->geometry.hidden_size));
-    Update update = {.device = device, .stream = stream, .addend = product, .bias = bias};
+void cpu_add_norm(Device *device, int64_t tokens, float *addend, const float *bias,
+                  const ResidualNorm *stream) {
+    group_sum_floats(device->group, addend, (size_t)(tokens * device->blueprint.hidden_size));
+    Update update = {.device = device, .stream = stream, .addend = addend, .bias = bias};
     thread_pool_run(device->pool, tokens, add_and_norm, &update);
 }
 
 void cpu_linear_add_norm(Device *device, const DeviceStep *step, const void *input,
                          const Matrix *weights, const float *bias, const ResidualNorm *stream) {
-    cpu_multiply(device, input, step->host->token_count, weights, device->work.product);
-    cpu_add_norm(device, step->host->token_count, bias, stream);
+    REQUIRE(weights->use == (stream->addend_weight ? USE_NORMED_ADDEND : USE_ADDEND));
+    int64_t tokens = step->host->token_count;
+    Arena scratch = device->work.scratch;
+    float *addend = ARENA_ARRAY(&scratch, float, (tokens * weights->rows));
+    cpu_multiply(device, input, tokens, weights, addend);
+    cpu_add_norm(device, tokens, addend, bias, stream);
 }

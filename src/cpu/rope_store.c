@@ -16,7 +16,7 @@ static void norm_heads(float *heads, int64_t count, int64_t size, const float *w
 
 static void turn_heads(float *heads, int64_t count, int64_t size, const Attention *attention,
                        int32_t position) {
-    int64_t half = size / 2;
+    int64_t half = attention->shape.rotary_size / 2;
     for (int64_t i = 0; i < half; i++) {
         float angle = (float)position * attention->rope_frequencies[i];
         float cosine = cosf(angle) * attention->rope_scale;
@@ -31,22 +31,22 @@ static void turn_heads(float *heads, int64_t count, int64_t size, const Attentio
 }
 
 static void store_token(const Storing *storing, const StepSpan *piece, int32_t token) {
-    const Geometry *geometry = &storing->device->geometry;
     const Attention *attention = storing->attention;
-    int64_t size = geometry->head_size;
+    const AttentionShape *shape = &attention->shape;
+    int64_t size = shape->head_size;
     int32_t position = piece->first_position + token;
     float *queries =
-        (float *)attention->qkv + (piece->first_token + token) * qkv_row_size(geometry);
-    float *keys = queries + geometry->query_heads * size;
-    const float *values = keys + geometry->kv_heads * size;
+        (float *)attention->qkv + (piece->first_token + token) * attention_qkv_width(shape);
+    float *keys = queries + shape->query_heads * size;
+    const float *values = keys + shape->kv_heads * size;
 
-    row_add(queries, attention->bias, qkv_row_size(geometry));
-    norm_heads(queries, geometry->query_heads, size, attention->query_norm, attention->epsilon);
-    norm_heads(keys, geometry->kv_heads, size, attention->key_norm, attention->epsilon);
-    turn_heads(queries, geometry->query_heads + geometry->kv_heads, size, attention, position);
+    row_add(queries, attention->bias, attention_qkv_width(shape));
+    norm_heads(queries, shape->query_heads, size, attention->query_norm, attention->epsilon);
+    norm_heads(keys, shape->kv_heads, size, attention->key_norm, attention->epsilon);
+    turn_heads(queries, shape->query_heads + shape->kv_heads, size, attention, position);
 
     int64_t place = position % BLOCK_TOKENS;
-    for (int64_t head = 0; head < geometry->kv_heads; head++) {
+    for (int64_t head = 0; head < shape->kv_heads; head++) {
         CachedHead cached =
             cached_head(storing->device, attention, piece, position / BLOCK_TOKENS, head);
         memcpy(cached.values + place * size, values + head * size, (size_t)size * sizeof *values);
@@ -66,6 +66,7 @@ static void store_piece(void *context, int64_t task, int thread) {
 }
 
 void cpu_rope_store(Device *device, const DeviceStep *step, const Attention *attention) {
+    REQUIRE(attention->block_table < device->blueprint.limits.block_tables);
     Storing storing = {device, step, attention};
     thread_pool_run(device->pool, step->piece_count, store_piece, &storing);
 }

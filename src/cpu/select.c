@@ -7,16 +7,16 @@
 
 _Static_assert((int)SELECT_CHUNK <= (int)CHUNK_ROWS, "a chunk's targets are staged at once");
 
-SelectMemory *cpu_select_memory(Arena *arena, const Geometry *geometry) {
-    int64_t rows = MIN(SELECT_CHUNK, geometry->max_targets);
-    int64_t all_rows = rows * geometry->shards;
+SelectMemory *cpu_select_memory(Arena *arena, const Blueprint *blueprint) {
+    int64_t rows = MIN(SELECT_CHUNK, blueprint->limits.max_targets);
+    int64_t all_rows = rows * blueprint->shards;
     SelectMemory *kept = ARENA_ARRAY(arena, SelectMemory, 1);
     /* An odd number of cache lines, so that a product's rows fall in different sets. */
-    SelectMemory memory = {.logit_stride = round_up(geometry->vocab_stride, 32) + 16,
-                           .best_count = MAX(geometry->top_count, 1)};
+    SelectMemory memory = {.logit_stride = round_up(blueprint->head.vocab_stride, 32) + 16,
+                           .best_count = MAX(blueprint->report.top_count, 1)};
     memory.survey_bytes = (int64_t)(sizeof(Survey) + (size_t)memory.best_count * sizeof(Ranked));
     memory.logits = memory.all_logits = ARENA_ARRAY(arena, float, (rows * memory.logit_stride));
-    if (geometry->top_count == 0 && geometry->shards > 1) {
+    if (blueprint->report.top_count == 0 && blueprint->shards > 1) {
         memory.all_logits = ARENA_ARRAY(arena, float, (all_rows * memory.logit_stride));
     }
     memory.own_surveys = arena_take(arena, rows, (size_t)memory.survey_bytes);
@@ -26,10 +26,10 @@ SelectMemory *cpu_select_memory(Arena *arena, const Geometry *geometry) {
     memory.verdicts = ARENA_ARRAY(arena, Verdict, rows);
     memory.histograms = ARENA_ARRAY(arena, uint64_t, rows * HISTOGRAM_BINS);
     memory.cursors = ARENA_ARRAY(arena, int32_t, all_rows);
-    memory.weight_totals = ARENA_ARRAY(arena, uint64_t, rows * weight_total_count(geometry));
-    memory.run_count = divide_up(geometry->vocab_stride, LOGIT_RUN);
+    memory.weight_totals = ARENA_ARRAY(arena, uint64_t, rows * weight_total_count(blueprint));
+    memory.run_count = divide_up(blueprint->head.vocab_stride, LOGIT_RUN);
     memory.run_totals = ARENA_ARRAY(arena, uint64_t, rows * memory.run_count);
-    memory.stored_draws = ARENA_ARRAY(arena, Ranked, rows * geometry->draw_count);
+    memory.stored_draws = ARENA_ARRAY(arena, Ranked, rows * blueprint->report.draw_count);
     if (kept) {
         *kept = memory;
     }
@@ -56,11 +56,11 @@ static LogitMass join_masses(LogitMass a, LogitMass b) {
 
 /* The token is the given one or the best; a draw may yet replace it. */
 static Verdict reach_verdict(const Chunk *chunk, int64_t row) {
-    const Geometry *geometry = &chunk->device->geometry;
+    const Blueprint *blueprint = &chunk->device->blueprint;
     const StepTarget *target = &chunk->targets[row];
     Verdict verdict = {0};
     Ranked best = NO_RANKED;
-    for (int64_t shard = 0; shard < geometry->shards; shard++) {
+    for (int64_t shard = 0; shard < blueprint->shards; shard++) {
         const Survey *survey = survey_of(chunk, shard, row);
         if (!survey->finite) {
             return (Verdict){.token = NO_TOKEN};
@@ -74,7 +74,8 @@ static Verdict reach_verdict(const Chunk *chunk, int64_t row) {
         verdict.sampled = target->sampling.temperature > 0;
     } else {
         verdict.token = target->token;
-        verdict.logit = survey_of(chunk, target->token / geometry->vocab_stride, row)->given_logit;
+        verdict.logit =
+            survey_of(chunk, target->token / blueprint->head.vocab_stride, row)->given_logit;
     }
     return verdict;
 }
@@ -92,7 +93,7 @@ static float logprob_of(double logit, Normaliser normaliser) {
 static Ranked take_best(const Chunk *chunk, int64_t row, int32_t *cursors) {
     Ranked best = NO_RANKED;
     int64_t owner = 0;
-    for (int64_t shard = 0; shard < chunk->device->geometry.shards; shard++) {
+    for (int64_t shard = 0; shard < chunk->device->blueprint.shards; shard++) {
         const Ranked *list = survey_of(chunk, shard, row)->best;
         if (cursors[shard] < chunk->memory->best_count && list[cursors[shard]] > best) {
             best = list[cursors[shard]];
@@ -106,10 +107,10 @@ static Ranked take_best(const Chunk *chunk, int64_t row, int32_t *cursors) {
 /* Returns the tail's logprob: that of each shard's rest, and of its best that others outdid. */
 static float report_top(const Chunk *chunk, int64_t row, Normaliser normaliser, int32_t *ids,
                         float *logprobs) {
-    const Geometry *geometry = &chunk->device->geometry;
-    int32_t *cursors = chunk->memory->cursors + row * geometry->shards;
-    memset(cursors, 0, (size_t)geometry->shards * sizeof *cursors);
-    for (int32_t i = 0; i < geometry->top_count; i++) {
+    const Blueprint *blueprint = &chunk->device->blueprint;
+    int32_t *cursors = chunk->memory->cursors + row * blueprint->shards;
+    memset(cursors, 0, (size_t)blueprint->shards * sizeof *cursors);
+    for (int32_t i = 0; i < blueprint->report.top_count; i++) {
         Ranked token = take_best(chunk, row, cursors);
         ids[i] = ranked_id(token);
         logprobs[i] = logprob_of(ranked_score(token), normaliser);
@@ -118,19 +119,19 @@ static float report_top(const Chunk *chunk, int64_t row, Normaliser normaliser, 
     for (Ranked token; (token = take_best(chunk, row, cursors)) != NO_RANKED;) {
         tail = join_masses(tail, (LogitMass){.maximum = ranked_score(token), .sum = 1});
     }
-    for (int64_t shard = 0; shard < geometry->shards; shard++) {
+    for (int64_t shard = 0; shard < blueprint->shards; shard++) {
         tail = join_masses(tail, survey_of(chunk, shard, row)->rest);
     }
     return tail.sum > 0 ? logprob_of(tail.maximum + log(tail.sum), normaliser) : -INFINITY;
 }
 
 static void report_all(const Chunk *chunk, int64_t row, Normaliser normaliser, float *logprobs) {
-    const Geometry *geometry = &chunk->device->geometry;
-    for (int64_t shard = 0; shard < geometry->shards; shard++) {
+    const Blueprint *blueprint = &chunk->device->blueprint;
+    for (int64_t shard = 0; shard < blueprint->shards; shard++) {
         const float *logits =
             chunk->memory->all_logits + (shard * chunk->count + row) * chunk->memory->logit_stride;
-        int64_t first_id = shard * geometry->vocab_stride;
-        int64_t count = MIN(geometry->vocab_stride, geometry->vocab_size - first_id);
+        int64_t first_id = shard * blueprint->head.vocab_stride;
+        int64_t count = MIN(blueprint->head.vocab_stride, blueprint->head.vocab_size - first_id);
         for (int64_t i = 0; i < count; i++) {
             logprobs[first_id + i] = logprob_of(logits[i], normaliser);
         }
@@ -139,15 +140,15 @@ static void report_all(const Chunk *chunk, int64_t row, Normaliser normaliser, f
 
 static void report_weighed(const Chunk *chunk, int64_t row, Normaliser normaliser,
                            const ResultArrays *results) {
-    const Geometry *geometry = &chunk->device->geometry;
+    const Blueprint *blueprint = &chunk->device->blueprint;
     int64_t target = chunk->first_target + row;
-    int64_t draws = geometry->draw_count;
+    int64_t draws = blueprint->report.draw_count;
     for (int64_t i = 0; i < draws; i++) {
         Ranked token = chunk->memory->stored_draws[row * draws + i];
         results->draw_ids[target * draws + i] = ranked_id(token);
         results->draw_logprobs[target * draws + i] = logprob_of(ranked_score(token), normaliser);
     }
-    const Temperatures *temperatures = &geometry->temperatures;
+    const Temperatures *temperatures = &blueprint->report.temperatures;
     for (int64_t i = 0; i < temperatures->count; i++) {
         double total = (double)weight_totals(chunk, row)[i] / BEST_TOKEN_WEIGHT;
         results->log_normalizers[target * temperatures->count + i] =
@@ -171,14 +172,14 @@ static void report_row(void *context, int64_t row, int thread) {
     summary->logprob = logprob_of(verdict->logit, normaliser);
     summary->entropy = (float)(normaliser.log_sum - verdict->mass.moment / verdict->mass.sum);
     report_weighed(chunk, row, normaliser, results);
-    int64_t top_count = device->geometry.top_count;
+    int64_t top_count = device->blueprint.report.top_count;
     if (top_count > 0) {
         summary->tail_logprob =
             report_top(chunk, row, normaliser, results->top_ids + target * top_count,
                        results->logprobs + target * top_count);
     } else {
         report_all(chunk, row, normaliser,
-                   results->logprobs + target * device->geometry.vocab_size);
+                   results->logprobs + target * device->blueprint.head.vocab_size);
     }
 }
 
@@ -197,7 +198,8 @@ static void select_chunk(Chunk *chunk) {
         cpu_filter(chunk);
         cpu_draw(chunk);
     }
-    if (device->geometry.draw_count > 0 || device->geometry.temperatures.count > 0) {
+    if (device->blueprint.report.draw_count > 0 ||
+        device->blueprint.report.temperatures.count > 0) {
         cpu_weigh(chunk);
     }
     for (int64_t row = 0; row < chunk->count; row++) {
@@ -216,6 +218,7 @@ static void select_chunk(Chunk *chunk) {
 
 void cpu_select(Device *device, const DeviceStep *step, const void *normed, const Matrix *head) {
     const SelectMemory *memory = device->work.select;
+    REQUIRE(head->use == USE_HEAD);
     REQUIRE(head->rows >= device->id_count && head->rows <= memory->logit_stride);
     for (int64_t first = 0; first < step->host->target_count; first += SELECT_CHUNK) {
         Chunk chunk = {device, memory, step->host->targets + first, first,

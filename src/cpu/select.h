@@ -98,12 +98,12 @@ static inline Survey *own_survey(const Chunk *chunk, int64_t row) {
 }
 
 /* The total at each of the temperatures, and then each shard's at temperature 1. */
-static inline int64_t weight_total_count(const Geometry *geometry) {
-    return geometry->temperatures.count + geometry->shards;
+static inline int64_t weight_total_count(const Blueprint *blueprint) {
+    return blueprint->report.temperatures.count + blueprint->shards;
 }
 
 static inline uint64_t *weight_totals(const Chunk *chunk, int64_t row) {
-    return chunk->memory->weight_totals + row * weight_total_count(&chunk->device->geometry);
+    return chunk->memory->weight_totals + row * weight_total_count(&chunk->device->blueprint);
 }
 
 /* Fills the rows' own surveys from their logits, which it leaves as they were. */

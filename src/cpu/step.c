@@ -2,56 +2,89 @@
 #include "device.h"
 #include "matrix.h"
 
-static ResultArrays take_results(Arena *arena, const Geometry *geometry) {
-    int64_t targets = geometry->max_targets;
-    int64_t width = geometry->top_count > 0 ? geometry->top_count : geometry->vocab_size;
+static ResultArrays take_results(Arena *arena, const Blueprint *blueprint) {
+    int64_t targets = blueprint->limits.max_targets;
+    int64_t width = blueprint_logprob_count(blueprint);
     ResultArrays results;
     results.summaries = ARENA_ARRAY(arena, TargetSummary, targets);
-    results.top_ids = ARENA_ARRAY(arena, int32_t, targets * geometry->top_count);
+    results.top_ids = ARENA_ARRAY(arena, int32_t, targets * blueprint->report.top_count);
     results.logprobs = ARENA_ARRAY(arena, float, (targets * width));
-    results.draw_ids = ARENA_ARRAY(arena, int32_t, targets * geometry->draw_count);
-    results.draw_logprobs = ARENA_ARRAY(arena, float, (targets * geometry->draw_count));
-    results.log_normalizers = ARENA_ARRAY(arena, float, (targets * geometry->temperatures.count));
+    results.draw_ids = ARENA_ARRAY(arena, int32_t, targets * blueprint->report.draw_count);
+    results.draw_logprobs = ARENA_ARRAY(arena, float, (targets * blueprint->report.draw_count));
+    results.log_normalizers =
+        ARENA_ARRAY(arena, float, (targets * blueprint->report.temperatures.count));
     return results;
 }
 
-static Workspace take_workspace(Arena *arena, const Geometry *geometry) {
-    int64_t tokens = geometry->max_tokens;
-    int64_t chunk_rows = MIN(CHUNK_ROWS, MAX(tokens, geometry->max_targets));
-    int64_t attended = (int64_t)geometry->query_heads * geometry->head_size;
-    int64_t depth = MAX(attended, geometry->hidden_size);
-    depth = MAX(depth, MAX(geometry->mlp_size, geometry->expert_size));
+/* What the operations of a sublayer take of the working memory. */
+typedef struct {
+    int64_t depth; /* of its deepest GEMM */
+    int64_t scratch_bytes, thread_bytes;
+} Demand;
+
+static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *shape) {
+    switch (shape->kind) {
+    case SUBLAYER_ATTENTION:
+        return (Demand){attention_output_width(&shape->attention), 0,
+                        cpu_attend_bytes(&shape->attention)};
+    case SUBLAYER_MLP:
+        return (Demand){shape->mlp.width, cpu_gated_linear_bytes(blueprint, &shape->mlp), 0};
+    case SUBLAYER_MOE:
+        return (Demand){shape->moe.expert.width, cpu_moe_bytes(blueprint, &shape->moe), 0};
+    }
+    die("internal error: a sublayer of kind %d", shape->kind);
+}
+
+/* Any sublayer also reads the residual stream, and makes an addend to it. */
+static Demand greatest_demand(const Blueprint *blueprint) {
+    int64_t hidden = blueprint->hidden_size;
+    Demand most = {hidden, blueprint->limits.max_tokens * hidden * (int64_t)sizeof(float), 0};
+    for (int32_t i = 0; i < blueprint->shape_count; i++) {
+        Demand demand = sublayer_demand(blueprint, &blueprint->shapes[i]);
+        most.depth = MAX(most.depth, demand.depth);
+        most.scratch_bytes = MAX(most.scratch_bytes, demand.scratch_bytes);
+        most.thread_bytes = MAX(most.thread_bytes, demand.thread_bytes);
+    }
+    return most;
+}
+
+static Workspace take_workspace(Arena *arena, const Blueprint *blueprint) {
+    int64_t tokens = blueprint->limits.max_tokens;
+    int64_t chunk_rows = MIN(CHUNK_ROWS, MAX(tokens, blueprint->limits.max_targets));
+    Demand demand = greatest_demand(blueprint);
     Workspace work = {0};
     work.step.ids = ARENA_ARRAY(arena, int32_t, tokens);
-    work.step.pieces = ARENA_ARRAY(arena, StepSpan, geometry->max_spans + tokens / PIECE_TOKENS);
-    work.slots = ARENA_ARRAY(arena, int32_t, geometry->slots);
-    work.staged = ARENA_ARRAY(arena, float, cpu_staged_count(chunk_rows, depth));
-    work.product = ARENA_ARRAY(
-        arena, float, MAX(tokens * geometry->hidden_size, chunk_rows * 2 * geometry->mlp_size));
-    work.experts = cpu_expert_memory(arena, geometry);
-    work.select = cpu_select_memory(arena, geometry);
+    work.step.pieces =
+        ARENA_ARRAY(arena, StepSpan, blueprint->limits.max_spans + tokens / PIECE_TOKENS);
+    work.slots = ARENA_ARRAY(arena, int32_t, blueprint->limits.slots);
+    work.staged = ARENA_ARRAY(arena, float, cpu_staged_count(chunk_rows, demand.depth));
+    work.scratch = arena_split(arena, demand.scratch_bytes);
+    work.select = cpu_select_memory(arena, blueprint);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
-        work.results[i] = take_results(arena, geometry);
+        work.results[i] = take_results(arena, blueprint);
     }
     return work;
 }
 
 /* Less attention's few hundred KiB a thread, which are small beside the thread's stack. */
-int64_t cpu_working_bytes(const Geometry *geometry) {
+int64_t cpu_working_bytes(const Blueprint *blueprint) {
     Arena counter = {0};
-    (void)take_workspace(&counter, geometry);
+    (void)take_workspace(&counter, blueprint);
     return counter.used;
 }
 
-void cpu_prepare(Device *device, const Geometry *geometry) {
-    REQUIRE(geometry->shards == group_size(device->group));
-    device->geometry = *geometry;
-    device->first_id = group_index(device->group) * geometry->vocab_stride;
-    device->id_count = MIN(geometry->vocab_stride, geometry->vocab_size - device->first_id);
-    Arena arena = {.memory = cpu_allocate(device, cpu_working_bytes(geometry))};
-    device->work = take_workspace(&arena, geometry);
+void cpu_prepare(Device *device, const Blueprint *blueprint) {
+    REQUIRE(blueprint->shards == group_size(device->group));
+    device->blueprint = *blueprint;
+    device->first_id = group_index(device->group) * blueprint->head.vocab_stride;
+    device->id_count =
+        MIN(blueprint->head.vocab_stride, blueprint->head.vocab_size - device->first_id);
+    int64_t bytes = cpu_working_bytes(blueprint);
+    Arena arena = {cpu_allocate(device, bytes), bytes, 0};
+    device->work = take_workspace(&arena, blueprint);
+    device->thread_bytes = greatest_demand(blueprint).thread_bytes;
     device->thread_memory =
-        cpu_allocate(device, thread_pool_size(device->pool) * cpu_attend_bytes(geometry));
+        cpu_allocate(device, thread_pool_size(device->pool) * device->thread_bytes);
 }
 
 static void cut_into_pieces(DeviceStep *step, const StepSpan *span) {
@@ -60,7 +93,8 @@ static void cut_into_pieces(DeviceStep *step, const StepSpan *span) {
             (StepSpan){.first_token = span->first_token + done,
                        .token_count = MIN(PIECE_TOKENS, span->token_count - done),
                        .first_position = span->first_position + done,
-                       .first_block = span->first_block};
+                       .first_block = span->first_block,
+                       .slot = span->slot};
     }
 }
 
@@ -68,15 +102,15 @@ void cpu_submit(Device *device, const Step *step, ForwardPass *pass, void *conte
     if (device->failed) {
         return;
     }
-    const Geometry *limits = &device->geometry;
+    const StepLimits *limits = &device->blueprint.limits;
     REQUIRE(device->steps_submitted - device->steps_awaited < STEPS_IN_FLIGHT);
     REQUIRE(step->token_count <= limits->max_tokens && step->span_count <= limits->max_spans &&
-            step->target_count <= limits->max_targets);
+            step->block_count <= limits->max_blocks && step->target_count <= limits->max_targets);
     DeviceStep *running = &device->work.step;
     running->host = step;
     for (int32_t i = 0; i < step->token_count; i++) {
         int32_t token = step->tokens[i];
-        running->ids[i] = i < step->decode_count ? device->work.slots[token] : token;
+        running->ids[i] = token < 0 ? device->work.slots[slot_reference(token)] : token;
     }
     running->piece_count = 0;
     for (int32_t i = 0; i < step->span_count; i++) {

@@ -47,7 +47,7 @@ static void survey_row(void *context, int64_t row, int thread) {
     Survey *survey = own_survey(chunk, row);
     const Device *device = chunk->device;
     float *logits = chunk_logits(chunk, row);
-    float cap = device->geometry.arithmetic.logit_cap;
+    float cap = device->blueprint.head.logit_cap;
     if (cap > 0) {
         device->kernels->soft_cap(logits, device->id_count, 1, cap);
     }
@@ -63,7 +63,7 @@ static void survey_row(void *context, int64_t row, int thread) {
     survey->given_logit = given >= 0 && given < device->id_count ? logits[given] : 0;
     survey->whole = device->kernels->measure_mass(logits, padded);
     find_best(device, logits, survey->best, chunk->memory->best_count);
-    if (device->geometry.top_count == 0) {
+    if (device->blueprint.report.top_count == 0) {
         return;
     }
 

@@ -27,17 +27,17 @@ static uint64_t weigh_all(const Chunk *chunk, int64_t row, float temperature) {
 static void total_row(void *context, int64_t row, int thread) {
     (void)thread;
     const Chunk *chunk = context;
-    const Geometry *geometry = &chunk->device->geometry;
-    const Temperatures *temperatures = &geometry->temperatures;
+    const Blueprint *blueprint = &chunk->device->blueprint;
+    const Temperatures *temperatures = &blueprint->report.temperatures;
     uint64_t *totals = weight_totals(chunk, row);
-    memset(totals, 0, (size_t)weight_total_count(geometry) * sizeof *totals);
+    memset(totals, 0, (size_t)weight_total_count(blueprint) * sizeof *totals);
     if (chunk->memory->verdicts[row].token == NO_TOKEN) {
         return;
     }
     for (int32_t i = 0; i < temperatures->count; i++) {
         totals[i] = weigh_all(chunk, row, (float)temperatures->values[i]);
     }
-    if (geometry->draw_count > 0) {
+    if (blueprint->report.draw_count > 0) {
         totals[temperatures->count + group_index(chunk->device->group)] = weigh_all(chunk, row, 1);
     }
 }
@@ -52,14 +52,15 @@ static void draw_row(void *context, int64_t row, int thread) {
     (void)thread;
     const Chunk *chunk = context;
     const Device *device = chunk->device;
-    const int32_t count = device->geometry.draw_count;
+    const int32_t count = device->blueprint.report.draw_count;
     Ranked *drawn = chunk->memory->stored_draws + row * count;
     memset(drawn, 0, (size_t)count * sizeof *drawn);
 
-    const uint64_t *shard_totals = weight_totals(chunk, row) + device->geometry.temperatures.count;
+    const uint64_t *shard_totals =
+        weight_totals(chunk, row) + device->blueprint.report.temperatures.count;
     uint64_t total = 0;
     uint64_t before = 0; /* the weight of all lower ids */
-    for (int32_t shard = 0; shard < device->geometry.shards; shard++) {
+    for (int32_t shard = 0; shard < device->blueprint.shards; shard++) {
         before = shard == group_index(device->group) ? total : before;
         total += shard_totals[shard];
     }
@@ -93,14 +94,14 @@ static void draw_row(void *context, int64_t row, int thread) {
 
 void cpu_weigh(Chunk *chunk) {
     const Device *device = chunk->device;
-    const Geometry *geometry = &device->geometry;
+    const Blueprint *blueprint = &device->blueprint;
     thread_pool_run(device->pool, chunk->count, total_row, chunk);
     group_sum_integers(device->group, chunk->memory->weight_totals,
-                       (size_t)(chunk->count * weight_total_count(geometry)));
-    if (geometry->draw_count > 0) {
+                       (size_t)(chunk->count * weight_total_count(blueprint)));
+    if (blueprint->report.draw_count > 0) {
         thread_pool_run(device->pool, chunk->count, draw_row, chunk);
         /* Each draw is one shard's, and the others hold a zero for it. */
         group_sum_integers(device->group, chunk->memory->stored_draws,
-                           (size_t)(chunk->count * geometry->draw_count));
+                           (size_t)(chunk->count * blueprint->report.draw_count));
     }
 }

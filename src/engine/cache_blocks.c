@@ -1,8 +1,7 @@
-#include "llmbatch/engine/cache_blocks.h"
+#include "cache_blocks.h"
 
 #include <xxhash.h>
 
-#include "llmbatch/backend/step.h"
 #include "llmbatch/base/buffer.h"
 #include "llmbatch/base/error.h"
 #include "llmbatch/base/memory.h"
@@ -120,6 +119,10 @@ void cache_blocks_publish(CacheBlocks *blocks, int32_t block, PrefixName name) {
         blocks->all[block].name = name;
         blocks->all[block].next_in_bucket = NO_BLOCK;
     }
+}
+
+bool cache_blocks_has(CacheBlocks *blocks, PrefixName name) {
+    return *find_link(blocks, name) != NO_BLOCK;
 }
 
 int32_t cache_blocks_share(CacheBlocks *blocks, PrefixName name) {

@@ -11,7 +11,9 @@ typedef struct {
 } StepHeader;
 
 /* Collective: from the leader's `step` into the followers'. Returns whether it is the last. */
-static bool share_step(Group *group, Step *step, bool is_last) {
+static bool share_step(const Engine *engine, Step *step, bool is_last) {
+    Group *group = engine->group;
+    size_t tables = (size_t)engine->options.limits.block_tables;
     StepHeader header = {step->token_count, step->span_count,   step->decode_count,
                          step->block_count, step->target_count, is_last};
     /* A follower waits here for as long as the leader waits for input. */
@@ -25,7 +27,7 @@ static bool share_step(Group *group, Step *step, bool is_last) {
     step->target_count = header.targets;
     group_broadcast(group, step->tokens, (size_t)header.tokens * sizeof *step->tokens);
     group_broadcast(group, step->spans, (size_t)header.spans * sizeof *step->spans);
-    group_broadcast(group, step->blocks, (size_t)header.blocks * sizeof *step->blocks);
+    group_broadcast(group, step->blocks, (size_t)header.blocks * tables * sizeof *step->blocks);
     group_broadcast(group, step->targets, (size_t)header.targets * sizeof *step->targets);
     return header.is_last;
 }
@@ -41,11 +43,11 @@ static bool await_step(const Engine *engine, StepResults *results, Error *error)
 
 bool engine_follow(const Engine *engine, Error *error) {
     ScheduledStep received;
-    scheduled_step_init(&received, &engine->options.geometry);
+    scheduled_step_init(&received, &engine->options.limits);
     bool ok = true;
     int in_flight = 0;
     for (bool is_last = false; ok && !is_last;) {
-        is_last = share_step(engine->group, &received.step, false);
+        is_last = share_step(engine, &received.step, false);
         if (!is_last) {
             engine->backend->submit(engine->device, &received.step, engine->pass, engine->model);
             in_flight++;
@@ -78,7 +80,7 @@ static void submit(Leader *leader, ScheduledStep *scheduled) {
     for (int32_t i = 0; i < scheduled->step.target_count; i++) {
         scheduled->owners[i].sequence->steps_in_flight += is_last_of_its_sequence(scheduled, i);
     }
-    (void)share_step(engine->group, &scheduled->step, false);
+    (void)share_step(engine, &scheduled->step, false);
     engine->backend->submit(engine->device, &scheduled->step, engine->pass, engine->model);
     leader->submitted++;
     pulse_beat();
@@ -86,20 +88,20 @@ static void submit(Leader *leader, ScheduledStep *scheduled) {
 
 static SequenceState deliver_target(const Leader *leader, TargetOwner owner,
                                     const StepResults *results, int64_t index) {
-    const Geometry *geometry = &leader->engine->options.geometry;
-    int64_t width = geometry->top_count > 0 ? geometry->top_count : geometry->vocab_size;
+    const Report *report = &leader->engine->blueprint->report;
+    int64_t width = blueprint_logprob_count(leader->engine->blueprint);
     Target target = {
         .position = owner.position,
         .summary = results->summaries[index],
-        .top_ids = geometry->top_count > 0 ? results->top_ids + index * width : NULL,
+        .top_ids = report->top_count > 0 ? results->top_ids + index * width : NULL,
         .logprobs = results->logprobs + index * width,
     };
-    if (geometry->draw_count > 0) {
-        target.draw_ids = results->draw_ids + index * geometry->draw_count;
-        target.draw_logprobs = results->draw_logprobs + index * geometry->draw_count;
+    if (report->draw_count > 0) {
+        target.draw_ids = results->draw_ids + index * report->draw_count;
+        target.draw_logprobs = results->draw_logprobs + index * report->draw_count;
     }
-    if (geometry->temperatures.count > 0) {
-        target.log_normalizers = results->log_normalizers + index * geometry->temperatures.count;
+    if (report->temperatures.count > 0) {
+        target.log_normalizers = results->log_normalizers + index * report->temperatures.count;
     }
     if (target.summary.token == NO_TOKEN) {
         return SEQUENCE_NOT_FINITE;
@@ -125,8 +127,8 @@ static bool deliver_oldest(Leader *leader, Error *error) {
         if (sequence->state != SEQUENCE_RUNNING) {
             scheduler_remove(leader->scheduler, sequence);
         }
-        if (is_last_of_its_sequence(scheduled, i) && --sequence->steps_in_flight == 0 &&
-            sequence->slot < 0) {
+        sequence->steps_in_flight -= is_last_of_its_sequence(scheduled, i);
+        if (sequence->steps_in_flight == 0 && sequence->slot == NO_SLOT) {
             if (sequence->state == SEQUENCE_RUNNING) {
                 sequence->state = SEQUENCE_COMPLETE;
             }
@@ -136,13 +138,36 @@ static bool deliver_oldest(Leader *leader, Error *error) {
     return true;
 }
 
+static bool can_run(const Engine *engine, const Sequence *sequence) {
+    if (sequence->token_count < 1) {
+        return false;
+    }
+    int64_t length = (int64_t)sequence_fed_tokens(sequence) + 1;
+    bool has_target = sequence->max_new_tokens > 0 || length > 1;
+    return has_target && length <= engine->options.limits.max_length &&
+           length <= scheduler_longest_row(&engine->options);
+}
+
+/* A sequence that cannot run would never end, and would hold up all that follow it. */
+static Sequence *supply_runnable(void *context) {
+    const Leader *leader = context;
+    const EngineClient *client = leader->client;
+    for (;;) {
+        Sequence *sequence = client->supply(client->context);
+        if (!sequence || can_run(leader->engine, sequence)) {
+            return sequence;
+        }
+        sequence->state = SEQUENCE_REFUSED;
+        sequence->slot = NO_SLOT;
+        client->release(client->context, sequence);
+    }
+}
+
 bool engine_lead(const Engine *engine, const EngineClient *client, Error *error) {
-    Leader leader = {.engine = engine,
-                     .client = client,
-                     .scheduler =
-                         scheduler_create(&engine->options, client->supply, client->context)};
+    Leader leader = {.engine = engine, .client = client};
+    leader.scheduler = scheduler_create(&engine->options, supply_runnable, &leader);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
-        scheduled_step_init(&leader.steps[i], &engine->options.geometry);
+        scheduled_step_init(&leader.steps[i], &engine->options.limits);
     }
     bool ok = true;
     while (ok) {
@@ -152,7 +177,7 @@ bool engine_lead(const Engine *engine, const EngineClient *client, Error *error)
         if (has_work) {
             submit(&leader, next);
         } else if (leader.delivered == leader.submitted) {
-            (void)share_step(engine->group, &next->step, true);
+            (void)share_step(engine, &next->step, true);
             break;
         }
         if (!has_work || leader.submitted - leader.delivered == STEPS_IN_FLIGHT) {

@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "crew.h"
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
@@ -10,6 +9,7 @@
 #include "llmbatch/cluster/supervisor.h"
 #include "llmbatch/job/job.h"
 #include "llmbatch/store/folder.h"
+#include "site.h"
 
 /* A full step of an 8B model on a GPU, and of a small one on the CPU. */
 static const int64_t gpu_message_bytes = 64 * MIB;
@@ -56,27 +56,29 @@ static void check_output(const Options *options) {
     free(folder);
 }
 
-static void time_links(void *context, Worker *worker) {
+static bool time_links(void *context, Worker *worker, Error *error) {
     Doctor *doctor = context;
     double *seconds = &doctor->here.workers[worker->place->address.worker].all_reduce_seconds;
     pulse_activity("timing an all-reduce");
-    Error error;
-    if (!doctor->site.backend->time_all_reduce(worker->device, doctor->message_bytes, seconds,
-                                               &error)) {
-        supervisor_fail(EXIT_FAILED, worker->name, &error);
-    }
+    return doctor->site.backend->time_all_reduce(worker->device, doctor->message_bytes, seconds,
+                                                 error);
 }
 
 static void examine(void *context, Worker *worker) {
+    Error error;
+    if (!worker_open(worker, &error)) {
+        supervisor_fail(EXIT_REFUSED, worker->name, &error);
+    }
     Doctor *doctor = context;
     const Backend *backend = doctor->site.backend;
     Finding *finding = &doctor->here.workers[worker->place->address.worker];
     const char *obstacle = backend->graph_obstacle(worker->device);
     STRING_STORE(finding->graph_obstacle, obstacle ? obstacle : "");
     finding->free_bytes = backend->free_bytes(worker->device);
-    if (worker->group) {
-        crew_take_turns(worker, time_links, doctor);
+    if (worker->group && !worker_take_turn(worker, time_links, doctor, &error)) {
+        supervisor_fail(EXIT_FAILED, worker->name, &error);
     }
+    worker_close(worker);
 }
 
 /* What each link carries, as nccl-tests reckon it, in GB/s. */
@@ -187,13 +189,9 @@ static ExitCode run_checks(void *context) {
         site_announce(&doctor->site, doctor->shards, &advice);
     }
     doctor->message_bytes = layout->rules.on_gpu ? gpu_message_bytes : cpu_message_bytes;
-    CrewOrders orders = {.options = options,
-                         .site = &doctor->site,
-                         .shards = doctor->shards,
-                         .activation_type = layout->rules.on_gpu ? TYPE_BFLOAT16 : TYPE_FLOAT32,
-                         .work = examine,
-                         .context = doctor};
-    crew_run(&orders);
+    CrewOptions crew = site_crew_options(&doctor->site, options, doctor->shards,
+                                         layout->rules.on_gpu ? TYPE_BFLOAT16 : TYPE_FLOAT32);
+    crew_run(&crew, examine, doctor);
 
     Buffer network = {0};
     launch_describe_network(&network);

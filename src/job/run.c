@@ -22,8 +22,8 @@ typedef struct {
 
 static bool check_kernels(const Run *run, Error *error) {
     PlanRequest request = sizing_request(run->teacher, run->options, run->site.layout.rules.on_gpu);
-    MemoryPlan plan = memory_plan(&request, 0, 1, 0);
-    return run->site.backend->supports(&plan.geometry, error);
+    MemoryPlan plan = memory_plan(&request, (Shard){0, 1}, 0);
+    return run->site.backend->supports(&plan.blueprint, error);
 }
 
 /* Collective. Returns this rank's view of the job's identity. */
@@ -98,15 +98,10 @@ static void work(Run *run) {
     const Layout *layout = &run->site.layout;
     Dispatcher *dispatcher =
         world_rank() == 0 ? dispatcher_start(run->options, &run->claim, layout) : NULL;
-    CrewOrders orders = {
-        .options = run->options,
-        .site = &run->site,
-        .shards = run->claim.shards,
-        .activation_type =
-            sizing_request(run->teacher, run->options, layout->rules.on_gpu).activation_type,
-        .work = run_shard,
-        .context = run};
-    crew_run(&orders);
+    PlanRequest request = sizing_request(run->teacher, run->options, layout->rules.on_gpu);
+    CrewOptions crew =
+        site_crew_options(&run->site, run->options, run->claim.shards, request.activation_type);
+    crew_run(&crew, run_worker, run);
 
     Tally mine = tally_read(&run->tally);
     Tally *all = world_all_gather(&mine, sizeof mine);

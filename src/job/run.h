@@ -2,10 +2,11 @@
 #ifndef LLMBATCH_JOB_RUN_H
 #define LLMBATCH_JOB_RUN_H
 
-#include "crew.h"
 #include "heartbeat.h"
+#include "llmbatch/replica/crew.h"
 #include "progress.h"
 #include "resume/claim.h"
+#include "site.h"
 
 /* Once the workers run, only the tally, the progress and the heart change. */
 typedef struct {
@@ -20,9 +21,9 @@ typedef struct {
     int64_t parts_left_out; /* on rank 0, once the work is over */
 } Run;
 
-/* A crew's work: plans the device's memory, loads its shard, and runs steps until no part is left.
+/* A WorkerMain: plans the device's memory, loads its shard, and runs steps until no part is left.
  * Its context is the Run. */
-void run_shard(void *context, Worker *worker);
+void run_worker(void *context, Worker *worker);
 
 /* On rank 0, before the work: logs the job, and the sampling that is in force. */
 void run_announce(const Run *run);

@@ -142,6 +142,17 @@ void site_free(Site *site) {
     free(site->ranks);
 }
 
+CrewOptions site_crew_options(const Site *site, const Options *options, int32_t shards,
+                              NumberType activation_type) {
+    return (CrewOptions){.backend = site->backend,
+                         .layout = &site->layout,
+                         .shards = shards,
+                         .activation_type = activation_type,
+                         .threads = (int32_t)options->threads,
+                         .enforce_eager = options->enforce_eager,
+                         .timeout = options->timeout};
+}
+
 void site_announce(const Site *site, int32_t shards, Buffer *advice) {
     Buffer text = {0};
     layout_describe(&site->layout, shards, &text);

@@ -2,9 +2,8 @@
 #ifndef LLMBATCH_JOB_SITE_H
 #define LLMBATCH_JOB_SITE_H
 
-#include "llmbatch/backend/backend.h"
-#include "llmbatch/cluster/layout.h"
 #include "llmbatch/job/options.h"
+#include "llmbatch/replica/crew.h"
 
 typedef struct {
     const Backend *backend;
@@ -25,6 +24,10 @@ MUST_CHECK bool site_await_shared_file(const Options *options, const char *path,
 /* Collective. Opens no device. It returns on every rank, or refuses the job. */
 void site_discover(const Options *options, Site *site);
 void site_free(Site *site);
+
+/* Borrows from the site. */
+CrewOptions site_crew_options(const Site *site, const Options *options, int32_t shards,
+                              NumberType activation_type);
 
 /* Logs the layout and what it wastes; call it on one rank. `advice` gets the latter's lines. */
 void site_announce(const Site *site, int32_t shards, Buffer *advice);

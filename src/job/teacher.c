@@ -61,8 +61,7 @@ static bool settle_sizes(Teacher *teacher, const Options *options, Error *error)
     if (options->max_model_len > 0) {
         teacher->max_length = (int32_t)options->max_model_len;
     }
-    bool suits_half =
-        config && config->weight_type == TYPE_FLOAT16 && !(config->features & HAS_HUGE_ACTIVATIONS);
+    bool suits_half = config && config->weight_type == TYPE_FLOAT16 && !config->overflows_float16;
     bool half = options->dtype == DTYPE_AUTO ? suits_half : options->dtype == DTYPE_FLOAT16;
     teacher->gpu_type = half ? TYPE_FLOAT16 : TYPE_BFLOAT16;
     return true;

@@ -1,49 +1,70 @@
 #include "llmbatch/model/cost.h"
 
-#include <math.h>
+#include "sublayers/sublayer.h"
 
-#include "tensors.h"
+/* An expert's rows fill whole tiles of 128, so on average this many are wasted. */
+static const double idle_expert_rows = 64;
 
-/* The weights of all layers' matrices, with this many experts in each mixture. One in FP8 counts
- * as `fp8_worth`. */
-static double layer_weights(const ModelConfig *config, double experts, double fp8_worth) {
-    const double head = config->head_size;
-    const double mlps[2][ROLE_COUNT] = {
-        {[GATE_UP] = 2.0 * config->mlp_size, [DOWN] = config->mlp_size},
-        {[ROUTER] = config->arithmetic.expert_count,
-         [EXPERT_GATE_UP] = 2 * experts * config->expert_size,
-         [EXPERT_DOWN] = experts * config->expert_size},
-    };
-    const double attention[ROLE_COUNT] = {
-        [QKV] = (config->query_heads + 2 * config->kv_heads) * head,
-        [OUTPUT] = config->query_heads * head,
-    };
+/* The values in a sublayer's matrices, with `experts` copies of those that each expert has. One in
+ * FP8 counts as `fp8_worth`. */
+static double matrix_values(const Sublayer *sublayer, const SublayerSlice *whole, double experts,
+                            double fp8_worth) {
     double sum = 0;
-    for (int32_t layer = 0; layer < config->layer_count; layer++) {
-        for (WeightRole role = FIRST_LAYER_ROLE; role < ROLE_COUNT; role++) {
-            sum += (attention[role] + mlps[config->layers[layer].has_experts][role]) *
-                   (role_is_fp8(config, role, layer) ? fp8_worth : 1);
+    for (int weight = 0; weight < MAX_WEIGHTS; weight++) {
+        const WeightKind *kind = &sublayer->type->weights[weight];
+        if (kind->form != WEIGHT_MATRIX) {
+            continue;
+        }
+        double worth =
+            (kind->is_per_expert ? experts : 1) * (sublayer->is_fp8[weight] ? fp8_worth : 1);
+        for (int part = 0; part < MAX_WEIGHT_PARTS && sublayer->names[weight][part]; part++) {
+            sum += worth * (double)whole->axes[kind->parts[part].rows].size *
+                   (double)whole->axes[kind->parts[part].columns].size;
         }
     }
-    return sum * config->hidden_size;
+    return sum;
+}
+
+static SublayerCost own_cost(const ModelConfig *config, const Sublayer *sublayer, double tokens) {
+    return sublayer->type->cost ? sublayer->type->cost(config, sublayer, tokens)
+                                : (SublayerCost){0};
 }
 
 ModelFlops model_flops(const ModelConfig *config) {
-    return (ModelFlops){.token = model_token_flops(config, config->arithmetic.experts_per_token, 1),
-                        .pair = 4.0 * config->query_heads * config->head_size * config->layer_count,
-                        .target = 2.0 * config->hidden_size * config->vocab_size};
+    ModelFlops flops = {.target = 2.0 * config->hidden_size * config->vocab_size};
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        const Sublayer *sublayer = &config->sublayers.items[i];
+        if (sublayer->layer != NO_LAYER) {
+            SublayerSlice whole = sublayer_slice(config, sublayer, WHOLE_MODEL);
+            SublayerCost cost = own_cost(config, sublayer, 1);
+            flops.token += 2 * matrix_values(sublayer, &whole, cost.chosen_experts, 1);
+            flops.pair += cost.pair_flops;
+            flops.pair_values += cost.pair_values;
+        }
+    }
+    return flops;
 }
 
-double model_token_flops(const ModelConfig *config, double experts, double fp8_speedup) {
-    return 2 * layer_weights(config, experts, 1 / fp8_speedup);
+StepCost model_step_cost(const ModelConfig *config, double tokens, double fp8_speedup) {
+    StepCost step = {0};
+    double read = 0;
+    double all = 0;
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        const Sublayer *sublayer = &config->sublayers.items[i];
+        if (sublayer->layer != NO_LAYER) {
+            SublayerSlice whole = sublayer_slice(config, sublayer, WHOLE_MODEL);
+            SublayerCost cost = own_cost(config, sublayer, tokens);
+            double experts = cost.chosen_experts + cost.busy_experts * idle_expert_rows / tokens;
+            step.flops += 2 * tokens * matrix_values(sublayer, &whole, experts, 1 / fp8_speedup);
+            step.copied_bytes += cost.copied_bytes;
+            read += matrix_values(sublayer, &whole, cost.busy_experts, 1);
+            all += matrix_values(sublayer, &whole, whole.experts, 1);
+        }
+    }
+    step.weights_read = read / all;
+    return step;
 }
 
-double model_busy_experts(const ModelConfig *config, double tokens) {
-    double experts = config->arithmetic.expert_count;
-    return experts * (1 - pow(1 - config->arithmetic.experts_per_token / fmax(experts, 1), tokens));
-}
-
-double model_share_read(const ModelConfig *config, double tokens) {
-    return layer_weights(config, model_busy_experts(config, tokens), 1) /
-           layer_weights(config, config->arithmetic.expert_count, 1);
+int32_t model_all_reduce_count(const ModelConfig *config) {
+    return (int32_t)config->sublayers.count - 1; /* the head adds nothing */
 }

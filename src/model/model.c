@@ -1,103 +1,85 @@
+/* Loads a shard's sublayers, and runs them one after another. */
 #include "llmbatch/model/model.h"
 
-#include "weights.h"
-
-/* What passes between operations, with a row for each of a step's tokens. */
-typedef enum { RESIDUAL, NORMED, QKV_ROWS, ATTENDED, GATED, ACTIVATION_COUNT } Activation;
-
-typedef struct {
-    Weight weights[ROLE_COUNT];
-    Attention attention;
-} Layer;
+#include "activations.h"
+#include "checkpoint/weights.h"
+#include "state_map.h"
+#include "sublayers/kinds.h"
 
 struct Model {
-    const Backend *backend;
-    Device *device;
-    const ModelConfig *config;
-    void *activations[ACTIVATION_COUNT];
-    Weight weights[FIRST_LAYER_ROLE];
-    Layer *layers;
+    Pass pass; /* all but what changes from step to step and from sublayer to sublayer */
+    LoadedSublayer *sublayers;
+    size_t count;
 };
 
-static int64_t activation_bytes(const Geometry *geometry, NumberType type, Activation activation) {
-    const int64_t head = geometry->head_size;
-    const int64_t widths[ACTIVATION_COUNT] = {
-        [RESIDUAL] = geometry->hidden_size,
-        [NORMED] = geometry->hidden_size,
-        [QKV_ROWS] = (geometry->query_heads + 2 * geometry->kv_heads) * head,
-        [ATTENDED] = geometry->query_heads * head,
-        [GATED] = geometry->mlp_size,
-    };
-    return geometry->max_tokens * widths[activation] *
-           number_type_size(activation == RESIDUAL ? TYPE_FLOAT32 : type);
-}
-
-int64_t model_activation_bytes(const Geometry *geometry, NumberType type) {
-    int64_t bytes = 0;
-    for (Activation activation = 0; activation < ACTIVATION_COUNT; activation++) {
-        bytes += activation_bytes(geometry, type, activation);
+static LoadedSublayer load_sublayer(const ModelSetup *setup, const Sublayer *sublayer) {
+    LoadedSublayer loaded = {.described = sublayer,
+                             .shape = sublayer_slice(setup->config, sublayer, setup->shard).shape};
+    for (int weight = 0; weight < MAX_WEIGHTS; weight++) {
+        loaded.weights[weight] = weight_load(setup, sublayer, weight);
     }
-    return bytes;
-}
-
-int64_t model_block_bytes(const ModelConfig *config, const ModelShard *shard, NumberType type) {
-    return number_type_size(type) * 2 * BLOCK_TOKENS * shard->kv_heads.count * config->head_size *
-           config->layer_count;
-}
-
-static void load_layer(Model *model, const ModelSetup *setup, int32_t index,
-                       const float *const *rope_frequencies) {
-    const ModelConfig *config = setup->config;
-    const LayerConfig *own = &config->layers[index];
-    Layer *layer = &model->layers[index];
-    for (WeightRole role = FIRST_LAYER_ROLE; role < ROLE_COUNT; role++) {
-        layer->weights[role] = weight_load(setup, role, index);
+    if (sublayer->rope) {
+        loaded.rope_frequencies =
+            weight_upload(setup, sublayer->rope->frequencies, sublayer->rope->rotary_size / 2);
     }
-    int64_t block_bytes =
-        model_block_bytes(config, &setup->shard, setup->activation_type) / config->layer_count;
-    layer->attention = (Attention){
-        .qkv = model->activations[QKV_ROWS],
-        .cache = setup->backend->allocate(setup->device, setup->cache_blocks * block_bytes),
-        .cache_blocks = setup->cache_blocks,
-        .bias = layer->weights[QKV_BIAS].vector,
-        .query_norm = layer->weights[QUERY_NORM].vector,
-        .key_norm = layer->weights[KEY_NORM].vector,
-        .epsilon = config->norm_epsilon,
-        .rope_frequencies = rope_frequencies[own->rope],
-        .rope_scale = config->ropes[own->rope].scale,
-        .score_scale = config->score_scale,
-        .window = own->window,
-    };
+    return loaded;
+}
+
+static void load_weights(Model *model, const ModelSetup *setup) {
+    for (size_t i = 0; i < model->count; i++) {
+        model->sublayers[i] = load_sublayer(setup, &setup->config->sublayers.items[i]);
+    }
+    Weight *head = &model->sublayers[model->count - 1].weights[VOCAB_MATRIX];
+    if (!head->matrix) {
+        *head = model->sublayers[0].weights[VOCAB_MATRIX];
+    }
+}
+
+static void allocate_activations(Model *model, const ModelSetup *setup) {
+    ActivationSizes sizes = activation_sizes(setup->config, setup->shard, setup->activation_type,
+                                             setup->blueprint->limits.max_tokens);
+    Pass *pass = &model->pass;
+    pass->stream.residual = setup->backend->allocate(setup->device, sizes.residual_bytes);
+    pass->stream.normed = setup->backend->allocate(setup->device, sizes.normed_bytes);
+    pass->scratch = setup->backend->allocate(setup->device, sizes.scratch_bytes);
+    pass->scratch_column_bytes = sizes.scratch_column_bytes;
+}
+
+static void allocate_state(Model *model, const ModelSetup *setup) {
+    StateMap map = state_map_create(setup->config, setup->shard, setup->activation_type);
+    void **arrays = NEW_ARRAY(void *, map.arrays.count);
+    for (size_t i = 0; i < map.arrays.count; i++) {
+        const StateArray *array = &map.arrays.items[i];
+        int64_t units =
+            array->is_per_row ? state_slots(setup->blueprint->limits.slots) : setup->cache_blocks;
+        arrays[i] = setup->backend->allocate(setup->device, units * array->unit_bytes);
+    }
+    for (size_t i = 0; i < model->count; i++) {
+        if (map.places[i].array != NO_STATE) {
+            model->sublayers[i].state = arrays[map.places[i].array];
+            model->sublayers[i].block_table = map.places[i].block_table;
+        }
+    }
+    free(arrays);
+    state_map_free(&map);
 }
 
 Model *model_load(const ModelSetup *setup, Error *error) {
-    const Backend *backend = setup->backend;
     const ModelConfig *config = setup->config;
     Model *model = NEW(Model);
-    *model = (Model){.backend = backend,
-                     .device = setup->device,
-                     .config = config,
-                     .layers = NEW_ARRAY(Layer, config->layer_count)};
-    backend->prepare(setup->device, &setup->geometry);
-    for (Activation activation = 0; activation < ACTIVATION_COUNT; activation++) {
-        model->activations[activation] = backend->allocate(
-            setup->device, activation_bytes(&setup->geometry, setup->activation_type, activation));
-    }
-    for (WeightRole role = 0; role < FIRST_LAYER_ROLE; role++) {
-        model->weights[role] = weight_load(setup, role, 0);
-    }
-    if (!model->weights[HEAD].matrix) {
-        model->weights[HEAD] = model->weights[EMBEDDING];
-    }
-    const float *frequencies[ROPE_COUNT] = {0};
-    for (RopeKind kind = 0; kind < ROPE_COUNT && config->ropes[kind].frequencies; kind++) {
-        frequencies[kind] =
-            weight_upload(setup, config->ropes[kind].frequencies, config->head_size / 2);
-    }
-    for (int32_t layer = 0; layer < config->layer_count; layer++) {
-        load_layer(model, setup, layer, frequencies);
-    }
-    if (!backend->synchronize(setup->device, error)) {
+    *model = (Model){.pass = {.backend = setup->backend,
+                              .device = setup->device,
+                              .config = config,
+                              .cache_blocks = setup->cache_blocks,
+                              .stream = {.epsilon = config->norm_epsilon}},
+                     .sublayers = NEW_ARRAY(LoadedSublayer, config->sublayers.count),
+                     .count = config->sublayers.count};
+    setup->backend->prepare(setup->device, setup->blueprint);
+    /* The weights come first, so that a new matrix can borrow the others' room to try its GEMM. */
+    load_weights(model, setup);
+    allocate_activations(model, setup);
+    allocate_state(model, setup);
+    if (!setup->backend->synchronize(setup->device, error)) {
         model_free(model);
         return NULL;
     }
@@ -106,53 +88,19 @@ Model *model_load(const ModelSetup *setup, Error *error) {
 
 void model_free(Model *model) {
     if (model) {
-        free(model->layers);
+        free(model->sublayers);
         free(model);
     }
 }
 
-/* Each norm is fused with the addition before it, so a layer ends with the next one's norm. */
-static const float *norm_before(const Model *model, int32_t layer) {
-    return layer < model->config->layer_count ? model->layers[layer].weights[ATTENTION_NORM].vector
-                                              : model->weights[FINAL_NORM].vector;
-}
-
 void model_forward(void *context, const DeviceStep *step) {
     const Model *model = context;
-    const Backend *backend = model->backend;
-    Device *device = model->device;
-    void *attended = model->activations[ATTENDED];
-    void *gated = model->activations[GATED];
-    ResidualNorm stream = {.residual = model->activations[RESIDUAL],
-                           .normed = model->activations[NORMED],
-                           .norm_weight = norm_before(model, 0),
-                           .epsilon = model->config->norm_epsilon};
-
-    backend->embed_norm(device, step, model->weights[EMBEDDING].matrix, &stream);
-    for (int32_t layer = 0; layer < model->config->layer_count; layer++) {
-        const Weight *weights = model->layers[layer].weights;
-        const Attention *attention = &model->layers[layer].attention;
-
-        backend->linear(device, step, stream.normed, weights[QKV].matrix, attention->qkv);
-        backend->rope_store(device, step, attention);
-        backend->attend(device, step, attention, attended);
-        stream.addend_weight = weights[ATTENTION_ADDEND_NORM].vector;
-        stream.norm_weight = weights[MLP_NORM].vector;
-        backend->linear_add_norm(device, step, attended, weights[OUTPUT].matrix,
-                                 weights[OUTPUT_BIAS].vector, &stream);
-
-        stream.addend_weight = weights[MLP_ADDEND_NORM].vector;
-        stream.norm_weight = norm_before(model, layer + 1);
-        if (weights[ROUTER].matrix) {
-            Experts experts = {weights[ROUTER].matrix, weights[EXPERT_GATE_UP].matrix,
-                               weights[EXPERT_DOWN].matrix};
-            backend->experts_add_norm(device, step, &experts, &stream);
-        } else {
-            backend->gated_linear(device, step, stream.normed, weights[GATE_UP].matrix,
-                                  weights[GATE_UP_BIAS].vector, gated);
-            backend->linear_add_norm(device, step, gated, weights[DOWN].matrix,
-                                     weights[DOWN_BIAS].vector, &stream);
-        }
+    const LoadedSublayer *last = &model->sublayers[model->count - 1];
+    Pass pass = model->pass;
+    pass.step = step;
+    for (const LoadedSublayer *sublayer = model->sublayers; sublayer <= last; sublayer++) {
+        pass.stream.addend_weight = sublayer->weights[ADDEND_NORM].vector;
+        pass.stream.norm_weight = sublayer < last ? sublayer[1].weights[INPUT_NORM].vector : NULL;
+        sublayer->described->type->forward(sublayer, &pass);
     }
-    backend->select(device, step, stream.normed, model->weights[HEAD].matrix);
 }

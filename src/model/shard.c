@@ -1,83 +1,130 @@
+/* Adds up the sublayers' slices. */
 #include "llmbatch/model/shard.h"
 
-/* The earlier pieces get the remainder. */
-static Range split(int32_t total, int32_t index, int32_t count) {
-    int32_t least = total / count;
-    int32_t longer = total % count;
-    return (Range){index * least + MIN(index, longer), least + (index < longer)};
-}
-
-static void split_heads(const ModelConfig *config, int32_t index, ModelShard *shard) {
-    int32_t group = config->query_heads / config->kv_heads;
-    if (shard->count <= config->kv_heads) {
-        shard->kv_heads = split(config->kv_heads, index, shard->count);
-        shard->query_heads = (Range){shard->kv_heads.start * group, shard->kv_heads.count * group};
-        return;
-    }
-    /* Each key-value head is copied to a run of shards, which divide its query heads. */
-    for (int32_t head = 0; head < config->kv_heads; head++) {
-        Range holders = split(shard->count, head, config->kv_heads);
-        if (index >= holders.start && index < holders.start + holders.count) {
-            shard->kv_heads = (Range){head, 1};
-            shard->query_heads = split(group, index - holders.start, holders.count);
-            shard->query_heads.start += head * group;
-        }
-    }
-}
-
-/* Cuts between any two columns would leave FP8 blocks in slivers that no tensor core can scale. */
-static Range split_columns(const ModelConfig *config, int32_t total, int32_t index, int32_t count) {
-    int32_t unit = config->arithmetic.has_fp8_weights ? FP8_ALIGNMENT : 1;
-    Range units = split((int32_t)divide_up(total, unit), index, count);
-    int32_t start = MIN(units.start * unit, total);
-    return (Range){start, MIN(units.count * unit, total - start)};
-}
-
-int32_t shard_padded_columns(const ModelConfig *config, Range columns) {
-    return (int32_t)round_up(columns.count,
-                             config->arithmetic.has_fp8_weights ? FP8_ALIGNMENT : MLP_ALIGNMENT);
-}
-
-ModelShard model_shard(const ModelConfig *config, int32_t index, int32_t count) {
-    ModelShard shard = {.count = count,
-                        .mlp = split_columns(config, config->mlp_size, index, count),
-                        .expert = split_columns(config, config->expert_size, index, count)};
-    split_heads(config, index, &shard);
-    shard.vocab_stride = (int32_t)round_up(divide_up(config->vocab_size, count), 8);
-    shard.vocab.start = index * shard.vocab_stride;
-    shard.vocab.count = MIN(shard.vocab_stride, config->vocab_size - shard.vocab.start);
-    return shard;
-}
+#include "activations.h"
+#include "checkpoint/tensors.h"
+#include "sublayers/kinds.h"
 
 bool model_can_be_split(const ModelConfig *config, int32_t count, Error *error) {
-    if (count > config->query_heads) {
-        return FAIL(error, "the model's %d attention heads cannot be split %d ways",
-                    config->query_heads, count);
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        const Sublayer *sublayer = &config->sublayers.items[i];
+        if (sublayer->type->can_be_split &&
+            !sublayer->type->can_be_split(config, sublayer, count, error)) {
+            return false;
+        }
     }
-    ModelShard last = model_shard(config, count - 1, count);
-    if (config->expert_size > 0 && last.expert.count == 0) {
-        return FAIL(error, "the model's experts of %d are too small to split %d ways",
-                    config->expert_size, count);
-    }
-    if (config->mlp_size > 0 && last.mlp.count == 0) {
-        return FAIL(error, "the model's MLP of %d is too small to split %d ways", config->mlp_size,
-                    count);
-    }
-    return last.vocab.count > 0 ||
-           FAIL(error, "the model's vocabulary of %d is too small to split %d ways",
-                config->vocab_size, count);
+    return true;
 }
 
-Geometry shard_geometry(const ModelConfig *config, const ModelShard *shard, Geometry limits) {
-    limits.shards = shard->count;
-    limits.hidden_size = config->hidden_size;
-    limits.query_heads = shard->query_heads.count;
-    limits.kv_heads = shard->kv_heads.count;
-    limits.head_size = config->head_size;
-    limits.mlp_size = shard_padded_columns(config, shard->mlp);
-    limits.expert_size = shard_padded_columns(config, shard->expert);
-    limits.arithmetic = config->arithmetic;
-    limits.vocab_size = config->vocab_size;
-    limits.vocab_stride = shard->vocab_stride;
-    return limits;
+static bool mlps_are_equal(const MlpShape *a, const MlpShape *b) {
+    return a->width == b->width && a->gate == b->gate;
+}
+
+static bool shapes_are_equal(const SublayerShape *a, const SublayerShape *b) {
+    if (a->kind != b->kind) {
+        return false;
+    }
+    switch (a->kind) {
+    case SUBLAYER_ATTENTION:
+        return a->attention.query_heads == b->attention.query_heads &&
+               a->attention.kv_heads == b->attention.kv_heads &&
+               a->attention.head_size == b->attention.head_size &&
+               a->attention.rotary_size == b->attention.rotary_size &&
+               a->attention.window == b->attention.window &&
+               a->attention.score_scale == b->attention.score_scale &&
+               a->attention.score_cap == b->attention.score_cap;
+    case SUBLAYER_MLP:
+        return mlps_are_equal(&a->mlp, &b->mlp);
+    case SUBLAYER_MOE:
+        return mlps_are_equal(&a->moe.expert, &b->moe.expert) &&
+               a->moe.expert_count == b->moe.expert_count &&
+               a->moe.experts_per_token == b->moe.experts_per_token &&
+               a->moe.renormalises == b->moe.renormalises;
+    }
+    return false;
+}
+
+static SublayerShape *find_or_add_shape(Blueprint *blueprint, const SublayerShape *shape) {
+    for (int32_t i = 0; i < blueprint->shape_count; i++) {
+        if (shapes_are_equal(&blueprint->shapes[i], shape)) {
+            return &blueprint->shapes[i];
+        }
+    }
+    REQUIRE(blueprint->shape_count < MAX_SHAPES);
+    blueprint->shapes[blueprint->shape_count] = *shape;
+    return &blueprint->shapes[blueprint->shape_count++];
+}
+
+Blueprint model_blueprint(const ModelConfig *config, Shard shard, const Report *report,
+                          const StepLimits *limits) {
+    Blueprint blueprint = {.shards = shard.count,
+                           .hidden_size = config->hidden_size,
+                           .head = head_shape(config, shard.count),
+                           .report = *report,
+                           .limits = *limits};
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        const Sublayer *sublayer = &config->sublayers.items[i];
+        if (sublayer->layer == NO_LAYER) {
+            continue;
+        }
+        SublayerSlice slice = sublayer_slice(config, sublayer, shard);
+        SublayerShape *shape = find_or_add_shape(&blueprint, &slice.shape);
+        for (int weight = 0; weight < MAX_WEIGHTS; weight++) {
+            Extent columns = slice.axes[sublayer->type->weights[weight].parts[0].columns];
+            if (sublayer->is_fp8[weight]) {
+                shape->fp8_columns = MAX(shape->fp8_columns, (int32_t)columns.padded);
+            }
+        }
+    }
+    return blueprint;
+}
+
+static int64_t weight_bytes(const ModelConfig *config, const Sublayer *sublayer,
+                            const SublayerSlice *slice, int weight, NumberType type) {
+    const WeightKind *kind = &sublayer->type->weights[weight];
+    int64_t bytes = 0;
+    for (int part = 0; part < MAX_WEIGHT_PARTS && sublayer->names[weight][part]; part++) {
+        Extent rows = slice->axes[kind->parts[part].rows];
+        Extent columns = slice->axes[kind->parts[part].columns];
+        int64_t values = rows.padded * columns.padded;
+        if (sublayer->is_fp8[weight]) {
+            bytes += values + fp8_scale_count(config, rows, columns) * (int64_t)sizeof(float);
+        } else {
+            bytes += values * number_type_size(kind->form == WEIGHT_MATRIX ? type : TYPE_FLOAT32);
+        }
+    }
+    return kind->is_per_expert ? slice->experts * bytes : bytes;
+}
+
+int64_t model_weight_bytes(const ModelConfig *config, Shard shard, NumberType type) {
+    int64_t bytes = 0;
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        const Sublayer *sublayer = &config->sublayers.items[i];
+        SublayerSlice slice = sublayer_slice(config, sublayer, shard);
+        for (int weight = 0; weight < MAX_WEIGHTS; weight++) {
+            bytes += weight_bytes(config, sublayer, &slice, weight, type);
+        }
+    }
+    return bytes;
+}
+
+ActivationSizes activation_sizes(const ModelConfig *config, Shard shard, NumberType type,
+                                 int32_t tokens) {
+    int64_t scratch_width = 0;
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
+        scratch_width = MAX(scratch_width, slice.scratch_width);
+    }
+    int64_t values = (int64_t)tokens * config->hidden_size;
+    int64_t column_bytes = round_up(tokens * number_type_size(type), SCRATCH_COLUMN_ALIGNMENT);
+    return (ActivationSizes){.residual_bytes = values * number_type_size(TYPE_FLOAT32),
+                             .normed_bytes = values * number_type_size(type),
+                             .scratch_bytes = scratch_width * column_bytes,
+                             .scratch_column_bytes = column_bytes};
+}
+
+int64_t model_activation_bytes(const ModelConfig *config, Shard shard, NumberType type,
+                               int32_t tokens) {
+    ActivationSizes sizes = activation_sizes(config, shard, type, tokens);
+    return sizes.residual_bytes + sizes.normed_bytes + sizes.scratch_bytes;
 }

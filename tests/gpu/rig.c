@@ -38,39 +38,37 @@ static void default_to(int32_t *size, int64_t value) {
     *size = *size ? *size : (int32_t)value;
 }
 
-static Geometry complete(Geometry geometry) {
-    geometry.shards = rig_shards();
-    default_to(&geometry.hidden_size, 64);
-    default_to(&geometry.query_heads, 1);
-    default_to(&geometry.kv_heads, 1);
-    default_to(&geometry.head_size, 64);
-    default_to(&geometry.mlp_size, geometry.expert_size ? 0 : 64);
-    default_to(&geometry.vocab_size, 256);
-    default_to(&geometry.vocab_stride, round_up(divide_up(geometry.vocab_size, rig_shards()), 8));
-    default_to(&geometry.max_tokens, 16);
-    default_to(&geometry.max_spans, 16);
-    default_to(&geometry.max_blocks, 1024);
-    default_to(&geometry.max_targets, 16);
-    default_to(&geometry.max_length, geometry.max_tokens);
-    default_to(&geometry.slots, geometry.max_spans);
-    return geometry;
+static Blueprint complete(Blueprint blueprint) {
+    blueprint.shards = rig_shards();
+    default_to(&blueprint.hidden_size, 64);
+    default_to(&blueprint.limits.block_tables, 1);
+    default_to(&blueprint.head.vocab_size, 256);
+    default_to(&blueprint.head.vocab_stride,
+               round_up(divide_up(blueprint.head.vocab_size, rig_shards()), 8));
+    default_to(&blueprint.limits.max_tokens, 16);
+    default_to(&blueprint.limits.max_spans, 16);
+    default_to(&blueprint.limits.max_blocks, 1024);
+    default_to(&blueprint.limits.max_targets, 16);
+    default_to(&blueprint.limits.max_length, blueprint.limits.max_tokens);
+    default_to(&blueprint.limits.slots, blueprint.limits.max_spans);
+    return blueprint;
 }
 
-Rig rig_open(Side side, NumberType type, Geometry geometry, bool use_graphs) {
+Rig rig_open(Side side, NumberType type, Blueprint blueprint, bool use_graphs) {
     bool on_gpu = side == TESTED && rig_has_gpu();
     Rig rig = {.backend = on_gpu ? tested : cpu_backend(),
-               .geometry = complete(geometry),
+               .blueprint = complete(blueprint),
                .type = on_gpu ? type : TYPE_FLOAT32};
     DeviceOptions options = {.ordinal = on_gpu ? rig_shard() % device_count : 0,
                              .threads = MIN(usable_cpu_count(), 4),
                              .activation_type = rig.type,
                              .use_graphs = on_gpu && use_graphs};
     Error error;
-    ck_assert_msg(rig.backend->supports(&rig.geometry, &error), "%s", error.message);
+    ck_assert_msg(rig.backend->supports(&rig.blueprint, &error), "%s", error.message);
     rig.device = rig.backend->open(&options, &error);
     ck_assert_msg(rig.device, "%s", error.message);
     ck_assert_msg(rig.backend->connect(rig.device, group, 60, &error), "%s", error.message);
-    rig.backend->prepare(rig.device, &rig.geometry);
+    rig.backend->prepare(rig.device, &rig.blueprint);
     ck_assert_msg(rig.backend->synchronize(rig.device, &error), "%s", error.message);
     return rig;
 }
@@ -82,11 +80,12 @@ void rig_close(Rig *rig) {
 }
 
 int32_t rig_first_id(const Rig *rig) {
-    return rig_shard() * rig->geometry.vocab_stride;
+    return rig_shard() * rig->blueprint.head.vocab_stride;
 }
 
 int32_t rig_id_count(const Rig *rig) {
-    return MIN(rig->geometry.vocab_stride, rig->geometry.vocab_size - rig_first_id(rig));
+    return MIN(rig->blueprint.head.vocab_stride,
+               rig->blueprint.head.vocab_size - rig_first_id(rig));
 }
 
 float *rig_random(uint64_t key, int64_t count, float deviation) {
@@ -140,20 +139,23 @@ float *rig_read(const Rig *rig, Tensor tensor) {
     return values;
 }
 
-static Matrix *matrix_from(const Rig *rig, WeightSlice slice) {
-    Matrix *matrix =
-        rig->backend->matrix_create(rig->device, slice.rows, slice.columns, slice.type);
+static Matrix *matrix_from(const Rig *rig, MatrixUse use, WeightSlice slice) {
+    MatrixSpec spec = {slice.rows, slice.columns, use, .type = slice.type};
+    Matrix *matrix = rig->backend->matrix_create(rig->device, &spec);
     rig->backend->matrix_write(rig->device, matrix, 0, &slice);
     return matrix;
 }
 
-Matrix *rig_matrix(const Rig *rig, int64_t rows, int64_t columns, const float *values) {
-    return matrix_from(rig, (WeightSlice){values, TYPE_FLOAT32, rows, columns, columns, 0, 0});
+Matrix *rig_matrix(const Rig *rig, MatrixUse use, int64_t rows, int64_t columns,
+                   const float *values) {
+    return matrix_from(rig, use, (WeightSlice){values, TYPE_FLOAT32, rows, columns, columns, 0, 0});
 }
 
-Matrix *rig_random_matrix(const Rig *rig, uint64_t key, int64_t rows, int64_t columns) {
+Matrix *rig_random_matrix(const Rig *rig, MatrixUse use, uint64_t key, int64_t rows,
+                          int64_t columns) {
     key = random_key(key, (uint64_t)rig_shard());
-    return matrix_from(rig, (WeightSlice){NULL, TYPE_BFLOAT16, rows, columns, columns, key, 0});
+    return matrix_from(rig, use,
+                       (WeightSlice){NULL, TYPE_BFLOAT16, rows, columns, columns, key, 0});
 }
 
 StepResults rig_wait(const Rig *rig) {
@@ -168,11 +170,11 @@ StepResults rig_run(const Rig *rig, const Step *step, ForwardPass *pass, void *c
     return rig_wait(rig);
 }
 
-Step step_create(const Geometry *geometry) {
-    return (Step){.tokens = NEW_ARRAY(int32_t, geometry->max_tokens),
-                  .spans = NEW_ARRAY(StepSpan, geometry->max_spans),
-                  .blocks = NEW_ARRAY(int32_t, geometry->max_blocks),
-                  .targets = NEW_ARRAY(StepTarget, geometry->max_targets)};
+Step step_create(const Blueprint *blueprint) {
+    return (Step){.tokens = NEW_ARRAY(int32_t, blueprint->limits.max_tokens),
+                  .spans = NEW_ARRAY(StepSpan, blueprint->limits.max_spans),
+                  .blocks = NEW_ARRAY(int32_t, blueprint->limits.max_blocks),
+                  .targets = NEW_ARRAY(StepTarget, blueprint->limits.max_targets)};
 }
 
 void step_clear(Step *step) {
@@ -189,13 +191,16 @@ void step_free(Step *step) {
 
 int32_t step_add_span(Step *step, int32_t first_position, int32_t count, const int32_t *tokens,
                       const int32_t *blocks) {
-    StepSpan span = {step->token_count, count, first_position, step->block_count};
+    StepSpan span = {.first_token = step->token_count,
+                     .token_count = count,
+                     .first_position = first_position,
+                     .first_block = step->block_count};
     step->spans[step->span_count++] = span;
     for (int32_t i = 0; i < count; i++) {
         step->tokens[step->token_count++] = tokens ? tokens[i] : 0;
     }
     for (int32_t i = 0; i < divide_up(first_position + count, BLOCK_TOKENS); i++) {
-        step->blocks[step->block_count++] = blocks ? blocks[i] : 0;
+        step->blocks[step->block_count++] = blocks ? blocks[i] : NO_BLOCK;
     }
     return span.first_token;
 }
@@ -266,7 +271,7 @@ static Group *group_of_ranks(void) {
     for (int32_t rank = 0; rank < world_size(); rank++) {
         members[rank].rank = rank;
     }
-    Group *all = group_create(members, world_size(), world_rank());
+    Group *all = group_create(0, members, world_size(), world_rank());
     free(members);
     return all;
 }

@@ -20,7 +20,7 @@ typedef enum { REFERENCE, TESTED, SIDES } Side;
 typedef struct {
     const Backend *backend;
     Device *device;
-    Geometry geometry;
+    Blueprint blueprint;
     NumberType type; /* of its activations */
 } Rig;
 
@@ -39,8 +39,8 @@ bool rig_has_gpu(void);
 /* With --few, a program runs only its first, small cases: for compute-sanitizer. */
 bool rig_runs_all(void);
 
-/* Connected and prepared. Sizes that `geometry` leaves at 0 get small values, except top_count. */
-Rig rig_open(Side side, NumberType type, Geometry geometry, bool use_graphs);
+/* Connected and prepared. Sizes and limits that `blueprint` leaves at 0 get small values. */
+Rig rig_open(Side side, NumberType type, Blueprint blueprint, bool use_graphs);
 void rig_close(Rig *rig);
 int32_t rig_first_id(const Rig *rig);
 int32_t rig_id_count(const Rig *rig);
@@ -55,18 +55,20 @@ Tensor rig_random_tensor(const Rig *rig, NumberType type, uint64_t key, int64_t 
 /* Also checks the guards. The caller frees the values. */
 float *rig_read(const Rig *rig, Tensor tensor);
 
-Matrix *rig_matrix(const Rig *rig, int64_t rows, int64_t columns, const float *values);
+Matrix *rig_matrix(const Rig *rig, MatrixUse use, int64_t rows, int64_t columns,
+                   const float *values);
 /* As --load-format dummy makes them. */
-Matrix *rig_random_matrix(const Rig *rig, uint64_t key, int64_t rows, int64_t columns);
+Matrix *rig_random_matrix(const Rig *rig, MatrixUse use, uint64_t key, int64_t rows,
+                          int64_t columns);
 
 StepResults rig_wait(const Rig *rig);
 StepResults rig_run(const Rig *rig, const Step *step, ForwardPass *pass, void *context);
 
-/* A step that grows within a Geometry's limits. */
-Step step_create(const Geometry *geometry);
+/* A step that grows within a Blueprint's limits, and has one block table. */
+Step step_create(const Blueprint *blueprint);
 void step_clear(Step *step);
 void step_free(Step *step);
-/* `tokens` may be NULL for zeros, and `blocks` for block 0. Returns the span's first token. */
+/* `tokens` may be NULL for zeros, and `blocks` for NO_BLOCK. Returns the span's first token. */
 int32_t step_add_span(Step *step, int32_t first_position, int32_t count, const int32_t *tokens,
                       const int32_t *blocks);
 

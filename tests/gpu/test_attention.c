@@ -1,38 +1,45 @@
-/* rope_store() and attend(), over a cache that starts full of NaN. */
+/* rope_store() and attend(), over a KV cache that starts full of NaN. NO_BLOCK stays so, and stands
+ * for every block that a window hides. */
 #include "rig.h"
 
 typedef struct {
     NumberType type;
-    int32_t query_heads, kv_heads, head_size, window;
+    int32_t query_heads, kv_heads, head_size, rotary_size, window;
     bool has_bias, has_norms;
     int32_t longest;
     float cap;
 } Case;
 
 static const Case cases[] = {
-    {TYPE_BFLOAT16, 4, 1, 128, 0, false, false, 600, 0},
-    {TYPE_FLOAT16, 6, 2, 64, 100, true, true, 600, 0},
-    {TYPE_FLOAT16, 4, 2, 256, 100, false, true, 600, 2},
-    {TYPE_BFLOAT16, 3, 1, 256, 0, true, false, 1300, 0},
-    {TYPE_FLOAT16, 4, 2, 128, 0, false, false, 600, 1.5F},
-    {TYPE_FLOAT16, 2, 2, 64, 0, false, false, 600, 50},
-    {TYPE_FLOAT16, 8, 2, 128, 0, false, true, 1300, 0},
-    {TYPE_BFLOAT16, 3, 3, 64, 0, true, false, 1300, 0},
-    {TYPE_FLOAT16, 7, 1, 128, 700, true, false, 1700, 0},
-    {TYPE_FLOAT16, 16, 1, 64, 1, false, false, 600, 0},
-    {TYPE_FLOAT16, 42, 2, 128, 64, false, false, 600, 0},
-    {TYPE_FLOAT16, 2, 1, 64, 0, false, false, 8300, 0},
+    {TYPE_BFLOAT16, 4, 1, 128, 128, 0, false, false, 600, 0},
+    {TYPE_FLOAT16, 6, 2, 64, 64, 100, true, true, 600, 0},
+    {TYPE_FLOAT16, 4, 2, 256, 256, 100, false, true, 600, 2},
+    {TYPE_FLOAT16, 4, 2, 128, 96, 150, true, true, 600, 0},
+    {TYPE_BFLOAT16, 3, 1, 256, 256, 0, true, false, 1300, 0},
+    {TYPE_FLOAT16, 4, 2, 128, 128, 0, false, false, 600, 1.5F},
+    {TYPE_FLOAT16, 2, 2, 64, 64, 0, false, false, 600, 50},
+    {TYPE_FLOAT16, 8, 2, 128, 128, 0, false, true, 1300, 0},
+    {TYPE_BFLOAT16, 3, 3, 64, 64, 0, true, false, 1300, 0},
+    {TYPE_FLOAT16, 7, 1, 128, 128, 700, true, false, 1700, 0},
+    {TYPE_FLOAT16, 16, 1, 64, 64, 1, false, false, 600, 0},
+    {TYPE_FLOAT16, 42, 2, 128, 128, 64, false, false, 600, 0},
+    {TYPE_FLOAT16, 2, 1, 64, 64, 0, false, false, 8300, 0},
+    {TYPE_BFLOAT16, 2, 1, 256, 16, 0, true, false, 600, 0},
+    {TYPE_FLOAT16, 3, 1, 64, 0, 0, false, true, 600, 0},
 };
 
 /* Each row's last DECODED tokens are generated ones. */
-enum { ROWS = 8, DECODED = 3 };
+enum { ROWS = 8, DECODED = 3, MOST_LAYERS = 2 };
 static const int32_t short_lengths[ROWS - 1] = {4, 19, 65, 66, 67, 130, 514};
 
 /* How the rows are put into steps. */
 typedef struct {
     int32_t step_tokens, span_tokens;
-    bool backwards; /* the order of the rows and of their blocks */
+    bool backwards;       /* the order of the rows and of their blocks */
+    bool decodes_at_once; /* all of a row's decode spans join its last prefill span */
 } Schedule;
+
+static const Schedule whole = {10000, 10000, false, false};
 
 typedef struct {
     int32_t length, done;
@@ -40,125 +47,204 @@ typedef struct {
     int32_t *blocks;
 } Row;
 
+/* Each has a block table of its own. */
 typedef struct {
-    Rig rig;
     Attention attention;
     Tensor cache, qkv, output;
-    Row rows[ROWS];
-    int64_t total, qkv_width, width;
+    int64_t qkv_width, width;
     float *inputs, *queries, *outputs; /* of all rows' tokens */
+} Layer;
+
+typedef struct {
+    Rig rig;
+    Layer layers[MOST_LAYERS];
+    int32_t layer_count, cache_blocks;
+    Row rows[ROWS];
+    int64_t total;
 } Run;
 
 static void attend(void *context, const DeviceStep *step) {
-    Run *run = context;
-    run->rig.backend->rope_store(run->rig.device, step, &run->attention);
-    run->rig.backend->attend(run->rig.device, step, &run->attention, run->output.data);
+    const Run *run = context;
+    for (const Layer *layer = run->layers; layer < run->layers + run->layer_count; layer++) {
+        run->rig.backend->rope_store(run->rig.device, step, &layer->attention);
+        run->rig.backend->attend(run->rig.device, step, &layer->attention, layer->output.data);
+    }
 }
 
-static int32_t place_rows(Run *run, const Case *one, Schedule schedule) {
-    int32_t next_block = 1;
+static void place_rows(Run *run, int32_t longest, Schedule schedule) {
+    run->cache_blocks = NO_BLOCK + 1;
     for (int i = 0; i < ROWS; i++) {
         Row *row = &run->rows[schedule.backwards ? ROWS - 1 - i : i];
-        row->length = i < ROWS - 1 ? short_lengths[i] : one->longest;
+        row->length = i < ROWS - 1 ? short_lengths[i] : longest;
         row->first = run->total;
         run->total += row->length;
         int32_t count = (int32_t)divide_up(row->length, BLOCK_TOKENS);
         row->blocks = NEW_ARRAY(int32_t, count);
         for (int32_t block = 0; block < count; block++) {
-            row->blocks[schedule.backwards ? count - 1 - block : block] = next_block++;
+            row->blocks[schedule.backwards ? count - 1 - block : block] = run->cache_blocks++;
         }
     }
-    return next_block;
 }
 
-static void describe_attention(Run *run, const Case *one, int32_t blocks) {
+static AttentionShape shape_of(const Case *one) {
+    return (AttentionShape){one->query_heads, one->kv_heads, one->head_size,
+                            one->rotary_size, one->window,   1 / sqrtf((float)one->head_size),
+                            one->cap};
+}
+
+static Layer layer_create(const Run *run, const Case *one, int32_t table) {
     const Rig *rig = &run->rig;
+    const AttentionShape shape = shape_of(one);
     float frequencies[128];
-    for (int i = 0; i < one->head_size / 2; i++) {
-        frequencies[i] = powf(10000, -2.0F * (float)i / (float)one->head_size);
+    for (int i = 0; i < one->rotary_size / 2; i++) {
+        frequencies[i] = powf(10000, -2.0F * (float)i / (float)one->rotary_size);
     }
-    int64_t block_values = (int64_t)BLOCK_TOKENS * one->kv_heads * one->head_size * 2;
-    run->cache = rig_tensor(rig, rig->type, blocks * block_values, NULL);
-    run->attention = (Attention){
-        .cache = run->cache.data,
-        .cache_blocks = blocks,
+    Layer layer = {.qkv_width = attention_qkv_width(&shape),
+                   .width = attention_output_width(&shape)};
+    layer.cache =
+        rig_tensor(rig, rig->type, run->cache_blocks * attention_block_values(&shape), NULL);
+    layer.attention = (Attention){
+        .shape = shape,
+        .kv_cache = layer.cache.data,
+        .cache_blocks = run->cache_blocks,
+        .block_table = table,
         .epsilon = 0.125F,
-        .rope_frequencies = rig_tensor(rig, TYPE_FLOAT32, one->head_size / 2, frequencies).data,
-        .rope_scale = 1.125F,
-        .score_scale = 1 / sqrtf((float)one->head_size),
-        .window = one->window};
+        .rope_frequencies = rig_tensor(rig, TYPE_FLOAT32, one->rotary_size / 2, frequencies).data,
+        .rope_scale = 1.125F};
     if (one->has_bias) {
-        run->attention.bias = rig_random_tensor(rig, TYPE_FLOAT32, 2, run->qkv_width, 0.25F).data;
+        layer.attention.bias = rig_random_tensor(rig, TYPE_FLOAT32, 2, layer.qkv_width, 0.25F).data;
     }
     if (one->has_norms) {
-        run->attention.query_norm = rig_random_tensor(rig, TYPE_FLOAT32, 3, one->head_size, 1).data;
-        run->attention.key_norm = rig_random_tensor(rig, TYPE_FLOAT32, 4, one->head_size, 1).data;
+        layer.attention.query_norm =
+            rig_random_tensor(rig, TYPE_FLOAT32, 3, one->head_size, 1).data;
+        layer.attention.key_norm = rig_random_tensor(rig, TYPE_FLOAT32, 4, one->head_size, 1).data;
     }
+    layer.inputs = rig_random(1, run->total * layer.qkv_width, 1);
+    layer.queries = NEW_ARRAY(float, (run->total * layer.width));
+    layer.outputs = NEW_ARRAY(float, (run->total * layer.width));
+    return layer;
 }
 
 /* `origins` gets each token's number among all rows'. */
+static void add_span(Step *step, const Row *row, int32_t position, int32_t count,
+                     int64_t *origins) {
+    int32_t first = step_add_span(step, position, count, NULL, row->blocks);
+    for (int32_t token = 0; token < count; token++) {
+        origins[first + token] = row->first + position + token;
+    }
+}
+
 static void fill_step(Run *run, Schedule schedule, Step *step, int64_t *origins) {
+    int32_t given[ROWS];
+    int32_t decoded[ROWS];
+    int32_t room = schedule.step_tokens;
     step_clear(step);
-    for (int i = 0; i < 2 * ROWS; i++) {
-        Row *row = &run->rows[i % ROWS];
-        int32_t given = row->length - DECODED - row->done;
-        int32_t count = i < ROWS ? given <= 0 && row->done < row->length
-                                 : MIN(MIN(given, schedule.span_tokens),
-                                       schedule.step_tokens - step->token_count);
-        if (count > 0) {
-            int32_t first = step_add_span(step, row->done, count, NULL, row->blocks);
-            step->decode_count += i < ROWS;
-            for (int32_t token = 0; token < count; token++) {
-                origins[first + token] = row->first + row->done++;
+    for (int i = 0; i < ROWS; i++) {
+        const Row *row = &run->rows[i];
+        int32_t prompt_left = MAX(row->length - DECODED - row->done, 0);
+        given[i] = MIN(MIN(prompt_left, schedule.span_tokens), room);
+        room -= given[i];
+        int32_t most = prompt_left == 0 ? 1 : 0;
+        if (schedule.decodes_at_once && given[i] == prompt_left) {
+            most = DECODED;
+        }
+        decoded[i] = MIN(MIN(most, row->length - row->done - given[i]), room);
+        room -= decoded[i];
+        for (int32_t token = 0; token < decoded[i]; token++) {
+            add_span(step, row, row->done + given[i] + token, 1, origins);
+        }
+    }
+    step->decode_count = step->span_count;
+    for (int i = 0; i < ROWS; i++) {
+        if (given[i] > 0) {
+            add_span(step, &run->rows[i], run->rows[i].done, given[i], origins);
+        }
+        run->rows[i].done += given[i] + decoded[i];
+    }
+}
+
+/* From a step's one table, one for each layer; the second has the blocks in the opposite order. The
+ * caller frees them. */
+static int32_t *block_tables(const Run *run, const Step *step) {
+    int32_t *tables = NEW_ARRAY(int32_t, step->block_count * run->layer_count);
+    for (const StepSpan *span = step->spans; span < step->spans + step->span_count; span++) {
+        for (int32_t i = 0; i * BLOCK_TOKENS < span->first_position + span->token_count; i++) {
+            int32_t row = span->first_block + i;
+            for (int32_t table = 0; table < run->layer_count; table++) {
+                int32_t window = run->layers[table].attention.shape.window;
+                bool is_hidden =
+                    window > 0 && (i + 1) * BLOCK_TOKENS - 1 <= span->first_position - window;
+                int32_t block =
+                    table == 0 ? step->blocks[row] : run->cache_blocks - step->blocks[row];
+                tables[row * run->layer_count + table] = is_hidden ? NO_BLOCK : block;
             }
         }
     }
+    return tables;
 }
 
-static void run_step(Run *run, const Step *step, const int64_t *origins) {
-    const Rig *rig = &run->rig;
-    float *inputs = NEW_ARRAY(float, step->token_count * run->qkv_width);
-    for (int64_t i = 0; i < step->token_count; i++) {
-        memcpy(inputs + i * run->qkv_width, run->inputs + origins[i] * run->qkv_width,
-               (size_t)run->qkv_width * sizeof(float));
+static void write_inputs(const Rig *rig, Layer *layer, int64_t tokens, const int64_t *origins) {
+    float *inputs = NEW_ARRAY(float, (tokens * layer->qkv_width));
+    for (int64_t i = 0; i < tokens; i++) {
+        memcpy(inputs + i * layer->qkv_width, layer->inputs + origins[i] * layer->qkv_width,
+               (size_t)layer->qkv_width * sizeof(float));
     }
-    run->qkv = rig_tensor(rig, rig->type, step->token_count * run->qkv_width, inputs);
-    run->output = rig_tensor(rig, rig->type, step->token_count * run->width, NULL);
-    run->attention.qkv = run->qkv.data;
-    rig_run(rig, step, attend, run);
-    float *qkv = rig_read(rig, run->qkv);
-    float *output = rig_read(rig, run->output);
-    size_t bytes = (size_t)run->width * sizeof(float);
-    for (int64_t i = 0; i < step->token_count; i++) {
-        memcpy(run->queries + origins[i] * run->width, qkv + i * run->qkv_width, bytes);
-        memcpy(run->outputs + origins[i] * run->width, output + i * run->width, bytes);
-    }
-    free(output);
-    free(qkv);
+    layer->qkv = rig_tensor(rig, rig->type, tokens * layer->qkv_width, inputs);
+    layer->output = rig_tensor(rig, rig->type, tokens * layer->width, NULL);
+    layer->attention.qkv = layer->qkv.data;
     free(inputs);
 }
 
-static Run compute(Side side, const Case *one, Schedule schedule) {
-    Geometry geometry = {.query_heads = one->query_heads,
-                         .kv_heads = one->kv_heads,
-                         .head_size = one->head_size,
-                         .arithmetic.score_cap = one->cap,
-                         .max_tokens = schedule.step_tokens,
-                         .max_length = one->longest};
-    Run run = {.rig = rig_open(side, one->type, geometry, false),
-               .width = (int64_t)one->query_heads * one->head_size,
-               .qkv_width = (int64_t)(one->query_heads + 2 * one->kv_heads) * one->head_size};
-    describe_attention(&run, one, place_rows(&run, one, schedule));
-    run.inputs = rig_random(1, run.total * run.qkv_width, 1);
-    run.queries = NEW_ARRAY(float, run.total *run.width);
-    run.outputs = NEW_ARRAY(float, run.total *run.width);
-
-    Step step = step_create(&run.rig.geometry);
-    int64_t *origins = NEW_ARRAY(int64_t, schedule.step_tokens);
-    while (fill_step(&run, schedule, &step, origins), step.token_count > 0) {
-        run_step(&run, &step, origins);
+static void read_outputs(const Rig *rig, Layer *layer, int64_t tokens, const int64_t *origins) {
+    float *qkv = rig_read(rig, layer->qkv);
+    float *output = rig_read(rig, layer->output);
+    size_t bytes = (size_t)layer->width * sizeof(float);
+    for (int64_t i = 0; i < tokens; i++) {
+        memcpy(layer->queries + origins[i] * layer->width, qkv + i * layer->qkv_width, bytes);
+        memcpy(layer->outputs + origins[i] * layer->width, output + i * layer->width, bytes);
     }
-    free(rig_read(&run.rig, run.cache));
+    free(output);
+    free(qkv);
+}
+
+static void run_step(Run *run, Step step, const int64_t *origins) {
+    step.blocks = block_tables(run, &step);
+    for (int32_t i = 0; i < run->layer_count; i++) {
+        write_inputs(&run->rig, &run->layers[i], step.token_count, origins);
+    }
+    rig_run(&run->rig, &step, attend, run);
+    for (int32_t i = 0; i < run->layer_count; i++) {
+        read_outputs(&run->rig, &run->layers[i], step.token_count, origins);
+    }
+    free(step.blocks);
+}
+
+/* A layer for each of `count` cases, which have the same type and the same longest row. */
+static Run compute(Side side, const Case *first, int32_t count, Schedule schedule) {
+    Blueprint blueprint = {.shape_count = count,
+                           .limits = {.max_tokens = schedule.step_tokens,
+                                      .max_spans = ROWS * (1 + DECODED),
+                                      .max_length = first->longest,
+                                      .block_tables = count}};
+    for (int32_t i = 0; i < count; i++) {
+        blueprint.shapes[i] = (SublayerShape){SUBLAYER_ATTENTION, .attention = shape_of(first + i)};
+    }
+    Run run = {.rig = rig_open(side, first->type, blueprint, false), .layer_count = count};
+    place_rows(&run, first->longest, schedule);
+    for (int32_t i = 0; i < count; i++) {
+        run.layers[i] = layer_create(&run, first + i, i);
+    }
+
+    Step step = step_create(&run.rig.blueprint);
+    int64_t *origins = NEW_ARRAY(int64_t, schedule.step_tokens);
+    fill_step(&run, schedule, &step, origins);
+    while (step.token_count > 0) {
+        run_step(&run, step, origins);
+        fill_step(&run, schedule, &step, origins);
+    }
+    for (int32_t i = 0; i < count; i++) {
+        free(rig_read(&run.rig, run.layers[i].cache)); /* for its guards */
+    }
     free(origins);
     step_free(&step);
     rig_close(&run.rig);
@@ -169,29 +255,32 @@ static void run_free(Run *run) {
     for (int i = 0; i < ROWS; i++) {
         free(run->rows[i].blocks);
     }
-    free(run->inputs);
-    free(run->queries);
-    free(run->outputs);
+    for (int32_t i = 0; i < run->layer_count; i++) {
+        free(run->layers[i].inputs);
+        free(run->layers[i].queries);
+        free(run->layers[i].outputs);
+    }
 }
 
 START_TEST(attention_matches_the_cpu_however_it_is_cut) {
     const Case *one = &cases[_i];
-    const Schedule whole = {10000, 10000, false};
-    Run expected = compute(REFERENCE, one, whole);
-    Run found = compute(TESTED, one, whole);
+    Run expected = compute(REFERENCE, one, 1, whole);
+    Run found = compute(TESTED, one, 1, whole);
     int64_t heads = found.total * one->query_heads;
-    expect_close("queries", found.queries, expected.queries, heads, one->head_size,
+    expect_close("queries", found.layers->queries, expected.layers->queries, heads, one->head_size,
                  rounding_of(one->type));
     /* A score errs by a rounding of the query and one of the key, which the softmax magnifies by
      * the score's size; the weights, the values and the output are rounded too. */
-    expect_close("outputs", found.outputs, expected.outputs, heads, one->head_size,
+    expect_close("outputs", found.layers->outputs, expected.layers->outputs, heads, one->head_size,
                  12 * rounding_of(one->type));
 
-    const Schedule others[] = {{300, 171, true}, {97, one->longest > 2000 ? 90 : 31, false}};
+    const Schedule others[] = {{300, 171, true, true},
+                               {97, one->longest > 2000 ? 90 : 31, false, false}};
     for (size_t i = 0; i < COUNT_OF(others); i++) {
-        Run cut = compute(TESTED, one, others[i]);
-        expect_same_bits("outputs of other cuts", cut.outputs, found.outputs,
-                         found.total * found.width);
+        Run cut = compute(TESTED, one, 1, others[i]);
+        expect_same_bits(others[i].decodes_at_once ? "outputs of many decode spans a row"
+                                                   : "outputs of other cuts",
+                         cut.layers->outputs, found.layers->outputs, heads * one->head_size);
         run_free(&cut);
     }
     run_free(&found);
@@ -199,8 +288,25 @@ START_TEST(attention_matches_the_cpu_however_it_is_cut) {
 }
 END_TEST
 
+/* Cases 1 to 3 each have another tiling and another head size. */
+START_TEST(two_shapes_with_two_block_tables_share_a_step) {
+    const Case *first = &cases[1 + _i];
+    Run both = compute(TESTED, first, MOST_LAYERS, (Schedule){400, 200, false, true});
+    for (int i = 0; i < MOST_LAYERS; i++) {
+        Run alone = compute(TESTED, first + i, 1, whole);
+        expect_same_bits("outputs beside another shape", both.layers[i].outputs,
+                         alone.layers->outputs, alone.total * alone.layers->width);
+        run_free(&alone);
+    }
+    run_free(&both);
+}
+END_TEST
+
 const char *rig_suite(TCase *tests) {
     tcase_add_loop_test(tests, attention_matches_the_cpu_however_it_is_cut, 0,
-                        rig_runs_all() ? COUNT_OF(cases) : 3);
+                        rig_runs_all() ? COUNT_OF(cases) : 4);
+    if (rig_runs_all()) {
+        tcase_add_loop_test(tests, two_shapes_with_two_block_tables_share_a_step, 0, 2);
+    }
     return "attention";
 }

@@ -12,12 +12,12 @@ typedef struct {
 
 static void embed(void *context, const DeviceStep *step) {
     const Shard *shard = context;
-    shard->rig.backend->embed_norm(shard->rig.device, step, shard->table, &shard->stream);
+    shard->rig.backend->embed_norm(shard->rig.device, step, shard->table, 1, &shard->stream);
 }
 
 /* Runs a step that needs every shard. */
 static bool run_step(Shard *shard, Error *error) {
-    Step step = step_create(&shard->rig.geometry);
+    Step step = step_create(&shard->rig.blueprint);
     step_add_span(&step, 0, 1, NULL, NULL);
     shard->rig.backend->submit(shard->rig.device, &step, embed, shard);
     step_free(&step);
@@ -26,10 +26,10 @@ static bool run_step(Shard *shard, Error *error) {
 }
 
 static Shard working_shard(void) {
-    Shard shard = {.rig = rig_open(TESTED, TYPE_BFLOAT16, (Geometry){0}, false)};
+    Shard shard = {.rig = rig_open(TESTED, TYPE_BFLOAT16, (Blueprint){0}, false)};
     const Rig *rig = &shard.rig;
-    int64_t hidden = rig->geometry.hidden_size;
-    shard.table = rig_random_matrix(rig, 1, rig_id_count(rig), hidden);
+    int64_t hidden = rig->blueprint.hidden_size;
+    shard.table = rig_random_matrix(rig, USE_EMBEDDING, 1, rig_id_count(rig), hidden);
     shard.stream = (ResidualNorm){rig_tensor(rig, TYPE_FLOAT32, hidden, NULL).data,
                                   rig_tensor(rig, rig->type, hidden, NULL).data,
                                   rig_random_tensor(rig, TYPE_FLOAT32, 2, hidden, 1).data, 1, NULL};

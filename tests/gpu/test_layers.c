@@ -22,6 +22,8 @@ enum { EMBEDDED, EMBEDDED_NORM, LINEAR, GATED, ADDED, ADDED_NORM, OUTPUTS };
 
 typedef struct {
     Rig rig;
+    MlpShape mlp;
+    float embedding_scale;
     Matrix *table, *qkv, *gate_up, *down;
     Tensor input, wide_input, norm_weight, addend_weight, gate_bias, down_bias;
     Tensor outputs[OUTPUTS];
@@ -37,10 +39,10 @@ static void run_operations(void *context, const DeviceStep *step) {
                              layers->norm_weight.data, 1e-5F, layers->addend_weight.data};
     ResidualNorm added = {outputs[ADDED].data, outputs[ADDED_NORM].data, layers->norm_weight.data,
                           0.25F, layers->addend_weight.data};
-    backend->embed_norm(device, step, layers->table, &embedded);
+    backend->embed_norm(device, step, layers->table, layers->embedding_scale, &embedded);
     backend->linear(device, step, layers->input.data, layers->qkv, outputs[LINEAR].data);
-    backend->gated_linear(device, step, layers->input.data, layers->gate_up, layers->gate_bias.data,
-                          outputs[GATED].data);
+    GatedLinear gated = {layers->mlp, layers->gate_up, layers->gate_bias.data};
+    backend->gated_linear(device, step, layers->input.data, &gated, outputs[GATED].data);
     backend->linear_add_norm(device, step, layers->wide_input.data, layers->down,
                              layers->down_bias.data, &added);
 }
@@ -49,20 +51,21 @@ static void compute(Side side, const Case *one, float *values[OUTPUTS]) {
     int64_t tokens = one->tokens;
     int64_t hidden = one->hidden_size;
     int64_t mlp = one->mlp_size;
-    Geometry geometry = {.hidden_size = one->hidden_size,
-                         .mlp_size = one->mlp_size,
-                         .vocab_size = 101,
-                         .max_tokens = one->tokens};
-    if (one->is_gemma) {
-        geometry.arithmetic = (Arithmetic){
-            .gate = GATE_GELU_TANH, .embedding_scale = 33.94F, .has_addend_norms = true};
-    }
-    Layers layers = {.rig = rig_open(side, one->type, geometry, false)};
+    MlpShape shape = {one->mlp_size, one->is_gemma ? GATE_GELU_TANH : GATE_SILU};
+    Blueprint blueprint = {.hidden_size = one->hidden_size,
+                           .shapes = {{SUBLAYER_MLP, .mlp = shape}},
+                           .shape_count = 1,
+                           .head.vocab_size = 101,
+                           .limits.max_tokens = one->tokens};
+    Layers layers = {.rig = rig_open(side, one->type, blueprint, false),
+                     .mlp = shape,
+                     .embedding_scale = one->is_gemma ? 33.94F : 1};
     Rig *rig = &layers.rig;
-    layers.table = rig_random_matrix(rig, 1, rig_id_count(rig), hidden);
-    layers.qkv = rig_random_matrix(rig, 2, 3 * 64, hidden);
-    layers.gate_up = rig_random_matrix(rig, 3, 2 * mlp, hidden);
-    layers.down = rig_random_matrix(rig, 4, hidden, mlp);
+    layers.table = rig_random_matrix(rig, USE_EMBEDDING, 1, rig_id_count(rig), hidden);
+    layers.qkv = rig_random_matrix(rig, USE_LINEAR, 2, 3 * 64, hidden);
+    layers.gate_up = rig_random_matrix(rig, USE_GATED, 3, 2 * mlp, hidden);
+    layers.down =
+        rig_random_matrix(rig, one->is_gemma ? USE_NORMED_ADDEND : USE_ADDEND, 4, hidden, mlp);
     layers.input = rig_random_tensor(rig, rig->type, 5, tokens * hidden, 1);
     layers.wide_input = rig_random_tensor(rig, rig->type, 6, tokens * mlp, 1);
     layers.norm_weight = rig_random_tensor(rig, TYPE_FLOAT32, 7, hidden, 1);
@@ -81,7 +84,7 @@ static void compute(Side side, const Case *one, float *values[OUTPUTS]) {
     layers.outputs[ADDED] = rig_random_tensor(rig, TYPE_FLOAT32, 10, tokens * hidden, 1);
     layers.outputs[ADDED_NORM] = rig_tensor(rig, rig->type, tokens * hidden, NULL);
 
-    Step step = step_create(&rig->geometry);
+    Step step = step_create(&rig->blueprint);
     step_add_span(&step, 0, one->tokens, NULL, NULL);
     for (int32_t i = 0; i < one->tokens; i++) {
         step.tokens[i] = 100 - i * 7 % 101;
@@ -132,24 +135,25 @@ typedef struct {
 
 static void look_up(void *context, const DeviceStep *step) {
     const Lookup *lookup = context;
-    lookup->rig.backend->embed_norm(lookup->rig.device, step, lookup->table, &lookup->stream);
+    lookup->rig.backend->embed_norm(lookup->rig.device, step, lookup->table, 1, &lookup->stream);
 }
 
 /* An unaligned rectangle of many pieces, with a row and some columns left at zero. */
 START_TEST(weights_arrive_exactly) {
     enum { ROWS = 2500, WIDTH = 2048, COLUMNS = 2041, STRIDE = 2051 };
     NumberType stored = (NumberType)(_i % 3);
-    Geometry geometry = {.hidden_size = WIDTH,
-                         .vocab_stride = ROWS + 4,
-                         .vocab_size = (ROWS + 4) * rig_shards(),
-                         .max_tokens = ROWS + 1};
+    Blueprint blueprint = {
+        .hidden_size = WIDTH,
+        .head = {.vocab_size = (ROWS + 4) * rig_shards(), .vocab_stride = ROWS + 4},
+        .limits.max_tokens = ROWS + 1};
     Lookup lookup = {
-        rig_open(TESTED, _i < 3 ? TYPE_BFLOAT16 : TYPE_FLOAT16, geometry, false), 0, {0}};
+        rig_open(TESTED, _i < 3 ? TYPE_BFLOAT16 : TYPE_FLOAT16, blueprint, false), 0, {0}};
     Rig *rig = &lookup.rig;
     float *values = rig_random(1, ROWS * STRIDE, 1);
     char *bytes = NEW_ARRAY(char, 1 + ROWS * STRIDE * sizeof(float));
     numbers_from_float(bytes + 1, stored, values, ROWS * STRIDE);
-    lookup.table = rig->backend->matrix_create(rig->device, ROWS + 4, WIDTH, stored);
+    MatrixSpec spec = {ROWS + 4, WIDTH, USE_EMBEDDING, .type = stored};
+    lookup.table = rig->backend->matrix_create(rig->device, &spec);
     rig->backend->matrix_write(rig->device, lookup.table, 1,
                                &(WeightSlice){bytes + 1, stored, ROWS, COLUMNS, STRIDE, 0, 0});
     free(bytes);
@@ -158,7 +162,7 @@ START_TEST(weights_arrive_exactly) {
     lookup.stream =
         (ResidualNorm){residual.data, rig_tensor(rig, rig->type, residual.count, NULL).data,
                        rig_tensor(rig, TYPE_FLOAT32, WIDTH, values).data, 1, NULL};
-    Step step = step_create(&rig->geometry);
+    Step step = step_create(&rig->blueprint);
     step_add_span(&step, 0, ROWS + 1, NULL, NULL);
     float *expected = NEW_ARRAY(float, residual.count);
     for (int64_t row = 1; row <= ROWS; row++) {
@@ -176,9 +180,41 @@ START_TEST(weights_arrive_exactly) {
 }
 END_TEST
 
+static void multiply_by_qkv(void *context, const DeviceStep *step) {
+    const Layers *layers = context;
+    layers->rig.backend->linear(layers->rig.device, step, layers->input.data, layers->qkv,
+                                layers->outputs[LINEAR].data);
+}
+
+/* The second time, another matrix has registered the same shape. */
+START_TEST(a_gemm_that_its_matrix_did_not_register_fails) {
+    enum { SIDE = 64 };
+    Layers layers = {.rig = rig_open(TESTED, TYPE_BFLOAT16, (Blueprint){0}, false)};
+    Rig *rig = &layers.rig;
+    (void)rig_random_matrix(rig, _i ? USE_LINEAR : USE_EMBEDDING, 1, SIDE, SIDE);
+    layers.qkv = rig_random_matrix(rig, USE_EMBEDDING, 2, SIDE, SIDE);
+    layers.input = rig_random_tensor(rig, rig->type, 3, SIDE, 1);
+    layers.outputs[LINEAR] = rig_tensor(rig, rig->type, SIDE, NULL);
+    Step step = step_create(&rig->blueprint);
+    step_add_span(&step, 0, 1, NULL, NULL);
+    rig->backend->submit(rig->device, &step, multiply_by_qkv, &layers);
+    StepResults results;
+    Error error;
+    bool has_run = rig->backend->wait(rig->device, &results, &error);
+    expect(!has_run && strstr(error.message, "64 by 64 meet a GEMM that they did not register"),
+           "the step gave '%s'", has_run ? "success" : error.message);
+    step_free(&step);
+    rig->backend->close(rig->device);
+}
+END_TEST
+
 const char *rig_suite(TCase *tests) {
     tcase_add_loop_test(tests, operations_match_the_cpu, 0, COUNT_OF(cases));
     tcase_add_loop_test(tests, weights_arrive_exactly, 0,
                         rig_runs_all() && rig_shards() == 1 ? 6 : 1);
+    /* The CPU ends the process instead, which its unit tests see. */
+    if (rig_has_gpu() && rig_shards() == 1) {
+        tcase_add_loop_test(tests, a_gemm_that_its_matrix_did_not_register_fails, 0, 2);
+    }
     return "layers";
 }

@@ -49,6 +49,15 @@ static int64_t output_width(const Case *one, int output) {
                               : one->width;
 }
 
+static SublayerShape shape_of(const Case *one) {
+    MlpShape mlp = {one->width, GATE_SILU};
+    MoeShape moe = {mlp, one->experts, one->per_token, one->experts % 8 == 0};
+    SublayerShape shape = one->experts ? (SublayerShape){SUBLAYER_MOE, .moe = moe}
+                                       : (SublayerShape){SUBLAYER_MLP, .mlp = mlp};
+    shape.fp8_columns = one->tile_rows > 0 ? MAX(one->hidden_size, one->width) : 0;
+    return shape;
+}
+
 static void *rows_of(const Run *run, Tensor tensor) {
     return (char *)tensor.data +
            run->first * (tensor.count / run->one->tokens) * number_type_size(tensor.type);
@@ -61,14 +70,14 @@ static void run_operations(void *context, const DeviceStep *step) {
     ResidualNorm stream = {rows_of(run, run->outputs[ADDED]), rows_of(run, run->normed),
                            run->norm_weight.data, 1e-5F, NULL};
     if (run->router) {
-        backend->experts_add_norm(device, step, &(Experts){run->router, run->gate_up, run->down},
-                                  &stream);
+        Moe moe = {shape_of(run->one).moe, run->router, run->gate_up, run->down};
+        backend->moe_add_norm(device, step, &moe, &stream);
         return;
     }
     const void *input = rows_of(run, run->input);
     backend->linear(device, step, input, run->linear, rows_of(run, run->outputs[LINEAR]));
-    backend->gated_linear(device, step, input, run->gate_up, run->bias.data,
-                          rows_of(run, run->outputs[GATED]));
+    GatedLinear gated = {shape_of(run->one).mlp, run->gate_up, run->bias.data};
+    backend->gated_linear(device, step, input, &gated, rows_of(run, run->outputs[GATED]));
     backend->linear_add_norm(device, step, rows_of(run, run->wide_input), run->down, NULL, &stream);
 }
 
@@ -92,11 +101,12 @@ static Tensor exact_input(const Run *run, uint64_t key, int64_t width, float poi
 }
 
 /* The upper half of an FP8 matrix comes as bytes, and the device narrows the lower. */
-static Matrix *weights_of(const Run *run, uint64_t key, int64_t rows, int64_t columns) {
+static Matrix *weights_of(const Run *run, MatrixUse use, uint64_t key, int64_t rows,
+                          int64_t columns) {
     const Rig *rig = &run->rig;
     const Case *one = run->one;
     if (one->tile_rows == 0) {
-        return rig_random_matrix(rig, key, rows, columns);
+        return rig_random_matrix(rig, use, key, rows, columns);
     }
     key = random_key(key, (uint64_t)rig_shard());
     Fp8Scales grid = {one->tile_rows, one->tile_columns ? one->tile_columns : columns, NULL,
@@ -107,7 +117,8 @@ static Matrix *weights_of(const Run *run, uint64_t key, int64_t rows, int64_t co
         scales[i] = i == 1 && count > 8 ? 0 : (1 + 3 * random_uniform(key, (uint32_t)i)) * 2e-4F;
     }
     grid.scales = scales;
-    Matrix *matrix = rig->backend->matrix_create_fp8(rig->device, rows, columns, &grid);
+    MatrixSpec spec = {rows, columns, use, TYPE_FLOAT8, grid};
+    Matrix *matrix = rig->backend->matrix_create(rig->device, &spec);
     int64_t half = rows / 2;
     float *values = rig_random(key, half * columns, 60);
     uint8_t *bytes = NEW_ARRAY(uint8_t, half * columns);
@@ -129,32 +140,37 @@ static Matrix *router_of(const Run *run) {
     float *values = rig_random(1, run->one->experts * hidden, 0.1F);
     memcpy(values + (run->one->experts - 1) * hidden, values, (size_t)hidden * sizeof *values);
     memset(values + hidden, 0, (size_t)hidden * sizeof *values);
-    Matrix *router = rig_matrix(&run->rig, run->one->experts, hidden, values);
+    Matrix *router = rig_matrix(&run->rig, USE_ROUTER, run->one->experts, hidden, values);
     free(values);
     return router;
 }
 
-static Run open_run(Side side, const Case *one) {
-    Geometry geometry = {.hidden_size = one->hidden_size,
-                         .mlp_size = one->experts ? 0 : one->width,
-                         .expert_size = one->experts ? one->width : 0,
-                         .arithmetic = {.has_fp8_weights = one->tile_rows > 0,
-                                        .expert_count = one->experts,
-                                        .experts_per_token = one->per_token,
-                                        .renormalises_shares = one->experts % 8 == 0},
-                         .max_tokens = one->tokens};
-    Run run = {.rig = rig_open(side, one->type, geometry, false), .one = one};
-    int64_t hidden = one->hidden_size;
-    if (one->experts) {
-        run.router = router_of(&run);
-    } else {
-        run.linear = weights_of(&run, 2, LINEAR_WIDTH, hidden);
-        run.bias = rig_random_tensor(&run.rig, TYPE_FLOAT32, 3, 2 * one->width, 0.015625F);
+/* The cases have the same type, tokens and hidden size. */
+static Rig open_rig(Side side, const Case *first, int32_t count) {
+    Blueprint blueprint = {.hidden_size = first->hidden_size,
+                           .shape_count = count,
+                           .limits.max_tokens = first->tokens};
+    for (int32_t i = 0; i < count; i++) {
+        blueprint.shapes[i] = shape_of(first + i);
     }
-    run.gate_up = weights_of(&run, 4, (int64_t)MAX(one->experts, 1) * 2 * one->width, hidden);
-    run.down = weights_of(
-        &run, 5, one->experts ? one->experts * round_up(hidden, EXPERT_ROW_ALIGNMENT) : hidden,
-        one->width);
+    return rig_open(side, first->type, blueprint, false);
+}
+
+static Run load_run(Rig rig, const Case *one) {
+    Run run = {.rig = rig, .one = one};
+    int64_t hidden = one->hidden_size;
+    int64_t width = one->width;
+    if (one->experts) {
+        int64_t down_rows = one->experts * round_up(hidden, EXPERT_ROW_ALIGNMENT);
+        run.router = router_of(&run);
+        run.gate_up = weights_of(&run, USE_EXPERT_GATE_UP, 4, 2 * width * one->experts, hidden);
+        run.down = weights_of(&run, USE_EXPERT_DOWN, 5, down_rows, width);
+    } else {
+        run.linear = weights_of(&run, USE_LINEAR, 2, LINEAR_WIDTH, hidden);
+        run.bias = rig_random_tensor(&run.rig, TYPE_FLOAT32, 3, 2 * width, 0.015625F);
+        run.gate_up = weights_of(&run, USE_GATED, 4, 2 * width, hidden);
+        run.down = weights_of(&run, USE_ADDEND, 5, hidden, width);
+    }
     run.norm_weight = rig_random_tensor(&run.rig, TYPE_FLOAT32, 6, hidden, 1);
     return run;
 }
@@ -171,7 +187,7 @@ static void compute(Run *run, int32_t first_count, float poison, float *values[O
         run->outputs[i] = i == ADDED ? rig_random_tensor(rig, TYPE_FLOAT32, 0, count, 0)
                                      : rig_tensor(rig, rig->type, count, NULL);
     }
-    Step step = step_create(&rig->geometry);
+    Step step = step_create(&rig->blueprint);
     run->first = 0;
     for (int32_t count = first_count; run->first < one->tokens; count *= 7) {
         step_clear(&step);
@@ -215,10 +231,10 @@ START_TEST(products_match_the_cpu_in_any_steps) {
     float *expected[OUTPUTS];
     float *found[OUTPUTS];
     float *in_steps[OUTPUTS];
-    Run run = open_run(REFERENCE, one);
+    Run run = load_run(open_rig(REFERENCE, one, 1), one);
     compute(&run, one->tokens, 0, expected);
     rig_close(&run.rig);
-    run = open_run(TESTED, one);
+    run = load_run(open_rig(TESTED, one, 1), one);
     compute(&run, one->tokens, 0, found);
     compute(&run, 1, _i % 2 ? INFINITY : NAN, in_steps);
     rig_close(&run.rig);
@@ -236,8 +252,43 @@ START_TEST(products_match_the_cpu_in_any_steps) {
 }
 END_TEST
 
+/* They share one scratch, in which each finds what the last one left. */
+START_TEST(sublayers_of_many_shapes_give_the_bits_of_each_alone) {
+    static const Case shapes[] = {
+        {TYPE_FLOAT16, 150, 272, 160, 5, 2, 128, 64, false},
+        {TYPE_FLOAT16, 150, 272, 608, 0, 0, 0, 0, false},
+        {TYPE_FLOAT16, 150, 272, 48, 40, 3, 0, 0, false},
+        {TYPE_FLOAT16, 150, 272, 96, 0, 0, 1, 0, false},
+        {TYPE_FLOAT16, 150, 272, 32, 3, 1, 0, 0, false},
+    };
+    float *together[COUNT_OF(shapes)][OUTPUTS];
+    Rig rig = open_rig(TESTED, shapes, COUNT_OF(shapes));
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        Run run = load_run(rig, &shapes[i]);
+        compute(&run, shapes[i].tokens, 0, together[i]);
+    }
+    rig_close(&rig);
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        const Case *one = &shapes[i];
+        float *alone[OUTPUTS];
+        Run run = load_run(open_rig(TESTED, one, 1), one);
+        compute(&run, one->tokens, 0, alone);
+        rig_close(&run.rig);
+        for (int output = 0; output < OUTPUTS; output++) {
+            expect_same_bits("outputs beside other shapes", together[i][output], alone[output],
+                             one->tokens * output_width(one, output));
+            free(together[i][output]);
+            free(alone[output]);
+        }
+    }
+}
+END_TEST
+
 const char *rig_suite(TCase *tests) {
     tcase_add_loop_test(tests, products_match_the_cpu_in_any_steps, 0,
                         rig_runs_all() ? COUNT_OF(cases) : 3);
+    if (rig_runs_all()) {
+        tcase_add_test(tests, sublayers_of_many_shapes_give_the_bits_of_each_alone);
+    }
     return "products";
 }

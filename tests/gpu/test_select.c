@@ -125,11 +125,11 @@ static void make_operands(Selection *selection) {
         for (int64_t i = 0; i < rig_id_count(rig); i++) {
             int32_t id = rig_first_id(rig) + (int32_t)i;
             float *pair = head + i * WIDTH + 2 * pattern;
-            pair[0] = coarse_logit((Pattern)pattern, id, rig->geometry.vocab_size);
-            pair[1] = fine_logit((Pattern)pattern, id, rig->geometry.vocab_size);
+            pair[0] = coarse_logit((Pattern)pattern, id, rig->blueprint.head.vocab_size);
+            pair[1] = fine_logit((Pattern)pattern, id, rig->blueprint.head.vocab_size);
         }
     }
-    selection->head = rig_matrix(rig, rig_id_count(rig), WIDTH, head);
+    selection->head = rig_matrix(rig, USE_HEAD, rig_id_count(rig), WIDTH, head);
     selection->normed = rig_tensor(rig, rig->type, PATTERNS * WIDTH, &normed[0][0]);
     free(head);
 }
@@ -146,20 +146,16 @@ static void *copy_words(const void *words, int64_t count) {
 static Selection compute(Side side, Case one, Extras extras) {
     int32_t per_pattern = KINDS * one.repeats;
     int32_t count = PATTERNS * per_pattern;
-    Geometry geometry = {.hidden_size = WIDTH,
-                         .vocab_size = one.vocab_size,
-                         .top_count = one.top_count,
-                         .draw_count = extras.draw_count,
-                         .temperatures = all_temperatures,
-                         .arithmetic = {.logit_cap = extras.logit_cap},
-                         .max_targets = count,
-                         .slots = count};
-    geometry.temperatures.count = extras.temperature_count;
-    Selection selection = {.rig = rig_open(side, TYPE_BFLOAT16, geometry, false),
+    Blueprint blueprint = {.hidden_size = WIDTH,
+                           .head = {.vocab_size = one.vocab_size, .logit_cap = extras.logit_cap},
+                           .report = {one.top_count, extras.draw_count, all_temperatures},
+                           .limits = {.max_targets = count, .slots = count}};
+    blueprint.report.temperatures.count = extras.temperature_count;
+    Selection selection = {.rig = rig_open(side, TYPE_BFLOAT16, blueprint, false),
                            .count = rig_shard() == 0 ? count : 0,
                            .width = one.top_count ? one.top_count : one.vocab_size};
     make_operands(&selection);
-    Step step = step_create(&selection.rig.geometry);
+    Step step = step_create(&selection.rig.blueprint);
     step_add_span(&step, 0, PATTERNS, NULL, NULL);
     for (int32_t i = 0; i < count; i++) {
         uint64_t key = target_key(i);
@@ -290,9 +286,9 @@ static Weight total_weight(const Exact *exact, double temperature) {
     return total;
 }
 
-static Exact exact_create(Pattern pattern, const Geometry *geometry) {
-    const int32_t size = geometry->vocab_size;
-    const double cap = geometry->arithmetic.logit_cap;
+static Exact exact_create(Pattern pattern, const Blueprint *blueprint) {
+    const int32_t size = blueprint->head.vocab_size;
+    const double cap = blueprint->head.logit_cap;
     /* Each of a gap's two logits has a quotient, a tanh within 2 ulp and a product. */
     Exact exact = {.vocab_size = size,
                    .gaps = NEW_ARRAY(double, size),
@@ -309,8 +305,8 @@ static Exact exact_create(Pattern pattern, const Geometry *geometry) {
         exact.before[id + 1] = exact.before[id] + exp(exact.gaps[id]);
     }
     exact.total = total_weight(&exact, 1);
-    for (int32_t i = 0; i < geometry->temperatures.count; i++) {
-        exact.tempered[i] = total_weight(&exact, geometry->temperatures.values[i]);
+    for (int32_t i = 0; i < blueprint->report.temperatures.count; i++) {
+        exact.tempered[i] = total_weight(&exact, blueprint->report.temperatures.values[i]);
     }
     return exact;
 }
@@ -333,7 +329,7 @@ static int compare_doubles(const void *left, const void *right) {
 }
 
 static void expect_draws(const Exact *exact, const Selection *found, int64_t target) {
-    const int32_t count = found->rig.geometry.draw_count;
+    const int32_t count = found->rig.blueprint.report.draw_count;
     double points[MAX_DRAW_COUNT];
     for (int32_t i = 0; i < count; i++) {
         points[i] =
@@ -359,7 +355,7 @@ static void expect_draws(const Exact *exact, const Selection *found, int64_t tar
 
 /* A normaliser belongs to the logprobs as they are reported, so it starts from their best. */
 static void expect_normalizers(const Exact *exact, const Selection *found, int64_t target) {
-    const Temperatures *temperatures = &found->rig.geometry.temperatures;
+    const Temperatures *temperatures = &found->rig.blueprint.report.temperatures;
     double best = -INFINITY;
     for (int64_t i = 0; i < found->width; i++) {
         best = fmax(best, found->logprobs[target * found->width + i]);
@@ -390,7 +386,7 @@ START_TEST(draws_normalizers_and_caps_match_float64) {
     Selection found = compute(TESTED, extended_cases[_i].sizes, extended_cases[_i].extras);
     const int64_t per_pattern = found.count / PATTERNS;
     for (int64_t first = 0; first < per_pattern * INFINITE; first += per_pattern) {
-        Exact exact = exact_create((Pattern)(first / per_pattern), &found.rig.geometry);
+        Exact exact = exact_create((Pattern)(first / per_pattern), &found.rig.blueprint);
         for (int64_t target = first; target < first + per_pattern; target++) {
             expect_exact(&exact, &found, target);
         }

@@ -14,24 +14,25 @@ bool rig_set_is_fused(int set) {
     return set == 0 || cpu_kernels(set) != &cpu_kernels_portable;
 }
 
-Device *rig_open(int set, int threads, Group *group, Geometry geometry) {
-    int32_t *counts[] = {&geometry.hidden_size, &geometry.query_heads, &geometry.kv_heads,
-                         &geometry.vocab_size,  &geometry.max_tokens,  &geometry.max_spans,
-                         &geometry.max_targets, &geometry.slots};
+Device *rig_open(int set, int threads, Group *group, Blueprint blueprint) {
+    StepLimits *limits = &blueprint.limits;
+    int32_t *counts[] = {&blueprint.hidden_size, &blueprint.head.vocab_size, &limits->max_tokens,
+                         &limits->max_spans,     &limits->max_targets,       &limits->slots,
+                         &limits->block_tables};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         *counts[i] = MAX(*counts[i], 1);
     }
-    geometry.head_size = MAX(geometry.head_size, 2);
-    geometry.shards = group_size(group);
-    geometry.vocab_stride = (int32_t)round_up(divide_up(geometry.vocab_size, geometry.shards), 8);
+    blueprint.shards = group_size(group);
+    blueprint.head.vocab_stride =
+        (int32_t)round_up(divide_up(blueprint.head.vocab_size, blueprint.shards), 8);
     const Backend *cpu = cpu_backend();
     Error error;
-    assert_ok(cpu->supports(&geometry, &error), error);
+    assert_ok(cpu->supports(&blueprint, &error), error);
     Device *device = cpu->open(&(DeviceOptions){.threads = threads}, &error);
     assert_ok(device, error);
     device->kernels = cpu_kernels(set);
     assert_ok(cpu->connect(device, group, 60, &error), error);
-    cpu->prepare(device, &geometry);
+    cpu->prepare(device, &blueprint);
     return device;
 }
 
@@ -46,9 +47,10 @@ float *rig_random(uint64_t key, int64_t count, float bound, NumberType type) {
     return values;
 }
 
-Matrix *rig_matrix(Device *device, const float *values, int64_t rows, int64_t columns,
-                   NumberType type) {
-    Matrix *matrix = cpu_backend()->matrix_create(device, rows, columns, type);
+Matrix *rig_matrix(Device *device, MatrixUse use, const float *values, int64_t rows,
+                   int64_t columns, NumberType type) {
+    MatrixSpec spec = {.rows = rows, .columns = columns, .use = use, .type = type};
+    Matrix *matrix = cpu_backend()->matrix_create(device, &spec);
     WeightSlice slice = {.data = values, .rows = rows, .columns = columns, .row_stride = columns};
     cpu_backend()->matrix_write(device, matrix, 0, &slice);
     return matrix;

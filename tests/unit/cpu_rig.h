@@ -12,14 +12,14 @@ int rig_set_count(void);
 /* Whether a set has a fused multiply-add, and so must match the bits of set 0. */
 bool rig_set_is_fused(int set);
 
-/* Connected and prepared. Sizes that `geometry` leaves at 0 get small values. */
-Device *rig_open(int set, int threads, Group *group, Geometry geometry);
+/* Connected and prepared. Sizes and limits that `blueprint` leaves at 0 get small values. */
+Device *rig_open(int set, int threads, Group *group, Blueprint blueprint);
 
 /* Uniform within +-`bound`, and exact in `type`. The caller frees them. */
 float *rig_random(uint64_t key, int64_t count, float bound, NumberType type);
 
-Matrix *rig_matrix(Device *device, const float *values, int64_t rows, int64_t columns,
-                   NumberType type);
+Matrix *rig_matrix(Device *device, MatrixUse use, const float *values, int64_t rows,
+                   int64_t columns, NumberType type);
 
 StepResults rig_run(Device *device, const Step *step, ForwardPass *pass, void *context);
 

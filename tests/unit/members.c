@@ -47,7 +47,7 @@ void members_run(int count, MemberMain *run, void *context) {
     }
     for (int i = 0; i < count; i++) {
         members[i] =
-            (Member){.group = group_create(addresses, count, i), .run = run, .context = context};
+            (Member){.group = group_create(0, addresses, count, i), .run = run, .context = context};
     }
     for (int i = 0; i < count; i++) {
         members[i].thread = thread_start("member", run_member, &members[i]);

@@ -19,9 +19,12 @@ START_TEST(lists_one_device_named_for_its_instruction_set) {
 }
 END_TEST
 
-START_TEST(refuses_odd_heads_and_other_activation_types) {
+START_TEST(refuses_odd_rotary_sizes_and_other_activation_types) {
     Error error;
-    ck_assert(!cpu_backend()->supports(&(Geometry){.head_size = 33}, &error));
+    Blueprint odd = {
+        .shapes = {{SUBLAYER_MLP, .mlp = {16}}, {SUBLAYER_ATTENTION, .attention = {1, 1, 40, 33}}},
+        .shape_count = 2};
+    ck_assert(!cpu_backend()->supports(&odd, &error));
     assert_contains(error.message, "33");
     ck_assert_ptr_null(
         cpu_backend()->open(&(DeviceOptions){.activation_type = TYPE_BFLOAT16}, &error));
@@ -32,7 +35,7 @@ END_TEST
 START_TEST(memory_is_counted_at_once_and_touched_only_when_used) {
     const Backend *cpu = cpu_backend();
     const int64_t bytes = 64 * MIB;
-    Device *device = rig_open(0, 1, NULL, (Geometry){0});
+    Device *device = rig_open(0, 1, NULL, (Blueprint){0});
     int64_t before = cpu->free_bytes(device);
     char *memory = cpu->allocate(device, bytes);
     ck_assert_int_eq(cpu->free_bytes(device), before - bytes);
@@ -59,11 +62,11 @@ static void must_not_run(void *context, const DeviceStep *step) {
 
 START_TEST(the_first_failure_sticks) {
     const Backend *cpu = cpu_backend();
-    Device *device = rig_open(0, 1, NULL, (Geometry){0});
+    Device *device = rig_open(0, 1, NULL, (Blueprint){0});
     ck_assert_ptr_null(cpu->allocate(device, (int64_t)1 << 59));
     ck_assert_ptr_null(cpu->allocate(device, 1));
     cpu->upload(device, NULL, "abc", 3);
-    cpu->matrix_write(device, cpu->matrix_create(device, 1, 1, TYPE_FLOAT32), 0,
+    cpu->matrix_write(device, cpu->matrix_create(device, &(MatrixSpec){.rows = 1, .columns = 1}), 0,
                       &(WeightSlice){.rows = 1, .columns = 1});
     cpu->submit(device, &(Step){0}, must_not_run, NULL);
     Error error;
@@ -88,7 +91,7 @@ static void count_up(void *context, const DeviceStep *step) {
     const float ones[RING] = {1, 1, 1, 1, 1};
     float residual[RING];
     float normed[RING];
-    cpu_backend()->embed_norm(counter->device, step, counter->table,
+    cpu_backend()->embed_norm(counter->device, step, counter->table, 1,
                               &(ResidualNorm){residual, normed, ones, 0, NULL});
     cpu_backend()->select(counter->device, step, normed, counter->head);
 }
@@ -100,17 +103,18 @@ START_TEST(a_step_takes_a_drawn_token_before_the_host_has_seen_it) {
     for (int id = 0; id < RING; id++) {
         table[id][id] = head[(id + 1) % RING][id] = 1;
     }
-    Device *device =
-        rig_open(0, 1, NULL, (Geometry){.hidden_size = RING, .vocab_size = RING, .slots = 4});
-    Counter counter = {device, rig_matrix(device, table[0], RING, RING, TYPE_FLOAT32),
-                       rig_matrix(device, head[0], RING, RING, TYPE_FLOAT32)};
+    Device *device = rig_open(
+        0, 1, NULL, (Blueprint){.hidden_size = RING, .head.vocab_size = RING, .limits.slots = 4});
+    Counter counter = {device,
+                       rig_matrix(device, USE_EMBEDDING, table[0], RING, RING, TYPE_FLOAT32),
+                       rig_matrix(device, USE_HEAD, head[0], RING, RING, TYPE_FLOAT32)};
     int32_t token = 1;
     StepSpan span = {.token_count = 1};
     StepTarget target = {.token = NO_TOKEN, .slot = 3};
     Step step = {1, 1, 0, 0, 1, &token, &span, NULL, &target};
     cpu->submit(device, &step, count_up, &counter);
-    step.decode_count = 1;
-    token = target.slot;
+    step.decode_count = _i; /* a prefill span may start with it too */
+    token = slot_reference(target.slot);
     for (int expected = 2; expected < 9; expected++) {
         StepResults oldest = rig_run(device, &step, count_up, &counter);
         ck_assert_int_eq(oldest.summaries[0].token, expected % RING);
@@ -167,10 +171,10 @@ END_TEST
 
 const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, lists_one_device_named_for_its_instruction_set);
-    tcase_add_test(tests, refuses_odd_heads_and_other_activation_types);
+    tcase_add_test(tests, refuses_odd_rotary_sizes_and_other_activation_types);
     tcase_add_test(tests, memory_is_counted_at_once_and_touched_only_when_used);
     tcase_add_test(tests, the_first_failure_sticks);
-    tcase_add_test(tests, a_step_takes_a_drawn_token_before_the_host_has_seen_it);
+    tcase_add_loop_test(tests, a_step_takes_a_drawn_token_before_the_host_has_seen_it, 0, 2);
     tcase_add_loop_test(tests, available_memory_is_the_least_that_any_control_group_leaves, 0,
                         COUNT_OF(machines));
     return "cpu device";

@@ -1,4 +1,4 @@
-/* experts_add_norm, against its definition in double precision. */
+/* moe_add_norm, against its definition in double precision. */
 #include "cpu_rig.h"
 #include "members.h"
 
@@ -25,31 +25,34 @@ static void weights_free(Weights *weights) {
 
 typedef struct {
     Device *device;
-    Experts experts;
+    Moe moe;
     ResidualNorm stream;
 } Call;
 
 static void call_experts(void *context, const DeviceStep *step) {
     const Call *call = context;
-    cpu_backend()->experts_add_norm(call->device, step, &call->experts, &call->stream);
+    cpu_backend()->moe_add_norm(call->device, step, &call->moe, &call->stream);
 }
 
 /* Returns the residual, which starts as the input. */
 static float *mix(Group *group, int set, int threads, bool renormalises, const float *input,
                   int32_t tokens) {
-    Geometry geometry = {.hidden_size = HIDDEN,
-                         .expert_size = SIZE,
-                         .arithmetic = {.expert_count = EXPERTS,
-                                        .experts_per_token = CHOSEN,
-                                        .renormalises_shares = renormalises},
-                         .max_tokens = tokens};
-    Device *device = rig_open(set, threads, group, geometry);
+    MoeShape shape = {{SIZE, GATE_SILU}, EXPERTS, CHOSEN, renormalises};
+    MoeShape smaller = {{SIZE, GATE_GELU_TANH}, 2, 1, false};
+    Blueprint blueprint = {.hidden_size = HIDDEN,
+                           .shapes = {{SUBLAYER_MOE, .moe = smaller}, {SUBLAYER_MOE, .moe = shape}},
+                           .shape_count = 2,
+                           .limits.max_tokens = tokens};
+    Device *device = rig_open(set, threads, group, blueprint);
     Weights weights = weights_create(group_index(group));
     size_t bytes = (size_t)tokens * HIDDEN * sizeof *input;
     Call call = {device,
-                 {rig_matrix(device, weights.router, EXPERTS, HIDDEN, TYPE_BFLOAT16),
-                  rig_matrix(device, weights.gate_up, EXPERTS * 2 * SIZE, HIDDEN, TYPE_BFLOAT16),
-                  rig_matrix(device, weights.down, EXPERTS * DOWN_ROWS, SIZE, TYPE_BFLOAT16)},
+                 {shape,
+                  rig_matrix(device, USE_ROUTER, weights.router, EXPERTS, HIDDEN, TYPE_BFLOAT16),
+                  rig_matrix(device, USE_EXPERT_GATE_UP, weights.gate_up, EXPERTS * 2 * SIZE,
+                             HIDDEN, TYPE_BFLOAT16),
+                  rig_matrix(device, USE_EXPERT_DOWN, weights.down, EXPERTS * DOWN_ROWS, SIZE,
+                             TYPE_BFLOAT16)},
                  {.residual = duplicate(input, bytes),
                   .normed = duplicate(input, bytes),
                   .norm_weight = weights.router}};
@@ -68,8 +71,8 @@ static double dot(const float *a, const float *b) {
     return sum;
 }
 
-static void find_shares(const Weights *weights, const float *input, bool renormalises,
-                        double *shares) {
+static void find_routing_weights(const Weights *weights, const float *input, bool renormalises,
+                                 double *routing) {
     double odds[EXPERTS];
     for (int expert = 0; expert < EXPERTS; expert++) {
         odds[expert] = exp(dot(input, weights->router + expert * HIDDEN));
@@ -80,26 +83,26 @@ static void find_shares(const Weights *weights, const float *input, bool renorma
         for (int other = 0; other < EXPERTS; other++) {
             better += other < expert ? odds[other] >= odds[expert] : odds[other] > odds[expert];
         }
-        shares[expert] = better < CHOSEN ? odds[expert] : 0;
-        total += renormalises ? shares[expert] : odds[expert];
+        routing[expert] = better < CHOSEN ? odds[expert] : 0;
+        total += renormalises ? routing[expert] : odds[expert];
     }
     for (int expert = 0; expert < EXPERTS; expert++) {
-        shares[expert] /= total;
+        routing[expert] /= total;
     }
 }
 
 static void add_experts(const Weights *weights, const float *input, bool renormalises,
                         double *sum) {
-    double shares[EXPERTS];
-    find_shares(weights, input, renormalises, shares);
+    double routing[EXPERTS];
+    find_routing_weights(weights, input, renormalises, routing);
     for (int at = 0; at < EXPERTS * SIZE; at++) {
         int expert = at / SIZE;
         const float *gate_row = weights->gate_up + (expert * SIZE + at) * HIDDEN;
         double gate = dot(input, gate_row);
         double gated = gate / (1 + exp(-gate)) * dot(input, gate_row + SIZE * HIDDEN);
         for (int i = 0; i < HIDDEN; i++) {
-            sum[i] +=
-                shares[expert] * gated * weights->down[(expert * DOWN_ROWS + i) * SIZE + at % SIZE];
+            sum[i] += routing[expert] * gated *
+                      weights->down[(expert * DOWN_ROWS + i) * SIZE + at % SIZE];
         }
     }
 }

@@ -13,6 +13,8 @@ typedef struct {
     const Matrix *weights;
     float *output;
     ResidualNorm stream;
+    MlpShape mlp;
+    float embedding_scale;
 } Call;
 
 static void call_linear(void *context, const DeviceStep *step) {
@@ -22,8 +24,8 @@ static void call_linear(void *context, const DeviceStep *step) {
 
 static void call_gated_linear(void *context, const DeviceStep *step) {
     const Call *call = context;
-    cpu_backend()->gated_linear(call->device, step, call->input, call->weights, call->bias,
-                                call->output);
+    cpu_backend()->gated_linear(call->device, step, call->input,
+                                &(GatedLinear){call->mlp, call->weights, call->bias}, call->output);
 }
 
 static void call_embed_then_add(void *context, const DeviceStep *step) {
@@ -32,7 +34,8 @@ static void call_embed_then_add(void *context, const DeviceStep *step) {
         cpu_backend()->linear_add_norm(call->device, step, call->input, call->weights, call->bias,
                                        &call->stream);
     } else {
-        cpu_backend()->embed_norm(call->device, step, call->weights, &call->stream);
+        cpu_backend()->embed_norm(call->device, step, call->weights, call->embedding_scale,
+                                  &call->stream);
     }
 }
 
@@ -50,9 +53,9 @@ typedef struct {
 
 static float *multiply(int set, int threads, Shape shape, const float *input, const float *weights,
                        NumberType type) {
-    Geometry geometry = {.hidden_size = shape.depth, .max_tokens = shape.rows};
-    Call call = {.device = rig_open(set, threads, NULL, geometry), .input = input};
-    call.weights = rig_matrix(call.device, weights, shape.outputs, shape.depth, type);
+    Blueprint blueprint = {.hidden_size = shape.depth, .limits.max_tokens = shape.rows};
+    Call call = {.device = rig_open(set, threads, NULL, blueprint), .input = input};
+    call.weights = rig_matrix(call.device, USE_LINEAR, weights, shape.outputs, shape.depth, type);
     call.output = NEW_ARRAY(float, shape.rows *shape.outputs);
     rig_run_tokens(call.device, NULL, shape.rows, call_linear, &call);
     cpu_backend()->close(call.device);
@@ -134,8 +137,9 @@ START_TEST(matrix_write_takes_rectangles_of_any_type) {
     }
     const Backend *cpu = cpu_backend();
     Device *device =
-        rig_open(0, 3, NULL, (Geometry){.hidden_size = COLUMNS, .max_tokens = COLUMNS});
-    Matrix *matrix = cpu->matrix_create(device, ROWS, COLUMNS, types[_i % 3]);
+        rig_open(0, 3, NULL, (Blueprint){.hidden_size = COLUMNS, .limits.max_tokens = COLUMNS});
+    Matrix *matrix =
+        cpu->matrix_create(device, &(MatrixSpec){ROWS, COLUMNS, USE_LINEAR, .type = types[_i % 3]});
     cpu->matrix_write(device, matrix, 3,
                       &(WeightSlice){stored + 1, source_type, 35, WRITTEN, STRIDE, 0, 0});
     cpu->matrix_write(device, matrix, 38,
@@ -184,8 +188,9 @@ START_TEST(fp8_weights_give_the_bits_of_the_floats_that_they_stand_for) {
         }
         const Backend *cpu = cpu_backend();
         Device *device =
-            rig_open(_i, 2, NULL, (Geometry){.hidden_size = COLUMNS, .max_tokens = TOKENS});
-        Matrix *matrix = cpu->matrix_create_fp8(device, ROWS, COLUMNS, &fp8);
+            rig_open(_i, 2, NULL, (Blueprint){.hidden_size = COLUMNS, .limits.max_tokens = TOKENS});
+        Matrix *matrix =
+            cpu->matrix_create(device, &(MatrixSpec){ROWS, COLUMNS, USE_LINEAR, TYPE_FLOAT8, fp8});
         cpu->matrix_write(device, matrix, 0,
                           &(WeightSlice){bytes, TYPE_FLOAT8, BYTE_ROWS, COLUMNS, COLUMNS, 0, 0});
         cpu->matrix_write(device, matrix, BYTE_ROWS,
@@ -228,16 +233,20 @@ static double gate_function(GateFunction function, double x) {
 
 START_TEST(gated_linear_matches_double_precision) {
     enum { ROWS = CHUNK_ROWS + 5, SIZE = 48, DEPTH = 21 };
-    Geometry geometry = {.hidden_size = DEPTH, .mlp_size = SIZE, .max_tokens = ROWS};
-    GateFunction function = geometry.arithmetic.gate = _i % 2 ? GATE_GELU_TANH : GATE_SILU;
+    MlpShape mlp = {SIZE, _i % 2 ? GATE_GELU_TANH : GATE_SILU};
+    Blueprint blueprint = {
+        .hidden_size = DEPTH,
+        .shapes = {{SUBLAYER_MLP, .mlp = mlp}, {SUBLAYER_MLP, .mlp = {16, GATE_SILU}}},
+        .shape_count = 2,
+        .limits.max_tokens = ROWS};
     float *input = rig_random(1, ROWS * DEPTH, 2, TYPE_FLOAT32);
     float *weights = rig_random(2, 2 * SIZE * DEPTH, 1, TYPE_BFLOAT16);
     float *bias = rig_random(3, 2 * SIZE, 1, TYPE_FLOAT32);
     bias[0] = -200;
     bias[1] = 200;
-    Call call = {rig_open(_i / 2, 2, NULL, geometry), input,
-                 .output = NEW_ARRAY(float, ROWS *SIZE)};
-    call.weights = rig_matrix(call.device, weights, 2 * SIZE, DEPTH, TYPE_BFLOAT16);
+    Call call = {rig_open(_i / 2, 2, NULL, blueprint), input,
+                 .output = NEW_ARRAY(float, ROWS *SIZE), .mlp = mlp};
+    call.weights = rig_matrix(call.device, USE_GATED, weights, 2 * SIZE, DEPTH, TYPE_BFLOAT16);
     for (int biased = 0; biased < 2; biased++) {
         call.bias = biased ? bias : NULL;
         rig_run_tokens(call.device, NULL, ROWS, call_gated_linear, &call);
@@ -247,7 +256,7 @@ START_TEST(gated_linear_matches_double_precision) {
             double gate = dot(row, weights + i * DEPTH, DEPTH) + (biased ? bias[i] : 0);
             double up =
                 dot(row, weights + (SIZE + i) * DEPTH, DEPTH) + (biased ? bias[SIZE + i] : 0);
-            assert_near(call.output[at], gate_function(function, gate) * up,
+            assert_near(call.output[at], gate_function(mlp.gate, gate) * up,
                         2e-6 * (1 + fabs(gate) + fabs(up)));
         }
     }
@@ -298,23 +307,23 @@ static void add_expected(double *residual, const Call *call, int shards) {
 
 static void update_the_stream(Group *group, void *context) {
     NumberType table_type = *(NumberType *)context;
-    Geometry geometry = {.hidden_size = HIDDEN, .vocab_size = VOCABULARY, .max_tokens = TOKENS};
-    geometry.arithmetic.embedding_scale = group_size(group) == 2 ? 2 : 0;
-    Device *device = rig_open(0, 2, group, geometry);
+    Blueprint blueprint = {
+        .hidden_size = HIDDEN, .head.vocab_size = VOCABULARY, .limits.max_tokens = TOKENS};
+    Device *device = rig_open(0, 2, group, blueprint);
     float *table = rig_random(1, VOCABULARY * HIDDEN, 1, table_type);
     float *norm_weight = rig_random(2, HIDDEN, 1, TYPE_FLOAT32);
     float *bias = rig_random(3, HIDDEN, 1, TYPE_FLOAT32);
     Call call = {.device = device,
-                 .weights = rig_matrix(device, table + device->first_id * HIDDEN, device->id_count,
-                                       HIDDEN, table_type),
+                 .weights = rig_matrix(device, USE_EMBEDDING, table + device->first_id * HIDDEN,
+                                       device->id_count, HIDDEN, table_type),
                  .stream = {NEW_ARRAY(float, TOKENS *HIDDEN), NEW_ARRAY(float, TOKENS *HIDDEN),
-                            norm_weight, 0.01F, NULL}};
+                            norm_weight, 0.01F, NULL},
+                 .embedding_scale = group_size(group) == 2 ? 2 : 1};
     int32_t tokens[TOKENS];
     double expected[TOKENS * HIDDEN];
     for (int at = 0; at < TOKENS * HIDDEN; at++) {
         tokens[at / HIDDEN] = (VOCABULARY - 1 + at / HIDDEN * 8) % VOCABULARY;
-        expected[at] = table[tokens[at / HIDDEN] * HIDDEN + at % HIDDEN] *
-                       MAX(geometry.arithmetic.embedding_scale, 1);
+        expected[at] = table[tokens[at / HIDDEN] * HIDDEN + at % HIDDEN] * call.embedding_scale;
         call.stream.residual[at] = NAN;
     }
     rig_run_tokens(device, tokens, TOKENS, call_embed_then_add, &call);
@@ -324,8 +333,9 @@ static void update_the_stream(Group *group, void *context) {
     float *input = rig_random(10 + shard, TOKENS * SHARD_DEPTH, 1, TYPE_FLOAT32);
     float *weights = rig_random(20 + shard, HIDDEN * SHARD_DEPTH, 1, TYPE_FLOAT16);
     call.input = input;
-    call.weights = rig_matrix(device, weights, HIDDEN, SHARD_DEPTH, TYPE_FLOAT16);
     for (int round = 0; round < 3; round++) {
+        call.weights = rig_matrix(device, round > 1 ? USE_NORMED_ADDEND : USE_ADDEND, weights,
+                                  HIDDEN, SHARD_DEPTH, TYPE_FLOAT16);
         call.bias = round > 0 ? bias : NULL;
         call.stream.addend_weight = round > 1 ? table : NULL;
         rig_run_tokens(device, tokens, TOKENS, call_embed_then_add, &call);
@@ -345,7 +355,17 @@ START_TEST(shards_embed_and_add_to_the_residual_stream) {
 }
 END_TEST
 
+/* A GPU would have no proven GEMM for it, so the CPU's tests must not let it pass. */
+START_TEST(a_matrix_serves_only_the_use_that_it_was_made_for) {
+    float one = 1;
+    Call call = {rig_open(0, 1, NULL, (Blueprint){0}), &one, .output = &one};
+    call.weights = rig_matrix(call.device, USE_EMBEDDING, &one, 1, 1, TYPE_FLOAT32);
+    rig_run_tokens(call.device, NULL, 1, call_linear, &call);
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
+    tcase_add_exit_test(tests, a_matrix_serves_only_the_use_that_it_was_made_for, EXIT_FAILED);
     tcase_add_loop_test(tests, linear_matches_double_precision, 0, rig_set_count());
     tcase_add_loop_test(tests, linear_gives_a_row_the_same_bits_in_any_company, 0, rig_set_count());
     tcase_add_loop_test(tests, linear_widens_every_16_bit_weight_exactly, 0, rig_set_count());

@@ -42,7 +42,7 @@ static Call make_logits(const Trial *trial, Device *device) {
             call.normed[row * trial->rows + row] *= isnan(logit) ? NAN : 1;
         }
     }
-    call.head = rig_matrix(device, head, device->id_count, trial->rows, TYPE_FLOAT32);
+    call.head = rig_matrix(device, USE_HEAD, head, device->id_count, trial->rows, TYPE_FLOAT32);
     free(head);
     return call;
 }
@@ -54,15 +54,14 @@ static int64_t logprob_count(const Trial *trial) {
 static void select_as_member(Group *group, void *context) {
     Trial *trial = context;
     size_t targets = (size_t)trial->target_count;
-    Device *device = rig_open(trial->set, trial->threads, group,
-                              (Geometry){.hidden_size = trial->rows,
-                                         .vocab_size = trial->vocab_size,
-                                         .top_count = trial->top_count,
-                                         .draw_count = trial->draw_count,
-                                         .temperatures = trial->temperatures,
-                                         .max_tokens = trial->rows,
-                                         .max_targets = trial->target_count,
-                                         .slots = trial->target_count});
+    Device *device =
+        rig_open(trial->set, trial->threads, group,
+                 (Blueprint){.hidden_size = trial->rows,
+                             .head.vocab_size = trial->vocab_size,
+                             .report = {trial->top_count, trial->draw_count, trial->temperatures},
+                             .limits = {.max_tokens = trial->rows,
+                                        .max_targets = trial->target_count,
+                                        .slots = trial->target_count}});
     Call call = make_logits(trial, device);
     StepSpan span = {.token_count = trial->rows};
     Step step = {

@@ -49,23 +49,41 @@ START_TEST(ptx_needs_the_minor_version_too) {
 }
 END_TEST
 
+/* The shape in question comes after one that any build takes. */
+static Blueprint blueprint_of(int32_t hidden_size, int32_t head_size, int32_t rotary_size) {
+    return (Blueprint){
+        .hidden_size = hidden_size,
+        .shapes = {{SUBLAYER_ATTENTION, .attention = {1, 1, 64, 64}},
+                   {SUBLAYER_MLP, .mlp = {96}},
+                   {SUBLAYER_ATTENTION, .attention = {1, 1, head_size, rotary_size}}},
+        .shape_count = 3};
+}
+
+static bool supports(int32_t hidden_size, int32_t head_size, int32_t rotary_size) {
+    Blueprint blueprint = blueprint_of(hidden_size, head_size, rotary_size);
+    return cuda_supports(&blueprint, &error);
+}
+
 START_TEST(sizes_without_kernels_are_refused) {
-    ck_assert(cuda_supports(&(Geometry){.head_size = 64, .hidden_size = 576}, &error));
-    ck_assert(!cuda_supports(&(Geometry){.head_size = 96, .hidden_size = 576}, &error));
+    ck_assert(supports(576, 64, 64) && supports(576, 128, 96) && supports(576, 256, 0));
+    ck_assert(!supports(576, 96, 96));
     assert_contains(error.message, "heads of 96");
-    ck_assert(!cuda_supports(&(Geometry){.head_size = 128, .hidden_size = 100}, &error));
+    ck_assert(!supports(576, 512, 512));
+    ck_assert(!supports(576, 128, 40));
+    assert_contains(error.message, "RoPE on 40 values of a head (it takes multiples of 16)");
+    ck_assert(!supports(100, 128, 128));
     assert_contains(error.message, "size of 100");
 }
 END_TEST
 
 START_TEST(fp8_needs_a_hidden_size_in_sixteens) {
-    Geometry geometry = {.head_size = 256, .hidden_size = 72};
-    ck_assert(cuda_supports(&geometry, &error));
-    geometry.arithmetic.has_fp8_weights = true;
-    ck_assert(!cuda_supports(&geometry, &error));
+    Blueprint blueprint = blueprint_of(72, 256, 256);
+    ck_assert(cuda_supports(&blueprint, &error));
+    blueprint.shapes[1].fp8_columns = 96;
+    ck_assert(!cuda_supports(&blueprint, &error));
     assert_contains(error.message, "multiples of 16); the CPU runs this job, with --device cpu");
-    geometry.hidden_size = 80;
-    ck_assert(cuda_supports(&geometry, &error));
+    blueprint.hidden_size = 80;
+    ck_assert(cuda_supports(&blueprint, &error));
 }
 END_TEST
 

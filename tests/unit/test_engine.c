@@ -11,6 +11,7 @@ struct Device {
     SchedulerOptions options;
     int32_t *cache;
     int32_t slots[MOST_SLOTS];
+    uint32_t row_sums[MOST_SLOTS]; /* the state kept once a row: the sum of its tokens */
     TargetSummary results[STEPS_IN_FLIGHT][MOST_TARGETS];
     int64_t submitted, awaited, mixed_steps, fed_tokens;
 };
@@ -25,37 +26,78 @@ typedef struct {
 typedef struct {
     Row rows[ROWS];
     int32_t supplied;
+    StatePlan state;
 } Client;
 
 static int32_t prediction(uint64_t seen) {
     return (int32_t)(seen % VOCAB);
 }
 
-static int32_t *cache_entry(Device *device, const Step *step, const StepSpan *span, int32_t at) {
-    int32_t block = step->blocks[span->first_block + at / BLOCK_TOKENS];
+static int32_t first_seen(StatePool pool, int32_t position) {
+    return pool.kind == STATE_WINDOW ? MAX(position - pool.window + 1, 0) : 0;
+}
+
+/* What the token at `position` must see of these. Each table holds them with its own offset. */
+static uint64_t expected_view(const StatePlan *state, const int32_t *tokens, int32_t position) {
+    uint64_t seen = 0;
+    for (int32_t at = 0; state->row_bytes > 0 && at <= position; at++) {
+        seen += (uint64_t)tokens[at];
+    }
+    for (int32_t table = 0; table < state->table_count; table++) {
+        for (int32_t at = first_seen(state->tables[table], position); at <= position; at++) {
+            seen = random_key(seen, (uint64_t)tokens[at] + (uint64_t)table * VOCAB);
+        }
+    }
+    return seen;
+}
+
+static int32_t *cache_entry(Device *device, const Step *step, const StepSpan *span, int32_t table,
+                            int32_t at) {
+    int32_t row = span->first_block + at / BLOCK_TOKENS;
+    int32_t block = step->blocks[row * device->options.state.table_count + table];
     REQUIRE(block > 0 && block < device->options.cache_blocks); /* ck_assert is too slow here */
     return &device->cache[block * BLOCK_TOKENS + at % BLOCK_TOKENS];
 }
 
-static void store_tokens(Device *device, const Step *step) {
+/* `sums` gets the row's state after each token. */
+static void store_tokens(Device *device, const Step *step, uint32_t *sums) {
     for (const StepSpan *span = step->spans; span < step->spans + step->span_count; span++) {
         for (int32_t i = 0; i < span->token_count; i++) {
+            int32_t position = span->first_position + i;
             int32_t token = step->tokens[span->first_token + i];
-            *cache_entry(device, step, span, span->first_position + i) =
-                span - step->spans < step->decode_count ? device->slots[token] : token;
+            token = token < 0 ? device->slots[slot_reference(token)] : token;
+            for (int32_t table = 0; table < device->options.state.table_count; table++) {
+                *cache_entry(device, step, span, table, position) = token + table * VOCAB;
+            }
+            uint32_t *sum = &device->row_sums[span->slot];
+            *sum = (position > 0 ? *sum : 0) + (uint32_t)token;
+            sums[span->first_token + i] = *sum;
         }
     }
 }
 
+static uint64_t device_view(Device *device, const Step *step, const StepSpan *span,
+                            int32_t position, uint32_t sum) {
+    const StatePlan *state = &device->options.state;
+    uint64_t seen = state->row_bytes > 0 ? sum : 0;
+    for (int32_t table = 0; table < state->table_count; table++) {
+        for (int32_t at = first_seen(state->tables[table], position); at <= position; at++) {
+            seen = random_key(seen, (uint64_t)*cache_entry(device, step, span, table, at));
+        }
+    }
+    return seen;
+}
+
 static void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
     (void)pass, (void)context;
-    const Geometry *limits = &device->options.geometry;
+    const StepLimits *limits = &device->options.limits;
     ck_assert(step->token_count <= limits->max_tokens && step->span_count <= limits->max_spans &&
               step->block_count <= limits->max_blocks && step->target_count <= limits->max_targets);
     ck_assert_int_lt(device->submitted - device->awaited, STEPS_IN_FLIGHT);
     device->mixed_steps += step->decode_count > 0 && step->decode_count < step->span_count;
     device->fed_tokens += step->token_count;
-    store_tokens(device, step);
+    uint32_t sums[MOST_TARGETS];
+    store_tokens(device, step, sums);
     TargetSummary *results = device->results[device->submitted++ % STEPS_IN_FLIGHT];
     const StepSpan *span = step->spans;
     for (int32_t i = 0; i < step->target_count; i++) {
@@ -63,11 +105,8 @@ static void submit(Device *device, const Step *step, ForwardPass *pass, void *co
         while (target->source >= span->first_token + span->token_count) {
             span++;
         }
-        uint64_t seen = 0;
-        int32_t last = span->first_position + target->source - span->first_token;
-        for (int32_t at = 0; at <= last; at++) {
-            seen = random_key(seen, (uint64_t)*cache_entry(device, step, span, at));
-        }
+        int32_t position = span->first_position + target->source - span->first_token;
+        uint64_t seen = device_view(device, step, span, position, sums[target->source]);
         results[i] = (TargetSummary){.token = target->token, .entropy = (float)(seen >> 40)};
         if (target->token == NO_TOKEN) {
             results[i].token = device->slots[target->slot] = prediction(seen ^ target->key);
@@ -99,15 +138,12 @@ static int32_t next_target(const Row *row) {
 }
 
 static bool take_target(void *context, Sequence *sequence, const Target *target) {
-    (void)context;
+    const Client *client = context;
     Row *row = (Row *)sequence;
     ck_assert_int_eq(row->releases, 0);
     ck_assert_int_eq(target->position, next_target(row));
     row->last_position = target->position;
-    uint64_t seen = 0;
-    for (int32_t at = 0; at < target->position; at++) {
-        seen = random_key(seen, (uint64_t)row->tokens[at]);
-    }
+    uint64_t seen = expected_view(&client->state, row->tokens, target->position - 1);
     ck_assert_float_eq(target->summary.entropy, (float)(seen >> 40));
     bool is_drawn = target->position >= sequence->token_count;
     if (is_drawn) {
@@ -150,65 +186,112 @@ static void make_row(Row *row, uint64_t key) {
                                .key = key};
 }
 
-static SchedulerOptions pick_options(uint64_t key) {
+static const StatePlan state_plans[] = {
+    {.tables = {{STATE_PAGED, 0}}, .table_count = 1},
+    {.tables = {{STATE_WINDOW, 70}}, .table_count = 1},
+    {.tables = {{STATE_WINDOW, 64}, {STATE_PAGED, 0}, {STATE_WINDOW, 5}}, .table_count = 3},
+    {.tables = {{STATE_PAGED, 0}}, .table_count = 1, .row_bytes = 4},
+};
+
+static SchedulerOptions pick_options(uint64_t key, const StatePlan *state) {
     int32_t slots = pick(&key, 1, MOST_SLOTS);
     int32_t tokens = pick(&key, slots, MOST_TARGETS);
     int32_t row_blocks = (int32_t)divide_up(LONGEST, BLOCK_TOKENS);
-    return (SchedulerOptions){.geometry = {.top_count = 1,
-                                           .max_tokens = tokens,
+    SchedulerOptions options = {.limits = {.max_tokens = tokens,
                                            .max_spans = slots,
-                                           .max_blocks = pick(&key, row_blocks, row_blocks * slots),
-                                           .max_targets = pick(&key, slots, tokens),
                                            .max_length = LONGEST,
-                                           .slots = slots},
-                              .cache_blocks = pick(&key, row_blocks + 1, 60),
-                              .refill = pick(&key, 0, 1),
-                              .share_prefixes = true};
+                                           .slots = slots,
+                                           .block_tables = state->table_count},
+                                .state = *state,
+                                .share_prefixes = true};
+    options.limits.max_blocks = pick(&key, row_blocks, row_blocks * slots);
+    options.limits.max_targets = pick(&key, slots, tokens);
+    options.cache_blocks = state->table_count * pick(&key, row_blocks, 60) + 1;
+    options.refill = pick(&key, 0, 1);
+    return options;
 }
 
-/* Returns the tokens that it fed. */
-static int64_t run_rows(uint64_t seed, SchedulerOptions options) {
+static Client *make_client(uint64_t seed, const SchedulerOptions *options) {
     Client *client = NEW(Client);
+    client->state = options->state;
     for (uint64_t i = 0; i < ROWS; i++) {
         make_row(&client->rows[i], random_key(seed, i));
     }
+    return client;
+}
+
+/* Returns the tokens that it fed. */
+static int64_t run_client(Client *client, SchedulerOptions options) {
     Device device = {.options = options,
                      .cache = NEW_ARRAY(int32_t, options.cache_blocks * BLOCK_TOKENS)};
     Backend backend = {.submit = submit, .wait = await_step};
-    Engine engine = {.backend = &backend, .device = &device, .options = options};
+    Blueprint blueprint = {.report = {.top_count = 1}};
+    Engine engine = {
+        .backend = &backend, .device = &device, .blueprint = &blueprint, .options = options};
     EngineClient hooks = {client, supply, take_target, release, count_step};
     Error error;
     assert_ok(engine_lead(&engine, &hooks, &error), error);
-
-    for (const Row *row = client->rows; row < client->rows + ROWS; row++) {
-        const Sequence *sequence = &row->sequence;
-        bool stopped = sequence->max_new_tokens > 0 && row->tokens[row->length - 1] == STOP_TOKEN;
-        ck_assert_int_eq(row->releases, 1);
-        ck_assert_int_eq(sequence->state, stopped ? SEQUENCE_STOPPED : SEQUENCE_COMPLETE);
-        ck_assert(stopped || next_target(row) == sequence->token_count + sequence->max_new_tokens);
-    }
     ck_assert(options.refill || device.mixed_steps == 0);
     free(device.cache);
-    free(client);
     return device.fed_tokens;
 }
 
+static void assert_ran_whole(const Row *row) {
+    const Sequence *sequence = &row->sequence;
+    bool stopped = sequence->max_new_tokens > 0 && row->tokens[row->length - 1] == STOP_TOKEN;
+    ck_assert_int_eq(row->releases, 1);
+    ck_assert_int_eq(sequence->state, stopped ? SEQUENCE_STOPPED : SEQUENCE_COMPLETE);
+    ck_assert(stopped || next_target(row) == sequence->token_count + sequence->max_new_tokens);
+}
+
+static int64_t run_rows(uint64_t seed, SchedulerOptions options) {
+    Client *client = make_client(seed, &options);
+    int64_t fed = run_client(client, options);
+    for (const Row *row = client->rows; row < client->rows + ROWS; row++) {
+        assert_ran_whole(row);
+    }
+    free(client);
+    return fed;
+}
+
 START_TEST(every_row_sees_its_own_tokens_under_any_limits) {
-    (void)run_rows((uint64_t)_i, pick_options((uint64_t)_i));
+    const StatePlan *state = &state_plans[(size_t)_i % COUNT_OF(state_plans)];
+    (void)run_rows((uint64_t)_i, pick_options((uint64_t)_i, state));
 }
 END_TEST
 
 START_TEST(shared_prefixes_are_not_computed_again) {
-    SchedulerOptions options = pick_options(0);
-    options.cache_blocks = 200;
+    SchedulerOptions options = pick_options(0, &state_plans[_i]);
+    options.cache_blocks = 600;
     int64_t with = run_rows(0, options);
     options.share_prefixes = false;
     ck_assert_int_lt(with, run_rows(0, options) - 10 * BLOCK_TOKENS);
 }
 END_TEST
 
+START_TEST(a_row_that_cannot_run_comes_back_and_holds_up_no_other) {
+    SchedulerOptions options = pick_options(0, &state_plans[0]);
+    Client *client = make_client(0, &options);
+    Row *rows = client->rows;
+    rows[0].sequence.token_count = 0;
+    rows[40].sequence.max_new_tokens = 0;
+    memset(rows[40].is_target, 0, sizeof rows[40].is_target);
+    rows[ROWS - 1].sequence.max_new_tokens = LONGEST;
+    (void)run_client(client, options);
+    for (int i = 0; i < ROWS; i++) {
+        if (i == 0 || i == 40 || i == ROWS - 1) {
+            ck_assert(rows[i].releases == 1 && rows[i].sequence.state == SEQUENCE_REFUSED);
+        } else {
+            assert_ran_whole(&rows[i]);
+        }
+    }
+    free(client);
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
-    tcase_add_loop_test(tests, every_row_sees_its_own_tokens_under_any_limits, 0, 40);
-    tcase_add_test(tests, shared_prefixes_are_not_computed_again);
+    tcase_add_loop_test(tests, every_row_sees_its_own_tokens_under_any_limits, 0, 60);
+    tcase_add_loop_test(tests, shared_prefixes_are_not_computed_again, 0, 3);
+    tcase_add_test(tests, a_row_that_cannot_run_comes_back_and_holds_up_no_other);
     return "engine";
 }

@@ -3,6 +3,7 @@
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/random.h"
 #include "llmbatch/base/thread.h"
+#include "llmbatch/cluster/world.h"
 #include "members.h"
 #include "unit.h"
 
@@ -105,6 +106,40 @@ START_TEST(no_thread_runs_far_ahead) {
 }
 END_TEST
 
+typedef struct {
+    Group *group;
+    int *value;
+} Broadcast;
+
+static void *broadcast_value(void *argument) {
+    const Broadcast *broadcast = argument;
+    sleep_seconds(group_index(broadcast->group) == 0 ? 0.05 : 0);
+    group_broadcast(broadcast->group, broadcast->value, sizeof *broadcast->value);
+    return NULL;
+}
+
+/* Two groups of the same two workers. One sends in one order and the other receives in the
+ * opposite, so messages that shared a channel would cross. */
+static void cross_messages(Group *first, void *context) {
+    (void)context;
+    const WorkerAddress members[] = {{.worker = 0}, {.worker = 1}};
+    bool sends = group_index(first) == 0;
+    Group *second = group_create(1, members, 2, group_index(first));
+    int values[2] = {sends ? 10 : 0, sends ? 20 : 0};
+    Broadcast other = {second, &values[1]};
+    pthread_t thread = thread_start("second", broadcast_value, &other);
+    sleep_seconds(sends ? 0 : 0.05);
+    group_broadcast(first, &values[0], sizeof *values);
+    thread_join(thread);
+    assert_that(values[0] == 10 && values[1] == 20);
+    group_free(second);
+}
+
+START_TEST(a_workers_groups_keep_their_messages_apart) {
+    members_run(2, cross_messages, NULL);
+}
+END_TEST
+
 START_TEST(groups_of_one_to_five_threads) {
     MemberMain *const checks[] = {sum_floats, sum_integers, share_bytes, find_minimum};
     for (int size = 1; size <= 5; size++) {
@@ -116,5 +151,6 @@ END_TEST
 const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, groups_of_one_to_five_threads, 0, 4);
     tcase_add_test(tests, no_thread_runs_far_ahead);
+    tcase_add_test(tests, a_workers_groups_keep_their_messages_apart);
     return "group";
 }

@@ -9,8 +9,8 @@
  * Memory. The device owns all that allocate() returns and every Matrix, until close(). All of it
  * is taken before the first step; inside a step nothing allocates, waits or reads back.
  *
- * Bits. A token's results depend on its own row alone: not on the other rows, its place in the
- * step, where its row was cut into spans, which blocks it was given, the Geometry's limits, or the
+ * Batch invariance. A token's bits depend on its own row alone: not on the other rows, its place in
+ * the step, where its row was cut into spans, which blocks it was given, the StepLimits, or the
  * number of threads. Shards are summed in their order. Cache entries past a row's end may hold
  * anything, NaN included, and a NaN in one token must not reach an earlier one.
  *
@@ -18,7 +18,7 @@
 #ifndef LLMBATCH_BACKEND_BACKEND_H
 #define LLMBATCH_BACKEND_BACKEND_H
 
-#include "llmbatch/backend/step.h"
+#include "llmbatch/backend/blueprint.h"
 #include "llmbatch/base/error.h"
 #include "llmbatch/base/number_type.h"
 #include "llmbatch/cluster/device_info.h"
@@ -26,7 +26,7 @@
 
 typedef struct Device Device;
 typedef struct DeviceStep DeviceStep; /* a Step as the device's kernels read it */
-typedef struct Matrix Matrix;         /* weights [rows, columns], in the back end's own layout */
+typedef struct Matrix Matrix;         /* weights [rows, columns], in the back end's own format */
 
 typedef struct {
     int32_t ordinal;
@@ -34,49 +34,6 @@ typedef struct {
     NumberType activation_type; /* float32 on the CPU; bfloat16 or float16 on a GPU */
     bool use_graphs;
 } DeviceOptions;
-
-typedef enum {
-    GATE_SILU,      /* g * sigmoid(g) */
-    GATE_GELU_TANH, /* g * sigmoid(sqrt(8 / pi) * (g + 0.044715 * g^3)) */
-} GateFunction;
-
-/* How a family's arithmetic departs from Llama's, which is all zeros. It holds for the whole model,
- * so a back end can choose its kernels in prepare(). */
-typedef struct {
-    GateFunction gate;
-    float embedding_scale; /* multiplies a token's row of the table, in float32; 0: none */
-    /* A soft cap c makes c * tanh(x / c) of a finite x, in float32, and NaN of any other; 0: none.
-     * Scores are capped after score_scale, and logits before anything is measured or drawn. */
-    float score_cap, logit_cap;
-    bool has_addend_norms; /* ResidualNorm.addend_weight may be set */
-    bool has_fp8_weights;  /* matrix_create_fp8() may be called */
-    int32_t expert_count, experts_per_token;
-    bool renormalises_shares; /* see Experts */
-} Arithmetic;
-
-/* One shard's sizes, and the most that a step may hold. The limits are the same on all shards. */
-typedef struct {
-    int32_t shards;
-    int32_t hidden_size;
-    int32_t query_heads, kv_heads, head_size; /* this shard's; query_heads divides by kv_heads */
-    /* This shard's columns of a dense MLP and of each expert; 0 where no layer has one. They are
-     * multiples of MLP_ALIGNMENT, and with FP8 weights of FP8_ALIGNMENT. */
-    int32_t mlp_size, expert_size;
-    Arithmetic arithmetic;
-    int32_t vocab_size; /* of the whole model */
-    /* Shard s has the ids from s * vocab_stride up to the next shard's or vocab_size; at least
-     * one, and perhaps fewer than top_count. The stride is a multiple of 8. */
-    int32_t vocab_stride;
-    int32_t top_count; /* at most vocab_size; 0 reports the whole vocabulary */
-    int32_t draw_count;
-    Temperatures temperatures;
-    int32_t max_tokens, max_spans, max_blocks, max_targets; /* a Step's counts */
-    int32_t max_length;                                     /* of a row */
-    int32_t slots;
-} Geometry;
-
-/* The first two are the depth of one tensor-core instruction. */
-enum { MLP_ALIGNMENT = 16, FP8_ALIGNMENT = 32, EXPERT_ROW_ALIGNMENT = 32 };
 
 /* A rectangle of a checkpoint's tensor of `row_stride` columns, perhaps unaligned. With `data`
  * NULL, its element (r, c) is random_weight(random_key, random_start + r * row_stride + c). */
@@ -94,7 +51,7 @@ typedef struct {
  * blocks, the tiles are smaller and repeat a scale, so no weight is ever rounded again. With blocks
  * of 128 and heads of 64 or more, both sides are multiples of FP8_ALIGNMENT.
  *
- * A product may multiply its input by those weights, as the CPU does, or use FP8 tensor cores. It
+ * A GEMM may multiply its input by those weights, as the CPU does, or use FP8 tensor cores. It
  * then rounds each token's input to FP8 after dividing it by input_scale, or where that is 0 by
  * the greatest magnitude over FLOAT8_MAX, of that token's whole row or of each tile's width of it.
  * Which of these a device does must not depend on the step. */
@@ -104,9 +61,32 @@ typedef struct {
     float input_scale;
 } Fp8Scales;
 
+/* The one operation that may read a matrix. Knowing it, a back end can choose the matrix's GEMM and
+ * prove it batch-invariant before any step runs. */
+typedef enum {
+    USE_EMBEDDING,     /* embed_norm() */
+    USE_HEAD,          /* select(), and embed_norm() where the two are tied */
+    USE_LINEAR,        /* linear() */
+    USE_GATED,         /* gated_linear() */
+    USE_ADDEND,        /* linear_add_norm(), without an addend_weight */
+    USE_NORMED_ADDEND, /* linear_add_norm(), with one */
+    USE_ROUTER,        /* moe_add_norm(), like the next two */
+    USE_EXPERT_GATE_UP,
+    USE_EXPERT_DOWN,
+} MatrixUse;
+
+typedef struct {
+    int64_t rows, columns;
+    MatrixUse use;
+    /* The CPU keeps weights as this type, and a GPU as its activation type. Both keep TYPE_FLOAT8,
+     * which is for any use but an embedding, a head and a router. */
+    NumberType type;
+    Fp8Scales scales; /* of TYPE_FLOAT8 */
+} MatrixSpec;
+
 /* In the structs below, pointers lead to device memory. Small weights are float32. */
 
-/* The residual stream, and the RMS norm of it that the next product reads. */
+/* The residual stream, and the RMS norm of it that the next GEMM reads. */
 typedef struct {
     float *residual; /* [tokens, hidden_size] */
     void *normed;    /* [tokens, hidden_size], activation type */
@@ -117,42 +97,51 @@ typedef struct {
     const float *addend_weight;
 } ResidualNorm;
 
-/* A mixture of gated MLPs. Every shard has expert_size columns of every expert, so its work does
- * not depend on the routing, and no token leaves its device.
+/* Each `shape` below is one of the Blueprint's. */
+
+typedef struct {
+    AttentionShape shape;
+    void *qkv; /* [tokens, attention_qkv_width()], activation type */
+    /* [cache_blocks, attention_block_values()], activation type; the order within a block is the
+     * back end's. Layers with different block tables may have the same array. */
+    void *kv_cache;
+    int32_t cache_blocks;
+    int32_t block_table;                /* its column of Step.blocks */
+    const float *bias;                  /* over a whole row of qkv, or NULL */
+    const float *query_norm, *key_norm; /* [head_size] RMS norm weights, or both NULL */
+    float epsilon;
+    /* [rotary_size / 2]. Element i rotates with element i + rotary_size / 2 by the float32 product
+     * of position and frequency, and both are multiplied by rope_scale. */
+    const float *rope_frequencies;
+    float rope_scale;
+} Attention;
+
+/* The first half of a gated MLP. */
+typedef struct {
+    MlpShape shape;
+    const Matrix *gate_up; /* `width` rows of gate, then as many of up */
+    const float *bias;     /* in the same order, or NULL */
+} GatedLinear;
+
+/* A mixture of gated MLPs. Every shard has its columns of every expert, so its work does not depend
+ * on the routing, and no token leaves its device.
  *
  * A token's router logits are normed * router', kept in float32. Its experts are those with the
  * experts_per_token greatest, ties by lower index, and all shards must get the same bits for them.
- * An expert's share is the softmax of its logit among all experts, or with renormalises_shares
- * among the chosen. The shard's addend is the float32 sum, by ascending index, of each chosen
- * expert's share times down * (gate function(gate * normed) .* (up * normed)).
+ * An expert's routing weight is the softmax of its logit. The shard's addend is the float32 sum, by
+ * ascending index, of each chosen expert's routing weight times
+ * down * (gate function(gate * normed) .* (up * normed)).
  *
  * No expert has a capacity: a step has exactly tokens * experts_per_token pairs, which bounds
  * every buffer and launch. A token whose logits are NaN takes any experts and gets NaN. */
 typedef struct {
-    const Matrix *router; /* [expert_count, hidden_size], whole on every shard; never FP8 */
-    /* For each expert in turn: expert_size rows of gate, then as many of up. */
+    MoeShape shape;
+    const Matrix *router; /* [expert_count, hidden_size], whole on every shard */
+    /* For each expert in turn: `width` rows of gate, then as many of up. */
     const Matrix *gate_up;
     /* For each expert in turn: hidden_size rows, padded to EXPERT_ROW_ALIGNMENT. */
     const Matrix *down;
-} Experts;
-
-typedef struct {
-    /* [tokens, (query_heads + 2 * kv_heads) * head_size], activation type: q, then k, then v. */
-    void *qkv;
-    /* One layer's: blocks * BLOCK_TOKENS * kv_heads * head_size * 2 values of the activation
-     * type. A block's bytes are contiguous; their order is the back end's. */
-    void *cache;
-    int32_t cache_blocks;
-    const float *bias;                  /* over a whole row of qkv, or NULL */
-    const float *query_norm, *key_norm; /* [head_size] RMS norm weights, or both NULL */
-    float epsilon;
-    /* [head_size / 2]. Element i turns with element i + head_size / 2 by the float32 product of
-     * position and frequency, and both are multiplied by rope_scale. */
-    const float *rope_frequencies;
-    float rope_scale;
-    float score_scale;
-    int32_t window; /* position p sees those above p - window; 0: all up to p */
-} Attention;
+} Moe;
 
 /* Enqueues the operations of a step. It may be recorded once and replayed for later steps, so what
  * it enqueues must depend on nothing but `context`, which is the same at every call. */
@@ -164,8 +153,8 @@ typedef struct {
     /* The devices that this process sees, without opening a context on any; the caller frees the
      * list. No driver or no device is an empty list; a driver too old for the build, an error. */
     bool (*list_devices)(DeviceInfo **devices, int32_t *count, Error *error);
-    /* Whether the kernels take these sizes and this arithmetic. Needs no device. */
-    bool (*supports)(const Geometry *geometry, Error *error);
+    /* Whether the kernels take these shapes. Needs no device. */
+    bool (*supports)(const Blueprint *blueprint, Error *error);
 
     Device *(*open)(const DeviceOptions *options, Error *error);
     void (*close)(Device *device); /* collective once connected; accepts NULL */
@@ -183,17 +172,14 @@ typedef struct {
     int64_t (*free_bytes)(Device *device);
 
     /* Collective; once, after connect(). Takes the device's working memory. */
-    void (*prepare)(Device *device, const Geometry *geometry);
+    void (*prepare)(Device *device, const Blueprint *blueprint);
     void *(*allocate)(Device *device, int64_t bytes); /* zeroed; aligned to 256 */
     /* Both are done with the host memory when they return. Not inside a step. */
     void (*upload)(Device *device, void *to, const void *from, int64_t bytes);
     void (*download)(Device *device, void *to, const void *from, int64_t bytes);
-    /* All zeros. The CPU keeps weights as `stored_type`, a GPU as its activation type. */
-    Matrix *(*matrix_create)(Device *device, int64_t rows, int64_t columns, NumberType stored_type);
-    /* All zeros, a byte each on any device; done with `scales` when it returns. It may stand for
-     * any matrix but the embedding table, the output head and a router. */
-    Matrix *(*matrix_create_fp8)(Device *device, int64_t rows, int64_t columns,
-                                 const Fp8Scales *scales);
+    /* All zeros; after prepare(), and done with `spec` when it returns. For a while it may borrow
+     * as much memory as the input and the output of the matrix's GEMM take. */
+    Matrix *(*matrix_create)(Device *device, const MatrixSpec *spec);
     /* Fills from (first_row, 0), converting, and is done with the slice when it returns. A slice
      * of TYPE_FLOAT8 is for an FP8 matrix only, and is copied. There, a value of any other type is
      * divided by its tile's scale in float32, and then narrowed. */
@@ -210,29 +196,30 @@ typedef struct {
 
     /* The operations of a ForwardPass. Each covers all of the step's tokens. */
 
-    /* Collective. residual = the token's row in the shards' `table`; then the norm. */
-    void (*embed_norm)(Device *device, const DeviceStep *step, const Matrix *table,
+    /* Collective. residual = the token's row in the shards' `table`, times `scale` in float32; then
+     * the norm. */
+    void (*embed_norm)(Device *device, const DeviceStep *step, const Matrix *table, float scale,
                        const ResidualNorm *stream);
     /* output = input * weights' */
     void (*linear)(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
                    void *output);
-    /* Adds the bias, norms and turns q and k, stores k and v in the cache, and leaves q in qkv. */
+    /* Adds the bias, norms q and k and applies RoPE to them, stores k and v in the KV cache, and
+     * leaves q in qkv. */
     void (*rope_store)(Device *device, const DeviceStep *step, const Attention *attention);
-    /* Causal, over the cache. `output` is [tokens, query_heads * head_size]. */
+    /* Causal, over the KV cache. `output` is [tokens, attention_output_width()]. */
     void (*attend)(Device *device, const DeviceStep *step, const Attention *attention,
                    void *output);
-    /* output = gate function(input * gate') .* (input * up'), where `weights` is mlp_size rows of
-     * gate and then mlp_size rows of up. `bias` is laid out likewise, or NULL. */
+    /* output = gate function(input * gate') .* (input * up') */
     void (*gated_linear)(Device *device, const DeviceStep *step, const void *input,
-                         const Matrix *weights, const float *bias, void *output);
+                         const GatedLinear *gated, void *output);
     /* Collective. residual += the shards' sum of input * weights', plus `bias` once unless NULL;
      * then the norm. */
     void (*linear_add_norm)(Device *device, const DeviceStep *step, const void *input,
                             const Matrix *weights, const float *bias, const ResidualNorm *stream);
     /* Collective. residual += the shards' sum of the experts' addends for `normed`; then the norm,
      * which replaces it. */
-    void (*experts_add_norm)(Device *device, const DeviceStep *step, const Experts *experts,
-                             const ResidualNorm *stream);
+    void (*moe_add_norm)(Device *device, const DeviceStep *step, const Moe *moe,
+                         const ResidualNorm *stream);
     /* Collective. Float32 logits of the targets' rows of `normed`, a bounded chunk at a time; from
      * them the step's results, and on every shard the drawn tokens in their slots. */
     void (*select)(Device *device, const DeviceStep *step, const void *normed, const Matrix *head);
@@ -242,10 +229,10 @@ const Backend *cpu_backend(void);
 const Backend *cuda_backend(void); /* NULL in a build without CUDA */
 
 /* The device memory that prepare() takes. Every build has both, so that any can plan a GPU job. */
-int64_t cpu_working_bytes(const Geometry *geometry);
-int64_t cuda_working_bytes(const Geometry *geometry);
+int64_t cpu_working_bytes(const Blueprint *blueprint);
+int64_t cuda_working_bytes(const Blueprint *blueprint);
 
 /* The CUDA back end's supports(), also in every build. */
-bool cuda_supports(const Geometry *geometry, Error *error);
+bool cuda_supports(const Blueprint *blueprint, Error *error);
 
 #endif

@@ -5,9 +5,10 @@
 #include "llmbatch/base/common.h"
 
 enum {
-    /* Position p of a row lies in its block p / BLOCK_TOKENS. Block 0 belongs to no row: a back
-     * end may point padding at it. */
+    /* The KV cache is paged: position p of a row lies in its block p / BLOCK_TOKENS. */
     BLOCK_TOKENS = 64,
+    /* This block belongs to no row. A back end may point padding at it. */
+    NO_BLOCK = 0,
     /* The host prepares a step while the one before it runs. */
     STEPS_IN_FLIGHT = 2,
     MAX_TOP_COUNT = 1024,
@@ -22,7 +23,8 @@ typedef struct {
     int32_t first_token; /* index into Step.tokens */
     int32_t token_count;
     int32_t first_position; /* the cache holds the positions before it */
-    int32_t first_block;    /* index into Step.blocks of the row's block 0 */
+    int32_t first_block;    /* the row of Step.blocks that has the blocks of position 0 */
+    int32_t slot;           /* the row's, for as long as it runs; indexes state kept once a row */
 } StepSpan;
 
 /* The filters apply in this order. Each keeps the logits at or above a threshold, so tokens whose
@@ -35,11 +37,26 @@ typedef struct {
     float min_p;       /* 0: off. Relative to the best token, after temperature */
 } Sampling;
 
-/* Those at which a normaliser is reported. */
+/* The temperatures of --kd-temperatures. */
 typedef struct {
     int32_t count;
     double values[MAX_TEMPERATURES];
 } Temperatures;
+
+/* What a step reports of each target, beside its TargetSummary. */
+typedef struct {
+    int32_t top_count; /* at most the vocabulary's size; 0 reports the whole vocabulary */
+    int32_t draw_count;
+    Temperatures temperatures; /* it reports the softmax's log normaliser at each */
+} Report;
+
+/* The most that a Step may hold. */
+typedef struct {
+    int32_t max_tokens, max_spans, max_blocks, max_targets; /* of its counts */
+    int32_t max_length;                                     /* of a row */
+    int32_t slots;
+    int32_t block_tables; /* at least 1 */
+} StepLimits;
 
 /* A token's weight at a temperature is this times exp((logit - best logit) / temperature), rounded
  * down. Sums of integers have no order, and that of 2^23 such weights fits in 63 bits. */
@@ -54,16 +71,24 @@ typedef struct {
     Sampling sampling;
 } StepTarget;
 
+/* As one of Step.tokens: the token last drawn into `slot`, which the host may not have seen yet.
+ * It is negative, and the same function gives the slot back. */
+PORTABLE int32_t slot_reference(int32_t slot) {
+    return -1 - slot;
+}
+
 /* Spans tile the tokens in order. The first `decode_count` have one generated token each and take
  * the decode arithmetic; the others hold given tokens and take the prefill arithmetic, however
- * short they are. A span may read blocks that an earlier span of the same step writes. */
+ * short they are. A span may read what any other span of the step writes at earlier positions, so
+ * one row may have many decode spans in a step, beside a prefill span. */
 typedef struct {
     int32_t token_count, span_count, decode_count, block_count, target_count;
-    /* Token ids, except that tokens[i] for i < decode_count is a slot: the token is the one last
-     * drawn there, which the host may not have seen yet. */
-    int32_t *tokens;
+    int32_t *tokens; /* each an id or a slot_reference() */
     StepSpan *spans;
-    int32_t *blocks;     /* each span's cache blocks, through the one with its last token */
+    /* The block tables, side by side: [block_count, StepLimits.block_tables]. Each span has its own
+     * run of rows, from position 0 through its last token. In a table whose layers all have a
+     * window, a block that none of the span's tokens can see may be NO_BLOCK. */
+    int32_t *blocks;
     StepTarget *targets; /* ascending by source; a step may have none */
 } Step;
 

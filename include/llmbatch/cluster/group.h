@@ -1,4 +1,5 @@
-/* The workers of one replica, and the host-memory collectives among them.
+/* Workers that act together, such as a replica's shards, and the host-memory collectives among
+ * them.
  *
  * Members are threads, of one rank or of several. Each has its own Group and uses it from one
  * thread at a time. NULL is a group of one, which needs no MPI. Every function but the first two is

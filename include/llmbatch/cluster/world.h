@@ -9,7 +9,7 @@
 #include "llmbatch/base/error.h"
 #include "llmbatch/cluster/group.h"
 
-enum { MAX_WORKERS_PER_RANK = 64 };
+enum { MAX_WORKERS_PER_RANK = 64, MAX_GROUPS_PER_WORKER = 4 };
 
 /* Messages from one rank to another on one channel arrive in order. */
 enum {
@@ -18,7 +18,7 @@ enum {
     CHANNEL_PART_REQUEST, /* to the dispatcher */
     CHANNEL_SETUP,        /* of the collectives below */
     CHANNEL_PART,         /* from the dispatcher; add the receiving worker's number */
-    /* Add receiver * MAX_WORKERS_PER_RANK + sender. */
+    /* The first of one for each group id, receiving worker and sending worker. */
     CHANNEL_GROUP = CHANNEL_PART + MAX_WORKERS_PER_RANK,
 };
 
@@ -61,8 +61,10 @@ void world_broadcast(Buffer *message);
 /* Collective, likewise. Returns every rank's `size` bytes in rank order; the caller frees them. */
 void *world_all_gather(const void *mine, size_t size);
 
-/* Member `index`'s view of a group. Not collective. A worker belongs to one group at most. */
-Group *group_create(const WorkerAddress *members, int size, int index);
+/* Member `index`'s view of a group. Not collective. All members give the same `id`, below
+ * MAX_GROUPS_PER_WORKER, and a worker's groups have different ones: their messages then never mix.
+ */
+Group *group_create(int id, const WorkerAddress *members, int size, int index);
 void group_free(Group *group); /* accepts NULL */
 
 #endif

@@ -3,6 +3,7 @@
 #ifndef LLMBATCH_ENGINE_ENGINE_H
 #define LLMBATCH_ENGINE_ENGINE_H
 
+#include "llmbatch/backend/backend.h"
 #include "llmbatch/engine/scheduler.h"
 
 typedef struct {
@@ -11,6 +12,7 @@ typedef struct {
     Group *group;
     ForwardPass *pass;
     void *model;
+    const Blueprint *blueprint;
     SchedulerOptions options;
 } Engine;
 
@@ -28,7 +30,7 @@ typedef struct {
     SequenceSupply *supply;
     /* Gets a sequence's targets in order. Returning true stops the sequence there. */
     bool (*take_target)(void *context, Sequence *sequence, const Target *target);
-    /* Gives a sequence back, with its final state. */
+    /* Gives a sequence back, with its final state. Every one that was supplied comes back. */
     void (*release)(void *context, Sequence *sequence);
     /* After each step has ended, for statistics. */
     void (*count_step)(void *context, const ScheduledStep *step);

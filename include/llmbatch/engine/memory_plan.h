@@ -2,28 +2,29 @@
 #ifndef LLMBATCH_ENGINE_MEMORY_PLAN_H
 #define LLMBATCH_ENGINE_MEMORY_PLAN_H
 
+#include "llmbatch/base/buffer.h"
 #include "llmbatch/model/shard.h"
 
 typedef struct {
     const ModelConfig *config;
     bool on_gpu;
     NumberType weight_type, activation_type;
-    int32_t top_count, draw_count, max_length;
-    Temperatures temperatures;
-    int32_t max_rows, max_step_tokens; /* 0: planned */
+    Report report;
+    int32_t max_length;
+    int32_t shards, max_rows, max_step_tokens; /* 0: planned */
+    double memory_utilization;                 /* the fraction of a device that may be in use */
 } PlanRequest;
 
 typedef struct {
-    ModelShard shard;
-    Geometry geometry;
+    Blueprint blueprint;
+    StatePlan state;
     int64_t weight_bytes;
-    int64_t working_bytes; /* activations, logits and the back end's own */
-    int64_t block_bytes;
-    int32_t cache_blocks; /* fewer than 2: the shard does not fit */
+    int64_t working_bytes; /* activations, logits, the states kept once a row, and the back end's */
+    int32_t cache_blocks;
 } MemoryPlan;
 
 /* The plan for one shard that may take `budget` bytes. */
-MemoryPlan memory_plan(const PlanRequest *request, int32_t shard, int32_t shards, int64_t budget);
+MemoryPlan memory_plan(const PlanRequest *request, Shard shard, int64_t budget);
 
 /* The plan of the shard that has room for the fewest blocks. */
 MemoryPlan memory_plan_tightest(const PlanRequest *request, int32_t shards, int64_t budget);
@@ -34,5 +35,9 @@ bool memory_plan_fits(const MemoryPlan *plan);
 bool memory_plan_is_roomy(const MemoryPlan *plan);
 
 int64_t memory_plan_cache_tokens(const MemoryPlan *plan);
+int64_t memory_plan_cache_bytes(const MemoryPlan *plan);
+
+/* Such as "15.0 GiB of weights, 1.9 GiB to work in, ...". */
+void memory_plan_describe(const MemoryPlan *plan, Buffer *text);
 
 #endif

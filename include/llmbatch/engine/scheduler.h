@@ -1,13 +1,12 @@
 /* Packs sequences into steps. It touches no tensor and belongs to one thread.
  *
- * A sequence is admitted with all the cache that it can ever need, so none is ever evicted. Given
- * tokens go in order of arrival, cut wherever a step is full. A static batch takes its prompts,
- * then decodes until its last row ends; with refill, every step does both. */
+ * A static batch takes its prompts, and then decodes until its last row ends. With refill, which is
+ * continuous batching, a row takes the slot of any that ends, and every step does both. */
 #ifndef LLMBATCH_ENGINE_SCHEDULER_H
 #define LLMBATCH_ENGINE_SCHEDULER_H
 
-#include "llmbatch/backend/backend.h"
 #include "llmbatch/engine/sequence.h"
+#include "llmbatch/model/state.h"
 
 typedef struct Scheduler Scheduler;
 
@@ -16,7 +15,8 @@ typedef struct Scheduler Scheduler;
 typedef Sequence *SequenceSupply(void *context);
 
 typedef struct {
-    Geometry geometry; /* only its limits are read */
+    StepLimits limits;
+    StatePlan state;
     int32_t cache_blocks;
     bool refill, share_prefixes;
 } SchedulerOptions;
@@ -27,7 +27,7 @@ typedef struct {
     int32_t position;
 } TargetOwner;
 
-/* Arrays with room for the geometry's limits. */
+/* Arrays with room for the StepLimits. */
 typedef struct {
     Step step;
     TargetOwner *owners;
@@ -35,7 +35,7 @@ typedef struct {
     int32_t batch_rows;    /* the most that have decoded together since the batch began */
 } ScheduledStep;
 
-void scheduled_step_init(ScheduledStep *scheduled, const Geometry *geometry);
+void scheduled_step_init(ScheduledStep *scheduled, const StepLimits *limits);
 void scheduled_step_free(ScheduledStep *scheduled);
 
 Scheduler *scheduler_create(const SchedulerOptions *options, SequenceSupply *supply, void *context);

@@ -9,22 +9,34 @@ typedef enum {
     SEQUENCE_COMPLETE, /* it has all the targets that it asked for */
     SEQUENCE_STOPPED,
     SEQUENCE_NOT_FINITE,
+    SEQUENCE_REFUSED, /* it has no token or no target, or is too long; none of it ran */
 } SequenceState;
+
+enum { NO_SLOT = -1 };
 
 /* The caller fills in the first group, zeroes the rest, and keeps it all alive while the engine
  * holds the sequence. */
 typedef struct {
     const int32_t *tokens; /* given */
-    const bool *is_target; /* for each given token */
+    const bool *is_target; /* for each given token; the first cannot be one */
     int32_t token_count;
     int32_t max_new_tokens; /* 0: score only */
     Sampling sampling;
     uint64_t key; /* the draw at position p takes random_key(key, p) */
 
     SequenceState state;
-    int32_t slot; /* -1 once the scheduler is done with it */
+    int32_t slot; /* NO_SLOT once the scheduler is done with it */
     int32_t steps_in_flight;
 } Sequence;
+
+/* A position; `token_count` if none of the given tokens is a target. */
+static inline int32_t sequence_first_target(const Sequence *sequence) {
+    int32_t first = 1;
+    while (first < sequence->token_count && !sequence->is_target[first]) {
+        first++;
+    }
+    return first;
+}
 
 /* The tokens that pass through the model: all before the last target. */
 static inline int32_t sequence_fed_tokens(const Sequence *sequence) {

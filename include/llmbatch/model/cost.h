@@ -1,24 +1,27 @@
-/* The work of a forward pass, from the config alone, for estimates of time. */
+/* The work of a forward pass over all shards, from the config alone, for estimates of time. */
 #ifndef LLMBATCH_MODEL_COST_H
 #define LLMBATCH_MODEL_COST_H
 
 #include "llmbatch/model/config.h"
 
-/* The arithmetic over all shards: of a token's layers, of each token that it attends to, and of a
- * target's output head. */
+/* Of a token's layers, of each token that it attends to, and of a target's output head. */
 typedef struct {
     double token, pair, target;
+    double pair_values; /* that a pair reads of the KV cache */
 } ModelFlops;
 
 ModelFlops model_flops(const ModelConfig *config);
 
-/* ModelFlops' `token` with this many experts in each mixture, as the 16-bit arithmetic that would
- * take as long. */
-double model_token_flops(const ModelConfig *config, double experts, double fp8_speedup);
+/* The layers' GEMMs in one step, if all experts are as likely. */
+typedef struct {
+    double flops;        /* as the 16-bit arithmetic that would take as long */
+    double weights_read; /* the fraction of them: a small step leaves experts unused */
+    double copied_bytes; /* by each shard, to and from the experts */
+} StepCost;
 
-/* If all experts are as likely: how many of a mixture's a step of `tokens` uses, and the share of
- * the layers' weights that it reads. */
-double model_busy_experts(const ModelConfig *config, double tokens);
-double model_share_read(const ModelConfig *config, double tokens);
+StepCost model_step_cost(const ModelConfig *config, double tokens, double fp8_speedup);
+
+/* How often a step sums the residual's addend over the shards. */
+int32_t model_all_reduce_count(const ModelConfig *config);
 
 #endif

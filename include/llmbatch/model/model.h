@@ -2,6 +2,7 @@
 #ifndef LLMBATCH_MODEL_MODEL_H
 #define LLMBATCH_MODEL_MODEL_H
 
+#include "llmbatch/backend/backend.h"
 #include "llmbatch/model/checkpoint.h"
 #include "llmbatch/model/shard.h"
 
@@ -13,22 +14,17 @@ typedef struct {
     Device *device;
     const ModelConfig *config;
     const Checkpoint *checkpoint; /* NULL: seeded random weights */
-    ModelShard shard;
-    Geometry geometry;
+    Shard shard;
+    const Blueprint *blueprint;
     NumberType activation_type;
     int32_t cache_blocks;
 } ModelSetup;
 
 /* Checks that the checkpoint holds just the tensors that the config calls for, in their shapes.
- * The config learns their spelling and which are FP8. As in Transformers, a stored output head is
+ * The config learns their names and which are FP8. As in Transformers, a stored output head is
  * used even where the config ties it. */
 MUST_CHECK bool model_match_checkpoint(ModelConfig *config, const Checkpoint *checkpoint,
                                        Error *error);
-
-/* A shard's device memory, by kind. */
-int64_t model_weight_bytes(const ModelConfig *config, const ModelShard *shard, NumberType type);
-int64_t model_activation_bytes(const Geometry *geometry, NumberType type);
-int64_t model_block_bytes(const ModelConfig *config, const ModelShard *shard, NumberType type);
 
 /* Collective. Takes all of the worker's device memory and reads its slice of the weights. */
 Model *model_load(const ModelSetup *setup, Error *error);

@@ -1,29 +1,26 @@
-/* Which heads, MLP columns and token ids each of a replica's workers holds. Pure arithmetic. */
+/* What each of a replica's tensor shards holds of a model, and the memory that it takes.
+ * Pure arithmetic. */
 #ifndef LLMBATCH_MODEL_SHARD_H
 #define LLMBATCH_MODEL_SHARD_H
 
-#include "llmbatch/backend/backend.h"
 #include "llmbatch/model/config.h"
+#include "llmbatch/model/state.h"
 
 typedef struct {
-    int32_t start, count;
-} Range;
+    int32_t index, count;
+} Shard;
 
-typedef struct {
-    int32_t count; /* of shards */
-    Range query_heads, kv_heads, mlp, expert, vocab;
-    int32_t vocab_stride;
-} ModelShard;
-
-/* Fails if one of `count` shards would be left without a head, an MLP column or a token. */
+/* Fails if one of `count` shards would be left without a head, an MLP column or a token. The
+ * functions below need a count that passes. */
 MUST_CHECK bool model_can_be_split(const ModelConfig *config, int32_t count, Error *error);
 
-ModelShard model_shard(const ModelConfig *config, int32_t index, int32_t count);
+Blueprint model_blueprint(const ModelConfig *config, Shard shard, const Report *report,
+                          const StepLimits *limits);
 
-/* The room that a device gives to these columns of an MLP or an expert. */
-int32_t shard_padded_columns(const ModelConfig *config, Range columns);
-
-/* `limits` with the shard's sizes filled in. */
-Geometry shard_geometry(const ModelConfig *config, const ModelShard *shard, Geometry limits);
+/* `type` is that of the weights that are not FP8, of the activations, or of the state. */
+int64_t model_weight_bytes(const ModelConfig *config, Shard shard, NumberType type);
+int64_t model_activation_bytes(const ModelConfig *config, Shard shard, NumberType type,
+                               int32_t tokens);
+StatePlan model_state_plan(const ModelConfig *config, Shard shard, NumberType type);
 
 #endif

@@ -17,7 +17,7 @@ static const double forecast_gap_seconds = 0.25;
 
 typedef struct {
     const Flow *flow;
-    const Engine *engine;
+    const Replica *replica;
     /* The tickets held, oldest first. Those before `unfinished` have ended, but wait with a run of
      * `suspects` until a sound record shows that they may be published as rejects. */
     Ticket *oldest, *unfinished, *newest;
@@ -82,7 +82,7 @@ static void advance(Feeder *feeder) {
 
 /* Such a row is no reject, since a replica with more memory could do it. */
 static void check_fit(Feeder *feeder, Ticket *ticket) {
-    int64_t longest = scheduler_longest_row(&feeder->engine->options);
+    int64_t longest = replica_longest_row(feeder->replica);
     int64_t length = ticket->reject ? 0 : sequence_fed_tokens(&ticket->rows[0].sequence) + 1;
     if (length > longest) {
         ticket->length = length;
@@ -92,8 +92,8 @@ static void check_fit(Feeder *feeder, Ticket *ticket) {
     ticket->is_left_out = ticket->part == feeder->left_out_part;
 }
 
-static void warn_of_short_cache(const Flow *flow, const Engine *engine) {
-    int64_t longest = scheduler_longest_row(&engine->options);
+static void warn_of_short_cache(const Flow *flow, const Replica *replica) {
+    int64_t longest = replica_longest_row(replica);
     if (flow->leader->index == 0 && longest < flow->teacher->max_length) {
         log_warning("a replica has cache for a row of %s tokens, and --max-model-len allows %s: a "
                     "part with a longer row will be left for a run with more memory. `llmbatch "
@@ -192,6 +192,7 @@ static void count_progress(Feeder *feeder) {
 static void count_step(void *context, const ScheduledStep *scheduled) {
     Feeder *feeder = context;
     const Step *step = &scheduled->step;
+    const StepLimits *limits = &replica_plan(feeder->replica)->blueprint.limits;
     double *tally = feeder->tally.of;
     int32_t given = step->token_count - step->decode_count;
     tally[TALLY_GIVEN_TOKENS] += given + scheduled->shared_tokens;
@@ -201,11 +202,11 @@ static void count_step(void *context, const ScheduledStep *scheduled) {
         tally[TALLY_DECODE_ROOM] += scheduled->batch_rows;
     } else {
         tally[TALLY_PREFILL_TOKENS] += given;
-        tally[TALLY_PREFILL_ROOM] += feeder->engine->options.geometry.max_tokens;
+        tally[TALLY_PREFILL_ROOM] += limits->max_tokens;
     }
-    if (feeder->engine->options.refill && step->decode_count > 0 && !feeder->input_has_ended) {
+    if (feeder->flow->options->refill && step->decode_count > 0 && !feeder->input_has_ended) {
         tally[TALLY_FILLED_SLOTS] += step->span_count;
-        tally[TALLY_SLOTS] += feeder->engine->options.geometry.slots;
+        tally[TALLY_SLOTS] += limits->slots;
         tally[TALLY_REFILL_STEPS]++;
     }
     forecast_count_step(feeder->forecast, scheduled);
@@ -215,20 +216,20 @@ static void count_step(void *context, const ScheduledStep *scheduled) {
     tally_flush(feeder->flow->tally, &feeder->tally);
 }
 
-void flow_feed(const Flow *flow, const Engine *engine) {
-    warn_of_short_cache(flow, engine);
+void flow_feed(const Flow *flow, Replica *replica) {
+    warn_of_short_cache(flow, replica);
     Feeder feeder = {.flow = flow,
-                     .engine = engine,
+                     .replica = replica,
                      .left_out_part = -1,
-                     .forecast =
-                         forecast_create(flow->teacher->config, flow->on_gpu, &engine->options)};
+                     .forecast = forecast_create(flow->teacher->config, flow->on_gpu,
+                                                 replica_scheduling(replica))};
     EngineClient client = {.context = &feeder,
                            .supply = supply,
                            .take_target = take_target,
                            .release = release,
                            .count_step = count_step};
     Error error;
-    if (!engine_lead(engine, &client, &error)) {
+    if (!replica_lead(replica, &client, &error)) {
         fail(&feeder, &error);
     }
     /* A resume may be left with just a few bad records, and its model has been seen to work. */

@@ -7,11 +7,10 @@
 #ifndef LLMBATCH_JOB_FLOW_H
 #define LLMBATCH_JOB_FLOW_H
 
-#include "../crew.h"
 #include "../tally.h"
 #include "llmbatch/base/queue.h"
-#include "llmbatch/engine/engine.h"
 #include "llmbatch/job/teacher.h"
+#include "llmbatch/replica/replica.h"
 #include "llmbatch/store/part_writer.h"
 #include "spool.h"
 
@@ -67,8 +66,8 @@ typedef struct {
 void *flow_read(void *argument);
 void *flow_write(void *argument);
 
-/* Feeds the engine, in the leader's own thread. Collective with engine_follow(). */
-void flow_feed(const Flow *flow, const Engine *engine);
+/* Feeds the replica, in the leader's own thread. Collective with replica_follow(). */
+void flow_feed(const Flow *flow, Replica *replica);
 
 /* Fills in the rest of `flow` and starts the reader and the writer. Call it before the weights
  * load, so that the dispatcher need not wait for this replica. */

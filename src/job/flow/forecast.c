@@ -37,7 +37,7 @@ Forecast *forecast_create(const ModelConfig *config, bool on_gpu, const Schedule
     ModelFlops flops = model_flops(config);
     double balance = on_gpu ? gpu_balance : cpu_balance;
     /* A decoding row reads its whole cache, for the few query heads that share each key. */
-    double cache_slowdown = fmax(balance * config->kv_heads / config->query_heads, 1);
+    double cache_slowdown = fmax(balance * 2 * flops.pair_values / flops.pair, 1);
     Forecast *forecast = NEW(Forecast);
     *forecast = (Forecast){.options = *options,
                            .step_work = balance * (flops.token + flops.target),
@@ -206,7 +206,7 @@ static double own_steps(const Forecast *forecast, const Outlook *outlook, bool i
     }
     double rows_in_cache =
         (double)scheduler_longest_row(options) * outlook->rows / outlook->reserved_tokens;
-    double batch = fmax(fmin(options->geometry.slots, rows_in_cache), outlook->rows);
+    double batch = fmax(fmin(options->limits.slots, rows_in_cache), outlook->rows);
     return options->refill ? outlook->tokens / batch : until_last_ends * outlook->rows / batch;
 }
 

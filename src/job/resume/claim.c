@@ -112,8 +112,7 @@ static PassResult draft_manifest(const Claimant *claimant, bool is_free, Error *
         sizing_request(claimant->teacher, options, claimant->layout->rules.on_gpu);
     ResolvedShare share;
     if (!share_resolve(options, NULL, &share, error) ||
-        !sizing_choose_shards(&request, options, claimant->layout, 0, &ours->tensor_parallel_size,
-                              error)) {
+        !sharding_choose(&request, claimant->layout, 0, &ours->tensor_parallel_size, error)) {
         return PASS_FAILED;
     }
     ours->share_count = share.parts.count;
@@ -268,8 +267,8 @@ bool claim_output(const Options *options, const Teacher *teacher, const Layout *
     claim->share = share.parts;
     PlanRequest request = sizing_request(teacher, options, layout->rules.on_gpu);
     return find_origin(options->output, claim, error) &&
-           sizing_choose_shards(&request, options, layout, claim->origin.tensor_parallel_size,
-                                &claim->shards, error) &&
+           sharding_choose(&request, layout, claim->origin.tensor_parallel_size, &claim->shards,
+                           error) &&
            list_missing(options->output, claim, error);
 }
 

@@ -48,8 +48,8 @@ static bool list_devices(DeviceInfo **devices, int32_t *count, Error *error) {
     return cuda_driver_suffices(has_fault("old-driver") ? 12040 : 13000, 13000, error);
 }
 
-static bool supports(const Geometry *geometry, Error *error) {
-    return (has_fault("real-kernels") ? cuda_supports : cpu_backend()->supports)(geometry, error);
+static bool supports(const Blueprint *blueprint, Error *error) {
+    return (has_fault("real-kernels") ? cuda_supports : cpu_backend()->supports)(blueprint, error);
 }
 
 static Device *open_device(const DeviceOptions *options, Error *error) {
@@ -88,9 +88,9 @@ static int64_t free_bytes(Device *device) {
     return has_fault("full") ? MIB : 2 * GIB;
 }
 
-static void prepare(Device *device, const Geometry *geometry) {
+static void prepare(Device *device, const Blueprint *blueprint) {
     log_info("mock: loading %s %ld", world_host(world_rank()), own_gpu);
-    cpu_backend()->prepare(device, geometry);
+    cpu_backend()->prepare(device, blueprint);
 }
 
 /* The job sizes activations for 16 bits, and the CPU fills them with 32. */

@@ -1,0 +1,95 @@
+/* All that a back end must know of a model's shard before its first step: the shapes of its
+ * sublayers and the limits of a step. Plain values, which src/model derives once. */
+#ifndef LLMBATCH_BACKEND_BLUEPRINT_H
+#define LLMBATCH_BACKEND_BLUEPRINT_H
+
+#include "llmbatch/backend/step.h"
+
+/* The first two are the depth of one tensor-core instruction. */
+enum { MLP_ALIGNMENT = 16, FP8_ALIGNMENT = 32, EXPERT_ROW_ALIGNMENT = 32 };
+
+/* The activation of a gated MLP. */
+typedef enum {
+    GATE_SILU,      /* SwiGLU: g * sigmoid(g) */
+    GATE_GELU_TANH, /* GeGLU: g * sigmoid(sqrt(8 / pi) * (g + 0.044715 * g^3)) */
+} GateFunction;
+
+/* A soft cap c makes c * tanh(x / c) of a finite x, in float32, and NaN of any other; 0: none. */
+
+/* Grouped-query attention (GQA): query_heads is a multiple of kv_heads. */
+typedef struct {
+    int32_t query_heads, kv_heads, head_size;
+    int32_t rotary_size; /* RoPE rotates this many of a head's first values; even, and may be 0 */
+    int32_t window;      /* position p sees those above p - window; 0: all up to p */
+    float score_scale;
+    float score_cap; /* a soft cap, after score_scale */
+} AttentionShape;
+
+/* A shard's width is a multiple of MLP_ALIGNMENT, and in a model with FP8 weights of
+ * FP8_ALIGNMENT. */
+typedef struct {
+    int32_t width;
+    GateFunction gate;
+} MlpShape;
+
+/* A mixture of experts (MoE). */
+typedef struct {
+    MlpShape expert;
+    int32_t expert_count, experts_per_token;
+    bool renormalises; /* routing weights are a softmax over the chosen experts, not over all */
+} MoeShape;
+
+typedef enum { SUBLAYER_ATTENTION, SUBLAYER_MLP, SUBLAYER_MOE } SublayerKind;
+
+typedef struct {
+    SublayerKind kind;
+    union {
+        AttentionShape attention;
+        MlpShape mlp;
+        MoeShape moe;
+    };
+    int32_t fp8_columns; /* of the widest FP8 matrix in any sublayer of this shape; 0: none */
+} SublayerShape;
+
+/* The output head. Shard s has the ids from s * vocab_stride up to the next shard's or vocab_size:
+ * at least one, and perhaps fewer than are reported. */
+typedef struct {
+    int32_t vocab_size;   /* of the whole model */
+    int32_t vocab_stride; /* a multiple of 8 */
+    float logit_cap;      /* a soft cap, before anything is measured or drawn */
+} HeadShape;
+
+enum { MAX_SHAPES = 8 };
+
+/* All but `shapes` is the same on every shard. */
+typedef struct {
+    int32_t shards;
+    int32_t hidden_size;
+    SublayerShape shapes[MAX_SHAPES]; /* the distinct ones, in this shard's sizes */
+    int32_t shape_count;
+    HeadShape head;
+    Report report;
+    StepLimits limits;
+} Blueprint;
+
+/* Values in a token's row of qkv: its queries, then its keys, then its values. */
+PORTABLE int64_t attention_qkv_width(const AttentionShape *shape) {
+    return (int64_t)(shape->query_heads + 2 * shape->kv_heads) * shape->head_size;
+}
+
+PORTABLE int64_t attention_output_width(const AttentionShape *shape) {
+    return (int64_t)shape->query_heads * shape->head_size;
+}
+
+/* Values in one layer's part of a block of the KV cache. */
+PORTABLE int64_t attention_block_values(const AttentionShape *shape) {
+    return (int64_t)2 * BLOCK_TOKENS * shape->kv_heads * shape->head_size;
+}
+
+/* Logprobs that a step reports for each target. */
+PORTABLE int64_t blueprint_logprob_count(const Blueprint *blueprint) {
+    return blueprint->report.top_count > 0 ? blueprint->report.top_count
+                                           : blueprint->head.vocab_size;
+}
+
+#endif

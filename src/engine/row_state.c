@@ -1,0 +1,178 @@
+#include "row_state.h"
+
+#include <string.h>
+
+#include "cache_blocks.h"
+#include "llmbatch/base/memory.h"
+
+typedef struct {
+    const Sequence *sequence;
+    TokenList blocks;   /* as in Step.blocks: a row of all tables for every BLOCK_TOKENS */
+    int32_t trimmed_at; /* the position from which its windows were last measured */
+    /* In rows of `blocks`: those that the prefix cache may hold, and those that it was offered. */
+    int32_t shareable, named;
+    PrefixName last_name;
+} RowState;
+
+struct RowStates {
+    StatePlan plan;
+    StepLimits limits;
+    bool shares_prefixes;
+    CacheBlocks *cache;
+    RowState *rows;
+    int64_t listed; /* rows of `blocks` over all slots: what one step may have to list */
+    ARRAY(PrefixName) names;
+};
+
+RowStates *row_states_create(const SchedulerOptions *options) {
+    const StepLimits *limits = &options->limits;
+    /* Enough for one longest prefix or several short ones a row. Keeping all that the cache could
+     * hold would touch every page of a CPU's. */
+    int64_t idle_limit = limits->block_tables * MAX(divide_up(limits->max_length, BLOCK_TOKENS),
+                                                    4 * (int64_t)limits->slots);
+    RowStates *states = NEW(RowStates);
+    *states = (RowStates){
+        .plan = options->state,
+        .limits = *limits,
+        /* Nothing keeps what a state of one a row was at a prefix's end. */
+        .shares_prefixes = options->share_prefixes && options->state.row_bytes == 0,
+        .cache = cache_blocks_create(options->cache_blocks, (int32_t)idle_limit),
+        .rows = NEW_ARRAY(RowState, limits->slots),
+    };
+    return states;
+}
+
+void row_states_free(RowStates *states) {
+    for (int32_t slot = 0; slot < states->limits.slots; slot++) {
+        free(states->rows[slot].blocks.items);
+    }
+    free(states->rows);
+    free(states->names.items);
+    cache_blocks_free(states->cache);
+    free(states);
+}
+
+/* The first of a row's blocks that the token at `position` reads in this table. */
+static int32_t first_visible(const RowStates *states, int32_t table, int32_t position) {
+    StatePool pool = states->plan.tables[table];
+    return pool.kind == STATE_WINDOW ? MAX(position - pool.window + 1, 0) / BLOCK_TOKENS : 0;
+}
+
+static int32_t *entry(const RowStates *states, const RowState *row, int32_t index, int32_t table) {
+    return &row->blocks.items[index * states->plan.table_count + table];
+}
+
+static int32_t listed_rows(const RowStates *states, const RowState *row) {
+    return (int32_t)row->blocks.count / states->plan.table_count;
+}
+
+static PrefixName name_block(const RowState *row, int32_t index, PrefixName before) {
+    return prefix_name_after(before, row->sequence->tokens + (ptrdiff_t)index * BLOCK_TOKENS);
+}
+
+/* The most blocks that the row can skip: every table must have all that the next token reads.
+ * Leaves their names in `names`. */
+static int32_t longest_cached_prefix(RowStates *states, const RowState *row) {
+    int32_t cached_from[MAX_BLOCK_TABLES] = {0}; /* where each table's unbroken run starts */
+    int32_t longest = 0;
+    PrefixName name = {0};
+    states->names.count = 0;
+    for (int32_t count = 1; count <= row->shareable; count++) {
+        name = name_block(row, count - 1, name);
+        ARRAY_PUSH(&states->names, name);
+        bool suffices = true;
+        for (int32_t table = 0; table < states->plan.table_count; table++) {
+            if (!cache_blocks_has(states->cache, prefix_name_in_table(name, table))) {
+                cached_from[table] = count;
+            }
+            if (cached_from[table] > 0 && states->plan.tables[table].kind == STATE_PAGED) {
+                return longest;
+            }
+            suffices &= cached_from[table] <= first_visible(states, table, count * BLOCK_TOKENS);
+        }
+        longest = suffices ? count : longest;
+    }
+    return longest;
+}
+
+int32_t row_state_open(RowStates *states, int32_t slot, const Sequence *sequence) {
+    RowState *row = &states->rows[slot];
+    row->sequence = sequence;
+    row->shareable =
+        states->shares_prefixes ? (sequence_first_target(sequence) - 1) / BLOCK_TOKENS : 0;
+    row->named = longest_cached_prefix(states, row);
+    row->last_name = row->named > 0 ? states->names.items[row->named - 1] : (PrefixName){0};
+    row->trimmed_at = row->named * BLOCK_TOKENS;
+    for (int32_t index = 0; index < row->named; index++) {
+        for (int32_t table = 0; table < states->plan.table_count; table++) {
+            PrefixName name = prefix_name_in_table(states->names.items[index], table);
+            bool is_visible = index >= first_visible(states, table, row->trimmed_at);
+            ARRAY_PUSH(&row->blocks,
+                       is_visible ? cache_blocks_share(states->cache, name) : NO_BLOCK);
+        }
+    }
+    states->listed += row->named;
+    return row->trimmed_at;
+}
+
+bool row_state_grow(RowStates *states, int32_t slot, int32_t length) {
+    RowState *row = &states->rows[slot];
+    int64_t more = MAX(divide_up(length, BLOCK_TOKENS) - listed_rows(states, row), 0);
+    int64_t blocks = more * states->plan.table_count;
+    if (blocks > cache_blocks_available(states->cache) ||
+        states->listed + more > states->limits.max_blocks) {
+        return false;
+    }
+    for (int64_t i = 0; i < blocks; i++) {
+        ARRAY_PUSH(&row->blocks, cache_blocks_take(states->cache));
+    }
+    states->listed += more;
+    return true;
+}
+
+static void publish_prefix(RowStates *states, RowState *row, int32_t end) {
+    for (; row->named < MIN(row->shareable, end / BLOCK_TOKENS); row->named++) {
+        row->last_name = name_block(row, row->named, row->last_name);
+        for (int32_t table = 0; table < states->plan.table_count; table++) {
+            cache_blocks_publish(states->cache, *entry(states, row, row->named, table),
+                                 prefix_name_in_table(row->last_name, table));
+        }
+    }
+}
+
+int32_t row_state_list(RowStates *states, int32_t slot, int32_t end, Step *step) {
+    RowState *row = &states->rows[slot];
+    int64_t tables = states->plan.table_count;
+    int64_t count = divide_up(end, BLOCK_TOKENS);
+    int32_t first_block = step->block_count;
+    memcpy(step->blocks + first_block * tables, row->blocks.items,
+           (size_t)(count * tables) * sizeof *step->blocks);
+    step->block_count += (int32_t)count;
+    publish_prefix(states, row, end);
+    return first_block;
+}
+
+void row_state_trim(RowStates *states, int32_t slot, int32_t position) {
+    RowState *row = &states->rows[slot];
+    for (int32_t table = 0; table < states->plan.table_count; table++) {
+        for (int32_t index = first_visible(states, table, row->trimmed_at);
+             index < first_visible(states, table, position); index++) {
+            int32_t *hidden = entry(states, row, index, table);
+            cache_blocks_release(states->cache, *hidden);
+            *hidden = NO_BLOCK;
+        }
+    }
+    row->trimmed_at = position;
+}
+
+void row_state_release(RowStates *states, int32_t slot) {
+    RowState *row = &states->rows[slot];
+    states->listed -= listed_rows(states, row);
+    /* From the end, so that a prefix's later blocks are forgotten before its earlier ones. */
+    while (row->blocks.count > 0) {
+        int32_t block = row->blocks.items[--row->blocks.count];
+        if (block != NO_BLOCK) {
+            cache_blocks_release(states->cache, block);
+        }
+    }
+}

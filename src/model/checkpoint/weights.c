@@ -1,0 +1,147 @@
+#include "weights.h"
+
+#include "../sublayers/kinds.h"
+#include "llmbatch/base/hash.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/base/random.h"
+#include "scales.h"
+
+enum { WIDENED_ROWS = 256 };
+
+static WeightSlice own_slice(const ModelSetup *setup, const Piece *piece) {
+    int64_t start = piece_row_start(piece, 0) + piece->columns.start;
+    WeightSlice slice = {.rows = piece->rows.count,
+                         .columns = piece->columns.count,
+                         .row_stride = piece->columns.size};
+    if (setup->checkpoint) {
+        const Tensor *tensor = checkpoint_find(setup->checkpoint, piece->name);
+        slice.type = tensor->type;
+        slice.data = tensor->bytes.data + start * number_type_size(tensor->type);
+    } else {
+        slice.type = TYPE_BFLOAT16;
+        slice.random_key = hash_more(0, text_of(piece->name));
+        slice.random_start = (uint64_t)start;
+    }
+    return slice;
+}
+
+const float *weight_upload(const ModelSetup *setup, const float *values, int64_t count) {
+    int64_t bytes = count * (int64_t)sizeof *values;
+    float *on_device = setup->backend->allocate(setup->device, bytes);
+    setup->backend->upload(setup->device, on_device, values, bytes);
+    return on_device;
+}
+
+static const float *load_vector(const ModelSetup *setup, const Stack *stack, bool is_norm,
+                                float gain) {
+    /* Random weights lie about 0, so a random norm gets the 1 too. */
+    bool adds_one = is_norm && (!setup->checkpoint || setup->config->norms_add_one);
+    float *values = NEW_ARRAY(float, stack->rows);
+    for (size_t i = 0; i < stack->pieces.count; i++) {
+        const Piece *piece = &stack->pieces.items[i];
+        WeightSlice slice = own_slice(setup, piece);
+        float *to = values + piece->stack_row;
+        if (slice.data) {
+            numbers_to_float(to, slice.data, slice.type, (size_t)slice.rows);
+        }
+        for (int64_t row = 0; !slice.data && row < slice.rows; row++) {
+            to[row] = random_weight(slice.random_key, slice.random_start + (uint64_t)row);
+        }
+        for (int64_t row = 0; row < slice.rows; row++) {
+            to[row] = (adds_one ? to[row] + 1 : to[row]) * gain;
+        }
+    }
+    const float *vector = weight_upload(setup, values, stack->rows);
+    free(values);
+    return vector;
+}
+
+/* One that holds every piece exactly. */
+static NumberType common_type(const ModelSetup *setup, const Stack *stack) {
+    NumberType type = own_slice(setup, &stack->pieces.items[0]).type;
+    for (size_t i = 1; i < stack->pieces.count; i++) {
+        type = own_slice(setup, &stack->pieces.items[i]).type == type ? type : TYPE_FLOAT32;
+    }
+    return type == TYPE_FLOAT8 ? TYPE_FLOAT32 : type;
+}
+
+static MatrixUse matrix_use(const ModelConfig *config, const Sublayer *sublayer, int weight) {
+    MatrixUse use = sublayer->type->weights[weight].use;
+    if (use == USE_EMBEDDING && !sublayer_has(model_head(config), VOCAB_MATRIX)) {
+        return USE_HEAD;
+    }
+    return use == USE_ADDEND && sublayer_has(sublayer, ADDEND_NORM) ? USE_NORMED_ADDEND : use;
+}
+
+static Matrix *create_matrix(const ModelSetup *setup, const Stack *stack, MatrixUse use,
+                             bool is_fp8) {
+    MatrixSpec spec = {.rows = stack->rows,
+                       .columns = stack->columns,
+                       .use = use,
+                       .type = is_fp8 ? TYPE_FLOAT8 : common_type(setup, stack)};
+    if (is_fp8) {
+        spec.scales = scales_of_stack(setup, stack);
+    }
+    Matrix *matrix = setup->backend->matrix_create(setup->device, &spec);
+    free((float *)spec.scales.scales);
+    return matrix;
+}
+
+/* For an FP8 piece of a matrix that is not kept so: an output head, a router, or a stack whose
+ * other pieces are wider. */
+static void write_widened(const ModelSetup *setup, Matrix *matrix, const Piece *piece,
+                          const WeightSlice *slice) {
+    StoredScales scales;
+    Error unused;
+    REQUIRE(scales_find(setup->config, setup->checkpoint, piece, &scales, &unused));
+    float *values = NEW_ARRAY(float, WIDENED_ROWS * slice->columns);
+    for (int64_t first = 0; first < slice->rows; first += WIDENED_ROWS) {
+        WeightSlice widened = {.data = values,
+                               .type = TYPE_FLOAT32,
+                               .rows = MIN(WIDENED_ROWS, slice->rows - first),
+                               .columns = slice->columns,
+                               .row_stride = slice->columns};
+        for (int64_t row = 0; row < widened.rows; row++) {
+            float *to = values + row * slice->columns;
+            numbers_to_float(to, (const char *)slice->data + (first + row) * slice->row_stride,
+                             TYPE_FLOAT8, (size_t)slice->columns);
+            scales_apply(&scales, piece, first + row, to);
+        }
+        setup->backend->matrix_write(setup->device, matrix, piece->stack_row + first, &widened);
+    }
+    free(values);
+}
+
+static const Matrix *load_matrix(const ModelSetup *setup, const Stack *stack, MatrixUse use,
+                                 bool is_fp8) {
+    Matrix *matrix = create_matrix(setup, stack, use, is_fp8);
+    for (size_t i = 0; i < stack->pieces.count; i++) {
+        const Piece *piece = &stack->pieces.items[i];
+        WeightSlice slice = own_slice(setup, piece);
+        if (slice.type == TYPE_FLOAT8 && !is_fp8) {
+            write_widened(setup, matrix, piece, &slice);
+        } else {
+            setup->backend->matrix_write(setup->device, matrix, piece->stack_row, &slice);
+        }
+        pulse_beat();
+    }
+    return matrix;
+}
+
+Weight weight_load(const ModelSetup *setup, const Sublayer *sublayer, int weight) {
+    Weight loaded = {0};
+    if (!sublayer_has(sublayer, weight)) {
+        return loaded;
+    }
+    WeightForm form = sublayer->type->weights[weight].form;
+    Stack stack = stack_describe(setup->config, sublayer, weight, setup->shard);
+    if (form == WEIGHT_MATRIX) {
+        loaded.matrix = load_matrix(setup, &stack, matrix_use(setup->config, sublayer, weight),
+                                    sublayer->is_fp8[weight]);
+    } else {
+        loaded.vector = load_vector(setup, &stack, form == WEIGHT_NORM,
+                                    weight == INPUT_NORM ? sublayer->input_gain : 1);
+    }
+    stack_free(&stack);
+    return loaded;
+}

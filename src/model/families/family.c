@@ -1,0 +1,90 @@
+/* Finds a config's family, and fills in the family's defaults. */
+#include "family.h"
+
+#include "usual_keys.h"
+
+static const Family *const families[] = {
+    &llama_family,     &mistral_family, &mixtral_family,     &qwen2_family,  &qwen3_family,
+    &qwen3_moe_family, &gemma2_family,  &gemma3_text_family, &gemma3_family,
+};
+
+/* clang-format off */
+static const char common_defaults[] = JSON(
+    "vocab_size": null, "hidden_size": null, "intermediate_size": null, "num_hidden_layers": null,
+    "num_attention_heads": null, "num_key_value_heads": null, "head_dim": null,
+    "hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": false, "eos_token_id": null,
+    "rope_theta": 1e4, "rope_scaling": null, "rope_parameters": null, "partial_rotary_factor": 1,
+    "original_max_position_embeddings": null, "dtype": null, "torch_dtype": null,
+    "quantization_config": null, "compression_config": null);
+/* clang-format on */
+
+static const Family *find_family(ConfigReader *reader, const json_t *source) {
+    const char *type = config_word(reader, source, "model_type", "");
+    const char *class_name =
+        json_string_value(json_array_get(json_member(source, "architectures"), 0));
+    Buffer known = {0};
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        const Family *next = families[i];
+        if (strcmp(type, next->model_type) == 0 &&
+            (!class_name || strcasecmp(class_name, next->class_name) == 0)) {
+            buffer_free(&known);
+            return next;
+        }
+        buffer_printf(&known, "%s%s", i > 0 ? ", " : "", next->class_name);
+    }
+    CONFIG_REFUSE(reader, "the architecture %s (model_type '%s') is not supported; these are: %s",
+                  class_name ? class_name : "of this model", type, known.data);
+    buffer_free(&known);
+    return NULL;
+}
+
+static void overlay(json_t *settings, const char *text) {
+    REQUIRE(!text || json_object_update_new(settings, json_loads(text, 0, NULL)) == 0);
+}
+
+/* What a multimodal config says of the whole also holds for its text model. */
+static void inherit(json_t *settings, const json_t *source) {
+    static const char *const keys[] = {"tie_word_embeddings", "dtype", "torch_dtype",
+                                       "quantization_config", "compression_config"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        json_t *value = json_member(source, keys[i]);
+        if (value) {
+            json_put(settings, keys[i], json_incref(value));
+        }
+    }
+}
+
+static void list_sublayers(ConfigReader *reader, const Family *family, const json_t *settings,
+                           ModelConfig *config) {
+    Sublayer head = sublayer_create(&head_type);
+    Description model = {.reader = reader, .settings = settings, .config = config, .head = &head};
+    read_model_settings(&model);
+    if (!reader->failed) {
+        ARRAY_PUSH(&config->sublayers, sublayer_create(&embedding_type));
+        family->describe(&model);
+        ARRAY_PUSH(&config->sublayers, head);
+    }
+}
+
+json_t *family_describe(ConfigReader *reader, ModelConfig *config) {
+    const Family *family = find_family(reader, config->source);
+    if (!family) {
+        return NULL;
+    }
+    json_t *own = family->section ? json_member(config->source, family->section) : config->source;
+    if (!json_is_object(own)) {
+        CONFIG_REFUSE(reader, "'%s' must be an object", family->section);
+        return NULL;
+    }
+    config->architecture = family->class_name;
+    config->body_prefix = family->section ? "language_model.model." : "model.";
+    config->head_prefix = family->section ? "language_model." : "";
+    json_t *settings = json_object();
+    overlay(settings, common_defaults);
+    overlay(settings, family->defaults);
+    REQUIRE(json_object_update_existing(settings, own) == 0);
+    inherit(settings, config->source);
+    overlay(settings, family->fixed);
+    list_sublayers(reader, family, settings, config);
+    return settings;
+}

@@ -1,0 +1,38 @@
+/* A family maps its config.json and its tensors' names to a list of sublayers. It has no
+ * arithmetic of its own. Each has a file in this folder, and a place in family.c's list. */
+#ifndef LLMBATCH_MODEL_FAMILIES_FAMILY_H
+#define LLMBATCH_MODEL_FAMILIES_FAMILY_H
+
+#include "../config_reader.h"
+#include "../sublayers/kinds.h"
+
+/* A model while its family describes it. */
+typedef struct {
+    ConfigReader *reader;
+    const json_t *settings; /* the keys that the family reads, with the defaults filled in */
+    ModelConfig *config;    /* its sizes and its norms' epsilon are set */
+    Sublayer *head;
+} Description;
+
+/* A family reads the common keys and those of its `defaults`, and no others, just as its class in
+ * Transformers ignores the rest. Null is for a key that is required, derived from others, or off.
+ */
+typedef struct {
+    const char *model_type, *class_name;
+    const char *defaults;
+    const char *fixed;   /* settings that no config can change, or NULL */
+    const char *section; /* of a multimodal config, with the text model's keys; or NULL */
+    /* Adds the layers, and sets whatever else differs from Llama. It goes on after a refusal. */
+    void (*describe)(const Description *model);
+} Family;
+
+#define JSON(...) "{" #__VA_ARGS__ "}"
+
+extern const Family llama_family, mistral_family, mixtral_family, qwen2_family, qwen3_family,
+    qwen3_moe_family, gemma2_family, gemma3_text_family, gemma3_family;
+
+/* Finds the family of config->source and has it describe the model. Returns the Description's
+ * settings, which the caller releases, or NULL after refusing the family. */
+json_t *family_describe(ConfigReader *reader, ModelConfig *config);
+
+#endif

@@ -1,0 +1,77 @@
+/* Qwen1.5 to 2.5 have biases on q, k and v. Qwen3 norms each head of q and k instead, and Qwen3-MoE
+ * has experts in some layers or in all. */
+#include "usual_keys.h"
+
+static int32_t layer_window(const Description *model, int32_t layer) {
+    bool is_used = config_flag(model->reader, model->settings, "use_sliding_window", false);
+    int32_t first = config_count(model->reader, model->settings, "max_window_layers", 0, 0);
+    return read_layer_slides(model, layer, layer >= first) && is_used ? read_window(model) : 0;
+}
+
+static bool layer_has_experts(const Description *model, int32_t layer) {
+    const json_t *dense = json_member(model->settings, "mlp_only_layers");
+    bool is_list = !dense || json_is_array(dense);
+    bool is_dense = false;
+    for (size_t i = 0; i < json_array_size(dense); i++) {
+        is_list &= json_is_number(json_array_get(dense, i));
+        is_dense |= json_number_value(json_array_get(dense, i)) == layer;
+    }
+    if (!is_list) {
+        CONFIG_REFUSE(model->reader, "'mlp_only_layers' must be a list of layers' numbers");
+    }
+    int32_t period = config_count(model->reader, model->settings, "decoder_sparse_step", 1, 1);
+    return !is_dense && (layer + 1) % period == 0;
+}
+
+/* `moe` may be NULL. */
+static void add_qwen_layers(const Description *model, Sublayer attention, const Sublayer *moe) {
+    Sublayer mlp = read_mlp(model);
+    for (int32_t layer = 0; layer < model->config->layer_count; layer++) {
+        attention.shape.attention.window = layer_window(model, layer);
+        add_layer(model, layer, attention, moe && layer_has_experts(model, layer) ? *moe : mlp);
+    }
+}
+
+static void describe_qwen2(const Description *model) {
+    Sublayer attention = read_attention(model);
+    sublayer_enable(&attention, ATTENTION_QKV_BIAS);
+    add_qwen_layers(model, attention, NULL);
+}
+
+static Sublayer read_qwen3_attention(const Description *model) {
+    Sublayer attention = read_attention(model);
+    sublayer_enable(&attention, ATTENTION_QUERY_NORM);
+    sublayer_enable(&attention, ATTENTION_KEY_NORM);
+    return attention;
+}
+
+static void describe_qwen3(const Description *model) {
+    add_qwen_layers(model, read_qwen3_attention(model), NULL);
+}
+
+static void describe_qwen3_moe(const Description *model) {
+    Sublayer attention = read_qwen3_attention(model);
+    Sublayer moe = read_moe(model);
+    add_qwen_layers(model, attention, moe.shape.moe.expert_count > 0 ? &moe : NULL);
+}
+
+/* clang-format off */
+const Family qwen2_family = {"qwen2", "Qwen2ForCausalLM", JSON(
+    "num_key_value_heads": 32, "max_position_embeddings": 32768, "use_sliding_window": false,
+    "sliding_window": 4096, "max_window_layers": 28, "layer_types": null),
+    .describe = describe_qwen2};
+
+const Family qwen3_family = {"qwen3", "Qwen3ForCausalLM", JSON(
+    "num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 32768,
+    "attention_bias": false, "use_sliding_window": false,
+    "sliding_window": 4096, "max_window_layers": 28, "layer_types": null),
+    .describe = describe_qwen3};
+
+const Family qwen3_moe_family = {"qwen3_moe", "Qwen3MoeForCausalLM", JSON(
+    "num_key_value_heads": 4, "max_position_embeddings": 32768, "attention_bias": false,
+    "use_sliding_window": false, "sliding_window": 4096,
+    "num_experts": null, "num_local_experts": null, "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768, "norm_topk_prob": false,
+    "decoder_sparse_step": 1, "mlp_only_layers": null),
+    .describe = describe_qwen3_moe};
+/* clang-format on */

@@ -1,0 +1,26 @@
+/* The frequencies of rotary position embedding (RoPE), from either spelling: rope_theta with
+ * rope_scaling, or rope_parameters. */
+#ifndef LLMBATCH_MODEL_FAMILIES_ROPE_H
+#define LLMBATCH_MODEL_FAMILIES_ROPE_H
+
+#include "family.h"
+
+typedef struct {
+    const json_t *parameters; /* may be NULL */
+    const char *theta_key;    /* the setting that gives rope_theta where they lack it */
+    bool may_be_partial, has_longrope;
+} RopeSource;
+
+RopeSource rope_usual_source(const Description *model);
+bool rope_is_by_layer_type(const json_t *parameters);
+
+/* The config owns the result, which after a refusal is harmless. */
+const Rope *rope_read(const Description *model, RopeSource source, int32_t head_size);
+
+/* NULL leaves the sublayer without positions. */
+void rope_assign(Sublayer *attention, const Rope *rope);
+
+/* Both of those, for a model's only RoPE, whose scaling also sets the model's longest row. */
+void rope_read_for_model(const Description *model, RopeSource source, Sublayer *attention);
+
+#endif

@@ -1,0 +1,29 @@
+/* Where each sublayer's state lies in a shard's memory. Pure arithmetic. */
+#ifndef LLMBATCH_MODEL_STATE_MAP_H
+#define LLMBATCH_MODEL_STATE_MAP_H
+
+#include "llmbatch/model/shard.h"
+
+/* One allocation: a unit for every block of the cache, or for every slot. */
+typedef struct {
+    int64_t unit_bytes;
+    bool is_per_row;
+} StateArray;
+
+enum { NO_STATE = -1 };
+
+typedef struct {
+    int32_t array; /* or NO_STATE */
+    int32_t block_table;
+} StatePlace;
+
+typedef struct {
+    StatePlan plan;
+    ARRAY(StateArray) arrays;
+    StatePlace *places; /* for each sublayer */
+} StateMap;
+
+StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType type);
+void state_map_free(StateMap *map);
+
+#endif

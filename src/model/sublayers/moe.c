@@ -1,0 +1,111 @@
+/* A mixture of experts (MoE), each a gated MLP. Every shard has the whole router, and its own
+ * middle columns of every expert. */
+#include <math.h>
+
+#include "kinds.h"
+
+enum { EXPERTS_AXIS = FIRST_OWN_AXIS, MIDDLE_AXIS, OUTPUT_AXIS };
+
+typedef struct {
+    const char *router, *gate, *up, *down;
+} MoeNames;
+
+#define NAMES(module, gate, up, down)                                                              \
+    {                                                                                              \
+        module ".gate.weight", module ".experts." gate, module ".experts." up,                     \
+            module ".experts." down                                                                \
+    }
+
+/* Publishers store each expert apart, and Transformers 5 saves them in two tensors. */
+static const MoeNames spellings[] = {
+    NAMES("block_sparse_moe", "#.w1.weight", "#.w3.weight", "#.w2.weight"),
+    NAMES("block_sparse_moe", "#.gate_proj.weight", "#.up_proj.weight", "#.down_proj.weight"),
+    NAMES("block_sparse_moe", "gate_up_proj", "gate_up_proj", "down_proj"),
+    NAMES("mlp", "#.w1.weight", "#.w3.weight", "#.w2.weight"),
+    NAMES("mlp", "#.gate_proj.weight", "#.up_proj.weight", "#.down_proj.weight"),
+    NAMES("mlp", "gate_up_proj", "gate_up_proj", "down_proj"),
+};
+
+static void take_names(Sublayer *moe, const MoeNames *names) {
+    moe->names[MOE_ROUTER][0] = names->router;
+    moe->names[MOE_GATE_UP][0] = names->gate;
+    moe->names[MOE_GATE_UP][1] = names->up;
+    moe->names[MOE_DOWN][0] = names->down;
+}
+
+void moe_name_as_mixtral(Sublayer *moe) {
+    take_names(moe, &spellings[0]);
+}
+
+static bool first_expert_has(const ModelConfig *config, const Checkpoint *checkpoint,
+                             const Sublayer *moe, int weight) {
+    char *name = sublayer_tensor_name(config, moe, weight, 0, 0);
+    bool is_stored = checkpoint_find(checkpoint, name) != NULL;
+    free(name);
+    return is_stored;
+}
+
+static void learn_names(const ModelConfig *config, const Checkpoint *checkpoint, Sublayer *moe) {
+    for (size_t i = 0; i < COUNT_OF(spellings); i++) {
+        Sublayer spelt = *moe;
+        take_names(&spelt, &spellings[i]);
+        if (first_expert_has(config, checkpoint, &spelt, MOE_GATE_UP) ||
+            first_expert_has(config, checkpoint, &spelt, MOE_DOWN)) {
+            *moe = spelt;
+            return;
+        }
+    }
+}
+
+static bool can_be_split(const ModelConfig *config, const Sublayer *sublayer, int32_t count,
+                         Error *error) {
+    int32_t width = sublayer->shape.moe.expert.width;
+    return extent_of_mlp(config, width, (Shard){count - 1, count}).count > 0 ||
+           FAIL(error, "the model's experts of %d are too small to split %d ways", width, count);
+}
+
+static void slice_moe(const ModelConfig *config, Shard shard, SublayerSlice *slice) {
+    MoeShape *shape = &slice->shape.moe;
+    slice->axes[EXPERTS_AXIS] = extent_whole(shape->expert_count);
+    slice->axes[MIDDLE_AXIS] = extent_of_mlp(config, shape->expert.width, shard);
+    slice->axes[OUTPUT_AXIS] = extent_whole(config->hidden_size);
+    slice->axes[OUTPUT_AXIS].padded = round_up(config->hidden_size, EXPERT_ROW_ALIGNMENT);
+    slice->experts = shape->expert_count;
+    shape->expert.width = (int32_t)slice->axes[MIDDLE_AXIS].padded;
+}
+
+static SublayerCost cost(const ModelConfig *config, const Sublayer *sublayer, double tokens) {
+    double experts = sublayer->shape.moe.expert_count;
+    double chosen = sublayer->shape.moe.experts_per_token;
+    double row_bytes = 2.0 * config->hidden_size;
+    return (SublayerCost){.chosen_experts = chosen,
+                          .busy_experts = experts * (1 - pow(1 - chosen / experts, tokens)),
+                          .copied_bytes = 2 * tokens * chosen * row_bytes};
+}
+
+static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
+    Moe moe = {.shape = sublayer->shape.moe,
+               .router = sublayer->weights[MOE_ROUTER].matrix,
+               .gate_up = sublayer->weights[MOE_GATE_UP].matrix,
+               .down = sublayer->weights[MOE_DOWN].matrix};
+    pass->backend->moe_add_norm(pass->device, pass->step, &moe, &pass->stream);
+}
+
+/* clang-format off */
+const SublayerType moe_type = {
+    .weights = {
+        [INPUT_NORM] = {WEIGHT_NORM,
+                        .parts = {{"post_attention_layernorm.weight", HIDDEN_AXIS, NO_AXIS}}},
+        [MOE_ROUTER] = {WEIGHT_MATRIX, {{"mlp.gate.weight", EXPERTS_AXIS, HIDDEN_AXIS}},
+                        .use = USE_ROUTER},
+        [MOE_GATE_UP] = {WEIGHT_MATRIX,
+                         {{"mlp.experts.#.gate_proj.weight", MIDDLE_AXIS, HIDDEN_AXIS},
+                          {"mlp.experts.#.up_proj.weight", MIDDLE_AXIS, HIDDEN_AXIS}},
+                         .use = USE_EXPERT_GATE_UP, .is_per_expert = true},
+        [MOE_DOWN] = {WEIGHT_MATRIX, {{"mlp.experts.#.down_proj.weight", OUTPUT_AXIS, MIDDLE_AXIS}},
+                      .use = USE_EXPERT_DOWN, .is_per_expert = true},
+    },
+    .can_be_split = can_be_split, .slice = slice_moe, .forward = forward, .cost = cost,
+    .learn_names = learn_names,
+};
+/* clang-format on */

@@ -1,0 +1,113 @@
+#include "llmbatch/replica/replica.h"
+
+#include "llmbatch/base/log.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/model/model.h"
+#include "llmbatch/replica/sharding.h"
+#include "meeting.h"
+
+struct Replica {
+    Worker *worker;
+    ReplicaOptions options;
+    MemoryPlan plan;
+    Engine engine;
+};
+
+static Shard own_shard(const Worker *worker) {
+    return (Shard){group_index(worker->group), group_size(worker->group)};
+}
+
+static bool plan_memory(const Worker *worker, const PlanRequest *request, MemoryPlan *plan,
+                        Error *error) {
+    const Backend *backend = worker->options->backend;
+    int64_t free_bytes = backend->free_bytes(worker->device);
+    *plan = memory_plan(request, own_shard(worker),
+                        sharding_budget(request, worker->place, free_bytes));
+    if (!backend->supports(&plan->blueprint, error)) {
+        return false;
+    }
+    return memory_plan_fits(plan) ||
+           FAIL(error,
+                "%s of weights and %s to work in leave no room for a cache: %s of the device's %s "
+                "are free. End what else uses it, or raise --gpu-memory-utilization or "
+                "--tensor-parallel-size",
+                readable_bytes(plan->weight_bytes).text, readable_bytes(plan->working_bytes).text,
+                readable_bytes(free_bytes).text,
+                readable_bytes(worker->place->device->memory_bytes).text);
+}
+
+Replica *replica_create(Worker *worker, const ReplicaOptions *options, Error *error) {
+    pulse_activity("planning its memory");
+    MemoryPlan plan;
+    if (!plan_memory(worker, &options->request, &plan, error)) {
+        return NULL;
+    }
+    /* Nobody takes memory before all have measured, or reads weights for a job that is refused. */
+    worker_meet_all(worker);
+    plan.cache_blocks = (int32_t)group_minimum(worker->group, plan.cache_blocks);
+
+    Replica *replica = NEW(Replica);
+    *replica = (Replica){.worker = worker, .options = *options, .plan = plan};
+    replica->engine = (Engine){.backend = worker->options->backend,
+                               .device = worker->device,
+                               .group = worker->group,
+                               .pass = model_forward,
+                               .blueprint = &replica->plan.blueprint,
+                               .options = {.limits = plan.blueprint.limits,
+                                           .state = plan.state,
+                                           .cache_blocks = plan.cache_blocks,
+                                           .refill = options->refill,
+                                           .share_prefixes = options->share_prefixes}};
+    return replica;
+}
+
+void replica_free(Replica *replica) {
+    model_free(replica->engine.model);
+    free(replica);
+}
+
+bool replica_is_leader(const Replica *replica) {
+    return group_index(replica->worker->group) == 0;
+}
+
+const MemoryPlan *replica_plan(const Replica *replica) {
+    return &replica->plan;
+}
+
+const SchedulerOptions *replica_scheduling(const Replica *replica) {
+    return &replica->engine.options;
+}
+
+int64_t replica_longest_row(const Replica *replica) {
+    return scheduler_longest_row(&replica->engine.options);
+}
+
+bool replica_load(Replica *replica, Error *error) {
+    pulse_activity("loading weights");
+    Worker *worker = replica->worker;
+    ModelSetup setup = {.backend = worker->options->backend,
+                        .device = worker->device,
+                        .config = replica->options.request.config,
+                        .checkpoint = replica->options.checkpoint,
+                        .shard = own_shard(worker),
+                        .blueprint = &replica->plan.blueprint,
+                        .activation_type = replica->options.request.activation_type,
+                        .cache_blocks = replica->plan.cache_blocks};
+    replica->engine.model = model_load(&setup, error);
+    if (!replica->engine.model) {
+        return false;
+    }
+    /* Taking memory can wait on the whole process, so none of it may meet a collective. */
+    worker_meet_neighbours(worker);
+    return true;
+}
+
+bool replica_lead(Replica *replica, const EngineClient *client, Error *error) {
+    pulse_activity("running a step");
+    return engine_lead(&replica->engine, client, error);
+}
+
+bool replica_follow(Replica *replica, Error *error) {
+    pulse_activity("running a step");
+    return engine_follow(&replica->engine, error);
+}
