@@ -25,6 +25,9 @@ ARCHITECTURES = {
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "gemma2": "Gemma2ForCausalLM",
     "gemma3_text": "Gemma3ForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "phi3": "Phi3ForCausalLM",
 }
 
 
@@ -72,6 +75,15 @@ _GEMMA3_DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "hidden_activation": "gelu_pytorch_tanh",
     "tie_word_embeddings": True,
+}
+# Transformers' default ids for these families lie past the tiny vocabulary.
+_NO_PADDING = {"pad_token_id": None}
+_GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.17,
+    "residual_multiplier": 2.2,
+    "logits_scaling": 1.6,
+    "rms_norm_eps": 0.5,
 }
 # Two shards cut every block of the MLP's middle, and four cut all.
 _BLOCKS = {"hidden_size": 256, "head_dim": 32, "intermediate_size": 384}
@@ -161,6 +173,30 @@ VARIANTS = {
         "qwen3_moe", _EXPERTS | {"moe_intermediate_size": 100}, fused=True, scheme="uneven-blocks"
     ),
     "fp8-modelopt": Variant("llama", {}, 8, 4, files=3, scheme="modelopt"),
+    "smollm3": Variant(
+        "smollm3",
+        _old_rope(5e4)
+        | _TIED
+        | _NO_PADDING
+        | _WINDOW
+        | {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 1]},
+    ),
+    "granite": Variant("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "phi4": Variant("phi3", _old_rope(2.5e5) | _NO_PADDING, 8, 2),
+    "phi4-mini": Variant(
+        "phi3",
+        _TIED
+        | _NO_PADDING
+        | {
+            "partial_rotary_factor": 0.75,
+            "max_position_embeddings": 8192,
+            "original_max_position_embeddings": 1024,
+            "sliding_window": 70,
+        },
+        6,
+        2,
+    ),
+    "fp8-phi4": Variant("phi3", _NO_PADDING, scheme="uneven-blocks"),
 }
 
 
@@ -189,6 +225,10 @@ def make_config(name, head_size=16):
     if variant.family.startswith("gemma"):
         del config["hidden_act"]
         config["hidden_activation"] = "gelu_pytorch_tanh"
+    if "partial_rotary_factor" in variant.settings:
+        pairs = int(head_size * variant.settings["partial_rotary_factor"]) // 2
+        factors = {"short_factor": [1 + i / 8 for i in range(pairs)], "long_factor": [9.0] * pairs}
+        config |= _old_rope(1e4, type="longrope", **factors)
     return config | variant.settings
 
 
@@ -239,7 +279,7 @@ def _layer_shapes(config, layer, fused):
         and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
         and layer not in config.get("mlp_only_layers", [])
     )
-    for name, shape, has_bias in [
+    projections = [
         ("self_attn.q_proj", (queries, hidden), qkv_bias),
         ("self_attn.k_proj", (keys, hidden), qkv_bias),
         ("self_attn.v_proj", (keys, hidden), qkv_bias),
@@ -247,7 +287,11 @@ def _layer_shapes(config, layer, fused):
         ("mlp.gate_proj", (mlp, hidden), mlp_bias),
         ("mlp.up_proj", (mlp, hidden), mlp_bias),
         ("mlp.down_proj", (hidden, mlp), mlp_bias),
-    ][: 4 if has_experts else None]:
+    ][: 4 if has_experts else None]
+    if family == "phi3":
+        projections[4:6] = [("mlp.gate_up_proj", (2 * mlp, hidden), False)]
+        projections[:3] = [("self_attn.qkv_proj", (queries + 2 * keys, hidden), False)]
+    for name, shape, has_bias in projections:
         yield f"{name}.weight", shape
         if has_bias:
             yield f"{name}.bias", shape[:1]
