@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support.harness import llmbatch, read_rows, write_jsonl
+from support.harness import PROGRAM, command, llmbatch, read_rows, run, write_jsonl
 
 DRY_RUN = os.environ.get("TEST_DRY_RUN") == "1"
 DEVICE = "cpu" if DRY_RUN else "cuda"
@@ -18,7 +18,7 @@ LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 AT_ONCE, MAX_LENGTH = 2 if DRY_RUN else 5, 512
 
 
-def run_job(model, records, *options, ranks=None, wrapper=(), output="out"):
+def run_job(model, records, *options, ranks=None, wrapper=(), output="out", program=PROGRAM):
     """The rows of a job, once its output has passed `llmbatch verify`. Unless `ranks` says
     otherwise, each tensor shard is a rank. The output is kept if its path is absolute."""
     shards = max((int(word[5:]) for word in options if word.startswith("--tp=")), default=1)
@@ -29,7 +29,8 @@ def run_job(model, records, *options, ranks=None, wrapper=(), output="out"):
     with tempfile.TemporaryDirectory() as folder:
         job = ["--model", model, *common, "--store=float32", "--timeout=45", "-o", output, *options]
         inputs = write_jsonl(Path(folder, "in.jsonl"), records)
-        llmbatch(*job, inputs, ranks=ranks, wrapper=wrapper, env=LOOPBACK, cwd=folder, timeout=90)
+        words = command(*job, inputs, ranks=ranks, wrapper=wrapper, program=program)
+        run(words, env=LOOPBACK, cwd=folder, timeout=90)
         llmbatch("verify", output, cwd=folder)
         return read_rows(Path(folder, output))
 
