@@ -40,7 +40,8 @@ def queued(run: Path) -> list[int]:
 
 def is_published(run: Path) -> bool:
     """Judged from the run alone, so that what has been published may be moved or deleted."""
-    return (run / "verified").exists() and not (run / "out").exists()
+    names = {path.name for path in run.iterdir()}  # exists() may take an I/O error for "no"
+    return "verified" in names and "out" not in names
 
 
 def sbatch(run: Path, *words: str | Path) -> int:

@@ -192,7 +192,7 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
     json_put(report, "ignored_fields", input_notes_ignored_fields(&census->notes));
     json_put(report, "first_rejects", json_incref(census->first_rejects));
     Buffer text = {0};
-    json_write(&text, report, JSON_INDENT(2) | JSON_REAL_PRECISION(4));
+    json_write(&text, report, JSON_INDENT(2) | JSON_REAL_PRECISION(4) | JSON_ENSURE_ASCII);
     printf("%s\n", text.data);
     buffer_free(&text);
     json_decref(report);

@@ -49,7 +49,7 @@ static bool write_bulletin(char *path, json_t *bulletin, Error *error) {
     return ok;
 }
 
-/* Its writer may have removed it since the listing. */
+/* Its writer may have removed it since the listing, which NFS may report as a stale handle. */
 static bool read_bulletin(const char *path, json_t *bulletins, Error *error) {
     Buffer text = {0};
     bool was_read = file_read(path, &text, error);
@@ -58,7 +58,9 @@ static bool read_bulletin(const char *path, json_t *bulletins, Error *error) {
         json_push(bulletins, bulletin);
     }
     buffer_free(&text);
-    return was_read || error->system_code == ENOENT || error->system_code == ESTALE;
+    bool exists = true;
+    return was_read || error->system_code == ENOENT ||
+           (error->system_code == ESTALE && path_check_exists(path, &exists, error) && !exists);
 }
 
 static int is_draft(const struct dirent *entry) {

@@ -4,9 +4,6 @@
 #include "llmbatch/base/memory.h"
 #include "llmbatch/store/packed_target.h"
 
-/* A larger chunk compresses no better, and makes a reader of one row decode more. An item is never
- * split, so a distribution that is larger than this is a chunk of its own. */
-
 enum { CHUNKS_PER_THREAD = 2 };
 
 typedef struct {

@@ -144,7 +144,8 @@ static bool expect_place(hid_t file, const Manifest *manifest, int64_t part, Err
     }
     if (!expect_integer(file, "record_start", edges->start.record, error) ||
         !expect_integer(file, "record_end", edges->record_end, error)) {
-        return FAIL_WITHIN(error, "it holds other records than its name says");
+        return FAIL_WITHIN(error, "it holds other records than its name says, so it was renamed or "
+                                  "the manifest was changed");
     }
     return expect_integer(file, "vocab_size", manifest->format.vocab_size, error) &&
            expect_temperatures(file, &manifest->format.temperatures, error) &&

@@ -151,7 +151,7 @@ def test_the_checksum_covers_the_rest(origin, changes):
 
 
 @pytest.mark.parametrize("origin", ["0.1.0"], indirect=True)
-@pytest.mark.parametrize("changes", [{"vocab_size": 959}])
+@pytest.mark.parametrize("changes", [MOVED_EDGE, {"vocab_size": 959}])
 def test_without_a_checksum_the_parts_contradict_the_manifest(origin, changes):
     edit(MANIFEST, changes)
     SUCCESS.unlink()

@@ -58,6 +58,8 @@ def test_a_job(finished):
         (2, ["status", FORGERY]),
         (1, ["doctor", "--device=cpu", "-o", f"{INPUT}/{FORGERY}"]),
         (0, ["plan", *GIVEN]),
+        (0, ["prepare", *GIVEN, "-o", FORGERY]),
+        (0, ["plan", "--json", *GIVEN]),
         (0, ["tokenize", "--text", *GIVEN]),
         (0, ["status", OUTPUT]),
         (0, ["status", "--rejects", OUTPUT]),

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from llmbatch import DataError, Dataset
-from made_up_output import write_output
+from made_up_output import job_id_of, write_output
 from support.faults import faulty_runs
 from support.harness import TEACHER, llmbatch, part_paths, write_jsonl
 
@@ -113,7 +113,18 @@ def test_commands_that_read_a_folder(clean, command):
     assert {fault.call for fault in faults} == {"open", "stat", "read", "list"}
 
 
-@pytest.mark.parametrize("command", ["plan", "tokenize"])
+def test_status_takes_no_job_for_gone_whose_file_it_cannot_read(clean):
+    folder = Path(shutil.copytree(clean[0], "out"))
+    for name in "_SUCCESS", "part-000001.h5":
+        (folder / name).unlink()
+    (folder / f".llmbatch-00000001{job_id_of(folder)[:8]}{'0' * 16}.tmp").write_text("{}")
+    faults = list(faulty_runs(lambda _: (["status", folder], folder), reading=True))
+    for fault in faults:
+        assert_names_the_cause(fault)
+    assert any(fault.path.suffix == ".tmp" for fault in faults)
+
+
+@pytest.mark.parametrize("command", ["job", "plan", "tokenize"])
 def test_the_model_the_inputs_and_the_job_file(command, monkeypatch):
     """The model lies in a hub cache, whose files are links, and lacks most optional files."""
     repository = Path("given/hub/models--a--teacher").resolve()
@@ -134,7 +145,9 @@ def test_the_model_the_inputs_and_the_job_file(command, monkeypatch):
     names = set()
     for fault in faulty_runs(prepare, reading=True):
         names.add(fault.path.name)
-        assert_names_the_cause(fault)
+        # An input whose stamp is unknown is hashed, which is slower and no less sure.
+        if (fault.call, fault.path.name, fault.result.returncode) != ("stat", "in.jsonl", 0):
+            assert_names_the_cause(fault)
     optional = {"generation_config.json", "chat_template.jinja", "special_tokens_map.json"}
     assert names >= optional | {"main", "list", "job.json", "in.jsonl"}
 

@@ -4,7 +4,8 @@
 
 #include "llmbatch/store/manifest.h"
 
-/* What is compressed as one, unless a single item is larger. */
+/* What is compressed as one, unless a single item is larger. A larger chunk compresses no better,
+ * and makes a reader of one row decode more. */
 enum { CHUNK_BYTES = 256 * KIB };
 
 typedef enum {

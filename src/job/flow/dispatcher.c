@@ -51,6 +51,13 @@ static bool pack_part(Dispatcher *dispatcher, int64_t part, Error *error) {
         pulse_beat();
     }
     dispatcher->next_record = edges->record_end;
+    /* The hash covers no record's number, so it may fit though the part's edges were moved. */
+    if (status == READ_END && hash == edges->hash) {
+        return FAIL(error,
+                    "%s/" MANIFEST_NAME " is damaged: it gives part %" PRId64
+                    " more records than the input has; restore it from a copy",
+                    dispatcher->options->output, part);
+    }
     return status != READ_FAILED &&
            (hash == edges->hash ||
             FAIL(error,

@@ -144,4 +144,9 @@ EXPORTED struct dirent *readdir(DIR *directory) {
     return fails_on(READING, "list", dirfd(directory)) ? NULL : NEXT(readdir)(directory);
 }
 
+EXPORTED int scandir(const char *path, struct dirent ***entries, int (*keep)(const struct dirent *),
+                     int (*compare)(const struct dirent **, const struct dirent **)) {
+    return fails_on_path(READING, "list", path) ? -1 : NEXT(scandir)(path, entries, keep, compare);
+}
+
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
