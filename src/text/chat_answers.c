@@ -15,7 +15,8 @@ typedef struct {
     StandIn stand_in;
     bool is_known;
     Text prompt; /* all that the model is given, which may open or close its reasoning */
-    Text header; /* the part of it that every answer has */
+    Text header; /* what an earlier answer has in its place */
+    Text shared; /* the whole tokens that both start with */
 } Opening;
 
 typedef struct {
@@ -66,31 +67,51 @@ static bool is_special(const Search *search, size_t index) {
            tokenizer_is_special(search->tokenizer, search->ids.items[index]);
 }
 
-/* The header is what the prompt and an earlier answer's lead share, in whole tokens. */
+/* Some templates give even earlier answers an empty block of reasoning. */
+static Text before_reasoning(Text text) {
+    size_t reasoning = MIN(find(text, 0, text_of("<think>")), find(text, 0, text_of("</think>")));
+    return jinja_part(text, 0, MIN(text.size, reasoning));
+}
+
+/* Where `start` ends in a text that begins with it, or NOT_FOUND. A template may space its
+ * generation prompt from the turn before in another way than it spaces an answer. */
+static size_t end_of_start(Text text, Text start) {
+    if (text_starts_with(text, start)) {
+        return start.size;
+    }
+    Text words = jinja_part(start, skip_spaces(start, 0), start.size);
+    size_t at = skip_spaces(text, 0);
+    return words.size > 0 && text_starts_with(jinja_part(text, at, text.size), words)
+               ? at + words.size
+               : NOT_FOUND;
+}
+
+static bool learn_shared_start(Search *search, Text prompt, Opening *opening, Error *error) {
+    if (!encode(search, prompt, error)) {
+        return false;
+    }
+    size_t count = search->sources.count;
+    while (!text_starts_with(opening->stand_in.lead, prompt)) {
+        prompt.size = count > 0 ? search->sources.items[--count].start : 0;
+    }
+    opening->shared = prompt;
+    return true;
+}
+
+/* What follows the prompt in an earlier answer's lead is the model's to write. With no such prompt
+ * to go by, all the lead is header, but a space starts the next token. */
 static bool learn_opening(Search *search, Opening *opening, Error *error) {
     Text lead = opening->stand_in.lead;
     Text prompt = opening->stand_in.prompt;
-    /* With no prompt to go by, all the lead is header, but a space starts the next token. */
-    Text header = prompt.size > 0
-                      ? prompt
-                      : jinja_part(lead, 0, lead.size - jinja_ends_with(lead, text_of(" ")));
-    /* Some templates give even earlier answers an empty block of reasoning. */
-    size_t reasoning =
-        MIN(find(header, 0, text_of("<think>")), find(header, 0, text_of("</think>")));
-    header.size = MIN(header.size, reasoning);
-    if (!text_starts_with(lead, header)) {
-        if (!encode(search, header, error)) {
-            return false;
-        }
-        size_t count = search->sources.count;
-        while (!text_starts_with(lead, header)) {
-            header.size = count > 0 ? search->sources.items[--count].start : 0;
-        }
-    }
-    opening->header = header;
-    opening->prompt = prompt.size > 0 ? prompt : header;
+    size_t end = prompt.size > 0 ? end_of_start(lead, before_reasoning(prompt)) : NOT_FOUND;
+    opening->header = end != NOT_FOUND
+                          ? jinja_part(lead, 0, end)
+                          : before_reasoning(jinja_part(
+                                lead, 0, lead.size - jinja_ends_with(lead, text_of(" "))));
+    opening->prompt = prompt.size > 0 ? prompt : opening->header;
     opening->is_known = true;
-    return true;
+    return end != NOT_FOUND || prompt.size == 0 ||
+           learn_shared_start(search, before_reasoning(prompt), opening, error);
 }
 
 /* The closer is the trailer's last special token or, if it has none, all but its last spaces. */
@@ -131,10 +152,14 @@ static bool learn(Search *search, Error *error) {
 
 static bool skip_opening(const Opening *opening, Text text, ByteRange *answer) {
     Text turn = jinja_part(text, answer->start, answer->end);
-    Text skipped = text_starts_with(turn, opening->prompt) ? opening->prompt : opening->header;
-    bool opens = text_starts_with(turn, skipped);
-    answer->start += opens ? skipped.size : 0;
-    return opens;
+    size_t skipped = end_of_start(turn, opening->prompt);
+    if (skipped == NOT_FOUND && text_starts_with(turn, opening->header)) {
+        skipped = opening->header.size;
+    } else if (skipped == NOT_FOUND && opening->shared.size > 0) {
+        skipped = end_of_start(turn, opening->shared);
+    }
+    answer->start += skipped != NOT_FOUND ? skipped : 0;
+    return skipped != NOT_FOUND;
 }
 
 /* `asker` is the last passage that was not the assistant's, or NULL. */
@@ -231,15 +256,22 @@ static bool infer_answers(Search *search, Text text, const TemplateTrace *trace,
         return FAIL(error, "the template's loops print nothing for one of them");
     }
     const Passage *asker = NULL;
+    int64_t last_turn = 0;
     for (size_t i = 0; i < trace->passages.count; i++) {
         const Passage *passage = &trace->passages.items[i];
         ByteRange answer = passage->range;
         if (passage->speaker != SPEAKER_ASSISTANT) {
             asker = passage;
-        } else if (!find_start(search, text, asker, &answer, error) ||
-                   !find_end(search, text, limit_after(trace, i, text), &answer, error)) {
+            continue;
+        }
+        /* A message that goes on after the results of its calls needs no second header. */
+        bool has_start =
+            find_start(search, text, asker, &answer, error) || passage->turn == last_turn;
+        last_turn = passage->turn;
+        if (!has_start || !find_end(search, text, limit_after(trace, i, text), &answer, error)) {
             return false;
-        } else if (answer.start < answer.end) {
+        }
+        if (answer.start < answer.end) {
             ARRAY_PUSH(answers, answer);
         }
     }
@@ -271,6 +303,38 @@ static bool take_marks(const NamedTemplate *picked, const TemplateTrace *trace,
                                                picked->name, trace->stray_mark_line);
 }
 
+/* Some templates mark a whole turn. Where the stand-in shows no header, the marks stay. */
+static void unmark_headers(Search *search, Text text, const TemplateTrace *trace,
+                           ByteRangeList *answers) {
+    Opening *opening = &search->after_user;
+    Error ignored;
+    if (answers->count == 0 || !render_stand_in(search, opening, &ignored) ||
+        !learn_opening(search, opening, &ignored)) {
+        return;
+    }
+    ByteRangeList kept = {0};
+    size_t next = 0;
+    for (size_t i = 0; i < answers->count; i++) {
+        ByteRange answer = answers->items[i];
+        for (; next < trace->passages.count && trace->passages.items[next].range.start < answer.end;
+             next++) {
+            const Passage *passage = &trace->passages.items[next];
+            ByteRange header = {passage->range.start, passage->range.start + opening->header.size};
+            if (passage->speaker != SPEAKER_ASSISTANT || header.end <= answer.start ||
+                !text_starts_with(jinja_part(text, header.start, text.size), opening->header)) {
+                continue;
+            }
+            if (answer.start < header.start) {
+                ARRAY_PUSH(&kept, (ByteRange){answer.start, header.start});
+            }
+            answer.start = MIN(header.end, answer.end);
+        }
+        ARRAY_PUSH(&kept, answer);
+    }
+    free(answers->items);
+    *answers = kept;
+}
+
 bool chat_render_answers(const ChatTemplate *chat, const ChatRequest *request,
                          const Tokenizer *tokenizer, Buffer *text, ByteRangeList *answers,
                          Error *error) {
@@ -278,19 +342,20 @@ bool chat_render_answers(const ChatTemplate *chat, const ChatRequest *request,
     TemplateTrace trace = {0};
     answers->count = 0;
     bool found = picked && chat_render_traced(chat, picked, request, text, &trace, error);
+    Search search = {.chat = chat,
+                     .picked = picked,
+                     .request = request,
+                     .tokenizer = tokenizer,
+                     .encoder = encoder_create(tokenizer)};
     if (found && template_has_marks(picked->template)) {
         found = take_marks(picked, &trace, answers, error);
+        unmark_headers(&search, buffer_text(text), &trace, answers);
     } else if (found) {
-        Search search = {.chat = chat,
-                         .picked = picked,
-                         .request = request,
-                         .tokenizer = tokenizer,
-                         .encoder = encoder_create(tokenizer)};
         found = infer_answers(&search, buffer_text(text), &trace, answers, error) ||
                 FAIL_WITHIN(error, "cannot tell where the assistant's turns are without "
                                    "{%% generation %%} marks");
-        free_search(&search);
     }
+    free_search(&search);
     template_trace_free(&trace);
     return found;
 }

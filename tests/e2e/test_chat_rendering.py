@@ -86,6 +86,33 @@ EACH = "{% for m in messages %}"
 CALLS = chats.request("tool result")
 
 
+@pytest.mark.parametrize("marked", [False, True], ids=["inferred", "marked"])
+@pytest.mark.parametrize(
+    ("header", "prompt"),
+    [
+        ("<|im_start|>assistant\n", "<|im_start|>assistant\n"),
+        ("<|im_start|>assistant\n", "\n<|im_start|>assistant\n"),
+        ("\n<|im_start|>assistant\n", "<|im_start|>assistant\n"),
+        ("<|im_start|>assistant\n", " <|im_start|>assistant\n<think>"),
+        ("<|im_start|>assistant\n", "<|im_start|>model\n"),
+        ("<|im_start|> assistant\n", "<|im_start|>assistant\n"),
+        ("### Response:\n", "ASSISTANT:"),
+        ("### Response:\n", "\n"),
+        ("### Response:\n", ""),
+    ],
+)
+def test_a_header_is_no_target_whatever_the_generation_prompt(header, prompt, marked):
+    turn = "{{ header }}{{ m.content }}<|im_end|>"
+    turn = "{% generation %}" + turn + "{% endgeneration %}" if marked else turn
+    source = (
+        EACH + "{% if m.role == 'user' %}<|im_start|>user {{ m.content }}<|im_end|>"
+        "{% else %}" + turn + "{% endif %}{% endfor %}{{ prompt if add_generation_prompt }}"
+    )
+    asked = chats.request("rounds", header=header, prompt=prompt)
+    _, reply = chats.probe([model_with(source), asked])
+    assert chats.answers(reply) == ["At six.<|im_end|>", "At noon.<|im_end|>"]
+
+
 @pytest.mark.parametrize(
     ("source", "asked", "reason"),
     [

@@ -28,6 +28,11 @@ ONLY_THEIRS = {
 }
 ONLY_OURS = {r"qwen3_(5|6|8|thinking)": {"\n"}, r"gemma4_v(5|10)": {"<|channel>thought\n"}}
 REASONING = re.compile(r"<think>.*\w.*</think>\s*", re.DOTALL)
+# The headers that templates mark, and we do not score.
+MARKED_HEADERS = {
+    r"laguna(_v.)?$": {"<assistant>", "<assistant>\n"},
+    r"muse_spark$": {"<|start|>assistant"},
+}
 # The chats in which we find no turns, though the template renders them.
 REFUSED = {
     r"deepseekv3_v[2456]|deepseekv4": {"assistant first"},
@@ -100,13 +105,16 @@ def test_qwen3_drops_earlier_reasoning_that_its_variant_keeps(tmp_path):
 
 
 @pytest.mark.parametrize("name", MARKED)
-def test_marks_cover_what_they_cover_in_transformers(name, tmp_path):
+def test_marks_cover_what_they_cover_in_transformers_but_headers(name, tmp_path):
     requests = [request(chat) for chat in ("spaces", "parts", "reasoning", "tool rounds")]
     replies = our_replies(name, tmp_path, requests)
     assert any("text" in reply for reply in replies)
     for asked, reply in zip(requests, replies, strict=True):
         if "text" in reply:
-            assert marked_characters(reply) == covered(transformers_marks(name, asked)[1])
+            ours, theirs = marked_characters(reply), covered(transformers_marks(name, asked)[1])
+            assert ours <= theirs
+            assert pieces(reply["text"], theirs - ours) <= listed(MARKED_HEADERS, name)
+            assert (ours != theirs) == bool(listed(MARKED_HEADERS, name))
         else:
             assert "generation block" not in reply["error"]
 
