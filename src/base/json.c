@@ -7,21 +7,69 @@
 #include "llmbatch/base/hash.h"
 #include "llmbatch/base/memory.h"
 
+static json_t *parse_object(const char *path, Text text, size_t flags, Error *error) {
+    json_error_t syntax;
+    json_t *value = json_loadb(text.data, text.size, flags | JSON_ALLOW_NUL, &syntax);
+    if (!value) {
+        error_set(error, "%s, line %d: not valid JSON: %s", path, syntax.line, syntax.text);
+    } else if (!json_is_object(value)) {
+        error_set(error, "%s must hold a JSON object", path);
+        json_decref(value);
+        value = NULL;
+    }
+    return value;
+}
+
 json_t *json_read_object(const char *path, size_t flags, Error *error) {
     Buffer content = {0};
-    json_t *value = NULL;
-    if (file_read_text(path, &content, error)) {
-        json_error_t syntax;
-        value = json_loadb(content.data, content.size, flags | JSON_ALLOW_NUL, &syntax);
-        if (!value) {
-            error_set(error, "%s, line %d: not valid JSON: %s", path, syntax.line, syntax.text);
-        } else if (!json_is_object(value)) {
-            error_set(error, "%s must hold a JSON object", path);
-            json_decref(value);
-            value = NULL;
+    json_t *value = file_read_text(path, &content, error)
+                        ? parse_object(path, buffer_text(&content), flags, error)
+                        : NULL;
+    buffer_free(&content);
+    return value;
+}
+
+/* The word for a number that Python writes and JSON lacks, if the text starts with one. */
+static Text special_float_at(Text text) {
+    static const char *const words[] = {"Infinity", "-Infinity", "NaN"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (text_starts_with(text, text_of(words[i]))) {
+            return text_of(words[i]);
         }
     }
+    return text_of("");
+}
+
+static void wrap_special_floats(Text text, Buffer *wrapped) {
+    size_t copied = 0;
+    bool is_in_string = false;
+    for (size_t at = 0; at < text.size; at++) {
+        Text word =
+            is_in_string ? text_of("") : special_float_at((Text){text.data + at, text.size - at});
+        if (word.size > 0) {
+            buffer_append(wrapped, text.data + copied, at - copied);
+            buffer_printf(wrapped, "{\"__float__\": \"%s\"}", word.data);
+            copied = at + word.size;
+            at = copied - 1;
+        } else if (text.data[at] == '"') {
+            is_in_string = !is_in_string;
+        } else if (is_in_string && text.data[at] == '\\') {
+            at++;
+        }
+    }
+    buffer_append(wrapped, text.data + copied, text.size - copied);
+}
+
+static json_t *read_python_object(const char *path, Error *error) {
+    Buffer content = {0};
+    Buffer wrapped = {0};
+    json_t *value = NULL;
+    if (file_read_text(path, &content, error)) {
+        wrap_special_floats(buffer_text(&content), &wrapped);
+        value = parse_object(path, buffer_text(&wrapped), JSON_DECODE_INT_AS_REAL, error);
+    }
     buffer_free(&content);
+    buffer_free(&wrapped);
     return value;
 }
 
@@ -30,7 +78,7 @@ json_t *json_read_model_file(const char *directory, const char *name, bool requi
     bool is_wanted = true;
     json_t *value = NULL;
     if (required || path_check_exists(path, &is_wanted, error)) {
-        value = is_wanted ? json_read_object(path, JSON_DECODE_INT_AS_REAL, error) : json_object();
+        value = is_wanted ? read_python_object(path, error) : json_object();
     }
     free(path);
     return value;

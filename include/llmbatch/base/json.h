@@ -11,7 +11,9 @@
 json_t *json_read_object(const char *path, size_t flags, Error *error);
 
 /* Reads DIRECTORY/NAME of a model. Such files hold integers like 1e30 written out, so every number
- * comes back as a real. A file that is absent and not `required` gives an empty object. */
+ * comes back as a real. Infinity and NaN come back as Transformers 5 writes them, in an object
+ * {"__float__": "NaN"}, which passes for no number. A file that is absent and not `required` gives
+ * an empty object. */
 json_t *json_read_model_file(const char *directory, const char *name, bool required, Error *error);
 
 /* Whether `value` is a number, integer or real, that is whole and within [low, high]. */
