@@ -12,14 +12,27 @@ size_t stop_strings_find(const json_t *stops, Text text) {
     return earliest;
 }
 
-bool stop_strings_advance(const json_t *stops, Buffer *recent, Text token) {
-    buffer_append_text(recent, token);
-    if (stop_strings_find(stops, buffer_text(recent)) < recent->size) {
-        return true;
+/* Whether `stop` ends in the text after its first `old_size` bytes. */
+static bool ends_after(Text text, size_t old_size, Text stop) {
+    for (size_t end = MAX(old_size + 1, stop.size); end <= text.size; end++) {
+        if (text.data[end - 1] == stop.data[stop.size - 1] &&
+            memcmp(text.data + end - stop.size, stop.data, stop.size) == 0) {
+            return true;
+        }
     }
+    return false;
+}
+
+bool stop_strings_advance(const json_t *stops, Buffer *recent, Text token) {
+    size_t old_size = recent->size;
+    buffer_append_text(recent, token);
     size_t longest = 0;
     for (size_t i = 0; i < json_array_size(stops); i++) {
-        longest = MAX(longest, json_string_length(json_array_get(stops, i)));
+        Text stop = json_text(json_array_get(stops, i));
+        if (ends_after(buffer_text(recent), old_size, stop)) {
+            return true;
+        }
+        longest = MAX(longest, stop.size);
     }
     if (recent->size > longest) {
         memmove(recent->data, recent->data + recent->size - longest, longest);

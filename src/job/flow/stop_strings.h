@@ -1,4 +1,5 @@
-/* Stop strings, which may cross the edges of tokens. `stops` is a JSON array of them, or NULL. */
+/* Stop strings, which may cross the edges of tokens. `stops` is a JSON array of them, none empty,
+ * or NULL. */
 #ifndef LLMBATCH_JOB_STOP_STRINGS_H
 #define LLMBATCH_JOB_STOP_STRINGS_H
 
