@@ -1,135 +1,41 @@
 #include "conversation.h"
 
-#include "decode.h"
-#include "llmbatch/base/memory.h"
-#include "message.h"
+#include "chat_context.h"
+#include "tools.h"
 
-Field conversation_completion_field(const Fields *fields) {
-    bool prefer_response =
-        fields->names->chosen[FIELD_RESPONSE] || !fields_peek(fields, FIELD_COMPLETION);
-    return prefer_response && fields_peek(fields, FIELD_RESPONSE) ? FIELD_RESPONSE
-                                                                  : FIELD_COMPLETION;
+static json_t *last_of(const json_t *messages) {
+    return json_array_get(messages, json_array_size(messages) - 1);
 }
 
-size_t conversation_count_answers(const Conversation *chat, size_t count) {
-    size_t answers = 0;
-    for (size_t i = 0; i < count; i++) {
-        answers += message_is_from(json_array_get(chat->messages, i), "assistant");
-    }
-    return answers;
+static bool ends_in_answer(const Conversation *chat) {
+    return chat_has_role(last_of(chat->messages), "assistant");
 }
 
-/* With a turn's index after it, this is plain enough for any template to print unchanged. */
-static const char turn_mark[] = "xq7vkzw";
-
-static json_t *marked_turn(json_t *message, size_t index) {
-    json_t *copy = json_copy(message);
-    json_t *mark = json_sprintf("%s%zuq", turn_mark, index);
-    bool has_parts = json_is_array(json_object_get(message, "content"));
-    json_put(copy, "content",
-             has_parts ? json_pack("[{s:s, s:o}]", "type", "text", "text", mark) : mark);
-    return copy;
-}
-
-static void clear_printed_turns(Text rendering, bool *missing, size_t count) {
-    const char *end = rendering.data + rendering.size;
-    const char *at = rendering.data;
-    while ((at = memmem(at, (size_t)(end - at), turn_mark, strlen(turn_mark)))) {
-        at += strlen(turn_mark);
-        size_t index = strtoull(at, NULL, 10);
-        if (index < count) {
-            missing[index] = false;
-        }
-    }
-}
-
-/* Renders the chat with a mark for the text of each such turn, and looks for the marks. */
-bool conversation_check_roles(const ChatTemplate *template, ChatRequest request, Error *reason) {
-    size_t count = json_array_size(request.messages);
-    bool *missing = NEW_ARRAY(bool, count);
-    json_t *marked = json_array();
-    for (size_t i = 0; i < count; i++) {
-        json_t *message = json_array_get(request.messages, i);
-        missing[i] = message_has_rare_role(message);
-        json_push(marked, missing[i] ? marked_turn(message, i) : json_incref(message));
-    }
-    request.messages = marked;
-    Buffer rendering = {0};
-    Error ignored;
-    bool ok = true;
-    if (memchr(missing, true, count) && chat_render(template, &request, &rendering, &ignored)) {
-        clear_printed_turns(buffer_text(&rendering), missing, count);
-        for (size_t i = 0; ok && i < count; i++) {
-            ok = !missing[i] ||
-                 FAIL(reason,
-                      "the chat template leaves out turns whose role is %s: make it system, user, "
-                      "assistant or tool",
-                      record_excerpt(json_object_get(json_array_get(marked, i), "role")).text);
-        }
-    }
-    buffer_free(&rendering);
-    json_decref(marked);
-    free(missing);
-    return ok;
-}
-
-static bool add_list(Conversation *chat, Fields *fields, Field field, Error *reason) {
+static bool add_list(Conversation *chat, Fields *fields, Field field, json_t *messages,
+                     Error *reason) {
     const json_t *turns = fields_take(fields, field);
-    if (json_array_size(turns) == 0) {
-        return fields_refuse(fields, field, "a list of one or more messages", reason);
-    }
-    for (size_t i = 0; i < json_array_size(turns); i++) {
-        json_t *message = message_read(json_array_get(turns, i), chat->keep_parts, reason);
-        if (!message) {
-            return FAIL_WITHIN(reason, "%s[%zu]", fields_name(fields, field), i);
-        }
-        json_push(chat->messages, message);
-    }
-    return true;
+    return json_array_size(turns) > 0
+               ? messages_read(&chat->reader, turns, fields_name(fields, field), messages, reason)
+               : fields_refuse(fields, field, "a list of one or more messages", reason);
 }
 
-/* A field that is a list of messages, or a string that `role` says. */
+/* A field that is a list of messages, one message, or a string that `role` says. */
 static bool add_turns(Conversation *chat, Fields *fields, Field field, const char *role,
-                      Error *reason) {
-    const json_t *value = fields_take(fields, field);
+                      json_t *messages, Error *reason) {
+    json_t *value = fields_take(fields, field);
     if (json_is_string(value)) {
-        json_push(chat->messages, message_create(role, json_text(value)));
+        json_push(messages, message_create(role, json_text(value)));
         return true;
+    }
+    if (json_member(value, "role") || json_member(value, "from")) {
+        json_t *turns = json_pack("[O]", value);
+        bool ok = messages_read(&chat->reader, turns, fields_name(fields, field), messages, reason);
+        json_decref(turns);
+        return ok;
     }
     return json_is_array(value)
-               ? add_list(chat, fields, field, reason)
+               ? add_list(chat, fields, field, messages, reason)
                : fields_refuse(fields, field, "a string or a list of messages", reason);
-}
-
-static bool add_answer(Conversation *chat, Fields *fields, Field field, Error *reason) {
-    chat->has_answer = !chat->regenerate && !fields->body && fields_peek(fields, field);
-    return !chat->has_answer || add_turns(chat, fields, field, "assistant", reason);
-}
-
-static bool read_messages(Conversation *chat, Fields *fields, Error *reason) {
-    if (!add_list(chat, fields, fields->shape, reason)) {
-        return false;
-    }
-    size_t last = json_array_size(chat->messages) - 1;
-    bool ends_in_answer = message_is_from(json_array_get(chat->messages, last), "assistant");
-    chat->has_answer = ends_in_answer && !chat->regenerate && !fields->body;
-    if (!ends_in_answer || !chat->regenerate) {
-        return true;
-    }
-    json_t *answer = json_array_get(fields_peek(fields, fields->shape), last);
-    fields->set_aside = json_pack("[O]", answer);
-    REQUIRE(json_array_remove(chat->messages, last) == 0);
-    return last > 0 || FAIL(reason, "the chat is only an answer, so --regenerate leaves no prompt");
-}
-
-static bool read_prompt(Conversation *chat, Fields *fields, Error *reason) {
-    if (!add_turns(chat, fields, FIELD_PROMPT, "user", reason)) {
-        return false;
-    }
-    size_t prompt_turns = json_array_size(chat->messages);
-    bool ok = add_answer(chat, fields, conversation_completion_field(fields), reason);
-    chat->completion_turn = chat->has_answer ? prompt_turns : 0;
-    return ok;
 }
 
 static bool add_history(Conversation *chat, Fields *fields, Error *reason) {
@@ -146,12 +52,14 @@ static bool add_history(Conversation *chat, Fields *fields, Error *reason) {
     return ok || fields_refuse(fields, FIELD_HISTORY, "a list of [instruction, output]", reason);
 }
 
-static bool read_alpaca(Conversation *chat, Fields *fields, Error *reason) {
+static bool add_instruction(Conversation *chat, Fields *fields, Error *reason) {
+    /* Dolly's name for the input, which other datasets give to other things. */
+    bool is_dolly = json_is_string(fields_peek(fields, FIELD_CONTEXT));
+    Field input_field = is_dolly ? fields_prefer(fields, FIELD_INPUT, FIELD_CONTEXT) : FIELD_INPUT;
     Text instruction;
     Text input;
-    if (!add_history(chat, fields, reason) ||
-        !fields_take_text(fields, FIELD_INSTRUCTION, &instruction, reason) ||
-        !fields_take_text(fields, FIELD_INPUT, &input, reason)) {
+    if (!fields_take_text(fields, FIELD_INSTRUCTION, &instruction, reason) ||
+        !fields_take_text(fields, input_field, &input, reason)) {
         return false;
     }
     Buffer question = {0};
@@ -160,14 +68,168 @@ static bool read_alpaca(Conversation *chat, Fields *fields, Error *reason) {
     buffer_append_text(&question, input);
     json_push(chat->messages, message_create("user", buffer_text(&question)));
     buffer_free(&question);
-    return add_answer(chat, fields, FIELD_OUTPUT, reason);
+    return true;
+}
+
+/* All that the shape's own field says, which for a whole chat includes its answer. */
+static bool add_prompt(Conversation *chat, Fields *fields, Error *reason) {
+    if (fields->shape == FIELD_INSTRUCTION) {
+        return add_history(chat, fields, reason) && add_instruction(chat, fields, reason);
+    }
+    if (fields->shape == FIELD_PROMPT) {
+        return (!fields->names->chosen[FIELD_HISTORY] || add_history(chat, fields, reason)) &&
+               add_turns(chat, fields, FIELD_PROMPT, "user", chat->messages, reason);
+    }
+    return add_list(chat, fields, fields->shape, chat->messages, reason);
+}
+
+static bool set_answer_aside(Conversation *chat, Fields *fields, Error *reason) {
+    const json_t *turns = fields_peek(fields, fields->shape);
+    fields->set_aside = json_array();
+    for (size_t i = chat->reader.last_start; i < json_array_size(turns); i++) {
+        json_push(fields->set_aside, json_incref(json_array_get(turns, i)));
+    }
+    REQUIRE(json_array_remove(chat->messages, json_array_size(chat->messages) - 1) == 0);
+    return json_array_size(chat->messages) > 0 ||
+           FAIL(reason, "the chat is only an answer, so setting that aside leaves no prompt");
+}
+
+static bool say_the_same(const json_t *a, const json_t *b) {
+    return json_equal(json_object_get(a, "role"), json_object_get(b, "role")) &&
+           json_equal(json_object_get(a, "content"), json_object_get(b, "content"));
+}
+
+/* Preference datasets repeat the prompt in each answer. It is kept in its fuller form. */
+static bool drop_repeated_prompt(Conversation *chat, json_t *answer) {
+    size_t turns = json_array_size(chat->messages);
+    size_t end = MAX(turns - 1, 1); /* the answer may lack the system turn */
+    while (!say_the_same(json_array_get(answer, end - 1), last_of(chat->messages))) {
+        if (end++ >= json_array_size(answer)) {
+            return false;
+        }
+    }
+    json_t *repeated = json_array();
+    for (size_t i = 0; i < end; i++) {
+        json_push(repeated, json_incref(json_array_get(answer, 0)));
+        REQUIRE(json_array_remove(answer, 0) == 0);
+    }
+    if (end > turns) {
+        json_decref(chat->messages);
+        chat->messages = json_incref(repeated);
+    }
+    json_decref(repeated);
+    return true;
+}
+
+/* Makes the prompt's open turn and the answer's first one message. */
+static bool join_prefill(Conversation *chat, json_t *answer, Error *reason) {
+    json_t *first = json_array_get(answer, 0);
+    chat->prefill = json_incref(last_of(chat->messages));
+    REQUIRE(json_array_remove(chat->messages, json_array_size(chat->messages) - 1) == 0);
+    const json_t *begun = json_object_get(chat->prefill, "content");
+    const json_t *rest = json_object_get(first, "content");
+    if (!chat_has_role(first, "assistant") || !json_is_string(begun) || !json_is_string(rest)) {
+        return FAIL(reason, "the prompt's last turn is left open, so its content and that of the "
+                            "assistant's turn after it must be strings");
+    }
+    Buffer whole = {0};
+    buffer_append_text(&whole, json_text(begun));
+    buffer_append_text(&whole, json_text(rest));
+    json_put(first, "content", json_stringn_nocheck(buffer_text(&whole).data, whole.size));
+    buffer_free(&whole);
+    REQUIRE(json_object_update_missing(first, chat->prefill) == 0);
+    return true;
+}
+
+static bool add_answer(Conversation *chat, Fields *fields, Field field, bool is_begun,
+                       Error *reason) {
+    json_t *answer = json_array();
+    bool ok = add_turns(chat, fields, field, "assistant", answer, reason);
+    const json_t *first = json_array_get(answer, 0);
+    if (ok && is_begun) {
+        ok = join_prefill(chat, answer, reason);
+    } else if (ok && chat_has_role(last_of(chat->messages), "user") &&
+               (chat_has_role(first, "user") || chat_has_role(first, "system"))) {
+        ok = drop_repeated_prompt(chat, answer) ||
+             FAIL(reason,
+                  "\"%s\" is a whole chat, but not one with the record's prompt: --field "
+                  "messages=%s reads it alone",
+                  fields_name(fields, field), fields_name(fields, field));
+    }
+    /* Alpaca's history is scored with its output. */
+    chat->completion_turn =
+        fields->shape == FIELD_INSTRUCTION ? 0 : json_array_size(chat->messages);
+    REQUIRE(json_array_extend(chat->messages, answer) == 0);
+    json_decref(answer);
+    return ok;
+}
+
+/* vLLM has a field for it. The APIs of Mistral, DeepSeek and Kimi mark the message. */
+static bool is_left_open(const Conversation *chat, const Fields *fields) {
+    const json_t *last = last_of(chat->messages);
+    return json_is_true(fields_peek(fields, FIELD_CONTINUE_FINAL_MESSAGE)) ||
+           (ends_in_answer(chat) && (json_is_true(json_object_get(last, "prefix")) ||
+                                     json_is_true(json_object_get(last, "partial"))));
+}
+
+/* Decides what answers the prompt: its own last turn, another field, or the teacher. */
+static bool settle_answer(Conversation *chat, Fields *fields, Error *reason) {
+    const ExampleRules *rules = chat->rules;
+    Field field = fields_find_answer(fields, rules->task);
+    bool is_open = is_left_open(chat, fields);
+    bool is_begun = is_open && ends_in_answer(chat);
+    if (fields->shape <= FIELD_CONVERSATIONS && ends_in_answer(chat) && !is_open) {
+        bool is_replaced = field < FIELD_COUNT || rules->regenerate;
+        chat->has_answer = !is_replaced && !fields->body;
+        if (is_replaced && !set_answer_aside(chat, fields, reason)) {
+            return false;
+        }
+    }
+    if (field == FIELD_COUNT) {
+        return true;
+    }
+    bool is_prefill = is_open && !is_begun;
+    if (rules->regenerate && !is_prefill) {
+        fields->fate[field] = FATE_KEPT;
+        return true;
+    }
+    if (is_begun) {
+        fields->fate[FIELD_CONTINUE_FINAL_MESSAGE] = FATE_USED;
+    }
+    chat->has_answer = !is_prefill;
+    return add_answer(chat, fields, field, is_begun, reason);
+}
+
+static const json_t *take_switch(Fields *fields, Field field) {
+    return json_is_boolean(fields_peek(fields, field)) ? fields_take(fields, field) : NULL;
+}
+
+static bool settle_ending(Conversation *chat, Fields *fields, Error *reason) {
+    if (chat->has_answer || chat->rules->task == TASK_SCORE) {
+        return true;
+    }
+    const json_t *continues = take_switch(fields, FIELD_CONTINUE_FINAL_MESSAGE);
+    const json_t *adds_prompt = take_switch(fields, FIELD_ADD_GENERATION_PROMPT);
+    /* So it is in TRL, whereas vLLM starts a new turn unless it is told. */
+    bool is_implied = fields->shape == FIELD_PROMPT && ends_in_answer(chat) && !continues &&
+                      !json_is_true(adds_prompt) &&
+                      !json_object_get(last_of(chat->messages), "tool_calls");
+    if (is_implied || is_left_open(chat, fields)) {
+        chat->ending = ENDING_OPEN_TURN;
+        return !json_is_true(adds_prompt) ||
+               FAIL(reason, "the last turn is left open, so \"add_generation_prompt\" cannot be "
+                            "true");
+    }
+    chat->ending = json_is_false(adds_prompt) ? ENDING_BARE : ENDING_NEW_TURN;
+    return true;
 }
 
 /* ShareGPT and Alpaca have this field by convention. Elsewhere it could mean anything. */
 static bool add_system(Conversation *chat, Fields *fields, Error *reason) {
     bool is_meant = fields->names->chosen[FIELD_SYSTEM] || fields->shape == FIELD_CONVERSATIONS ||
                     fields->shape == FIELD_INSTRUCTION;
-    if (!is_meant || message_is_from(json_array_get(chat->messages, 0), "system")) {
+    if (!is_meant || chat_has_role(json_array_get(chat->messages, 0), "system")) {
+        fields->fate[FIELD_SYSTEM] = FATE_OVERRULED;
         return true;
     }
     Text system;
@@ -176,76 +238,43 @@ static bool add_system(Conversation *chat, Fields *fields, Error *reason) {
     }
     if (system.size > 0) {
         REQUIRE(json_array_insert_new(chat->messages, 0, message_create("system", system)) == 0);
-        chat->completion_turn += chat->completion_turn > 0;
+        chat->completion_turn += chat->completion_turn > 0 || chat->prefill;
     }
     return true;
 }
 
-/* Arrow has no type for free-form JSON, so datasets often hold it inside a string. Sets `*value` to
- * a new reference, or to NULL where the field is absent or an empty string. */
-static bool take_json(Fields *fields, Field field, json_t **value, Error *reason) {
-    json_t *given = fields_take(fields, field);
-    if (!json_is_string(given)) {
-        *value = json_incref(given);
-        return true;
+static void choose_dialect(Conversation *chat) {
+    Dialect *dialect = &chat->dialects[chat->tools != NULL];
+    if (!dialect->is_learnt) {
+        *dialect = dialect_learn(chat->rules, chat->tools != NULL);
     }
-    if (json_string_length(given) == 0) {
-        return true;
+    chat->reader = (MessageReader){.dialect = dialect, .tools = chat->tools};
+    if (!dialect->wants_bare_tools) {
+        tools_wrap_schemas(chat->tools);
     }
-    *value = record_decode_nested(json_text(given), reason);
-    if (json_is_null(*value)) {
-        *value = NULL;
-        return true;
-    }
-    return *value || FAIL_WITHIN(reason, "the string in \"%s\"", fields_name(fields, field));
 }
 
-static bool read_tools(Conversation *chat, Fields *fields, Error *reason) {
-    if (!take_json(fields, FIELD_TOOLS, &chat->tools, reason)) {
+bool conversation_read(Conversation *chat, Fields *fields, Error *reason) {
+    chat->messages = json_array();
+    const json_t *usual = chat->rules->chat_variables;
+    chat->variables = usual ? json_deep_copy(usual) : json_object();
+    if (!chat_context_read_tools(fields, &chat->tools, reason)) {
         return false;
     }
-    bool ok = !chat->tools || json_is_array(chat->tools);
-    for (size_t i = 0; i < json_array_size(chat->tools); i++) {
-        ok = ok && json_is_object(json_array_get(chat->tools, i));
+    choose_dialect(chat);
+    if (!add_prompt(chat, fields, reason) || !settle_answer(chat, fields, reason) ||
+        !settle_ending(chat, fields, reason) || !add_system(chat, fields, reason) ||
+        !chat_context_read_variables(fields, chat->reader.dialect, chat->variables, reason)) {
+        return false;
     }
-    return ok || fields_refuse(fields, FIELD_TOOLS, "a list of JSON schemas", reason);
-}
-
-static bool read_variables(Conversation *chat, Fields *fields, const json_t *usual, Error *reason) {
-    json_t *own = NULL;
-    bool ok = take_json(fields, FIELD_CHAT_TEMPLATE_KWARGS, &own, reason) &&
-              (!own || json_is_object(own) ||
-               fields_refuse(fields, FIELD_CHAT_TEMPLATE_KWARGS, "an object", reason));
-    chat->variables = json_deep_copy(usual);
-    if (ok && own) {
-        message_drop_nulls(own);
-        chat->variables = chat->variables ? chat->variables : json_object();
-        REQUIRE(json_object_update(chat->variables, own) == 0);
-    }
-    json_decref(own);
-    return ok;
-}
-
-static bool read_turns(Conversation *chat, Fields *fields, Error *reason) {
-    switch (fields->shape) {
-    case FIELD_PROMPT:
-        return read_prompt(chat, fields, reason);
-    case FIELD_INSTRUCTION:
-        return read_alpaca(chat, fields, reason);
-    default:
-        return read_messages(chat, fields, reason);
-    }
-}
-
-bool conversation_read(Conversation *chat, Fields *fields, const json_t *variables, Error *reason) {
-    chat->messages = json_array();
-    return read_turns(chat, fields, reason) && add_system(chat, fields, reason) &&
-           read_tools(chat, fields, reason) && read_variables(chat, fields, variables, reason);
+    tool_calls_complete(chat->messages, chat->reader.dialect);
+    return true;
 }
 
 void conversation_free(Conversation *chat) {
     json_decref(chat->messages);
     json_decref(chat->tools);
     json_decref(chat->variables);
+    json_decref(chat->prefill);
     *chat = (Conversation){0};
 }

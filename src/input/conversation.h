@@ -3,34 +3,33 @@
 #define LLMBATCH_INPUT_CONVERSATION_H
 
 #include "fields.h"
-#include "llmbatch/text/chat.h"
+#include "message.h"
+
+/* Where the answer to a chat starts. */
+typedef enum {
+    ENDING_NEW_TURN,  /* after the generation prompt */
+    ENDING_OPEN_TURN, /* within the last message */
+    ENDING_BARE,      /* after the last message, with no generation prompt */
+} Ending;
 
 typedef struct {
-    /* Set by the caller. */
-    bool regenerate; /* leave the final answer among the unused fields */
-    bool keep_parts; /* the template reads content that is a list of parts */
+    /* Set by the caller. The rules have a template. */
+    const ExampleRules *rules;
+    Dialect *dialects; /* two, for chats without tools and with them, learnt when first needed */
 
+    MessageReader reader;
     json_t *messages;
     json_t *tools;          /* or NULL */
-    json_t *variables;      /* the record's chat_template_kwargs over the job's, or NULL */
+    json_t *variables;      /* the record's chat_template_kwargs and documents over the job's */
     bool has_answer;        /* so the record is scored, unless --task says otherwise */
-    size_t completion_turn; /* the first message of the `completion` field; 0 if there is none */
+    Ending ending;          /* without an answer */
+    size_t completion_turn; /* the first message of the field that answers; 0 if there is none */
+    json_t *prefill;        /* that message as far as the prompt began it, or NULL */
 } Conversation;
 
 /* For the shapes messages, conversations, prompt and instruction. Call conversation_free() whatever
  * the result. */
-MUST_CHECK bool conversation_read(Conversation *chat, Fields *fields, const json_t *variables,
-                                  Error *reason);
+MUST_CHECK bool conversation_read(Conversation *chat, Fields *fields, Error *reason);
 void conversation_free(Conversation *chat);
-
-/* Fails if the template passes over a turn whose role is not one of the usual ones. */
-MUST_CHECK bool conversation_check_roles(const ChatTemplate *template, ChatRequest request,
-                                         Error *reason);
-
-/* Which of `completion` and `response` goes with the record's prompt; it may be absent. */
-Field conversation_completion_field(const Fields *fields);
-
-/* The assistant's turns among the first `count` messages. */
-size_t conversation_count_answers(const Conversation *chat, size_t count);
 
 #endif

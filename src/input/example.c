@@ -1,40 +1,20 @@
 #include "llmbatch/input/example.h"
 
-#include "conversation.h"
 #include "llmbatch/base/log.h"
+#include "rendering.h"
 #include "settings.h"
 #include "token_ids.h"
+#include "unused_fields.h"
 
 struct ExampleParser {
     const ExampleRules *rules;
     FieldNames names;
     Encoder *encoder; /* NULL without a tokenizer */
-    bool template_reads_parts;
+    Dialect dialects[2];
     /* Kept from record to record for their memory. */
     Buffer text;
     ByteRangeList sources, answers;
 };
-
-/* Many templates print a list of parts as Python would, or leave it out. */
-static bool template_reads_parts(const ExampleRules *rules) {
-    json_t *chats[] = {
-        json_pack("[{s:s, s:s}]", "role", "user", "content", "Hello"),
-        json_pack("[{s:s, s:[{s:s, s:s}]}]", "role", "user", "content", "type", "text", "text",
-                  "Hello"),
-    };
-    Buffer texts[2] = {{0}};
-    bool rendered = true;
-    for (size_t i = 0; i < COUNT_OF(chats); i++) {
-        ChatRequest request = {chats[i], NULL, rules->chat_variables, true, rules->date};
-        Error ignored;
-        rendered = rendered && chat_render(rules->chat, &request, &texts[i], &ignored);
-        json_decref(chats[i]);
-    }
-    bool same = rendered && text_equal(buffer_text(&texts[0]), buffer_text(&texts[1]));
-    buffer_free(&texts[0]);
-    buffer_free(&texts[1]);
-    return same;
-}
 
 static bool check_rules(const ExampleRules *rules, Error *error) {
     if (rules->regenerate && rules->task == TASK_SCORE) {
@@ -43,6 +23,9 @@ static bool check_rules(const ExampleRules *rules, Error *error) {
     if (rules->prompts_are_chat && !rules->chat) {
         return FAIL(error, "--chat needs a chat template, and the model has none: give "
                            "--chat-template FILE");
+    }
+    if (!rules->is_lenient && !row_settings_check_stops(rules->generation.stop, error)) {
+        return FAIL_WITHIN(error, "--stop");
     }
     return rules->max_length >= 2 || FAIL(error, "--max-model-len must be at least 2");
 }
@@ -56,7 +39,6 @@ ExampleParser *example_parser_create(const ExampleRules *rules, Error *error) {
     parser->rules = rules;
     parser->names = names;
     parser->encoder = rules->tokenizer ? encoder_create(rules->tokenizer) : NULL;
-    parser->template_reads_parts = rules->chat && template_reads_parts(rules);
     return parser;
 }
 
@@ -167,9 +149,11 @@ static bool read_text(ExampleParser *parser, Fields *fields, Example *example, E
 
 static bool read_raw_prompt(ExampleParser *parser, Fields *fields, Example *example,
                             Error *reason) {
-    Field answer_field = conversation_completion_field(fields);
-    bool has_answer =
-        !parser->rules->regenerate && !fields->body && fields_peek(fields, answer_field);
+    Field answer_field = fields_find_answer(fields, parser->rules->task);
+    bool has_answer = answer_field < FIELD_COUNT && !parser->rules->regenerate;
+    if (answer_field < FIELD_COUNT && !has_answer) {
+        fields->fate[answer_field] = FATE_KEPT;
+    }
     Text prompt = json_text(fields_take(fields, FIELD_PROMPT));
     example->shape = has_answer ? "prompt+completion" : "prompt";
     if (!choose_task(parser->rules, has_answer, example, reason)) {
@@ -196,48 +180,39 @@ static bool read_raw_prompt(ExampleParser *parser, Fields *fields, Example *exam
     return true;
 }
 
-/* The answers within the `prompt` of a prompt and completion are context only. */
-static bool mark_answers(const ExampleParser *parser, const Conversation *chat, Example *example,
-                         Error *reason) {
+/* A template writes the special tokens itself, so the tokenizer adds none. */
+static bool encode_chat_to_score(ExampleParser *parser, const Conversation *chat, Example *example,
+                                 Error *reason) {
     const ByteRangeList *answers = &parser->answers;
-    size_t in_prompt = conversation_count_answers(chat, chat->completion_turn);
-    if (in_prompt > 0 &&
-        answers->count != conversation_count_answers(chat, json_array_size(chat->messages))) {
-        return FAIL(reason, "the chat template joins or drops assistant turns, so the completion "
-                            "cannot be told from the prompt: give the whole chat as \"messages\"");
+    if (!rendering_with_answers(chat, &parser->text, &parser->answers, reason) ||
+        !encode(parser, buffer_text(&parser->text), false, &parser->sources, example, reason)) {
+        return false;
     }
     size_t next = 0;
-    for (size_t i = in_prompt; i < answers->count; i++) {
+    for (size_t i = 0; i < answers->count; i++) {
         size_t first = mark_answer(&parser->sources, answers->items[i], &next, example->is_target);
-        if (i == in_prompt || chat->completion_turn == 0) {
+        if (i == 0 || chat->completion_turn == 0) {
             example->prompt_length = (int32_t)first;
         }
     }
     return true;
 }
 
-/* A template writes the special tokens itself, so the tokenizer adds none. */
-static bool encode_chat(ExampleParser *parser, const Conversation *chat, Example *example,
-                        Error *reason) {
-    const ExampleRules *rules = parser->rules;
-    bool generates = example->task == TASK_GENERATE;
-    ChatRequest request = {chat->messages, chat->tools, chat->variables, generates, rules->date};
-    bool rendered = generates ? chat_render(rules->chat, &request, &parser->text, reason)
-                              : chat_render_answers(rules->chat, &request, rules->tokenizer,
-                                                    &parser->text, &parser->answers, reason);
-    Text text = buffer_text(&parser->text);
-    if (!rendered || !conversation_check_roles(rules->chat, request, reason)) {
+static bool encode_chat_prompt(ExampleParser *parser, const Conversation *chat, Example *example,
+                               Error *reason) {
+    if (!rendering_of_prompt(chat, &parser->text, reason)) {
         return false;
     }
-    if (generates) {
-        example->messages = json_incref(chat->messages);
-        example->tools = json_incref(chat->tools);
-        example->chat_variables =
-            json_object_size(chat->variables) > 0 ? json_incref(chat->variables) : NULL;
-        return encode(parser, text, false, NULL, example, reason);
+    /* So that apply_chat_template() makes this prompt of what is stored. */
+    example->continues_turn = chat->ending == ENDING_OPEN_TURN;
+    if (example->continues_turn) {
+        json_put(chat->variables, "continue_final_message", json_true());
     }
-    return encode(parser, text, false, &parser->sources, example, reason) &&
-           mark_answers(parser, chat, example, reason);
+    example->messages = json_incref(chat->messages);
+    example->tools = json_incref(chat->tools);
+    example->chat_variables =
+        json_object_size(chat->variables) > 0 ? json_incref(chat->variables) : NULL;
+    return encode(parser, buffer_text(&parser->text), false, NULL, example, reason);
 }
 
 static const char *chat_shape(Field shape, bool has_answer) {
@@ -249,13 +224,18 @@ static const char *chat_shape(Field shape, bool has_answer) {
 
 static bool read_chat(ExampleParser *parser, Fields *fields, Example *example, Error *reason) {
     const ExampleRules *rules = parser->rules;
-    Conversation chat = {.regenerate = rules->regenerate,
-                         .keep_parts = parser->template_reads_parts};
-    bool ok = conversation_read(&chat, fields, rules->chat_variables, reason) &&
-              (rules->chat || FAIL(reason, "the record is a chat, but the model has no chat "
-                                           "template: give --chat-template FILE")) &&
+    if (!rules->chat) {
+        return FAIL(reason, "the record is a chat, but the model has no chat template: give "
+                            "--chat-template FILE");
+    }
+    Conversation chat = {.rules = rules, .dialects = parser->dialects};
+    bool ok = conversation_read(&chat, fields, reason) &&
               choose_task(rules, chat.has_answer, example, reason) &&
-              encode_chat(parser, &chat, example, reason);
+              (example->task == TASK_SCORE ? encode_chat_to_score(parser, &chat, example, reason)
+                                           : encode_chat_prompt(parser, &chat, example, reason));
+    if (ok) {
+        rendering_note_omissions(&chat, example->task, &example->notes);
+    }
     example->shape = chat_shape(fields->shape, chat.has_answer);
     conversation_free(&chat);
     return ok;
@@ -279,8 +259,11 @@ static bool read_shape(ExampleParser *parser, Fields *fields, Example *example, 
         return FAIL(reason, "\"%s\" is a list of strings: give each prompt a record of its own",
                     fields_name(fields, FIELD_PROMPT));
     }
+    Field answer_field = fields_find_answer(fields, parser->rules->task);
+    const json_t *answer = answer_field < FIELD_COUNT ? fields_peek(fields, answer_field) : NULL;
     bool is_raw = is_prompt && json_is_string(value) && !parser->rules->prompts_are_chat &&
-                  !json_is_array(fields_peek(fields, conversation_completion_field(fields)));
+                  !json_is_array(answer) && !json_member(answer, "role") &&
+                  !json_member(answer, "from");
     return is_raw ? read_raw_prompt(parser, fields, example, reason)
                   : read_chat(parser, fields, example, reason);
 }
@@ -329,8 +312,8 @@ static bool settle_targets(const ExampleRules *rules, Example *example, Error *r
                     "--max-model-len",
                     readable_count(rules->max_length).text);
     }
-    return FAIL(reason, "nothing to score: the record has no answer, an empty one, or only labels "
-                        "of -100; --targets all scores the prompt too");
+    return FAIL(reason, "nothing to score: the record has no answer, an empty one, or labels and "
+                        "masks that leave none; --targets all scores the prompt too");
 }
 
 static bool settle_generation(const ExampleRules *rules, Fields *fields, Example *example,
@@ -342,9 +325,17 @@ static bool settle_generation(const ExampleRules *rules, Fields *fields, Example
         settings->stop = NULL;
         return true;
     }
-    bool ok = row_settings_read(fields, &rules->generation, settings, reason);
+    bool ok = row_settings_read(fields, &rules->generation, settings, reason) &&
+              (rules->is_lenient || row_settings_check_stops(settings->stop, reason));
     settings->max_tokens = MIN(settings->max_tokens, rules->max_length - example->prompt_length);
     return ok;
+}
+
+static bool settle_unused(const ExampleRules *rules, Fields *fields, Example *example,
+                          Error *reason) {
+    unused_fields_note(fields, &example->notes);
+    return (rules->is_lenient || unused_fields_check(fields, rules, example, reason)) &&
+           fields_finish(fields, &example->id, &example->extra, reason);
 }
 
 bool example_parse(ExampleParser *parser, const Record *record, Example *example, Error *reason) {
@@ -359,7 +350,7 @@ bool example_parse(ExampleParser *parser, const Record *record, Example *example
               read_shape(parser, &fields, example, reason) && fit_length(rules, example, reason) &&
               settle_targets(rules, example, reason) &&
               settle_generation(rules, &fields, example, reason) &&
-              fields_finish(&fields, &example->id, &example->extra, reason);
+              settle_unused(rules, &fields, example, reason);
     if (!ok) {
         example_clear(example);
     } else if (fields.body) {

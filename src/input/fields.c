@@ -4,93 +4,25 @@
 
 #include "decode.h"
 
-static const char *const keys[FIELD_COUNT] = {
-    [FIELD_INPUT_IDS] = "input_ids",
-    [FIELD_PROMPT_TOKEN_IDS] = "prompt_token_ids",
-    [FIELD_MESSAGES] = "messages",
-    [FIELD_CONVERSATIONS] = "conversations",
-    [FIELD_PROMPT] = "prompt",
-    [FIELD_INSTRUCTION] = "instruction",
-    [FIELD_TEXT] = "text",
-    [FIELD_LABELS] = "labels",
-    [FIELD_ATTENTION_MASK] = "attention_mask",
-    [FIELD_COMPLETION] = "completion",
-    [FIELD_RESPONSE] = "response",
-    [FIELD_INPUT] = "input",
-    [FIELD_OUTPUT] = "output",
-    [FIELD_SYSTEM] = "system",
-    [FIELD_HISTORY] = "history",
-    [FIELD_TOOLS] = "tools",
-    [FIELD_CHAT_TEMPLATE_KWARGS] = "chat_template_kwargs",
-    [FIELD_BODY] = "body",
-    [FIELD_ID] = "id",
-    [FIELD_CUSTOM_ID] = "custom_id",
-    [FIELD_MAX_TOKENS] = "max_tokens",
-    [FIELD_MAX_COMPLETION_TOKENS] = "max_completion_tokens",
-    [FIELD_TEMPERATURE] = "temperature",
-    [FIELD_TOP_P] = "top_p",
-    [FIELD_TOP_K] = "top_k",
-    [FIELD_MIN_P] = "min_p",
-    [FIELD_SEED] = "seed",
-    [FIELD_N] = "n",
-    [FIELD_STOP] = "stop",
-};
-
-enum { MOST_NAMES_SHOWN = 20 };
-
-const char *field_key(Field field) {
-    return keys[field];
-}
-
-static Field field_of_key(const char *key) {
-    Field field = 0;
-    while (field < FIELD_COUNT && strcmp(keys[field], key) != 0) {
-        field++;
+/* A batch line's body comes before its top level, and a name from --field before the usual one. */
+static const char *name_in_body(const Fields *fields, Field field) {
+    const FieldNames *names = fields->names;
+    if (!fields->body || !names->name[field] || names->unread[field]) {
+        return NULL;
     }
-    return field;
-}
-
-static bool refuse_key(const char *key, Error *error) {
-    Buffer known = {0};
-    for (Field field = 0; field < FIELD_COUNT; field++) {
-        buffer_printf(&known, "%s%s", field > 0 ? ", " : "", keys[field]);
+    if (json_member(fields->body, names->name[field])) {
+        return names->name[field];
     }
-    error_set(error,
-              "--field KEY=NAME reads KEY from your field NAME, but %s is not one of the keys: %s",
-              key, known.data);
-    buffer_free(&known);
-    return false;
-}
-
-bool field_names_init(FieldNames *names, const json_t *renames, Error *error) {
-    *names = (FieldNames){0};
-    memcpy(names->name, keys, sizeof keys);
-    const char *key = NULL;
-    json_t *name = NULL;
-    json_object_foreach ((json_t *)renames, key, name) {
-        Field field = field_of_key(key);
-        if (field == FIELD_COUNT) {
-            return refuse_key(key, error);
-        }
-        if (!json_is_string(name)) {
-            return FAIL(error, "--field %s needs the name of a field", key);
-        }
-        names->name[field] = json_string_value(name);
-        names->chosen[field] = true;
-        Field displaced = field_of_key(names->name[field]);
-        if (displaced < FIELD_COUNT && !names->chosen[displaced]) {
-            names->name[displaced] = NULL;
-        }
-    }
-    return true;
+    bool is_renamed = names->chosen[field] && json_member(fields->record, names->name[field]);
+    return !is_renamed && json_member(fields->body, field_key(field)) ? field_key(field) : NULL;
 }
 
 static bool is_in_body(const Fields *fields, Field field) {
-    return json_member(fields->body, keys[field]) != NULL;
+    return name_in_body(fields, field) != NULL;
 }
 
 const char *fields_name(const Fields *fields, Field field) {
-    return is_in_body(fields, field) ? keys[field] : fields->names->name[field];
+    return is_in_body(fields, field) ? name_in_body(fields, field) : fields->names->name[field];
 }
 
 static json_t *holder_of(const Fields *fields, Field field) {
@@ -103,8 +35,42 @@ json_t *fields_peek(const Fields *fields, Field field) {
 }
 
 json_t *fields_take(Fields *fields, Field field) {
-    fields->used[field] = true;
+    fields->fate[field] = FATE_USED;
     return fields_peek(fields, field);
+}
+
+static bool has_chosen(const Fields *fields, Field field) {
+    return fields->names->chosen[field] && fields_peek(fields, field);
+}
+
+Field fields_prefer(const Fields *fields, Field usual, Field other) {
+    bool wants_other = has_chosen(fields, other) && !has_chosen(fields, usual);
+    return fields_peek(fields, other) && (wants_other || !fields_peek(fields, usual)) ? other
+                                                                                      : usual;
+}
+
+static Field find_chosen_answer(const Fields *fields) {
+    Field field = FIELD_COMPLETION;
+    while (field <= FIELD_OUTPUT && !has_chosen(fields, field)) {
+        field++;
+    }
+    return field <= FIELD_OUTPUT ? field : FIELD_COUNT;
+}
+
+Field fields_find_answer(const Fields *fields, Task task) {
+    Field field = find_chosen_answer(fields);
+    if (field < FIELD_COUNT || fields->body) {
+        return field;
+    }
+    if (fields->shape == FIELD_PROMPT) {
+        field = fields_prefer(fields, FIELD_COMPLETION, FIELD_RESPONSE);
+    } else if (fields->shape == FIELD_INSTRUCTION) {
+        /* Dolly's name for it, which other datasets give to other things. */
+        bool is_dolly =
+            task != TASK_GENERATE && json_is_string(fields_peek(fields, FIELD_RESPONSE));
+        field = is_dolly ? fields_prefer(fields, FIELD_OUTPUT, FIELD_RESPONSE) : FIELD_OUTPUT;
+    }
+    return field < FIELD_COUNT && fields_peek(fields, field) ? field : FIELD_COUNT;
 }
 
 /* Datasets use names like "seed" and "labels" for other things too. */
@@ -114,9 +80,9 @@ bool fields_refuse(const Fields *fields, Field field, const char *wanted, Error 
     if (json_object_get(fields_peek(fields, field), "0")) {
         error_set(reason, "%s (pandas writes rows, not columns, with orient='records')",
                   reason->message);
-    } else if (!is_in_body(fields, field) && !fields->names->chosen[field]) {
+    } else if (!fields->names->chosen[field]) {
         error_set(reason, "%s (if it means something else, --field %s=none leaves it unread)",
-                  reason->message, keys[field]);
+                  reason->message, field_key(field));
     }
     return false;
 }
@@ -127,14 +93,33 @@ bool fields_take_text(Fields *fields, Field field, Text *text, Error *reason) {
     return !value || json_is_string(value) || fields_refuse(fields, field, "a string", reason);
 }
 
-static bool find_shape(Fields *fields, bool only_chosen) {
-    for (Field field = 0; field <= FIELD_TEXT; field++) {
+static bool find_shape(Fields *fields, Field first, Field last, bool only_chosen) {
+    for (Field field = first; field <= last; field++) {
         if ((fields->names->chosen[field] || !only_chosen) && fields_peek(fields, field)) {
             fields->shape = field;
             return true;
         }
     }
     return false;
+}
+
+static bool find_request(Fields *fields) {
+    json_t *body = fields_peek(fields, FIELD_BODY);
+    fields->body = json_is_object(body) ? body : NULL;
+    fields->shape = is_in_body(fields, FIELD_MESSAGES) ? FIELD_MESSAGES : FIELD_PROMPT;
+    if (!is_in_body(fields, fields->shape)) {
+        fields->body = NULL;
+    }
+    return fields->body != NULL;
+}
+
+/* An answer that --field names needs a shape that is a prompt. */
+static bool choose_shape(Fields *fields) {
+    return find_shape(fields, FIELD_INPUT_IDS, FIELD_TEXT, true) ||
+           (has_chosen(fields, FIELD_BODY) && find_request(fields)) ||
+           (find_chosen_answer(fields) < FIELD_COUNT &&
+            find_shape(fields, FIELD_MESSAGES, FIELD_INSTRUCTION, false)) ||
+           find_shape(fields, FIELD_INPUT_IDS, FIELD_TEXT, false) || find_request(fields);
 }
 
 /* A chat read as a prompt would get a second answer, so the advice must fit what is there. */
@@ -161,19 +146,7 @@ static void advise_on_fields(json_t *record, Buffer *advice) {
 
 static bool refuse_shapeless(const Fields *fields, Error *reason) {
     Buffer found = {0};
-    size_t count = 0;
-    const char *name = NULL;
-    json_t *value = NULL;
-    json_object_foreach (fields->record, name, value) {
-        if (count++ == MOST_NAMES_SHOWN) {
-            buffer_printf(&found, " and %zu more", json_object_size(fields->record) - (count - 1));
-            break;
-        }
-        json_t *quoted = json_string(name);
-        buffer_printf(&found, "%s%s%s", count > 1 ? ", " : "", record_excerpt(quoted).text,
-                      json_is_null(value) ? " (null)" : "");
-        json_decref(quoted);
-    }
+    field_names_list(fields->record, &found);
     Buffer wanted = {0};
     for (Field field = 0; field <= FIELD_TEXT; field++) {
         if (fields->names->name[field]) {
@@ -183,7 +156,7 @@ static bool refuse_shapeless(const Fields *fields, Error *reason) {
     Buffer advice = {0};
     advise_on_fields(fields->record, &advice);
     error_set(reason, "no known field (%s): the record has %s; say which to read, as in %s",
-              buffer_text(&wanted).data, count > 0 ? found.data : "no field at all", advice.data);
+              buffer_text(&wanted).data, found.data, advice.data);
     buffer_free(&advice);
     buffer_free(&found);
     buffer_free(&wanted);
@@ -196,16 +169,10 @@ bool fields_read(Fields *fields, const FieldNames *names, Text text, Error *reas
     if (!fields->record) {
         return false;
     }
-    if (find_shape(fields, true) || find_shape(fields, false)) {
+    if (choose_shape(fields)) {
         return true;
     }
-    json_t *body = fields_peek(fields, FIELD_BODY);
-    if (json_member(body, "messages") || json_member(body, "prompt")) {
-        fields->shape = json_member(body, "messages") ? FIELD_MESSAGES : FIELD_PROMPT;
-        fields->body = body;
-        return true;
-    }
-    if (json_is_object(body) && json_member(fields->record, "url")) {
+    if (json_is_object(fields_peek(fields, FIELD_BODY)) && json_member(fields->record, "url")) {
         return FAIL(reason, "the request's body has neither \"messages\" nor \"prompt\": only "
                             "/v1/chat/completions and /v1/completions can be run");
     }
@@ -233,10 +200,9 @@ static bool check_as_written(const Fields *fields, Field field, Error *reason) {
 }
 
 bool fields_finish(Fields *fields, json_t **id, json_t **extra, Error *reason) {
-    *id = json_incref(
-        fields_take(fields, fields_peek(fields, FIELD_ID) ? FIELD_ID : FIELD_CUSTOM_ID));
+    *id = json_incref(fields_take(fields, fields_prefer(fields, FIELD_ID, FIELD_CUSTOM_ID)));
     for (Field field = 0; field < FIELD_COUNT; field++) {
-        if (fields->used[field] && !check_as_written(fields, field, reason)) {
+        if (fields->fate[field] == FATE_USED && !check_as_written(fields, field, reason)) {
             return false;
         }
     }
@@ -244,7 +210,7 @@ bool fields_finish(Fields *fields, json_t **id, json_t **extra, Error *reason) {
         const char *name = fields_name(fields, field);
         if (field == fields->shape && fields->set_aside) {
             json_put(holder_of(fields, field), name, json_incref(fields->set_aside));
-        } else if (name && (fields->used[field] || !fields_peek(fields, field))) {
+        } else if (name && (fields->fate[field] == FATE_USED || !fields_peek(fields, field))) {
             (void)json_object_del(holder_of(fields, field), name); /* it may be absent */
         }
     }

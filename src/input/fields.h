@@ -2,60 +2,23 @@
 #ifndef LLMBATCH_INPUT_FIELDS_H
 #define LLMBATCH_INPUT_FIELDS_H
 
-#include "llmbatch/base/json.h"
+#include "field_names.h"
+#include "llmbatch/input/example.h"
 
+/* What became of a field. Only one that is used is missing from `extra`. */
 typedef enum {
-    /* Each of these gives a record its shape; the first wins. */
-    FIELD_INPUT_IDS,
-    FIELD_PROMPT_TOKEN_IDS,
-    FIELD_MESSAGES,
-    FIELD_CONVERSATIONS,
-    FIELD_PROMPT,
-    FIELD_INSTRUCTION,
-    FIELD_TEXT,
-
-    FIELD_LABELS,
-    FIELD_ATTENTION_MASK,
-    FIELD_COMPLETION,
-    FIELD_RESPONSE,
-    FIELD_INPUT,
-    FIELD_OUTPUT,
-    FIELD_SYSTEM,
-    FIELD_HISTORY,
-    FIELD_TOOLS,
-    FIELD_CHAT_TEMPLATE_KWARGS,
-    FIELD_BODY,
-    FIELD_ID,
-    FIELD_CUSTOM_ID,
-    FIELD_MAX_TOKENS,
-    FIELD_MAX_COMPLETION_TOKENS,
-    FIELD_TEMPERATURE,
-    FIELD_TOP_P,
-    FIELD_TOP_K,
-    FIELD_MIN_P,
-    FIELD_SEED,
-    FIELD_N,
-    FIELD_STOP,
-    FIELD_COUNT,
-} Field;
-
-/* Where each field is read from, after --field. The strings are borrowed. */
-typedef struct {
-    const char *name[FIELD_COUNT]; /* NULL: --field gave its usual name another meaning */
-    bool chosen[FIELD_COUNT];      /* by --field */
-} FieldNames;
-
-MUST_CHECK bool field_names_init(FieldNames *names, const json_t *renames, Error *error);
-
-/* The name that a field has without --field. */
-const char *field_key(Field field);
+    FATE_UNUSED, /* it is noted, or the record is a reject if --field asked for it */
+    FATE_USED,
+    FATE_KEPT,      /* it had its effect, or the user set it aside */
+    FATE_OVERRULED, /* by the template, or by another part of the record; it is noted */
+} Fate;
 
 typedef struct {
     const FieldNames *names;
     json_t *record, *originals; /* see record_decode() */
     json_t *body;               /* of an OpenAI batch line, within `record`; else NULL */
     Field shape;
-    bool used[FIELD_COUNT];
+    Fate fate[FIELD_COUNT];
     json_t *set_aside; /* owned, or NULL: what `extra` keeps of the shape's own field */
 } Fields;
 
@@ -69,6 +32,13 @@ json_t *fields_take(Fields *fields, Field field);
 
 /* The name that a field has in this record. */
 const char *fields_name(const Fields *fields, Field field);
+
+/* Of two fields with one meaning: `other` if the record has it, and either lacks `usual` or
+ * --field asks for `other` alone. */
+Field fields_prefer(const Fields *fields, Field usual, Field other);
+
+/* The field that answers the record's prompt, or FIELD_COUNT if it has none. */
+Field fields_find_answer(const Fields *fields, Task task);
 
 /* Fails with the reason that the field is not `wanted`, such as "a string". */
 MUST_CHECK bool fields_refuse(const Fields *fields, Field field, const char *wanted, Error *reason);

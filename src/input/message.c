@@ -2,7 +2,10 @@
 
 #include <strings.h>
 
+#include "content.h"
 #include "decode.h"
+#include "padding.h"
+#include "tools.h"
 
 static const struct {
     const char *name, *role;
@@ -14,38 +17,35 @@ static const struct {
     {"observation", "tool"},
 };
 
-/* Any of these lets an assistant's turn go without content. */
-static const char *const other_contents[] = {"tool_calls", "reasoning_content", "reasoning",
-                                             "thinking"};
-
-static json_t *string_of(Text valid) {
-    return json_stringn_nocheck(valid.data, valid.size);
-}
-
 json_t *message_create(const char *role, Text content) {
-    json_t *message = json_object();
-    json_put(message, "role", json_string(role));
-    json_put(message, "content", string_of(content));
-    return message;
-}
-
-bool message_is_from(const json_t *message, const char *role) {
-    return text_equal(json_text(json_object_get(message, "role")), text_of(role));
+    return json_pack("{ss so}", "role", role, "content",
+                     json_stringn_nocheck(content.data, content.size));
 }
 
 bool message_has_rare_role(const json_t *message) {
-    return !message_is_from(message, "system") && !message_is_from(message, "user") &&
-           !message_is_from(message, "assistant") && !message_is_from(message, "tool");
+    return !chat_has_role(message, "system") && !chat_has_role(message, "user") &&
+           !chat_has_role(message, "assistant") && !chat_has_role(message, "tool");
 }
 
-void message_drop_nulls(json_t *object) {
-    for (void *member = json_object_iter(object); member;) {
-        void *next = json_object_iter_next(object, member);
-        if (json_is_null(json_object_iter_value(member))) {
-            REQUIRE(json_object_del(object, json_object_iter_key(member)) == 0);
-        }
-        member = next;
+static Weight weight_of(const json_t *mark) {
+    if (json_is_boolean(mark)) {
+        return json_is_true(mark) ? WEIGHT_ONE : WEIGHT_ZERO;
     }
+    if (json_is_number(mark) && (json_number_value(mark) == 0 || json_number_value(mark) == 1)) {
+        return json_number_value(mark) == 1 ? WEIGHT_ONE : WEIGHT_ZERO;
+    }
+    return mark ? WEIGHT_OTHER : WEIGHT_UNSET;
+}
+
+Weight message_weight(const json_t *message) {
+    /* OpenAI's, ms-swift's two, LLaMA-Factory's and axolotl's two. */
+    static const char *const marks[] = {"weight",      "loss",  "loss_scale",
+                                        "loss_weight", "train", "training"};
+    Weight weight = WEIGHT_UNSET;
+    for (size_t i = 0; i < COUNT_OF(marks); i++) {
+        weight = MAX(weight, weight_of(json_object_get(message, marks[i])));
+    }
+    return weight;
 }
 
 static const char *role_of(Text speaker) {
@@ -58,43 +58,18 @@ static const char *role_of(Text speaker) {
     return NULL;
 }
 
-/* ShareGPT writes a call, or a list of them, as JSON inside a string. */
-static bool set_function_calls(json_t *message, Text value, Error *reason) {
-    json_t *functions = record_decode_nested(value, reason);
-    if (!functions) {
-        return FAIL_WITHIN(reason, "the function_call");
-    }
-    json_t *calls = json_array();
-    bool is_list = json_is_array(functions);
-    bool ok = true;
-    for (size_t i = 0; ok && i < (is_list ? json_array_size(functions) : 1); i++) {
-        json_t *function = is_list ? json_array_get(functions, i) : functions;
-        ok = json_is_string(json_object_get(function, "name")) ||
-             FAIL(reason, "a function_call must be an object with \"name\" and \"arguments\"");
-        json_push(calls, json_pack("{s:s, s:O}", "type", "function", "function", function));
-    }
-    json_decref(functions);
-    json_put(message, "role", json_string("assistant"));
-    json_put(message, "content", json_string(""));
-    json_put(message, "tool_calls", calls);
-    return ok;
-}
-
 static bool rename_sharegpt(json_t *message, Error *reason) {
     json_t *from = json_object_get(message, "from");
     json_t *value = json_object_get(message, "value");
     const char *role = role_of(json_text(from));
-    if (role) {
-        json_put(message, "role", json_string(role));
-        if (value) {
-            json_put(message, "content", json_incref(value));
-        }
-    } else if (!text_equal(json_text(from), text_of("function_call"))) {
+    if (!role && !text_equal(json_text(from), text_of("function_call"))) {
         return FAIL(reason,
                     "\"from\" must be system, human, gpt, function_call or observation, not %s",
                     record_excerpt(from).text);
-    } else if (!set_function_calls(message, json_text(value), reason)) {
-        return false;
+    }
+    json_put(message, "role", json_string(role ? role : "function_call"));
+    if (value) {
+        json_put(message, "content", json_incref(value));
     }
     (void)json_object_del(message, "from");
     (void)json_object_del(message, "value"); /* it may be absent */
@@ -125,88 +100,58 @@ static bool settle_role(json_t *message, Error *reason) {
     return true;
 }
 
-/* Templates that read parts pass over any type but "text" in silence. */
-static bool settle_part_type(json_t *part) {
-    Text type = json_text(json_object_get(part, "type"));
-    if (type.size == 0 || text_equal(type, text_of("input_text")) ||
-        text_equal(type, text_of("output_text"))) {
-        json_put(part, "type", json_string("text"));
-        return true;
-    }
-    return text_equal(type, text_of("text"));
+static bool is_foreign_result(const json_t *message) {
+    return chat_has_role(message, "tool_response") || chat_has_role(message, "observation") ||
+           chat_has_role(message, "function") || chat_has_role(message, "function_response");
 }
 
-/* The parts are joined by line feeds, as vLLM joins them. */
-static bool settle_parts(json_t *message, json_t *parts, bool keep_parts, Error *reason) {
-    Buffer joined = {0};
+/* A call may be a turn of its own, or stand in the member that OpenAI had before `tool_calls`.
+ * The results of such calls have names of their own, which elsewhere are a template's. */
+static bool settle_foreign_call(const MessageReader *reader, json_t *message, bool *has_met_one,
+                                Error *reason) {
+    json_t *function = json_object_get(message, "function_call");
     bool ok = true;
-    for (size_t i = 0; ok && i < json_array_size(parts); i++) {
-        json_t *part = json_array_get(parts, i);
-        message_drop_nulls(part);
-        const json_t *text = json_object_get(part, "text");
-        ok = (json_is_string(text) && settle_part_type(part)) ||
-             FAIL(reason, "only text can be used, but a part of \"content\" is %s",
-                  record_excerpt(part).text);
-        buffer_append_text(&joined, text_of(i > 0 ? "\n" : ""));
-        buffer_append_text(&joined, json_text(text));
+    if (chat_has_role(message, "function_call") || chat_has_role(message, "tool_call")) {
+        json_put(message, "role", json_string("assistant"));
+        ok = content_read_as_call(message, reader->dialect, reader->tools, reason);
+        *has_met_one = true;
+    } else if (json_object_size(function) > 0 && !json_object_get(message, "tool_calls")) {
+        ok = tool_calls_add(message, function, reader->tools, reason);
+        REQUIRE(json_object_del(message, "function_call") == 0);
+        *has_met_one = true;
+    } else if (*has_met_one && is_foreign_result(message)) {
+        json_put(message, "role", json_string("tool"));
     }
-    if (ok && !keep_parts) {
-        json_put(message, "content", string_of(buffer_text(&joined)));
-    }
-    buffer_free(&joined);
     return ok;
 }
 
-static bool settle_content(json_t *message, const json_t *turn, bool keep_parts, Error *reason) {
-    json_t *content = json_object_get(message, "content");
-    if (json_is_array(content)) {
-        return settle_parts(message, content, keep_parts, reason);
-    }
-    if (content) {
-        return json_is_string(content) ||
-               (json_is_object(content) && message_is_from(message, "tool")) ||
-               FAIL(reason, "\"content\" must be a string, not %s", record_excerpt(content).text);
-    }
-    for (size_t i = 0; i < COUNT_OF(other_contents); i++) {
-        if (json_object_get(message, other_contents[i])) {
-            json_put(message, "content",
-                     json_string("")); /* templates fail on null, or print None */
+static bool can_go_without_content(const json_t *message) {
+    for (size_t i = 0; i < REASONING_KEY_COUNT; i++) {
+        if (json_object_get(message, reasoning_keys[i])) {
             return true;
         }
     }
-    if (json_object_get(message, "function_call")) {
-        return FAIL(reason, "templates do not read \"function_call\": write it as \"tool_calls\"");
-    }
-    return FAIL(reason, "it has no \"%s\"", json_member(turn, "role") ? "content" : "value");
+    return json_object_get(message, "tool_calls") != NULL;
 }
 
-/* API clients write an empty list on every turn, which some templates take for a call. A null among
- * a call's arguments may be meant, so it stays. */
-static bool settle_calls(json_t *message, Error *reason) {
-    json_t *calls = json_object_get(message, "tool_calls");
-    if (json_string_length(calls) > 0) {
-        calls = record_decode_nested(json_text(calls), reason);
-        if (!calls) {
-            return FAIL_WITHIN(reason, "the string in \"tool_calls\"");
-        }
-        json_put(message, "tool_calls", calls);
+static bool settle_content(const MessageReader *reader, json_t *message, const json_t *turn,
+                           Error *reason) {
+    json_t *content = json_object_get(message, "content");
+    if (json_is_array(content)) {
+        return content_settle_parts(message, reader->dialect, reader->tools, reason);
     }
-    if (calls && !json_is_array(calls) && !json_is_null(calls) &&
-        !(json_is_string(calls) && json_string_length(calls) == 0)) {
-        return FAIL(reason, "\"tool_calls\" must be a list, not %s", record_excerpt(calls).text);
+    if (content) {
+        return json_is_string(content) ||
+               (json_is_object(content) && chat_has_role(message, "tool")) ||
+               FAIL(reason, "\"content\" must be a string, not %s", record_excerpt(content).text);
     }
-    for (size_t i = 0; i < json_array_size(calls); i++) {
-        json_t *call = json_array_get(calls, i);
-        message_drop_nulls(call);
-        message_drop_nulls(json_object_get(call, "function"));
-    }
-    if (json_array_size(calls) == 0) {
-        (void)json_object_del(message, "tool_calls"); /* it may be absent */
-    }
-    return true;
+    json_put(message, "content", json_string("")); /* templates fail on null, or print None */
+    return can_go_without_content(message) ||
+           FAIL(reason, "it has no \"%s\"", json_member(turn, "role") ? "content" : "value");
 }
 
-json_t *message_read(const json_t *turn, bool keep_parts, Error *reason) {
+static json_t *read_turn(const MessageReader *reader, const json_t *turn, bool *has_foreign_calls,
+                         Error *reason) {
     if (!json_is_object(turn)) {
         error_set(reason, "it must be an object with \"role\" and \"content\", not %s",
                   record_excerpt(turn).text);
@@ -214,11 +159,54 @@ json_t *message_read(const json_t *turn, bool keep_parts, Error *reason) {
     }
     json_t *message = json_deep_copy(turn);
     REQUIRE(message);
-    message_drop_nulls(message);
-    if (!settle_calls(message, reason) || !settle_role(message, reason) ||
-        !settle_content(message, turn, keep_parts, reason)) {
+    padding_drop(message);
+    if (!tool_calls_read(message, reader->tools, reason) || !settle_role(message, reason) ||
+        !settle_foreign_call(reader, message, has_foreign_calls, reason) ||
+        !settle_content(reader, message, turn, reason) ||
+        !tool_calls_settle_arguments(message, reader->dialect, reason)) {
         json_decref(message);
         return NULL;
     }
+    if (chat_has_role(message, "assistant")) {
+        content_place_reasoning(message, reader->dialect);
+    }
     return message;
+}
+
+/* ms-swift gives each call a turn, after the one that has the answer's text. */
+static bool join_calls(json_t *previous, const json_t *turn, const json_t *message) {
+    json_t *calls = json_object_get(message, "tool_calls");
+    if (!chat_has_role(turn, "tool_call") || !chat_has_role(previous, "assistant") || !calls ||
+        json_string_length(json_object_get(message, "content")) > 0 ||
+        content_find_reasoning(message) ||
+        (message_weight(message) != WEIGHT_UNSET &&
+         (message_weight(message) == WEIGHT_ZERO) != (message_weight(previous) == WEIGHT_ZERO))) {
+        return false;
+    }
+    if (!json_object_get(previous, "tool_calls")) {
+        json_put(previous, "tool_calls", json_array());
+    }
+    REQUIRE(json_array_extend(json_object_get(previous, "tool_calls"), calls) == 0);
+    return true;
+}
+
+bool messages_read(MessageReader *reader, const json_t *turns, const char *name, json_t *messages,
+                   Error *reason) {
+    bool has_foreign_calls = false;
+    json_t *previous = NULL;
+    for (size_t i = 0; i < json_array_size(turns); i++) {
+        const json_t *turn = json_array_get(turns, i);
+        json_t *message = read_turn(reader, turn, &has_foreign_calls, reason);
+        if (!message) {
+            return FAIL_WITHIN(reason, "%s[%zu]", name, i);
+        }
+        if (join_calls(previous, turn, message)) {
+            json_decref(message);
+        } else {
+            json_push(messages, message);
+            previous = message;
+            reader->last_start = i;
+        }
+    }
+    return true;
 }

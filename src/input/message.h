@@ -1,21 +1,29 @@
-/* One turn of a chat. Messages returned are new references. */
+/* The turns of a chat, from the spellings of datasets to the one that the template reads. */
 #ifndef LLMBATCH_INPUT_MESSAGE_H
 #define LLMBATCH_INPUT_MESSAGE_H
 
-#include "llmbatch/base/json.h"
+#include "dialect.h"
 
+/* A new reference. */
 json_t *message_create(const char *role, Text content);
 
-/* A turn as a dataset has it, with role and content or ShareGPT's from and value, as a template
- * takes it. Content in parts becomes one string, unless `keep_parts`. */
-json_t *message_read(const json_t *turn, bool keep_parts, Error *reason);
+typedef struct {
+    const Dialect *dialect;
+    const json_t *tools; /* or NULL */
+    size_t last_start;   /* set by messages_read(): the first turn of the last message */
+} MessageReader;
 
-bool message_is_from(const json_t *message, const char *role);
+/* Appends a list of turns, with role and content or ShareGPT's from and value, to `messages`.
+ * Several turns may become one message. `name` is the list's, for the reason. */
+MUST_CHECK bool messages_read(MessageReader *reader, const json_t *turns, const char *name,
+                              json_t *messages, Error *reason);
 
 /* Whether the role is none of system, user, assistant and tool. */
 bool message_has_rare_role(const json_t *message);
 
-/* Removes an object's members that are null; does nothing to other values. */
-void message_drop_nulls(json_t *object);
+/* What its marks, such as `loss` and `weight`, ask of training. */
+typedef enum { WEIGHT_UNSET, WEIGHT_ONE, WEIGHT_OTHER, WEIGHT_ZERO } Weight;
+
+Weight message_weight(const json_t *message);
 
 #endif

@@ -97,10 +97,6 @@ static const struct {
 
 _Static_assert(COUNT_OF(known_fields) == KNOWN_FIELD_COUNT, "each field has a counter");
 
-const char *known_field_name(size_t index) {
-    return known_fields[index].name;
-}
-
 void record_notes_ignore(RecordNotes *notes, const char *name) {
     for (size_t i = 0; i < KNOWN_FIELD_COUNT; i++) {
         if (strcmp(known_fields[i].name, name) == 0) {

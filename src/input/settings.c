@@ -20,6 +20,21 @@ static bool take_real(Fields *fields, Field field, double low, double high, cons
            fields_refuse(fields, field, wanted, reason);
 }
 
+bool row_settings_check_stops(const json_t *stops, Error *error) {
+    if (json_array_size(stops) > MAX_STOP_STRINGS) {
+        return FAIL(error, "there are %zu stop strings, and the limit is %d",
+                    json_array_size(stops), MAX_STOP_STRINGS);
+    }
+    for (size_t i = 0; i < json_array_size(stops); i++) {
+        size_t size = json_string_length(json_array_get(stops, i));
+        if (size > MAX_STOP_STRING_BYTES) {
+            return FAIL(error, "a stop string has %zu bytes, and the limit is %d", size,
+                        MAX_STOP_STRING_BYTES);
+        }
+    }
+    return true;
+}
+
 static bool take_stop(Fields *fields, const json_t *usual, json_t **stop, Error *reason) {
     json_t *value = fields_take(fields, FIELD_STOP);
     if (!value) {
@@ -44,8 +59,7 @@ bool row_settings_read(Fields *fields, const GenerationSettings *defaults,
     _Static_assert(MAX_COMPLETIONS == 4096, "the message for n gives this limit");
     *settings = *defaults;
     settings->stop = NULL;
-    Field length = fields_peek(fields, FIELD_MAX_COMPLETION_TOKENS) ? FIELD_MAX_COMPLETION_TOKENS
-                                                                    : FIELD_MAX_TOKENS;
+    Field length = fields_prefer(fields, FIELD_MAX_COMPLETION_TOKENS, FIELD_MAX_TOKENS);
     bool ok =
         take_whole(fields, length, 1, INT64_MAX, "a whole number of at least 1",
                    &settings->max_tokens, reason) &&

@@ -9,4 +9,7 @@
 MUST_CHECK bool row_settings_read(Fields *fields, const GenerationSettings *defaults,
                                   GenerationSettings *settings, Error *reason);
 
+/* Fails unless the list, which may be NULL, is within the limits of example.h. */
+MUST_CHECK bool row_settings_check_stops(const json_t *stops, Error *error);
+
 #endif

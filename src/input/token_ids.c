@@ -46,7 +46,8 @@ static bool drop_padding(Fields *fields, IndexRange *kept, Error *reason) {
                         record_excerpt(json_array_get(mask, i)).text);
         }
     }
-    fields->used[FIELD_ATTENTION_MASK] = kept->end - kept->start == json_array_size(mask);
+    bool is_padded = kept->end - kept->start < json_array_size(mask);
+    fields->fate[FIELD_ATTENTION_MASK] = is_padded ? FATE_KEPT : FATE_USED;
     return true;
 }
 
@@ -67,6 +68,31 @@ static bool mark_labels(Fields *fields, IndexRange kept, Example *example, Error
         example->is_target[i - kept.start] = number == id;
     }
     return true;
+}
+
+/* As in TRL, a token is a target only if every mask has it. */
+static bool apply_mask(Fields *fields, Field field, IndexRange kept, Example *example,
+                       Error *reason) {
+    const json_t *mask = fields_take(fields, field);
+    for (size_t i = kept.start; mask && i < kept.end; i++) {
+        if (mask_is(mask, i, 0)) {
+            example->is_target[i - kept.start] = false;
+        } else if (!mask_is(mask, i, 1)) {
+            return FAIL(reason, "%s[%zu] is %s, but must be 0 or 1", fields_name(fields, field), i,
+                        record_excerpt(json_array_get(mask, i)).text);
+        }
+    }
+    return true;
+}
+
+static bool mark_targets(Fields *fields, size_t count, IndexRange kept, Example *example,
+                         Error *reason) {
+    return check_one_for_each_id(fields, FIELD_LABELS, count, reason) &&
+           check_one_for_each_id(fields, FIELD_COMPLETION_MASK, count, reason) &&
+           check_one_for_each_id(fields, FIELD_ASSISTANT_MASKS, count, reason) &&
+           mark_labels(fields, kept, example, reason) &&
+           apply_mask(fields, FIELD_COMPLETION_MASK, kept, example, reason) &&
+           apply_mask(fields, FIELD_ASSISTANT_MASKS, kept, example, reason);
 }
 
 bool token_ids_read(Fields *fields, int32_t vocab_size, Example *example, Error *reason) {
@@ -90,6 +116,5 @@ bool token_ids_read(Fields *fields, int32_t vocab_size, Example *example, Error 
     }
     example->is_target = NEW_ARRAY(bool, example->tokens.count);
     return fields->shape != FIELD_INPUT_IDS ||
-           (check_one_for_each_id(fields, FIELD_LABELS, json_array_size(ids), reason) &&
-            mark_labels(fields, kept, example, reason));
+           mark_targets(fields, json_array_size(ids), kept, example, reason);
 }

@@ -5,8 +5,8 @@
 #include "fields.h"
 #include "llmbatch/input/example.h"
 
-/* Sets the example's tokens, less any padding, and `is_target`: for input_ids by their labels, for
- * a prompt to none. */
+/* Sets the example's tokens, less any padding, and `is_target`: for input_ids by their labels and
+ * masks, for a prompt to none. */
 MUST_CHECK bool token_ids_read(Fields *fields, int32_t vocab_size, Example *example, Error *reason);
 
 #endif

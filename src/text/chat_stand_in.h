@@ -24,6 +24,4 @@ MUST_CHECK bool chat_render_stand_in(const ChatTemplate *chat, const NamedTempla
 /* The index of the first message from `start` on with that role, or the number of messages. */
 size_t chat_find_role(const json_t *messages, size_t start, const char *role);
 
-bool chat_has_role(const json_t *message, const char *role);
-
 #endif

@@ -16,6 +16,7 @@ from support.row_shapes import (
     tokenize,
     write_rich_model,
 )
+from support.row_spellings import record_pairs
 
 EXPECTED_PATH = Path(__file__).parent / "expected/rows.json.gz"
 GOOD = '{"text": "One, two."}\n'
@@ -38,6 +39,14 @@ def job(*arguments, **options):
 def test_every_shape_has_the_tokens_of_transformers(name, tmp_path):
     model = model_for(TRIALS[name], TEACHER, tmp_path)
     assert tokenize(model, *TRIALS[name].flags(), *EXAMPLES) == expected(name)
+
+
+def test_every_spelling_in_every_shape_gives_the_chat_that_is_meant(tmp_path):
+    pairs = record_pairs()
+    path = write_jsonl("rows.jsonl", [saved for saved, _ in pairs.values()])
+    rows = tokenize(write_rich_model(TEACHER, tmp_path / "rich"), path)
+    for name, row, wanted in zip(pairs, rows, expected("spellings"), strict=True):
+        assert row == wanted, name
 
 
 def as_lines(records, separator="\n", **dump):

@@ -34,17 +34,20 @@ def chat_row(tokenizer, record, trial):
     messages, first = as_chat(record)
     if trial.regenerate and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
-    settings = {"tools": record.get("tools"), **record.get("chat_template_kwargs", {})}
+    settings = {name: record.get(name) for name in ("tools", "documents")}
+    settings |= record.get("chat_template_kwargs", {})
 
     def render(messages, **more):
         return tokenizer.apply_chat_template(messages, **settings, **more)
 
+    if record.get("continue_final_message"):
+        return render(messages, continue_final_message=True)["input_ids"], None
     if messages[-1]["role"] != "assistant":
         return render(messages, add_generation_prompt=True)["input_ids"], None
     text = render(messages, tokenize=False)
     spans = []
     for index in range(first, len(messages)):
-        if messages[index]["role"] == "assistant":
+        if messages[index]["role"] == "assistant" and not messages[index].get("is_context"):
             before = render(messages[:index], add_generation_prompt=True, tokenize=False)
             assert text.startswith(before)
             spans.append((len(before), text.index(END_OF_TURN, len(before)) + len(END_OF_TURN)))

@@ -8,11 +8,12 @@ from support.harness import ROOT, llmbatch
 
 EXAMPLES = sorted((ROOT / "jobs/examples").glob("*.json*"))
 
-# ChatML that shows tools, calls, reasoning and template variables, and starts with the BOS token.
+# ChatML that shows tools, documents, calls, reasoning and variables, and starts with the BOS token.
 RICH_TEMPLATE = """\
 {{ bos_token }}{% if tools %}<|im_start|>system
 Tools: {{ tools | tojson }}<|im_end|>
 {% endif %}
+{% for document in documents or [] %}{{ document | tojson }}{% endfor %}
 {% for turn in messages %}
 <|im_start|>{{ turn.role }}
 {% if turn.reasoning_content %}<think>{{ turn.reasoning_content }}</think>{% endif %}

@@ -24,7 +24,9 @@ typedef struct {
 #define CONTEXT(text) HEADER text "<|im_end|>"
 #define Q "{'role':'user','content':'Q'}"
 #define A "{'role':'assistant','content':'A'}"
-#define CALL "{'type': 'function', 'function': {'name': 'f', 'arguments': {'x': null}}}"
+#define B "{'role':'assistant','content':'B'}"
+#define CALL "{'type': 'function', 'function': {'name': 'f', 'arguments': {'x': 1}}}"
+#define TOOLS "[{'type': 'function', 'function': {'name': 'f'}}]"
 
 static const Case cases[] = {
     /* Text and ids. */
@@ -84,17 +86,17 @@ static const Case cases[] = {
      .row = USER("Q") ANSWER("(R)A")},
     {"{'messages':[" Q ",{'role':'assistant','content':null,'tool_calls':[" CALL
      "]},{'role':'tool','content':'T'}," A "],'tools':[{'name':'f'}]}",
-     .row = "[{'name': 'f'}]" USER("Q") ANSWER("[" CALL "]") TOOL("T") ANSWER("A")},
+     .row = TOOLS USER("Q") ANSWER("[" CALL "]") TOOL("T") ANSWER("A")},
     {"{'conversations':[" Q
-     ",{'from':'function_call','value':'{\\'name\\':\\'f\\',\\'arguments\\':{\\'x\\':null}}'},{'"
+     ",{'from':'function_call','value':'{\\'name\\':\\'f\\',\\'arguments\\':{\\'x\\':1}}'},{'"
      "from':'observation','value':'T'}],'tools':'[{\\'name\\':\\'f\\'}]'}",
-     .row = "[{'name': 'f'}]" USER("Q") CONTEXT("[" CALL "]") TOOL("T") HEADER "..."},
+     .row = TOOLS USER("Q") CONTEXT("[" CALL "]") TOOL("T") HEADER "..."},
     {"{'messages':[" Q ",{'role':'assistant','content':'A','tool_calls':[]}]}",
      .row = USER("Q") ANSWER("A")},
     {"{'messages':[" Q ",{'role':'assistant','tool_calls':[]}]}", .reason = "has no 'content'"},
     {"{'messages':[{'role':'assistant','tool_calls':{}}]}", .reason = "must be a list, not {}"},
     {"{'messages':[{'role':'assistant','tool_calls':'f()'}]}", .reason = "in 'tool_calls'"},
-    {"{'messages':[{'role':'assistant','function_call':{}}]}", .reason = "as 'tool_calls'"},
+    {"{'messages':[{'role':'assistant','function_call':{}}]}", .reason = "has no 'content'"},
     {"{'messages':[{'role':'user','content':[{'type':'reasoning','text':'R'}]}]}",
      .reason = "only text"},
     {"{'messages':[{'role':'user','content':'{{ 6 * 7 }}'}]}",
@@ -185,6 +187,87 @@ static const Case cases[] = {
     {"{'prompt':'Q'}", .rules.prompts_are_chat = true, .row = USER("Q") HEADER "..."},
     {"{'prompt':'Q','response':'A','s':'S'}", .rules.prompts_are_chat = true,
      .fields = "{'system':'s'}", .row = SYSTEM("S") USER("Q") ANSWER("A")},
+
+    /* An answer that --field names. */
+    {"{'messages':[" Q "," A "],'r':'B'}", .fields = "{'completion':'r'}",
+     .row = USER("Q") ANSWER("B"), .extra = "{'messages':[" A "]}"},
+    {"{'prompt':'Q','messages':[" Q "," A "],'r':[" Q "," B "]}", .fields = "{'completion':'r'}",
+     .row = USER("Q") ANSWER("B"), .extra = "{'prompt':'Q','messages':[" A "]}"},
+    {"{'conversations':[" Q "," A "," Q "],'r':{'from':'gpt','value':'B'}}",
+     .fields = "{'response':'r'}", .row = USER("Q") CONTEXT("A") USER("Q") ANSWER("B")},
+    {"{'prompt':'Q','r':" B "}", .fields = "{'output':'r'}", .row = USER("Q") ANSWER("B")},
+    {"{'prompt':[{'role':'system','content':'S'}," Q "],'r':[" Q "," B "]}",
+     .fields = "{'completion':'r'}", .row = SYSTEM("S") USER("Q") ANSWER("B")},
+    {"{'instruction':'Q','output':'A','r':'B'}", .fields = "{'completion':'r'}",
+     .row = USER("Q") ANSWER("B"), .extra = "{'output':'A'}"},
+    {"{'input_ids':[5,6],'prompt':'Q:','r':'B'}", .fields = "{'completion':'r'}", .row = "Q:[B]",
+     .extra = "{'input_ids':[5,6]}"},
+    {"{'body':{'messages':[" Q "]},'r':'B'}", .fields = "{'completion':'r'}",
+     .row = USER("Q") ANSWER("B"), .extra = "{'body':{}}"},
+    {"{'messages':[" Q "," A "],'r':'B'}", .fields = "{'completion':'r'}", .rules.regenerate = true,
+     .row = USER("Q") HEADER "...", .extra = "{'messages':[" A "],'r':'B'}"},
+    {"{'prompt':'P','r':[" Q "," B "]}", .fields = "{'completion':'r'}",
+     .reason = "--field messages=r reads it alone"},
+    {"{'prompt':'Q'}", .fields = "{'completion':'r'}", .reason = "but the record lacks it"},
+    {"{'prompt':'Q'}", .fields = "{'completion':'r'}", .rules.is_lenient = true, .row = "Q..."},
+    {"{'messages':[" Q "," A "],'r':null}", .fields = "{'completion':'r'}",
+     .reason = "has null there"},
+    {"{'messages':[" Q "," A "]}", .fields = "{'completion':'r'}", .row = USER("Q") ANSWER("A")},
+    {"{'text':'1.','r':'B'}", .fields = "{'completion':'r'}",
+     .reason = "--field completion=r cannot be obeyed in a record that is read as text"},
+
+    /* Other fields that it names. */
+    {"{'prompt':'Q','s':'S'}", .fields = "{'system':'s'}", .reason = "--chat makes it a chat"},
+    {"{'prompt':'Q','c':'C'}", .fields = "{'input':'c'}", .reason = "cannot be obeyed"},
+    {"{'text':'1.','m':[0,1]}", .fields = "{'labels':'m'}", .reason = "cannot be obeyed"},
+    {"{'query':'Q','response':'A','history':[['P','B']]}", .rules.prompts_are_chat = true,
+     .fields = "{'prompt':'query','history':'history'}",
+     .row = USER("P") CONTEXT("B") USER("Q") ANSWER("A")},
+    {"{'prompt':'Q','id':1,'key':2}", .fields = "{'custom_id':'key'}", .row = "Q...", .id = "2",
+     .extra = "{'id':1}"},
+    {"{'text':'T','request':{'prompt':'Q'}}", .fields = "{'body':'request'}", .row = "Q...",
+     .extra = "{'text':'T','request':{}}"},
+    {"{'body':{'prompt':'Q','seed':'x'}}", .fields = "{'seed':'none'}", .row = "Q...",
+     .extra = "{'body':{'seed':'x'}}"},
+    {"{'body':{'input':[" Q "]}}", .fields = "{'messages':'input'}", .row = USER("Q") HEADER "...",
+     .extra = "{'body':{}}"},
+
+    /* Dolly's names where they mean something else. */
+    {"{'instruction':'Q','input':'I','context':'C','output':'A','response':'B'}",
+     .row = USER("Q\n\nI") ANSWER("A"), .extra = "{'context':'C','response':'B'}"},
+    {"{'instruction':'Q','context':[1],'response':{'a':1}}", .row = USER("Q") HEADER "...",
+     .extra = "{'context':[1],'response':{'a':1}}"},
+    {"{'instruction':'Q','response':'A'}", .rules.task = TASK_GENERATE,
+     .row = USER("Q") HEADER "...", .extra = "{'response':'A'}"},
+
+    /* Turns that are left open. */
+    {"{'prompt':[" Q "," A "],'continue_final_message':false}",
+     .row = USER("Q") CONTEXT("A") HEADER "..."},
+    {"{'body':{'messages':[" Q "," A "]}}", .row = USER("Q") CONTEXT("A") HEADER "...",
+     .extra = "{'body':{}}"},
+    {"{'messages':[" Q "],'add_generation_prompt':false}", .row = USER("Q") "..."},
+    {"{'messages':[" Q "," A "],'continue_final_message':true}", .rules.regenerate = true,
+     .row = USER("Q") HEADER "A..."},
+    {"{'prompt':[" Q "," A "]}", .rules.task = TASK_SCORE, .row = USER("Q") ANSWER("A")},
+    {"{'prompt':[" Q "," A "],'completion':'.','continue_final_message':true,'s':'S'}",
+     .fields = "{'system':'s'}", .row = SYSTEM("S") USER("Q") HEADER "A[.<|im_end|>]"},
+    {"{'prompt':[" Q "," A "],'completion':[" B "]}", .row = USER("Q") CONTEXT("A") ANSWER("B")},
+    {"{'messages':[" Q "," A "],'continue_final_message':true,'add_generation_prompt':true}",
+     .reason = "cannot be true"},
+
+    /* Masks. */
+    {"{'messages':[" Q "," A "," Q ",{'role':'assistant','content':'B','weight':0}]}",
+     .row = USER("Q") ANSWER("A") USER("Q") CONTEXT("B")},
+    {"{'messages':[" Q ",{'role':'assistant','content':'B','loss':false}]}",
+     .reason = "nothing to score"},
+    {"{'input_ids':[5,6],'completion_mask':[1]}", .reason = "'completion_mask' has 1 entries"},
+    {"{'input_ids':[5,6],'assistant_masks':[0,2]}", .reason = "assistant_masks[1] is 2"},
+
+    /* Arguments that are no object. */
+    {"{'messages':[{'role':'assistant','tool_calls':[{'name':'f','arguments':'x='}]}]}",
+     .reason = "messages[0]: the string in 'arguments': not valid JSON"},
+    {"{'messages':[{'role':'assistant','tool_calls':[{'name':'f','arguments':'[1]'}]}]}",
+     .reason = "must hold an object, not [1]"},
 
     /* --task, --regenerate and --targets. */
     {"{'messages':[" Q "," A "," Q "]}", .rules.task = TASK_SCORE,

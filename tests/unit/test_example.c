@@ -223,6 +223,72 @@ START_TEST(a_printed_turn_hides_none_that_is_passed_over) {
 }
 END_TEST
 
+#define EACH_CALL(text)                                                                            \
+    "{% for turn in messages %}{{ turn.content }}{{ turn.tool_call_id }}"                          \
+    "{% for call in turn.tool_calls or [] %}" text "{% endfor %};{% endfor %}"
+#define CALLING(calls) "{'messages':[" Q ",{'role':'assistant','tool_calls':[" calls "]}"
+#define RESULT(more) ",{'role':'tool','content':'T'" more "}"
+
+static const struct {
+    const char *template, *record, *row;
+} dialects[] = {
+    {EACH_CALL("{{ call.function.name + call.function.arguments }}"),
+     CALLING("{'function':{'name':'f','arguments':{'é':[0.1,0.5]}}}") RESULT("") "]}",
+     "Q;f{'é': [0.1, 0.5]};T;..."},
+    {EACH_CALL("{{ call.function.name }}{{ call.function.arguments }}"),
+     CALLING("{'function':{'name':'f','arguments':'{\\'x\\':1}'}}") RESULT("") "]}",
+     "Q;f{'x':1};T;..."},
+    {EACH_CALL("{% set given = call.function.arguments %}"
+               "{{ call.function.name }}{{ given if given is string else given | tojson }}"),
+     CALLING("{'function':{'name':'f','arguments':'{cut'}}") RESULT("") "]}", "Q;f{cut;T;..."},
+    {EACH_CALL("{{ call.id if call.id | length == 9 else raise_exception('id') }}"),
+     CALLING(CALL "," CALL) RESULT("") RESULT("") "]}",
+     "Q;call00000call00001;Tcall00000;Tcall00001;..."},
+    {EACH_CALL("{{ call.id if call.id | length == 9 else raise_exception('id') }}"),
+     CALLING("{'id':'call_0123456789','function':{'name':'f'}}")
+         RESULT(",'tool_call_id':'call_0123456789'") "]}",
+     "Q;123456789;T123456789;..."},
+    {EACH_CALL("{{ call.id }}"), CALLING(CALL) RESULT("") "]}", "Q;;T;..."},
+    {"{% for tool in tools or [] %}{{ tool.name }}{% endfor %}" EACH_CALL(""),
+     "{'messages':[" Q "],'tools':[{'name':'f'}]}", "fQ;..."},
+    {"{% for turn in messages %}{% for part in turn.content if turn.content is not string %}"
+     "{{ '(' + part.thinking + ')' if part.type == 'thinking' else part.text }}{% endfor %}"
+     "{{ turn.content if turn.content is string }}{% endfor %}",
+     "{'messages':[" Q ",{'role':'assistant','content':'A','reasoning':'R'}," Q "]}", "Q(R)AQ..."},
+    {EACH_CALL("{{ call.function.name }}"),
+     "{'conversations':[{'from':'function_call','value':'<think>R</think> {\\'name\\':\\'f\\'}'}," Q
+     "]}",
+     "<think>R</think> f;Q;..."},
+};
+
+START_TEST(a_template_gets_a_chat_in_its_own_spelling) {
+    set_up((ExampleRules){0}, NULL);
+    load_template(dialects[_i].template);
+    expect_row(dialects[_i].record, dialects[_i].row);
+    tear_down();
+}
+END_TEST
+
+START_TEST(a_turn_that_the_template_changes_is_not_continued) {
+    set_up((ExampleRules){0}, NULL);
+    load_template("{% for turn in messages %}{{ turn.content | upper }};{% endfor %}");
+    expect_reject("{'prompt':[" Q "," A "]}", "cannot be continued");
+    load_template("{% for turn in messages %}{{ turn.content | trim }};{% endfor %}");
+    expect_row("{'prompt':[" Q ",{'role':'assistant','content':' A\\u00a0'}]}", "Q;A...");
+    tear_down();
+}
+END_TEST
+
+START_TEST(a_mark_on_turns_that_the_template_joins_is_a_reject) {
+    set_up((ExampleRules){0}, NULL);
+    load_template("{% for turn in messages %}{{ turn.content }}{% endfor %}"
+                  "{% generation %}.{% endgeneration %}");
+    expect_reject("{'messages':[" Q "," A ",{'role':'assistant','content':'B','weight':0}]}",
+                  "joins or drops assistant turns");
+    tear_down();
+}
+END_TEST
+
 /* The position of the first target in the run of them that has this index. */
 static int32_t start_of_run(int run) {
     for (int32_t i = 1; i < (int32_t)bench.example.tokens.count; i++) {
@@ -354,6 +420,9 @@ const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, prompt_length_ends_at_the_completion_or_the_last_answer);
     tcase_add_test(tests, a_turn_that_the_template_passes_over_is_a_reject);
     tcase_add_test(tests, a_printed_turn_hides_none_that_is_passed_over);
+    tcase_add_loop_test(tests, a_template_gets_a_chat_in_its_own_spelling, 0, COUNT_OF(dialects));
+    tcase_add_test(tests, a_turn_that_the_template_changes_is_not_continued);
+    tcase_add_test(tests, a_mark_on_turns_that_the_template_joins_is_a_reject);
     tcase_add_test(tests, says_what_the_model_lacks);
     tcase_add_test(tests, refuses_rules_that_no_record_could_meet);
     tcase_add_test(tests, holds_records_to_the_limits);

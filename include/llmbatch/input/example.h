@@ -7,6 +7,9 @@
 #include "llmbatch/input/records.h"
 #include "llmbatch/text/chat.h"
 
+/* Rises with each release that makes other rows of the same records. A manifest records it. */
+enum { INPUT_REVISION = 1 };
+
 typedef enum { TASK_AUTO, TASK_SCORE, TASK_GENERATE } Task;
 
 /* What a record may set for itself. */
@@ -21,6 +24,9 @@ typedef struct {
 
 enum { MAX_COMPLETIONS = 4096 };
 
+/* The thread that feeds the device tries every stop string of a row at each of its tokens. */
+enum { MAX_STOP_STRINGS = 256, MAX_STOP_STRING_BYTES = 1024 };
+
 /* A record beyond these is a reject, before any memory is spent on it. */
 enum { MAX_RECORD_DEPTH = 128, MAX_RECORD_VALUES = 8000000 };
 
@@ -33,6 +39,9 @@ typedef struct {
     struct tm date;
     Task task;
     bool target_all, prompts_are_chat, regenerate, truncate;
+    /* For a folder that was begun without these checks: a --field that cannot be obeyed is only
+     * noted, and stop strings have no limit. */
+    bool is_lenient;
     int32_t vocab_size;
     int32_t max_length;
     GenerationSettings generation;

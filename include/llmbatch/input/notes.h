@@ -19,9 +19,6 @@ typedef struct {
     int64_t cut_records, cut_tokens;
 } InputNotes;
 
-/* The name of each field that is counted, for `index` below KNOWN_FIELD_COUNT. */
-const char *known_field_name(size_t index);
-
 /* Notes that the field had no effect. Does nothing for a name that is not counted. */
 void record_notes_ignore(RecordNotes *notes, const char *name);
 

@@ -33,10 +33,17 @@ uint64_t chat_template_hash(const ChatTemplate *chat);
 MUST_CHECK bool chat_render(const ChatTemplate *chat, const ChatRequest *request, Buffer *text,
                             Error *error);
 
-/* The same, and replaces `answers` with the assistant's turns in `text`, in order: each from after
- * its header through the special token that closes it. */
+/* The same, but ends within the last message, as with Transformers' continue_final_message. */
+MUST_CHECK bool chat_render_open(const ChatTemplate *chat, const ChatRequest *request, Buffer *text,
+                                 Error *error);
+
+/* As chat_render(), and replaces `answers` with the assistant's turns in `text`, in order: each
+ * from after its header through the special token that closes it. */
 MUST_CHECK bool chat_render_answers(const ChatTemplate *chat, const ChatRequest *request,
                                     const Tokenizer *tokenizer, Buffer *text,
                                     ByteRangeList *answers, Error *error);
+
+/* False for anything but a message with that role. */
+bool chat_has_role(const json_t *message, const char *role);
 
 #endif

@@ -79,5 +79,17 @@ class Chat(Form):
     @staticmethod
     def _answered(details: Row) -> Row:
         chat = {key: details[key] for key in CHAT_KEYS if key in details}
-        answer = {"role": "assistant", "content": details["text"]}
-        return chat | {"messages": [*details["messages"], answer]}
+        messages, text = details["messages"], details["text"]
+        variables = dict(chat.pop("chat_template_kwargs", {}))
+        is_continued = variables.pop("continue_final_message", False)
+        if variables:
+            chat["chat_template_kwargs"] = variables
+        if not is_continued:
+            return chat | {"messages": [*messages, {"role": "assistant", "content": text}]}
+        *earlier, last = messages
+        content = last["content"]
+        if isinstance(content, str):
+            content += text
+        else:
+            content = [*content[:-1], content[-1] | {"text": content[-1]["text"] + text}]
+        return chat | {"messages": [*earlier, last | {"content": content}]}

@@ -1,0 +1,12 @@
+/* Finds a mistyped --field before any work is spent on the input. */
+#ifndef LLMBATCH_INPUT_FIELD_CHECK_H
+#define LLMBATCH_INPUT_FIELD_CHECK_H
+
+#include "llmbatch/base/json.h"
+
+/* Fails if a name in `renames`, an object {KEY: NAME} or NULL, is a field of no record. It reads
+ * until it has seen every name, and at most the first records of each file. */
+MUST_CHECK bool field_check_input(const json_t *renames, char *const *paths, size_t count,
+                                  Error *error);
+
+#endif
