@@ -6,6 +6,7 @@
 
 #include "llmbatch/base/thread.h"
 #include "llmbatch/base/thread_pool.h"
+#include "llmbatch/input/field_check.h"
 #include "llmbatch/job/input_sample.h"
 #include "llmbatch/job/input_trial.h"
 #include "llmbatch/store/row_details.h"
@@ -177,7 +178,9 @@ bool input_walk(const Options *options, const Teacher *teacher, RecordVisitor *v
                  .visit = visit,
                  .context = context,
                  .goes_on = true};
-    if (input_trial_init(&walk.trial, options, &rules, error)) {
+    if (input_trial_init(&walk.trial, options, &rules, error) &&
+        field_check_input(options->fields, options->operands.items, options->operands.count,
+                          error)) {
         walk.reader = record_reader_open(options->operands.items, options->operands.count, error);
     }
     bool ok = walk.reader &&

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "llmbatch/base/log.h"
+#include "resume/revision.h"
 #include "run.h"
 
 static void announce_sampling(const Run *run) {
@@ -53,6 +54,7 @@ void run_announce(const Run *run) {
              readable_count(claim->manifest->part_count).text, plural(claim->manifest->part_count),
              readable_count((int64_t)claim->missing.count).text, buffer_text(&share).data);
     buffer_free(&share);
+    revision_review(run->teacher, run->options, claim->manifest);
     if (!run->has_work) {
         return;
     }

@@ -4,6 +4,7 @@
 #include "llmbatch/base/log.h"
 #include "llmbatch/cluster/supervisor.h"
 #include "llmbatch/job/sizing.h"
+#include "resume/revision.h"
 #include "run.h"
 
 static Replica *create_replica(const Run *run, Worker *worker) {
@@ -36,7 +37,7 @@ static Flow describe_flow(Run *run, const Worker *worker) {
         .leader = worker,
         .on_gpu = run->site.layout.rules.on_gpu,
         .is_resumed = claim->is_resumed,
-        .rules = teacher_rules(run->teacher, run->options, claim_date(claim->manifest)),
+        .rules = revision_rules(run->teacher, run->options, claim->manifest),
         .origin = {.device = worker->place->device->name, .tensor_parallel_size = claim->shards},
         .tally = &run->tally,
     };

@@ -7,9 +7,39 @@
 #include "llmbatch/base/log.h"
 #include "llmbatch/cluster/launch.h"
 #include "llmbatch/model/model.h"
+#include "llmbatch/store/manifest.h"
 
 /* Stands in for the model's length where there is no config to give one. */
 enum { ANY_LENGTH = 1 << 29 };
+
+#define ADAPTER_CONFIG "adapter_config.json"
+
+bool teacher_check_adapter(const Teacher *teacher, Error *error) {
+    return !teacher->has_adapter ||
+           FAIL(
+               error,
+               "%s holds a LoRA adapter (" ADAPTER_CONFIG "), which llmbatch cannot apply. Merge "
+               "it with PEFT's merge_and_unload(), and save that model in a new folder; or, if the "
+               "weights there are the ones to run, move the adapter's files out",
+               teacher->directory);
+}
+
+/* Transformers applies an adapter wherever it finds this file. */
+static bool look_for_adapter(Teacher *teacher, const Options *options, TeacherNeed need,
+                             Error *error) {
+    if (need != NEED_TOKENIZER && options->load_format != LOAD_DUMMY &&
+        !directory_has(teacher->directory, ADAPTER_CONFIG, &teacher->has_adapter, error)) {
+        return false;
+    }
+    Manifest *manifest = NULL;
+    if (teacher->has_adapter && options->output &&
+        !manifest_read(options->output, &manifest, error)) {
+        return false;
+    }
+    bool was_allowed = manifest && manifest->input_revision < INPUT_REVISION;
+    manifest_free(manifest);
+    return was_allowed || teacher_check_adapter(teacher, error);
+}
 
 static bool load_config(Teacher *teacher, TeacherNeed need, Error *error) {
     teacher->config = model_config_load(teacher->directory, error);
@@ -67,16 +97,19 @@ static bool settle_sizes(Teacher *teacher, const Options *options, Error *error)
     return true;
 }
 
-static void insert_sorted(TokenList *list, int32_t id) {
+/* Returns whether the id is new. */
+static bool insert_sorted(TokenList *list, int32_t id) {
     size_t at = 0;
     while (at < list->count && list->items[at] < id) {
         at++;
     }
-    if (at == list->count || list->items[at] != id) {
+    bool is_new = at == list->count || list->items[at] != id;
+    if (is_new) {
         ARRAY_PUSH(list, id);
         memmove(list->items + at + 1, list->items + at, (list->count - 1 - at) * sizeof id);
         list->items[at] = id;
     }
+    return is_new;
 }
 
 static bool settle_stop_tokens(Teacher *teacher, const Options *options, Error *error) {
@@ -93,14 +126,18 @@ static bool settle_stop_tokens(Teacher *teacher, const Options *options, Error *
         }
         insert_sorted(&teacher->stop_tokens, (int32_t)id);
     }
+    /* A model tuned for chat often keeps the base model's config, so vLLM stops here too. */
+    int32_t end = teacher->tokenizer ? tokenizer_end_token(teacher->tokenizer) : -1;
+    bool is_wanted = !options->ignore_eos && end >= 0 && end < teacher->vocab_size;
+    teacher->tokenizer_stop = is_wanted && insert_sorted(&teacher->stop_tokens, end) ? end : -1;
     return true;
 }
 
 Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error) {
     Teacher *teacher = NEW(Teacher);
     teacher->directory = teacher_locate(options->model, error);
-    if (!teacher->directory || !load_config(teacher, need, error) ||
-        !load_checkpoint(teacher, options, need, error) ||
+    if (!teacher->directory || !look_for_adapter(teacher, options, need, error) ||
+        !load_config(teacher, need, error) || !load_checkpoint(teacher, options, need, error) ||
         !load_text(teacher, options, need, error) || !settle_sizes(teacher, options, error) ||
         !settle_stop_tokens(teacher, options, error)) {
         teacher_free(teacher);

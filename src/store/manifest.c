@@ -44,6 +44,7 @@ void manifest_format(const Manifest *manifest, Buffer *text) {
     json_put(root, "tokenizer",
              manifest->tokenizer ? json_incref(manifest->tokenizer) : json_null());
     json_put(root, "settings", json_incref(manifest->settings));
+    json_put(root, "input_revision", json_integer(manifest->input_revision));
     json_put(root, "vocab_size", json_integer(format->vocab_size));
     json_put(root, "logprobs",
              format->top_count > 0 ? json_integer(format->top_count) : json_string("all"));
@@ -129,6 +130,13 @@ static bool parse_sparsity(const json_t *root, TargetFormat *format, Error *erro
     return ok;
 }
 
+static bool get_revision(const json_t *root, Manifest *manifest, Error *error) {
+    int64_t revision = 0;
+    bool ok = get_number(root, "input_revision", 0, INT32_MAX, &revision, error);
+    manifest->input_revision = (int32_t)revision;
+    return ok;
+}
+
 static bool parse_sources(const json_t *root, Manifest *manifest, Error *error) {
     manifest->inputs = json_incref(json_object_get(root, "inputs"));
     manifest->model = json_incref(json_object_get(root, "model"));
@@ -147,6 +155,7 @@ static bool parse_sources(const json_t *root, Manifest *manifest, Error *error) 
         manifest->input_ends[i] = end;
     }
     return expect(inputs_ok, "inputs", error) &&
+           (!json_object_get(root, "input_revision") || get_revision(root, manifest, error)) &&
            expect(json_is_string(json_object_get(manifest->model, "path")), "model", error) &&
            expect(json_is_object(manifest->tokenizer) || json_is_null(manifest->tokenizer),
                   "tokenizer", error) &&

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from support.checkpoints import random_tokens, write_checkpoint
+from support.exports import export
 from support.harness import (
     TEACHER,
     llmbatch,
@@ -21,6 +22,7 @@ from support.harness import (
     started,
     write_jsonl,
 )
+from support.model_folders import edit_json, write_base_like_model
 from support.small_jobs import gpus, on_mock_gpus, only_error
 
 STORY = {"messages": [{"role": "user", "content": "Tell me a story."}]}
@@ -59,6 +61,51 @@ def test_any_end_token_of_either_file_stops_a_row(story, file):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token_id": [1, token]}))
     _, [row] = generate([STORY], model="model")
     assert answer(row) == answer(story)[: answer(story).index(token) + 1]
+
+
+@pytest.mark.parametrize(
+    ("file", "token"),
+    [
+        ("tokenizer_config.json", "<|im_end|>"),
+        ("special_tokens_map.json", {"content": "<|im_end|>"}),
+    ],
+)
+def test_the_tokenizers_own_end_token_stops_a_row(story, file, token):
+    model = write_base_like_model("model")
+    edit_json(model / "tokenizer_config.json", eos_token="<|endoftext|>")
+    longer = ["--max-tokens", len(answer(story)) + 3]
+    assert generate([STORY], *longer, model=model)[1][0].json["finish"] == "length"
+    edit_json(model / file, eos_token=token)
+    _, [row] = generate([STORY], *longer, model=model)
+    assert (answer(row), row.json) == (answer(story), story.json | {"file": "in.jsonl"})
+    assert generate([STORY], *longer, "--ignore-eos", model=model)[1][0].json["finish"] == "length"
+
+
+def test_a_prefilled_turn_goes_on_and_is_exported_whole(story):
+    text = story.json["text"]
+    begun = text[: text.index(" ", 5)]
+    record = {"prompt": [*STORY["messages"], {"role": "assistant", "content": begun}]}
+    _, [row] = generate([record])
+    assert row.tokens.tolist() == story.tokens.tolist()
+    assert (row.json["messages"], begun + row.json["text"]) == (record["prompt"], text)
+    assert row.json["chat_template_kwargs"] == {"continue_final_message": True}
+    export("chat", "in.logprobs")
+    whole = [*STORY["messages"], {"role": "assistant", "content": text}]
+    assert json.loads(Path("exported/train-000000.jsonl").read_text()) == {"messages": whole}
+
+
+def test_stop_strings_have_limits(story):
+    word = story.json["text"].split()[3]
+    most = [f"{number:1024}" for number in range(255)] + [word]
+    records = [STORY | {"stop": stop} for stop in (most, [*most, "."], "x" * 1025)]
+    _, [row] = generate(records, status=3)
+    assert row.json["text"] == story.json["text"].partition(word)[0]
+    causes = ["257 stop strings, and the limit is 256", "1025 bytes, and the limit is 1024"]
+    options = [[f"--stop={number}" for number in range(257)], ["--stop", "x" * 1025]]
+    for cause, reject, stops in zip(causes, read_rejects("in.logprobs"), options, strict=True):
+        assert cause in reject["reason"]
+        refusal = llmbatch("--model", TEACHER, "in.jsonl", "-o", "new", *stops, status=2)
+        assert "--stop: " in refusal.stderr and cause in refusal.stderr
 
 
 def test_ignore_eos_leaves_the_users_own_stop_tokens(story):
@@ -123,7 +170,8 @@ def test_a_row_that_cannot_fit_alone_names_the_option():
     model = write_checkpoint("model", "llama2", max_position_embeddings=1 << 24)
     write_jsonl("in.jsonl", [{"prompt_token_ids": [5], "max_tokens": 1 << 23}])
     stderr = run(on_mock_gpus("--model", model, "in.jsonl"), env=gpus(1), status=1).stderr
-    assert re.search(r"in.jsonl, line 1: .*--max-model-len \d+", only_error(stderr))
+    assert re.search(r"in.jsonl, line 1: .*cache", stderr)
+    assert "--tensor-parallel-size" in only_error(stderr)
 
 
 def test_an_input_without_a_usable_record_fails_at_once():

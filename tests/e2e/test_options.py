@@ -12,7 +12,7 @@ from support.small_jobs import only_error
 
 @pytest.fixture(autouse=True)
 def _prompt():
-    write_jsonl("in.jsonl", [{"prompt_token_ids": [5, 6, 7]}])
+    write_jsonl("in.jsonl", [{"prompt_token_ids": [5, 6, 7], "question": None}])
 
 
 def settings(*arguments, **options):

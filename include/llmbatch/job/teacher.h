@@ -17,9 +17,11 @@ typedef struct {
     ChatTemplate *chat;     /* or NULL */
     Checkpoint *checkpoint; /* NULL with --load-format dummy */
     int32_t vocab_size;
-    int32_t max_length;    /* after --max-model-len */
-    TokenList stop_tokens; /* ascending; after --ignore-eos and --stop-token-ids */
-    NumberType gpu_type;   /* after --dtype */
+    int32_t max_length;     /* after --max-model-len */
+    TokenList stop_tokens;  /* ascending; after --ignore-eos and --stop-token-ids */
+    int32_t tokenizer_stop; /* the one among them that only the tokenizer names, or -1 */
+    NumberType gpu_type;    /* after --dtype */
+    bool has_adapter;       /* a PEFT adapter, which is not applied; see teacher_check_adapter() */
 } Teacher;
 
 /* The folder for a path, or for a repo id in the local hub cache. The caller frees it. */
@@ -27,6 +29,10 @@ char *teacher_locate(const char *model, Error *error);
 
 Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error);
 void teacher_free(Teacher *teacher); /* accepts NULL */
+
+/* Fails if the folder holds an adapter. teacher_load() has checked this, unless the output folder
+ * was begun before adapters were refused. */
+MUST_CHECK bool teacher_check_adapter(const Teacher *teacher, Error *error);
 
 /* The rules borrow from both arguments. `date` is what templates take for now. */
 ExampleRules teacher_rules(const Teacher *teacher, const Options *options, time_t date);

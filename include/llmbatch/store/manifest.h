@@ -36,7 +36,8 @@ typedef struct {
     json_t *tokenizer; /* an object, or null */
     json_t *settings;  /* an object */
     TargetFormat format;
-    char device[96]; /* of the first job, like the three below */
+    int32_t input_revision; /* INPUT_REVISION when it was written; 0 if it has none */
+    char device[96];        /* of the first job, like the three below */
     int32_t tensor_parallel_size;
     int32_t share_count; /* N of the first job's --shard I/N; else 1 */
     /* If it took them from a Slurm array, shard I was its task first_task + I * task_step. */

@@ -25,6 +25,9 @@ void tokenizer_free(Tokenizer *tokenizer); /* accepts NULL */
 int32_t tokenizer_size(const Tokenizer *tokenizer);
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
 
+/* The id of its eos_token, or -1. */
+int32_t tokenizer_end_token(const Tokenizer *tokenizer);
+
 /* Of each token's id and spelling and nothing else, as docs/output.md defines it. */
 uint64_t tokenizer_vocabulary_hash(const Tokenizer *tokenizer);
 

@@ -13,6 +13,7 @@
 #include "llmbatch/job/sizing.h"
 #include "llmbatch/store/folder.h"
 #include "llmbatch/store/later_stamps.h"
+#include "revision.h"
 
 #define DATE_FORMAT "%Y-%m-%dT%H:%M:%SZ"
 
@@ -111,7 +112,8 @@ static PassResult draft_manifest(const Claimant *claimant, bool is_free, Error *
     PlanRequest request =
         sizing_request(claimant->teacher, options, claimant->layout->rules.on_gpu);
     ResolvedShare share;
-    if (!share_resolve(options, NULL, &share, error) ||
+    if (!revision_check_new_job(claimant->teacher, options, error) ||
+        !share_resolve(options, NULL, &share, error) ||
         !sharding_choose(&request, claimant->layout, 0, &ours->tensor_parallel_size, error)) {
         return PASS_FAILED;
     }

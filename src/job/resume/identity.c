@@ -72,7 +72,10 @@ static json_t *describe_settings(const Teacher *teacher, const Options *options,
     const GenerationSettings *generation = &options->generation;
     json_t *stop_tokens = json_array();
     for (size_t i = 0; i < teacher->stop_tokens.count; i++) {
-        json_push(stop_tokens, json_integer(teacher->stop_tokens.items[i]));
+        /* The tokenizer's hash covers its own, which earlier folders do not list. */
+        if (teacher->stop_tokens.items[i] != teacher->tokenizer_stop) {
+            json_push(stop_tokens, json_integer(teacher->stop_tokens.items[i]));
+        }
     }
     json_t *settings = json_object();
     json_put(settings, "logprobs",
@@ -118,6 +121,7 @@ Manifest *identity_describe(const Teacher *teacher, const Options *options, Erro
     manifest->format = sizing_target_format(teacher, options);
     manifest->model = model;
     manifest->tokenizer = tokenizer;
+    manifest->input_revision = INPUT_REVISION;
     manifest->settings = describe_settings(teacher, options, &manifest->format);
     return manifest;
 }

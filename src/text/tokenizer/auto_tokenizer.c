@@ -176,11 +176,12 @@ static json_t *gather_tokens(const Files *files, json_t *in_file, const Tokenize
 
 /* ---- The whole ---- */
 
-static bool apply_files(const Files *files, json_t *root, bool *splits_special, Error *error) {
+static bool apply_files(const Files *files, json_t *root, AutoSettings *settings, Error *error) {
     json_t *config = files->config;
     const TokenizerClass *chosen = tokenizer_class_choose(config, files->model_config, root, error);
     bool fixes_regex = false;
-    if (!chosen || !setting_flag(config, "split_special_tokens", splits_special, error) ||
+    if (!chosen ||
+        !setting_flag(config, "split_special_tokens", &settings->splits_special, error) ||
         !setting_flag(config, "fix_mistral_regex", &fixes_regex, error)) {
         return false;
     }
@@ -196,6 +197,7 @@ static bool apply_files(const Files *files, json_t *root, bool *splits_special, 
     json_t *defaults = tokenizer_class_defaults(chosen);
     REQUIRE(json_object_update_missing(config, defaults) == 0);
     json_decref(defaults);
+    settings->end_token = json_incref(content_of(json_member(config, "eos_token")));
     json_put(root, "added_tokens", gather_tokens(files, in_file, chosen));
     if (chosen->rebuild) {
         chosen->rebuild(root, config);
@@ -203,7 +205,8 @@ static bool apply_files(const Files *files, json_t *root, bool *splits_special, 
     return !fixes_regex || tokenizer_fix_mistral_regex(root, files->model_config, error);
 }
 
-bool auto_tokenizer_apply(const char *directory, json_t *root, bool *splits_special, Error *error) {
+bool auto_tokenizer_apply(const char *directory, json_t *root, AutoSettings *settings,
+                          Error *error) {
     Files files = {0};
     const struct {
         const char *name;
@@ -217,7 +220,7 @@ bool auto_tokenizer_apply(const char *directory, json_t *root, bool *splits_spec
         *wanted[i].content = json_read_model_file(directory, wanted[i].name, false, error);
         ok = *wanted[i].content != NULL;
     }
-    ok = ok && (apply_files(&files, root, splits_special, error) ||
+    ok = ok && (apply_files(&files, root, settings, error) ||
                 FAIL_WITHIN(error, "the tokenizer in %s", directory));
     for (size_t i = 0; i < COUNT_OF(wanted); i++) {
         json_decref(*wanted[i].content);

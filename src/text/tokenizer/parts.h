@@ -14,6 +14,7 @@ struct Tokenizer {
     BpeModel model;
     TokenList prefix, suffix;
     TokenDecoder decoder;
+    int32_t end_token;
 };
 
 #endif

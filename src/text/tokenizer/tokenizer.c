@@ -77,14 +77,25 @@ static bool read_parts(Tokenizer *tokenizer, const TokenizerFile *file, Error *e
            FAIL_WITHIN(error, "post_processor");
 }
 
+static int32_t find_token(const Tokenizer *tokenizer, Text spelling) {
+    if (spelling.size == 0) {
+        return -1;
+    }
+    int32_t id = vocabulary_find(&tokenizer->model.vocabulary, spelling);
+    return id >= 0 ? id : vocabulary_find(&tokenizer->added.beyond_model, spelling);
+}
+
 Tokenizer *tokenizer_load(const char *model_directory, Error *error) {
     Tokenizer *tokenizer = NEW(Tokenizer);
     TokenizerFile file = {0};
-    bool splits_special = false;
+    AutoSettings settings = {0};
     bool ok = tokenizer_file_read(&file, model_directory, error) &&
-              auto_tokenizer_apply(model_directory, file.root, &splits_special, error) &&
+              auto_tokenizer_apply(model_directory, file.root, &settings, error) &&
               (read_parts(tokenizer, &file, error) || FAIL_WITHIN(error, "%s", file.path));
-    tokenizer->added.raw.skips_special = tokenizer->added.normalized.skips_special = splits_special;
+    tokenizer->added.raw.skips_special = tokenizer->added.normalized.skips_special =
+        settings.splits_special;
+    tokenizer->end_token = ok ? find_token(tokenizer, json_text(settings.end_token)) : -1;
+    json_decref(settings.end_token);
     tokenizer_file_free(&file);
     if (!ok) {
         tokenizer_free(tokenizer);
@@ -107,6 +118,10 @@ void tokenizer_free(Tokenizer *tokenizer) {
 
 int32_t tokenizer_size(const Tokenizer *tokenizer) {
     return tokenizer->decoder.size;
+}
+
+int32_t tokenizer_end_token(const Tokenizer *tokenizer) {
+    return tokenizer->end_token;
 }
 
 uint64_t tokenizer_vocabulary_hash(const Tokenizer *tokenizer) {

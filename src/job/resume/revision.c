@@ -1,0 +1,206 @@
+#include "revision.h"
+
+#include <inttypes.h>
+
+#include "claim.h"
+#include "llmbatch/base/log.h"
+#include "llmbatch/base/pulse.h"
+#include "llmbatch/input/field_check.h"
+#include "llmbatch/store/folder.h"
+#include "llmbatch/store/part_reader.h"
+
+/* Of records and stored tokens. It takes a few seconds, during which the devices wait. */
+static const int64_t most_reviewed_bytes = 32 * MIB;
+
+typedef struct {
+    const Teacher *teacher;
+    ExampleParser *parser;
+    RecordReader *input;
+    PartRow row;
+    TokenList positions; /* of the row's targets */
+    int64_t bytes, finished, compared, different;
+    InputPosition first_different;
+} Review;
+
+ExampleRules revision_rules(const Teacher *teacher, const Options *options,
+                            const Manifest *manifest) {
+    ExampleRules rules = teacher_rules(teacher, options, claim_date(manifest));
+    rules.is_lenient = manifest->input_revision < INPUT_REVISION;
+    return rules;
+}
+
+bool revision_check_new_job(const Teacher *teacher, const Options *options, Error *error) {
+    return teacher_check_adapter(teacher, error) &&
+           field_check_input(options->fields, options->operands.items, options->operands.count,
+                             error);
+}
+
+static bool has_same_targets(const Review *review, const Example *example) {
+    size_t next = 0;
+    for (size_t at = 0; at < review->row.tokens.count; at++) {
+        bool was_target =
+            next < review->positions.count && review->positions.items[next] == (int32_t)at;
+        next += was_target;
+        if (was_target != (at >= example->tokens.count || example->is_target[at])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool is_same_row(const Review *review, const Example *example) {
+    const TokenList *stored = &review->row.tokens;
+    size_t given = example->tokens.count;
+    bool has_same_length =
+        example->task == TASK_SCORE
+            ? stored->count == given
+            : stored->count > given && review->row.prompt_length == (int64_t)given;
+    for (size_t at = given; at + 1 < stored->count; at++) {
+        if (stored->items[at] == review->teacher->tokenizer_stop) {
+            return false;
+        }
+    }
+    return has_same_length &&
+           memcmp(stored->items, example->tokens.items, given * sizeof(int32_t)) == 0 &&
+           has_same_targets(review, example);
+}
+
+/* Reads the part's row at `index` if there is one and it is that record's. */
+static bool read_row_of(Review *review, PartReader *part, int64_t index, int64_t record,
+                        bool *is_found, Error *error) {
+    int64_t owner = -1;
+    bool ok = index == part_reader_counts(part)->rows ||
+              part_reader_read(part, COLUMN_RECORD, index, 1, &owner, error);
+    *is_found = ok && owner == record && part_reader_row(part, index, &review->row, error);
+    if (!*is_found) {
+        return ok && owner != record;
+    }
+    const PartRow *row = &review->row;
+    review->bytes += (int64_t)(row->tokens.count * sizeof(int32_t));
+    ARRAY_RESERVE(&review->positions, (size_t)row->target_count);
+    review->positions.count = (size_t)row->target_count;
+    return part_reader_read(part, COLUMN_POSITION, row->target_start, row->target_count,
+                            review->positions.items, error);
+}
+
+/* llmbatch has always written a part's rows in the order of their records. */
+static bool compare_record(Review *review, const Record *record, PartReader *part,
+                           int64_t *next_row, Error *error) {
+    Example example;
+    Error reason;
+    bool is_usable = example_parse(review->parser, record, &example, &reason);
+    int64_t first_row = *next_row;
+    bool is_same = true;
+    bool is_found = true;
+    bool ok = true;
+    while (ok && is_found) {
+        ok = read_row_of(review, part, *next_row, record->at.record, &is_found, error);
+        is_same = is_same && (!ok || !is_found || (is_usable && is_same_row(review, &example)));
+        *next_row += is_found;
+    }
+    is_same = is_same && is_usable == (*next_row > first_row);
+    if (ok && !is_same && review->different++ == 0) {
+        review->first_different = record->at;
+    }
+    review->compared += ok;
+    review->bytes += (int64_t)record->json.size;
+    example_clear(&example);
+    pulse_beat();
+    return ok;
+}
+
+static bool compare_part(Review *review, const char *folder, const Manifest *manifest,
+                         int64_t index, Error *error) {
+    const PartEdges *edges = &manifest->parts[index];
+    char *path = part_path(folder, index);
+    PartReader *part = part_reader_open(path, manifest, index, error);
+    bool ok = part && record_reader_seek(review->input, edges->start, error);
+    int64_t next_row = 0;
+    for (int64_t number = edges->start.record;
+         ok && number < edges->record_end && review->bytes < most_reviewed_bytes; number++) {
+        Record record;
+        ReadStatus status = record_reader_next(review->input, &record, error);
+        ok = status == READ_RECORD
+                 ? compare_record(review, &record, part, &next_row, error)
+                 : status != READ_FAILED && FAIL(error, "the input ends before its records do");
+    }
+    ok = ok || FAIL_WITHIN(error, "%s", path);
+    part_reader_close(part);
+    free(path);
+    return ok;
+}
+
+static bool compare_folder(Review *review, const char *folder, const Manifest *manifest,
+                           Error *error) {
+    bool *done = NEW_ARRAY(bool, manifest->part_count);
+    bool ok = folder_list_parts(folder, manifest, done, error);
+    for (int64_t part = 0; ok && part < manifest->part_count; part++) {
+        if (done[part]) {
+            review->finished +=
+                manifest->parts[part].record_end - manifest->parts[part].start.record;
+            ok = review->bytes >= most_reviewed_bytes ||
+                 compare_part(review, folder, manifest, part, error);
+        }
+    }
+    free(done);
+    return ok;
+}
+
+static void report(const Review *review, const Options *options, const Error *failure) {
+    Buffer found = {0};
+    if (review->different > 0) {
+        buffer_printf(&found,
+                      "Of %s finished records that were read again, %s would give other tokens or "
+                      "targets, first %s, line %" PRId64,
+                      readable_count(review->compared).text, readable_count(review->different).text,
+                      options->operands.items[review->first_different.file],
+                      review->first_different.line);
+    } else if (failure) {
+        buffer_printf(&found, "Its finished rows could not be compared: %s", failure->message);
+    } else if (review->compared < review->finished) {
+        buffer_printf(&found,
+                      "Its first %s finished records give the same rows, and the other %s "
+                      "were not compared",
+                      readable_count(review->compared).text,
+                      readable_count(review->finished - review->compared).text);
+    }
+    if (found.size == 0) {
+        log_info("%s was begun by an earlier llmbatch, which read some records differently. No "
+                 "finished row is among them, and the remaining parts are read the corrected way",
+                 options->output);
+    } else {
+        log_warning(
+            "%s was begun by an earlier llmbatch, which read some records differently. %s. "
+            "Finished parts stay as they are, and the remaining ones are read the corrected "
+            "way. Remove the finished parts to have them made again",
+            options->output, found.data);
+    }
+    buffer_free(&found);
+}
+
+void revision_review(const Teacher *teacher, const Options *options, const Manifest *manifest) {
+    ExampleRules rules = revision_rules(teacher, options, manifest);
+    if (!rules.is_lenient) {
+        return;
+    }
+    Error error;
+    if (!revision_check_new_job(teacher, options, &error)) {
+        log_warning("%s goes on as it was begun, though a new job would be refused: %s",
+                    options->output, error.message);
+    }
+    if (teacher->tokenizer_stop >= 0 && options->task != TASK_SCORE) {
+        log_warning("%s was begun by an earlier llmbatch, whose answers ran past the tokenizer's "
+                    "eos_token (id %d). Those in the remaining parts end there",
+                    options->output, teacher->tokenizer_stop);
+    }
+    Review review = {.teacher = teacher, .parser = example_parser_create(&rules, &error)};
+    if (review.parser) {
+        review.input = record_reader_open(options->operands.items, options->operands.count, &error);
+    }
+    bool ok = review.input && compare_folder(&review, options->output, manifest, &error);
+    report(&review, options, ok ? NULL : &error);
+    record_reader_close(review.input);
+    example_parser_free(review.parser);
+    free(review.row.tokens.items);
+    free(review.positions.items);
+}

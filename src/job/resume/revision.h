@@ -1,0 +1,22 @@
+/* Folders that were begun at an earlier INPUT_REVISION. Such a folder resumes with the command that
+ * began it. Its remaining parts are read as a new job would read them, except that nothing which
+ * would refuse the whole job is held against it. */
+#ifndef LLMBATCH_JOB_REVISION_H
+#define LLMBATCH_JOB_REVISION_H
+
+#include "llmbatch/job/teacher.h"
+#include "llmbatch/store/manifest.h"
+
+/* The rules for the folder's records. They borrow as teacher_rules() does. */
+ExampleRules revision_rules(const Teacher *teacher, const Options *options,
+                            const Manifest *manifest);
+
+/* The checks that such a folder is spared, for a job that is about to begin a folder. */
+MUST_CHECK bool revision_check_new_job(const Teacher *teacher, const Options *options,
+                                       Error *error);
+
+/* For such a folder, reads the first records of its finished parts again, and warns if they give
+ * other rows than are stored. Does nothing for any other folder. */
+void revision_review(const Teacher *teacher, const Options *options, const Manifest *manifest);
+
+#endif
