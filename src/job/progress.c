@@ -26,12 +26,12 @@ static double all_tokens(const Tally *tally) {
     return tally->of[TALLY_GIVEN_TOKENS] + tally->of[TALLY_GENERATED_TOKENS];
 }
 
-void progress_start(Progress *progress, int64_t records, int64_t parts) {
+void progress_start(Progress *progress, int64_t work, int64_t parts) {
     mutex_lock(&progress->lock);
     if (progress->started == 0) {
         progress->started = clock_seconds();
         progress->next_line = first_line_seconds;
-        progress->records = records;
+        progress->work = work;
         progress->parts = parts;
     }
     mutex_unlock(&progress->lock);
@@ -59,7 +59,7 @@ static void describe(const Progress *progress, const Tally *tally, Buffer *line)
 
 static void show(Progress *progress, const Tally *tally) {
     double seconds = clock_seconds() - progress->started;
-    double done = fmin(tally->of[TALLY_PROGRESS] / (double)progress->records, 1);
+    double done = fmin(tally->of[TALLY_PROGRESS] / (double)progress->work, 1);
     progress->pace = (Pace){.has_started = true,
                             .done = done,
                             .tokens_per_second = all_tokens(tally) / fmax(seconds, 1e-3),

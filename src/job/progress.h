@@ -18,13 +18,13 @@ typedef struct {
     pthread_mutex_t lock;
     double launched, started; /* clock_seconds() */
     double next_line;
-    int64_t records, parts; /* to do in this run */
+    int64_t work, parts; /* to do in this run */
     bool has_ended;
     Pace pace;
 } Progress;
 
 /* The first call starts the clock of the work. */
-void progress_start(Progress *progress, int64_t records, int64_t parts);
+void progress_start(Progress *progress, int64_t work, int64_t parts);
 
 /* Redraws the bar on a terminal; in a log, adds a line now and then. */
 void progress_show(Progress *progress, const Tally *tally);

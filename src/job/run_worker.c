@@ -55,8 +55,7 @@ void run_worker(void *context, Worker *worker) {
         supervisor_fail(EXIT_FAILED, worker->name, &error);
     }
     if (world_rank() == 0) {
-        progress_start(&run->progress, run->claim.missing_records,
-                       (int64_t)run->claim.missing.count);
+        progress_start(&run->progress, run->claim.missing_work, (int64_t)run->claim.missing.count);
     }
     if (replica_is_leader(replica)) {
         flow_feed(&flow, replica);

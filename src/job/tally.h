@@ -7,7 +7,7 @@
 #include "llmbatch/input/notes.h"
 
 typedef enum {
-    TALLY_PROGRESS, /* in records; see forecast.h */
+    TALLY_PROGRESS, /* in the units of part_work(); see forecast.h */
     TALLY_GIVEN_TOKENS,
     TALLY_SHARED_TOKENS, /* given, but found in the cache */
     TALLY_GENERATED_TOKENS,

@@ -23,6 +23,9 @@ static json_t *describe_edges(const PartEdges *edges) {
         (json_int_t)edges->record_end, "file", (json_int_t)edges->start.file, "offset",
         (json_int_t)edges->start.offset, "line", (json_int_t)edges->start.line, "hash", hash);
     free(hash);
+    if (edges->cost > 0) {
+        json_put(object, "cost", json_integer(edges->cost));
+    }
     return object;
 }
 
@@ -173,7 +176,9 @@ static bool parse_edges(const json_t *object, int64_t first_record, int64_t inpu
         get_number(object, "file", 0, input_count - 1, &start->file, error) &&
         get_number(object, "offset", 0, number_limit, &start->offset, error) &&
         get_number(object, "line", 1, number_limit, &start->line, error) &&
-        get_hash(object, "hash", hash, sizeof hash, error);
+        get_hash(object, "hash", hash, sizeof hash, error) &&
+        (!json_member(object, "cost") ||
+         get_number(object, "cost", 1, number_limit, &edges->cost, error));
     edges->hash = strtoull(hash, NULL, 16);
     return ok;
 }

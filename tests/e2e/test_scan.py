@@ -123,7 +123,9 @@ def test_the_job_id_and_the_hashes_are_those_of_the_first_release():
     stored = manifest(STORED / "out")
     job = ["prepare", "--model", TEACHER, *STORED_JOB.split()]
     llmbatch(*job, STORED / "rows.jsonl", "-o", "out", "--part-rows", part_sizes(STORED / "out")[0])
-    assert (manifest()["job_id"], manifest()["parts"]) == (stored["job_id"], stored["parts"])
+    assert manifest()["job_id"] == stored["job_id"]
+    for part, known in zip(manifest()["parts"], stored["parts"], strict=True):
+        assert part.items() >= known.items()
     llmbatch(*job, *[STORED / "rows.jsonl"] * 3, "-o", "thrice", "--threads", 3)
     assert [i["hash"] for i in manifest("thrice")["inputs"]] == [stored["inputs"][0]["hash"]] * 3
 

@@ -163,3 +163,16 @@ def test_a_running_task_is_told_from_a_dead_one(small_job):
     assert "missing" in llmbatch("verify", "out", status=1).stderr
     llmbatch(*job, "--device=cpu", "--seed=1", "--overwrite")
     assert not stray_files("out")
+
+
+def test_the_share_done_goes_by_work_and_not_by_records(small_job):
+    """The stand-in hangs after a step that has done the 50 short rows, and 50 of 2,050 tokens."""
+    rows = write_jsonl("in.jsonl", [{"input_ids": [1, 2]}] * 50 + [{"input_ids": [1] * 201}] * 10)
+    job = [*small_job.settings, rows, "-o", "out", "--max-num-batched-tokens", 50]
+    with started(on_mock_gpus(*job, "--part-rows", 25), env=gpus(1, "hang")):
+        wait_until(Path("out/manifest.json").exists, "the manifest")
+        [task] = wait_until(
+            lambda: [t for t in json.loads(status("--json"))["jobs"] if t["tokens_per_second"]],
+            "the first step",
+        )
+    assert 1 <= task["percent"] <= 10

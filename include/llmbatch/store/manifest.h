@@ -25,7 +25,13 @@ typedef struct {
     InputPosition start;
     int64_t record_end;
     uint64_t hash; /* of the records, to notice an input that changed under a job */
+    int64_t cost;  /* the scan's estimate, in microseconds of a replica; 0 in a manifest without */
 } PartEdges;
+
+/* What the part counts for in a job's progress, beside the others of its manifest. */
+static inline int64_t part_work(const PartEdges *part) {
+    return part->cost > 0 ? part->cost : part->record_end - part->start.record;
+}
 
 typedef struct {
     char job_id[33]; /* a hash of the job's identity, in hexadecimal */

@@ -27,7 +27,7 @@ typedef struct {
     bool has_seen_sound_record, input_has_ended;
     int64_t left_out_part; /* the latest, or -1 */
     Forecast *forecast;
-    double records_done, next_forecast;
+    double work_done, next_forecast;
     Tally tally;
 } Feeder;
 
@@ -110,7 +110,7 @@ static void hold(Feeder *feeder, Ticket *ticket) {
     check_fit(feeder, ticket);
     if (ticket->reject || ticket->is_left_out) {
         ticket->rows_begun = ticket->rows_ended = ticket->row_count;
-        feeder->tally.of[TALLY_PROGRESS]++;
+        feeder->tally.of[TALLY_PROGRESS] += ticket->work;
         advance(feeder);
     }
 }
@@ -183,9 +183,9 @@ static void release(void *context, Sequence *sequence) {
 }
 
 static void count_progress(Feeder *feeder) {
-    double done = forecast_records_done(feeder->forecast, feeder->input_has_ended);
-    feeder->tally.of[TALLY_PROGRESS] += done - feeder->records_done;
-    feeder->records_done = done;
+    double done = forecast_work_done(feeder->forecast, feeder->input_has_ended);
+    feeder->tally.of[TALLY_PROGRESS] += done - feeder->work_done;
+    feeder->work_done = done;
     feeder->next_forecast = clock_seconds() + forecast_gap_seconds;
 }
 

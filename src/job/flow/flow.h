@@ -33,6 +33,7 @@ struct Ticket {
     InputPosition at;
     int64_t part;
     bool ends_part;
+    double work;   /* its share of its part's, in the units of part_work() */
     int64_t bytes; /* about what it takes of memory, targets aside */
     char *reject;  /* the reason, or NULL */
     /* Its part has a row too long for the cache, here or earlier, and will not be written. */

@@ -28,7 +28,8 @@ struct Forecast {
 
     ARRAY(Row *) rows; /* under way */
     Lengths ended;
-    double records_begun, work_done;
+    double planned_work; /* of the rows begun, in their tickets' units */
+    double work_done;
     double given_tokens_left, given_token_work; /* the second is of the newest row */
     bool is_decoding;
 };
@@ -60,7 +61,7 @@ void forecast_begin_row(Forecast *forecast, Row *row) {
     const Sequence *sequence = &row->sequence;
     row->forecast_index = forecast->rows.count;
     ARRAY_PUSH(&forecast->rows, row);
-    forecast->records_begun += 1.0 / row->ticket->row_count;
+    forecast->planned_work += row->ticket->work / row->ticket->row_count;
     double given = MIN(sequence->token_count, sequence_fed_tokens(sequence));
     double targets = row->ticket->target_count - sequence->max_new_tokens;
     forecast->given_tokens_left += given;
@@ -210,11 +211,11 @@ static double own_steps(const Forecast *forecast, const Outlook *outlook, bool i
     return options->refill ? outlook->tokens / batch : until_last_ends * outlook->rows / batch;
 }
 
-double forecast_records_done(const Forecast *forecast, bool input_has_ended) {
+double forecast_work_done(const Forecast *forecast, bool input_has_ended) {
     Outlook outlook = foresee(forecast);
     double work_left = fmax(forecast->given_tokens_left, 0) * forecast->given_token_work +
                        outlook.tokens * (forecast->token_work + forecast->target_work) +
                        outlook.pairs * forecast->generated_pair_work +
                        own_steps(forecast, &outlook, input_has_ended) * forecast->step_work;
-    return forecast->records_begun * forecast->work_done / fmax(forecast->work_done + work_left, 1);
+    return forecast->planned_work * forecast->work_done / fmax(forecast->work_done + work_left, 1);
 }

@@ -19,8 +19,8 @@ void forecast_begin_row(Forecast *forecast, Row *row);
 void forecast_end_row(Forecast *forecast, Row *row);
 void forecast_count_step(Forecast *forecast, const ScheduledStep *scheduled);
 
-/* The work done, in records of the mean work of those begun. It falls if answers prove longer than
- * foreseen, and equals the records begun once all have ended. Visits every row under way. */
-double forecast_records_done(const Forecast *forecast, bool input_has_ended);
+/* The work done, in the tickets' units. It falls if answers prove longer than foreseen, and is that
+ * of all the rows begun once they have ended. Visits every row under way. */
+double forecast_work_done(const Forecast *forecast, bool input_has_ended);
 
 #endif

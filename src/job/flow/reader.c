@@ -36,6 +36,17 @@ static void make_rows(Ticket *ticket) {
     }
 }
 
+/* Takes it from `work_left`, of which a part's last record gets all. Scoring takes about as long as
+ * a record is, and generating about as long for any. */
+static double take_work(const Ticket *ticket, const PartEdges *part, double share_of_bytes_left,
+                        double *work_left) {
+    double share_of_records_left = 1 / (double)(part->record_end - ticket->at.record);
+    bool generates = ticket->example.task == TASK_GENERATE;
+    double work = *work_left * (generates ? share_of_records_left : share_of_bytes_left);
+    *work_left -= work;
+    return work;
+}
+
 static Ticket *make_ticket(ExampleParser *parser, PartFeed *feed) {
     Record record = part_feed_next_record(feed);
     Ticket *ticket = NEW(Ticket);
@@ -66,8 +77,13 @@ void *flow_read(void *argument) {
     }
     PartFeed feed = {.worker = flow->leader->place->address.worker};
     while (part_feed_next_part(&feed)) {
+        const PartEdges *part = &flow->manifest->parts[feed.part];
+        double work_left = (double)part_work(part);
         while (!part_feed_is_at_end(&feed)) {
+            size_t start = feed.cursor;
             Ticket *ticket = make_ticket(parser, &feed);
+            double share = (double)(feed.cursor - start) / (double)(feed.parcel.size - start);
+            ticket->work = take_work(ticket, part, share, &work_left);
             int64_t tokens = ticket->row_count *
                              MAX((int64_t)ticket->example.tokens.count, ticket->target_count);
             queue_push(flow->parsed, ticket, MAX(tokens, ticket->bytes / BYTES_PER_QUEUED_TOKEN));

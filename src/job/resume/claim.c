@@ -221,8 +221,7 @@ static bool list_missing(const char *folder, Claim *claim, Error *error) {
          part += claim->share.count) {
         if (!done[part]) {
             ARRAY_PUSH(&claim->missing, part);
-            claim->missing_records +=
-                manifest->parts[part].record_end - manifest->parts[part].start.record;
+            claim->missing_work += part_work(&manifest->parts[part]);
         }
     }
     claim->is_resumed = memchr(done, true, (size_t)manifest->part_count) != NULL;

@@ -18,8 +18,8 @@ typedef struct {
     PartShare share;
     int32_t shards;         /* the tensor-parallel size */
     ARRAY(int64_t) missing; /* this share's parts that do not exist yet, ascending */
-    int64_t missing_records;
-    bool is_resumed; /* some part exists */
+    int64_t missing_work;   /* see part_work() */
+    bool is_resumed;        /* some part exists */
 } Claim;
 
 /* Sets only the claim's manifest and stamps, publishing a manifest if the folder has none. Needs no

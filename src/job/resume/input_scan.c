@@ -191,16 +191,19 @@ static void join_pieces(Scan *scan) {
         for (size_t n = 0; n < file->pieces.count; n++) {
             const Piece *piece = &file->pieces.items[n];
             double cell = floor((seconds + piece->seconds / 2) / scan->part_seconds);
+            int64_t cost = MAX(llround(piece->seconds * 1e6), 1);
             PartEdges *last = scan->parts.count ? &scan->parts.items[scan->parts.count - 1] : NULL;
             if (last && n == 0 && part_bytes + piece->bytes <= max_part_bytes &&
                 rows_of(last) + rows_of(&piece->edges) <= most_rows(scan) &&
                 (scan->options->part_rows > 0 || cell == part_cell)) {
                 last->record_end += rows_of(&piece->edges);
+                last->cost += cost;
                 part_bytes += piece->bytes;
             } else {
                 PartEdges part = piece->edges;
                 part.start.record += file->records_before;
                 part.record_end += file->records_before;
+                part.cost = cost;
                 ARRAY_PUSH(&scan->parts, part);
                 file->last_part = scan->parts.count;
                 part_bytes = piece->bytes;
