@@ -40,11 +40,11 @@ link_flags := -pthread $(sanitizers) $(LDFLAGS)
 libraries := $(package_libs) -lm
 
 sources := $(filter-out src/cli/main.c,$(wildcard src/*/*.c src/*/*/*.c)) \
-           $(filter-out cuda/absent.c,$(wildcard cuda/*.c))
+           $(filter-out cuda/plan/absent.c,$(wildcard cuda/plan/*.c))
 ifeq ($(CUDA),1)
 include cuda/cuda.mk
 else
-sources += cuda/absent.c
+sources += cuda/plan/absent.c
 endif
 include src/store/plugin.mk
 include src/cli/pages/pages.mk

@@ -11,7 +11,7 @@ ifneq ($(shell echo '$(cuda_archs) ' | grep -xE '(([89]|1[0-9])[0-9] )+' >/dev/n
 $(error CUDA_ARCHS must be compute capabilities from 80 up, such as '80 90', not '$(CUDA_ARCHS)')
 endif
 newest_arch := $(lastword $(cuda_archs))
-# 1 adds the kernels of cuda/hopper, which are for sm_90 alone and need CUDA 12.4.
+# 1 adds the *_sm90.cu kernels, which are for Hopper alone and need CUDA 12.4.
 nvcc_release := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
 has_wgmma := $(shell printf '%s\n' 12.4 $(nvcc_release) | sort -CV && echo 1)
 HOPPER_KERNELS ?= $(if $(and $(filter 90,$(cuda_archs)),$(has_wgmma)),1,0)
@@ -24,10 +24,10 @@ nvcc_flags := -std=c++17 -O3 -Iinclude $(NCCL_HOME:%=-I%/include) \
 kernel_flags := -fmad=false -lineinfo
 code_flags := $(foreach arch,$(cuda_archs),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
               -gencode=arch=compute_$(newest_arch),code=compute_$(newest_arch)
-$(BUILD)/cuda/hopper/%: code_flags := -gencode=arch=compute_90a,code=sm_90a
+$(BUILD)/%_sm90.cu.o: code_flags := -gencode=arch=compute_90a,code=sm_90a
 
 # Host code without kernels is .cpp, which is compiled once and not for each architecture.
-sources += $(wildcard cuda/*.cu cuda/*.cpp $(if $(filter 1,$(HOPPER_KERNELS)),cuda/hopper/*.cu))
+sources += $(filter-out $(if $(filter 1,$(HOPPER_KERNELS)),,%_sm90.cu),$(wildcard cuda/*/*.cu cuda/*/*.cpp))
 libraries += $(cuda_library_folders:%=-L%) $(call run_path,$(cuda_library_folders)) \
              -lcublasLt -lnccl -lcudart_static -lstdc++ -ldl -lrt
 

@@ -73,7 +73,7 @@ static void compute(Side side, const Case *one, float *values[OUTPUTS]) {
         layers.addend_weight = rig_random_tensor(rig, TYPE_FLOAT32, 11, hidden, 0.25F);
     }
     if (one->has_bias) {
-        /* Small: it meets products that are already rounded, and must not cancel a large one. */
+        /* Small: it meets sums that are already rounded, and must not cancel a large one. */
         layers.gate_bias = rig_random_tensor(rig, TYPE_FLOAT32, 8, 2 * mlp, 0.0625F);
         layers.down_bias = rig_random_tensor(rig, TYPE_FLOAT32, 9, hidden, 0.25F);
     }

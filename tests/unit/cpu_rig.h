@@ -3,7 +3,7 @@
 #ifndef LLMBATCH_TESTS_CPU_RIG_H
 #define LLMBATCH_TESTS_CPU_RIG_H
 
-#include "../../src/cpu/device.h"
+#include "../../src/cpu/runtime/device.h"
 #include "unit.h"
 
 /* The instruction sets of this machine, for a loop test; an index is cpu_kernels()'s. */

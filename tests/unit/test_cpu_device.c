@@ -2,7 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "../../src/cpu/host_memory.h"
+#include "../../src/cpu/runtime/host_memory.h"
 #include "cpu_rig.h"
 #include "llmbatch/base/file.h"
 

@@ -164,7 +164,7 @@ START_TEST(matrix_write_takes_rectangles_of_any_type) {
 END_TEST
 
 /* The first rows are bytes of every value, and the others are narrowed from floats. Tiles divide
- * neither the matrix, nor its panels, nor a product's stages. */
+ * neither the matrix, nor its panels, nor a GEMM's packed depth. */
 START_TEST(fp8_weights_give_the_bits_of_the_floats_that_they_stand_for) {
     enum { ROWS = 70, COLUMNS = 300, BYTE_ROWS = 37, TOKENS = 5 };
     static const int64_t tiles[][2] = {{1, COLUMNS}, {24, 96}, {128, 128}, {1, 1}};
@@ -279,7 +279,7 @@ static void check_stream(const ResidualNorm *stream, const double *residual, dou
     }
 }
 
-static void add_shard_products(double *residual, int shards) {
+static void add_shard_addends(double *residual, int shards) {
     for (uint64_t shard = 0; shard < (uint64_t)shards; shard++) {
         float *input = rig_random(10 + shard, TOKENS * SHARD_DEPTH, 1, TYPE_FLOAT32);
         float *weights = rig_random(20 + shard, HIDDEN * SHARD_DEPTH, 1, TYPE_FLOAT16);
@@ -296,7 +296,7 @@ static void add_expected(double *residual, const Call *call, int shards) {
     for (int at = 0; at < TOKENS * HIDDEN; at++) {
         addend[at] = call->bias ? call->bias[at % HIDDEN] : 0;
     }
-    add_shard_products(addend, shards);
+    add_shard_addends(addend, shards);
     for (int token = 0; call->stream.addend_weight && token < TOKENS; token++) {
         rig_norm(addend + token * HIDDEN, call->stream.addend_weight, HIDDEN, call->stream.epsilon);
     }

@@ -1,5 +1,5 @@
 /* Steps as a GPU gets them. The sanitized run also checks that they stay within their capacity. */
-#include "../../cuda/packed_step.h"
+#include "../../cuda/plan/packed_step.h"
 #include "llmbatch/base/memory.h"
 #include "unit.h"
 

@@ -1,5 +1,5 @@
 /* The CUDA back end's refusals, which need no GPU to be tested. */
-#include "../../cuda/requirements.h"
+#include "../../cuda/plan/requirements.h"
 #include "unit.h"
 
 static Error error;

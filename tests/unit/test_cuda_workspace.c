@@ -1,5 +1,5 @@
 /* A GPU's working memory holds what each of a model's shapes takes, and little more. */
-#include "../../cuda/workspace.h"
+#include "../../cuda/plan/workspace.h"
 #include "llmbatch/base/memory.h"
 #include "unit.h"
 

@@ -1,4 +1,5 @@
-/* The kernels of a layer's non-linear functions. */
+/* A layer's non-linear functions, a vector at a time: SwiGLU and GeGLU, the soft cap, and the
+ * online softmax. Each exponentiates only numbers up to 0, so none can overflow. */
 #ifndef LLMBATCH_CPU_KERNELS_ACTIVATIONS_H
 #define LLMBATCH_CPU_KERNELS_ACTIVATIONS_H
 
@@ -27,13 +28,14 @@ KERNEL void soft_cap(float *values, int64_t count, float scale, float cap) {
     }
 }
 
-KERNEL void fold_scores(RunningSoftmax *softmax, float *scores, int32_t first, int32_t end,
-                        float scale, float *output, int64_t size) {
+KERNEL void online_softmax(OnlineSoftmax *softmax, float *scores, int32_t first, int32_t end,
+                           float scale, float *output, int64_t size) {
     static const int32_t counting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     Floats scaled[BLOCK_TOKENS / LANES];
     Floats peaks = splat(softmax->maximum);
     UNROLLED
     for (int32_t i = 0; i < BLOCK_TOKENS; i += LANES) {
+        /* Unsigned, so that a place before `first` wraps and fails the same test. */
         Words from_first = (Words)((Integers)load(counting) + (i - first));
         Integers is_seen = from_first < (uint32_t)(end - first);
         scaled[i / LANES] = choose(is_seen, load(scores + i) * scale, splat(-INFINITY));
@@ -41,12 +43,12 @@ KERNEL void fold_scores(RunningSoftmax *softmax, float *scores, int32_t first, i
     }
     float maximum = largest_lane(peaks);
     if (maximum > softmax->maximum) {
-        Floats shrink = exp_nonpositive(splat(softmax->maximum - maximum));
+        Floats rescale = exp_nonpositive(splat(softmax->maximum - maximum));
         for (int64_t i = 0; i < SUM_LANES; i += LANES) {
-            store(softmax->sums + i, load(softmax->sums + i) * shrink);
+            store(softmax->sums + i, load(softmax->sums + i) * rescale);
         }
         for (int64_t i = 0; i < size; i += LANES) {
-            store(output + i, load(output + i) * shrink);
+            store(output + i, load(output + i) * rescale);
         }
         softmax->maximum = maximum;
     }

@@ -1,4 +1,5 @@
-#include "../kernels.h"
+/* The kernels for AVX2: 16 registers of 8 floats, 12 of which hold the microkernel's sums. */
+#include "kernels.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -34,7 +35,7 @@ INLINE Integers load_bytes(const uint8_t *from) {
     return (Integers)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
 }
 
-/* F16C is older than either. */
+/* Every processor with both also has F16C. */
 static bool is_supported(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }

@@ -1,4 +1,5 @@
-#include "../kernels.h"
+/* The kernels for AVX-512: 32 registers of 16 floats, 24 of which hold the microkernel's sums. */
+#include "kernels.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

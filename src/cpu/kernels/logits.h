@@ -1,4 +1,5 @@
-/* The kernels that pass over a row of logits. Plain loops here are the compiler's to vectorise. */
+/* Single passes over a row of logits, for the softmax's sums, top-k and sampling. Sums keep
+ * SUM_LANES partial sums. The plain loops are left for the compiler to vectorise. */
 #ifndef LLMBATCH_CPU_KERNELS_LOGITS_H
 #define LLMBATCH_CPU_KERNELS_LOGITS_H
 
@@ -65,7 +66,7 @@ KERNEL int32_t find_between(const float *values, int32_t count, float floor, flo
     for (; i + LANES <= count; i += LANES) {
         Floats x = load(values + i);
         uint32_t lanes = lanes_at_least(x, splat(floor)) & lanes_at_least(splat(ceiling), x);
-        for (; lanes != 0; lanes &= lanes - 1) {
+        for (; lanes != 0; lanes &= lanes - 1) { /* clears the lowest bit that is set */
             places[found++] = i + __builtin_ctz(lanes);
         }
     }
@@ -102,7 +103,8 @@ KERNEL uint64_t total_weight(const float *logits, int32_t count, float maximum, 
     return total;
 }
 
-/* The noise never exceeds -log(uniform), nor that ln 2 for each halving of the uniform. */
+/* Gumbel noise never exceeds -ln(uniform). That is at most ln 2, under 0.7, for each halving from 1
+ * down to the uniform, which its exponent counts. */
 KERNEL void bound_draws(float *bounds, const float *logits, int32_t count, int32_t first_id,
                         const StepTarget *target) {
     uint64_t key = target->key;

@@ -1,7 +1,7 @@
 /* For any processor: the compiler maps vectors of four to what it has. */
 #include <math.h>
 
-#include "../kernels.h"
+#include "kernels.h"
 
 #define TARGET
 #define LANES 4
@@ -30,7 +30,7 @@ INLINE uint32_t lanes_at_least(Floats values, Floats floor) {
     return (uint32_t)(bits[0] | bits[1] | bits[2] | bits[3]);
 }
 
-/* A product moves the exponent's bias, and makes subnormals normal. */
+/* Multiplying by 2^112 corrects the exponent's bias, and makes subnormals normal. */
 INLINE Floats load_float16(const uint16_t *from) {
     Words halves = {from[0], from[1], from[2], from[3]};
     Words magnitudes = (Words)((Floats)((halves & 0x7fff) << 13) * 0x1p112F);

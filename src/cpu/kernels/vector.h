@@ -1,10 +1,10 @@
 /* The vectors that the kernels are written in. The file of an instruction set first defines TARGET,
- * its function attribute; LANES, the floats in a register; and TILE_ROWS, the rows of a product
+ * its function attribute; LANES, the floats in a register; and TILE_ROWS, the rows of a GEMM
  * whose two vectors of sums fit in the registers. It then defines the functions declared here. */
 #ifndef LLMBATCH_CPU_KERNELS_VECTOR_H
 #define LLMBATCH_CPU_KERNELS_VECTOR_H
 
-#include "../kernels.h"
+#include "kernels.h"
 
 #define KERNEL static TARGET
 #define INLINE static inline __attribute__((always_inline)) TARGET

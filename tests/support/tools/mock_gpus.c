@@ -5,7 +5,7 @@
  * loaded. */
 #include <stdio.h>
 
-#include "../../../cuda/requirements.h"
+#include "../../../cuda/plan/requirements.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/thread.h"
 #include "llmbatch/cli/commands.h"

@@ -1,0 +1,223 @@
+/* Flash decoding (split-KV) over the paged KV cache. Reading the cache is all of its time.
+ *
+ * A block takes one DecodeSplit of one KV head. The rows of its MMAs are up to 16 query heads of
+ * the GQA group, so the group reads each key once. The warps take pieces of 16 keys round robin,
+ * each with its own double buffer and its own online softmax, and need no barrier until the end.
+ * Their partial results are merged in shared memory, and a second kernel merges a token's splits.
+ *
+ * Batch invariance: the splits depend on the token's position alone, and merge in their order. */
+#include "attend.h"
+#include "warp_attention.cuh"
+
+namespace gpu {
+
+constexpr int PIECE_KEYS = 16;
+constexpr int MERGE_THREADS = 256;
+
+template <int HEAD_SIZE> struct Decode {
+    static constexpr int WARPS = HEAD_SIZE <= 128 ? 4 : 2; /* what 99 KB of shared memory holds */
+    static constexpr int THREADS = WARPS * WARP;
+    static constexpr int QUERY_BYTES = MMA_ROWS * SharedRows<HEAD_SIZE>::ROW_BYTES;
+    static constexpr int KEY_BYTES = PIECE_KEYS * SharedRows<HEAD_SIZE>::ROW_BYTES;
+    static constexpr int PIECE_BYTES = 2 * KEY_BYTES;
+    static constexpr int WARP_BYTES = 2 * PIECE_BYTES;
+    static constexpr int SHARED_BYTES = QUERY_BYTES + WARPS * WARP_BYTES;
+};
+
+/* Attention over some of a query's keys, not yet divided by the softmax's sum. */
+template <int HEAD_SIZE> struct Partial {
+    float2 sums[HEAD_SIZE / 2];
+    float row_max, row_sum;
+};
+
+struct Merged {
+    float2 sums;
+    float row_max, row_sum;
+};
+
+/* The log-sum-exp merge of `count` partials that lie `stride` bytes apart, for two columns. */
+template <int HEAD_SIZE>
+DEVICE_INLINE Merged merge(const Partial<HEAD_SIZE> *first, int64_t stride, int count, int pair) {
+    auto partial = [&](int i) {
+        return reinterpret_cast<const Partial<HEAD_SIZE> *>(reinterpret_cast<const char *>(first) +
+                                                            i * stride);
+    };
+    Merged merged = {{0, 0}, NO_SCORE, 0};
+    for (int i = 0; i < count; i++) {
+        merged.row_max = fmaxf(merged.row_max, partial(i)->row_max);
+    }
+    for (int i = 0; i < count; i++) {
+        float rescale = power_of_two(partial(i)->row_max - merged.row_max);
+        float2 sums = partial(i)->sums[pair];
+        merged.sums = {fmaf(sums.x, rescale, merged.sums.x), fmaf(sums.y, rescale, merged.sums.y)};
+        merged.row_sum = fmaf(partial(i)->row_sum, rescale, merged.row_sum);
+    }
+    return merged;
+}
+
+template <class T> DEVICE_INLINE void store_pair(T *head, int pair, const Merged &merged) {
+    float factor = 1 / merged.row_sum;
+    reinterpret_cast<uint32_t *>(head)[pair] =
+        pack_pair<T>(merged.sums.x * factor, merged.sums.y * factor);
+}
+
+/* One for each of the warp's first `head_count` rows. */
+template <class T, int HEAD_SIZE>
+DEVICE_INLINE void store_partials(const WarpAttention<T, HEAD_SIZE, 1, PIECE_KEYS> &warp,
+                                  int head_count, Partial<HEAD_SIZE> *partials) {
+#pragma unroll
+    for (int r = 0; r < warp.LANE_ROWS; r++) {
+        auto *own = partials + warp.row(r);
+        float row_sum = warp.total_row_sum(r);
+        if (warp.row(r) < head_count) {
+#pragma unroll
+            for (int chunk = 0; chunk < SharedRows<HEAD_SIZE>::CHUNKS; chunk++) {
+                own->sums[chunk * 4 + warp.column() / 2] = warp.pair(r, chunk);
+            }
+            if (warp.column() == 0) {
+                own->row_max = warp.row_max[r];
+                own->row_sum = row_sum;
+            }
+        }
+    }
+}
+
+template <class T, int HEAD_SIZE>
+static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
+    flash_decode(Heads<T, HEAD_SIZE> heads, const DecodeSplit *splits, ScoreScale scale, int window,
+                 T *output, Partial<HEAD_SIZE> *partials) {
+    using Rows = SharedRows<HEAD_SIZE>;
+    using Sizes = Decode<HEAD_SIZE>;
+    constexpr int ROUND_KEYS = Sizes::WARPS * PIECE_KEYS;
+    extern __shared__ __align__(128) char shared[];
+
+    const int64_t split_number = blockIdx.x / heads.kv_heads;
+    const DecodeSplit split = splits[split_number];
+    if (split.count == 0) {
+        return;
+    }
+    const int kv_head = blockIdx.x % heads.kv_heads;
+    const int group = heads.query_heads / heads.kv_heads;
+    const int first_head = kv_head * group + blockIdx.y * MMA_ROWS;
+    const int head_count = min(MMA_ROWS, group - int(blockIdx.y) * MMA_ROWS);
+    const uint32_t queries = shared_address(shared);
+    Rows::template copy_async<MMA_ROWS, Sizes::THREADS>(
+        queries, heads.head(split.token, first_head), head_count, threadIdx.x);
+    commit_copies();
+
+    /* The splits divide the visible blocks evenly. Under a short window, the last ones get none. */
+    const int first = first_visible(split.position, window);
+    const int block_count = split.position / BLOCK_TOKENS - first / BLOCK_TOKENS + 1;
+    const int split_keys = (block_count + split.count - 1) / split.count * BLOCK_TOKENS;
+    const int begin = first / BLOCK_TOKENS * BLOCK_TOKENS + split.index * split_keys;
+    const int end = min(begin + split_keys, split.position + 1);
+
+    const int warp_offset = Sizes::QUERY_BYTES + threadIdx.x / WARP * Sizes::WARP_BYTES;
+    const uint32_t buffers = queries + warp_offset;
+    WarpAttention<T, HEAD_SIZE, 1, PIECE_KEYS> warp;
+    auto block_of = [&](int start) {
+        return heads.block(split.first_block + min(start, split.position) / BLOCK_TOKENS);
+    };
+    auto fetch = [&](uint32_t to, int32_t block, int start) {
+        if (start < end) {
+            const T *from = heads.keys(block, kv_head) + start % BLOCK_TOKENS * HEAD_SIZE;
+            Rows::template copy_async<PIECE_KEYS, WARP>(to, from, end - start, warp.lane);
+            Rows::template copy_async<PIECE_KEYS, WARP>(
+                to + Sizes::KEY_BYTES, from + heads.VALUES_OFFSET, end - start, warp.lane);
+        }
+        commit_copies();
+    };
+
+    /* Prologue: start both of the warp's buffers, and wait for the block's queries alone. */
+    int start = begin + threadIdx.x / WARP * PIECE_KEYS;
+    int32_t block = block_of(start);
+    int32_t next_block = block_of(start + ROUND_KEYS);
+    fetch(buffers, block, start);
+    fetch(buffers + Sizes::PIECE_BYTES, next_block, start + ROUND_KEYS);
+    await_copies<2>();
+    __syncthreads();
+    /* Main loop. The block table is read two pieces ahead, which hides its latency. */
+    for (int buffer = 0; start < end; start += ROUND_KEYS, buffer ^= 1) {
+        uint32_t piece = buffers + buffer * Sizes::PIECE_BYTES;
+        next_block = block_of(start + 2 * ROUND_KEYS);
+        await_copies<1>();
+        __syncwarp();
+        warp.score(queries, piece, scale);
+        warp.mask(0, first - start, split.position - start);
+        warp.mask(1, first - start, split.position - start);
+        warp.softmax(scale);
+        warp.accumulate_values(piece + Sizes::KEY_BYTES);
+        __syncwarp();
+        fetch(piece, next_block, start + 2 * ROUND_KEYS);
+    }
+
+    /* Epilogue: each warp leaves its partials in its idle buffers, and the block merges them. */
+    static_assert(MMA_ROWS * sizeof(Partial<HEAD_SIZE>) <= Sizes::WARP_BYTES);
+    store_partials(warp, head_count, reinterpret_cast<Partial<HEAD_SIZE> *>(shared + warp_offset));
+    __syncthreads();
+    auto *of_first_warp = reinterpret_cast<const Partial<HEAD_SIZE> *>(shared + Sizes::QUERY_BYTES);
+    for (int i = threadIdx.x; i < head_count * HEAD_SIZE / 2; i += Sizes::THREADS) {
+        int row = i / (HEAD_SIZE / 2);
+        int pair = i % (HEAD_SIZE / 2);
+        Merged merged = merge(of_first_warp + row, Sizes::WARP_BYTES, Sizes::WARPS, pair);
+        if (split.count == 1) {
+            int64_t head = int64_t(split.token) * heads.query_heads + first_head + row;
+            store_pair(output + head * HEAD_SIZE, pair, merged);
+            continue;
+        }
+        Partial<HEAD_SIZE> &partial = partials[split_number * heads.query_heads + first_head + row];
+        partial.sums[pair] = merged.sums;
+        if (pair == 0) {
+            partial.row_max = merged.row_max;
+            partial.row_sum = merged.row_sum;
+        }
+    }
+}
+
+/* There is a block for each split. Those of one token divide its columns among them, so that even
+ * a lone long row keeps many multiprocessors busy. */
+template <class T, int HEAD_SIZE>
+static __global__ void __launch_bounds__(MERGE_THREADS)
+    merge_splits(const DecodeSplit *splits, const Partial<HEAD_SIZE> *partials, int query_heads,
+                 T *output) {
+    const DecodeSplit split = splits[blockIdx.x];
+    if (split.count <= 1) {
+        return;
+    }
+    const Partial<HEAD_SIZE> *first = partials + int64_t(blockIdx.x - split.index) * query_heads;
+    for (int i = split.index * MERGE_THREADS + threadIdx.x; i < query_heads * HEAD_SIZE / 2;
+         i += split.count * MERGE_THREADS) {
+        int head = i / (HEAD_SIZE / 2);
+        int pair = i % (HEAD_SIZE / 2);
+        store_pair(output + (int64_t(split.token) * query_heads + head) * HEAD_SIZE, pair,
+                   merge(first + head, query_heads * sizeof *first, split.count, pair));
+    }
+}
+
+template <class T, int HEAD_SIZE>
+static void run(Device *device, const DeviceStep &step, const Attention *attention,
+                Heads<T, HEAD_SIZE> heads, void *output) {
+    using Sizes = Decode<HEAD_SIZE>;
+    int64_t splits = step.shape.splits;
+    int head_tiles = int(divide_up(heads.query_heads / heads.kv_heads, MMA_ROWS));
+    static_assert(sizeof(Partial<HEAD_SIZE>) == (HEAD_SIZE + 2) * sizeof(float));
+    Arena scratch = device->work.scratch;
+    auto *partials = reinterpret_cast<Partial<HEAD_SIZE> *>(
+        take_split_partials(&scratch, &device->blueprint, &attention->shape));
+    launch(device, flash_decode<T, HEAD_SIZE>,
+           {splits * heads.kv_heads, Sizes::THREADS, Sizes::SHARED_BYTES, head_tiles}, heads,
+           step.splits, ScoreScale(attention->shape), attention->shape.window,
+           static_cast<T *>(output), partials);
+    if (splits > step.shape.decode_tokens) {
+        launch(device, merge_splits<T, HEAD_SIZE>, {splits, MERGE_THREADS}, step.splits, partials,
+               heads.query_heads, static_cast<T *>(output));
+    }
+}
+
+void attend_decode(Device *device, const DeviceStep &step, const Attention *attention,
+                   void *output) {
+    with_heads(device, step, attention,
+               [&](auto heads) { run(device, step, attention, heads, output); });
+}
+
+} // namespace gpu

@@ -1,0 +1,160 @@
+/* The only user of NCCL. The communicator blocks: a non-blocking one starts a thread for every
+ * collective from NCCL 2.23, and before 2.24 opens a context on GPU 0 from every rank. */
+#include "communicator.h"
+
+#include <cuda_bf16.h> /* or nccl.h leaves out ncclBfloat16 */
+#include <nccl.h>
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+
+namespace gpu {
+
+struct Communicator {
+    std::atomic<ncclComm_t> handle{nullptr};
+    std::atomic<bool> aborted{false};
+    std::timed_mutex in_use; /* keeps abort() from freeing the handle under the worker */
+};
+
+Communicator *communicator_create() {
+    return new Communicator();
+}
+
+int64_t nccl_version() {
+    int version = 0;
+    return ncclGetVersion(&version) == ncclSuccess ? version : 0;
+}
+
+void explain_nccl_failure(const char *cause, Error *error) {
+    const char *last = ncclGetLastError(nullptr);
+    size_t length = last ? strcspn(last, "\n") : 0;
+    error_set(error, "NCCL: %s%s%.*s", cause, length ? "; its last error: " : "",
+              static_cast<int>(length), length ? last : "");
+}
+
+/* Makes NCCL calls with the handle, unless the device has failed. */
+template <class Calls> static void attempt(Device *device, Calls calls) {
+    Communicator *communicator = device->communicator;
+    std::lock_guard<std::timed_mutex> guard(communicator->in_use);
+    if (communicator->aborted) {
+        fail(device, "the job was aborted");
+    }
+    ncclResult_t result = device->failed ? ncclSuccess : calls(communicator->handle.load());
+    if (result != ncclSuccess) {
+        Error error;
+        explain_nccl_failure(ncclGetErrorString(result), &error);
+        fail(device, "%s", error.message);
+    }
+}
+
+/* Threads of one process can deadlock if one fills its launch queue behind a collective that
+ * another has yet to launch. A queue takes about 1,000 kernels, and group_keep_pace() lets no
+ * thread get nearly so far ahead. */
+template <class Calls> static void enqueue(Device *device, Calls calls) {
+    if (device->group && !device->is_rehearsing) {
+        attempt(device, calls);
+        group_keep_pace(device->group);
+    }
+}
+
+void check_peers(Device *device) {
+    attempt(device, [](ncclComm_t handle) {
+        ncclResult_t state = ncclSuccess;
+        ncclResult_t result = handle ? ncclCommGetAsyncError(handle, &state) : ncclSuccess;
+        return result == ncclSuccess ? state : result;
+    });
+}
+
+void communicator_join(Device *device) {
+    ncclUniqueId id = {};
+    if (device->shard == 0) {
+        attempt(device, [&](ncclComm_t) { return ncclGetUniqueId(&id); });
+    }
+    if (!group_minimum(device->group, !device->failed)) {
+        fail(device, "another shard could not start NCCL");
+        return;
+    }
+    group_broadcast(device->group, &id, sizeof id);
+    attempt(device, [&](ncclComm_t handle) {
+        ncclResult_t result =
+            ncclCommInitRank(&handle, group_size(device->group), id, device->shard);
+        device->communicator->handle = result == ncclSuccess ? handle : nullptr;
+        return result;
+    });
+}
+
+/* Unlike ncclCommDestroy(), this waits for no peer. */
+static void drop_handle(Communicator *communicator) {
+    if (ncclComm_t handle = communicator->handle.exchange(nullptr)) {
+        (void)ncclCommAbort(handle);
+    }
+}
+
+void abort(Device *device) {
+    Communicator *communicator = device->communicator;
+    communicator->aborted = true;
+    /* NCCL restores the caller's device, which in a new thread would open a context on GPU 0. */
+    (void)cudaSetDevice(device->options.ordinal);
+    /* A worker that holds the lock for a second is stuck on a peer or on a full launch queue. Only
+     * the abort can free it, so that goes ahead without the lock. */
+    std::unique_lock<std::timed_mutex> guard(communicator->in_use, std::chrono::seconds(1));
+    drop_handle(communicator);
+}
+
+void communicator_free(Device *device) {
+    if (!device->communicator->aborted) {
+        meet_peers(device); /* a peer may still be receiving from us */
+    }
+    drop_handle(device->communicator);
+    delete device->communicator;
+}
+
+void all_gather(Device *device, void *all, int64_t bytes) {
+    enqueue(device, [&](ncclComm_t handle) {
+        return ncclAllGather(static_cast<char *>(all) + device->shard * bytes, all, bytes, ncclChar,
+                             handle, device->stream);
+    });
+}
+
+static void reduce(Device *device, void *values, int64_t count, ncclDataType_t type,
+                   ncclRedOp_t operation) {
+    enqueue(device, [&](ncclComm_t handle) {
+        return ncclAllReduce(values, values, count, type, operation, handle, device->stream);
+    });
+}
+
+void all_maximum(Device *device, float *values, int64_t count) {
+    reduce(device, values, count, ncclFloat32, ncclMax);
+}
+
+void all_sum_integers(Device *device, uint64_t *values, int64_t count) {
+    reduce(device, values, count, ncclUint64, ncclSum);
+}
+
+void all_sum_unordered(Device *device, void *activations, int64_t count) {
+    bool is_bfloat16 = device->options.activation_type == TYPE_BFLOAT16;
+    reduce(device, activations, count, is_bfloat16 ? ncclBfloat16 : ncclFloat16, ncclSum);
+}
+
+void all_to_all(Device *device, const void *from, void *to, int64_t slice_bytes) {
+    enqueue(device, [&](ncclComm_t handle) {
+        ncclResult_t failure = ncclSuccess;
+        auto note = [&](ncclResult_t result) {
+            if (failure == ncclSuccess) {
+                failure = result;
+            }
+        };
+        note(ncclGroupStart());
+        for (int peer = 0; peer < group_size(device->group); peer++) {
+            note(ncclSend(static_cast<const char *>(from) + peer * slice_bytes, slice_bytes,
+                          ncclChar, peer, handle, device->stream));
+            note(ncclRecv(static_cast<char *>(to) + peer * slice_bytes, slice_bytes, ncclChar, peer,
+                          handle, device->stream));
+        }
+        note(ncclGroupEnd());
+        return failure;
+    });
+}
+
+} // namespace gpu

@@ -1,0 +1,48 @@
+/* The shards' collectives, over NCCL. Each is enqueued on the device's stream, works in place,
+ * and does nothing for a single shard. */
+#ifndef LLMBATCH_CUDA_COLLECTIVES_COMMUNICATOR_H
+#define LLMBATCH_CUDA_COLLECTIVES_COMMUNICATOR_H
+
+#include "../runtime/device.h"
+
+namespace gpu {
+
+Communicator *communicator_create();
+void communicator_free(Device *device); /* collective once connected */
+void abort(Device *device);
+
+/* Collective. This and the first use of each collective wait for the peers without limit. */
+void communicator_join(Device *device);
+int64_t nccl_version();
+/* Adds NCCL's own last error in this process. From any thread. */
+void explain_nccl_failure(const char *cause, Error *error);
+
+/* Fails the device if a peer is lost or abort() was called. */
+void check_peers(Device *device);
+
+/* Returns once every member has come here. Allocating or freeing may wait for kernels of other
+ * GPUs in the process, so this stands between those calls and any collective. */
+inline void meet_peers(Device *device) {
+    group_minimum(device->group, 0);
+}
+
+/* Shard s contributes the `bytes` at s * bytes. */
+void all_gather(Device *device, void *all, int64_t bytes);
+void all_maximum(Device *device, float *values, int64_t count);
+void all_sum_integers(Device *device, uint64_t *values, int64_t count);
+/* In NCCL's own order, which can change bits only past two shards. */
+void all_sum_unordered(Device *device, void *activations, int64_t count);
+/* Slice s of `from` goes to shard s, and what shard s sends becomes slice s of `to`. */
+void all_to_all(Device *device, const void *from, void *to, int64_t slice_bytes);
+
+/* all_reduce.cu. Sums activations in the shards' order. Past two shards, `values` and `scratch`
+ * must both have room for shards * slice_values(). */
+void all_reduce(Device *device, void *values, int64_t count, void *scratch);
+
+/* connect.cpp */
+bool connect(Device *device, Group *group, double seconds, Error *error);
+bool time_all_reduce(Device *device, int64_t bytes, double *seconds, Error *error);
+
+} // namespace gpu
+
+#endif

@@ -1,0 +1,339 @@
+/* Batch-invariant GEMMs on cuBLASLt, autotuned at start-up.
+ *
+ * Left alone, the library picks its algorithm by the number of rows, and algorithms sum in
+ * different orders. So each shape has one reference algorithm, which depends on the card, the
+ * library and the shape alone, and defines the bits. Split-K is ruled out for it and for all
+ * others. Another algorithm takes over a bucket of row counts only if it is faster there and a
+ * probe shows the reference's bits in every row, at both ends of the bucket. Timing decides speed,
+ * never results. */
+#include "gemm.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+
+#include "../runtime/operations.h"
+#include "probe.h"
+#include "tiled_gemm.h"
+
+namespace gpu {
+
+constexpr int64_t BUCKET_ROWS[] = {16,  32,  64,   128,  192,  256,  384,  512,      640,
+                                   768, 896, 1024, 1536, 2048, 4096, 8192, INT32_MAX};
+constexpr int BUCKETS = COUNT_OF(BUCKET_ROWS);
+constexpr int64_t REFERENCE_ROWS = 4096; /* that the reference is chosen for */
+constexpr int CANDIDATES = 8;
+constexpr int TIMED_CANDIDATES = 4;
+constexpr float WORTHWHILE_TIME = 0.97F; /* of the best so far; less is noise */
+
+using Algorithm = cublasLtMatmulAlgo_t;
+
+struct Plan {
+    GemmShape shape;
+    Algorithm algorithms[BUCKETS];
+};
+
+struct Cublas {
+    cublasLtHandle_t library;
+    cublasLtMatmulDesc_t operation;
+    cublasLtMatmulPreference_t preference;
+    cudaEvent_t start, stop;
+    std::vector<Plan> plans;
+};
+
+static bool check(Device *device, cublasStatus_t status, const char *action) {
+    if (status != CUBLAS_STATUS_SUCCESS) {
+        fail(device, "cuBLASLt failed to %s: %s", action, cublasLtGetStatusString(status));
+    }
+    return !device->failed;
+}
+
+Cublas *cublas_create(Device *device) {
+    auto *cublas = new Cublas();
+    cublas->start = create_event(device, cudaEventDefault);
+    cublas->stop = create_event(device, cudaEventDefault);
+    check(device, cublasLtCreate(&cublas->library), "start");
+    check(device, cublasLtMatmulDescCreate(&cublas->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+          "start");
+    if (!check(device, cublasLtMatmulPreferenceCreate(&cublas->preference), "start")) {
+        return cublas;
+    }
+    cublasOperation_t transposed = CUBLAS_OP_T;
+    check(device,
+          cublasLtMatmulDescSetAttribute(cublas->operation, CUBLASLT_MATMUL_DESC_TRANSA,
+                                         &transposed, sizeof transposed),
+          "start");
+    auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+        check(device,
+              cublasLtMatmulPreferenceSetAttribute(cublas->preference, name, &value, sizeof value),
+              "start");
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{CUBLAS_WORKSPACE_BYTES});
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, uint32_t{16});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t{16});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, uint32_t{16});
+    return cublas;
+}
+
+void cublas_free(Cublas *cublas) {
+    if (cublas->preference) {
+        (void)cublasLtMatmulPreferenceDestroy(cublas->preference);
+    }
+    if (cublas->operation) {
+        (void)cublasLtMatmulDescDestroy(cublas->operation);
+    }
+    if (cublas->library) {
+        (void)cublasLtDestroy(cublas->library);
+    }
+    delete cublas;
+}
+
+/* cuBLAS is column-major, so it computes output' = weights * input'. */
+struct Descriptors {
+    cublasLtMatrixLayoutOpaque_t weights, input, output;
+
+    Descriptors(Device *device, const GemmShape &shape, int64_t rows) {
+        cudaDataType type =
+            device->options.activation_type == TYPE_BFLOAT16 ? CUDA_R_16BF : CUDA_R_16F;
+        cudaDataType output_type = shape.kind == Output::ACTIVATIONS ? type : CUDA_R_32F;
+        for (cublasStatus_t status :
+             {cublasLtMatrixLayoutInit(&weights, type, shape.inputs, shape.outputs, shape.inputs),
+              cublasLtMatrixLayoutInit(&input, type, shape.inputs, rows, shape.inputs),
+              cublasLtMatrixLayoutInit(&output, output_type, shape.outputs, rows,
+                                       shape.output_stride)}) {
+            check(device, status, "describe a matrix");
+        }
+    }
+};
+
+static cublasStatus_t run(Device *device, const GemmShape &shape, const Algorithm &algorithm,
+                          int64_t rows, const void *input, const void *weights, void *output) {
+    Descriptors matrices(device, shape, rows);
+    float alpha = 1;
+    float beta = shape.kind == Output::ADDED_TO_FLOATS ? 1 : 0;
+    return cublasLtMatmul(device->cublas->library, device->cublas->operation, &alpha, weights,
+                          &matrices.weights, input, &matrices.input, &beta, output,
+                          &matrices.output, output, &matrices.output, &algorithm,
+                          device->work.cublas_workspace, CUBLAS_WORKSPACE_BYTES, device->stream);
+}
+
+static bool splits_sums(const Algorithm &algorithm) {
+    int32_t splits = 0;
+    size_t written = 0;
+    return cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                &splits, sizeof splits,
+                                                &written) != CUBLAS_STATUS_SUCCESS ||
+           (splits != 0 && splits != 1);
+}
+
+/* The library's suggestions, best first. */
+static std::vector<Algorithm> candidates(Device *device, const GemmShape &shape, int64_t rows,
+                                         size_t most) {
+    Cublas *cublas = device->cublas;
+    Descriptors matrices(device, shape, rows);
+    cublasLtMatmulHeuristicResult_t results[CANDIDATES];
+    int count = 0;
+    cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        cublas->library, cublas->operation, &matrices.weights, &matrices.input, &matrices.output,
+        &matrices.output, cublas->preference, CANDIDATES, results, &count);
+    std::vector<Algorithm> found;
+    for (int i = 0; status == CUBLAS_STATUS_SUCCESS && i < count && found.size() < most; i++) {
+        if (results[i].state == CUBLAS_STATUS_SUCCESS && !splits_sums(results[i].algo)) {
+            found.push_back(results[i].algo);
+        }
+    }
+    return found;
+}
+
+/* Tries algorithms of one shape on a probe. */
+class Trial {
+  public:
+    Trial(Device *device, const GemmShape &shape, const Probe &probe)
+        : device(device), shape(shape), probe(probe) {
+    }
+
+    /* Makes the algorithm the reference, and tells whether it gives every row the same bits. */
+    bool adopt(const Algorithm &algorithm) {
+        probe.reset_output(PROBE_ROWS);
+        if (!launch(algorithm, PROBE_ROWS)) {
+            return false;
+        }
+        probe.expect_first_row();
+        return probe.matches(PROBE_ROWS) && agrees(algorithm, 1);
+    }
+
+    bool agrees(const Algorithm &algorithm, int64_t rows) {
+        probe.reset_output(rows);
+        return launch(algorithm, rows) && probe.matches(rows);
+    }
+
+    float milliseconds(const Algorithm &algorithm, int64_t rows) {
+        Cublas *cublas = device->cublas;
+        launch(algorithm, rows); /* loads its kernel */
+        probe.stall();
+        check(device, cudaEventRecord(cublas->start, device->stream), "record an event");
+        launch(algorithm, rows);
+        check(device, cudaEventRecord(cublas->stop, device->stream), "record an event");
+        float elapsed = 0;
+        if (check(device, cudaEventSynchronize(cublas->stop), "try a GEMM")) {
+            check(device, cudaEventElapsedTime(&elapsed, cublas->start, cublas->stop),
+                  "time a GEMM");
+        }
+        return elapsed;
+    }
+
+  private:
+    bool launch(const Algorithm &algorithm, int64_t rows) {
+        return !device->failed && run(device, shape, algorithm, rows, probe.input, probe.weights,
+                                      probe.output) == CUBLAS_STATUS_SUCCESS;
+    }
+
+    Device *device;
+    GemmShape shape;
+    const Probe &probe;
+};
+
+static Plan *add_plan(Device *device, const GemmShape &shape, Trial &trial) {
+    for (const Algorithm &reference : candidates(device, shape, REFERENCE_ROWS, CANDIDATES)) {
+        if (trial.adopt(reference)) {
+            Plan &plan = device->cublas->plans.emplace_back();
+            plan.shape = shape;
+            std::fill_n(plan.algorithms, BUCKETS, reference);
+            return &plan;
+        }
+    }
+    fail(device, "cuBLASLt %zu has no reproducible GEMM for weights of %ld by %ld",
+         cublasLtGetVersion(), shape.outputs, shape.inputs);
+    return nullptr;
+}
+
+static Plan *find_plan(Device *device, const GemmShape &shape) {
+    for (Plan &plan : device->cublas->plans) {
+        if (plan.shape.outputs == shape.outputs && plan.shape.inputs == shape.inputs &&
+            plan.shape.output_stride == shape.output_stride && plan.shape.kind == shape.kind) {
+            return &plan;
+        }
+    }
+    return nullptr;
+}
+
+static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, int64_t max_rows) {
+    int64_t fewest = bucket == 0 ? 1 : BUCKET_ROWS[bucket - 1] + 1;
+    int64_t most = MIN(BUCKET_ROWS[bucket], max_rows);
+    std::vector<Algorithm> choices = candidates(device, plan.shape, most, TIMED_CANDIDATES);
+    choices.push_back(plan.algorithms[bucket]); /* the reference, last so that it wins no tie */
+    float best = INFINITY;
+    for (const Algorithm &algorithm : choices) {
+        float time = trial.milliseconds(algorithm, most);
+        if (time < best * WORTHWHILE_TIME && trial.agrees(algorithm, fewest) &&
+            trial.agrees(algorithm, most)) {
+            best = time;
+            plan.algorithms[bucket] = algorithm;
+        }
+    }
+    if (best == INFINITY) {
+        fail(device, "cuBLASLt %zu has no reproducible GEMM of %ld rows with weights of %ld by %ld",
+             cublasLtGetVersion(), most, plan.shape.outputs, plan.shape.inputs);
+    }
+}
+
+static void plan_gemm(Device *device, const GemmShape &shape, int64_t max_rows) {
+    if (device->failed || find_plan(device, shape)) {
+        return;
+    }
+    Probe probe(device, shape, MAX(max_rows, PROBE_ROWS), 0, device->work.scratch);
+    Trial trial(device, shape, probe);
+    if (!probe.has_memory()) {
+        fail(device, "too little memory is free to try a GEMM; end what else uses the GPU");
+        return;
+    }
+    Plan *plan = add_plan(device, shape, trial);
+    for (int bucket = 0; plan && (bucket == 0 || BUCKET_ROWS[bucket - 1] < max_rows); bucket++) {
+        tune_bucket(device, trial, *plan, bucket, max_rows);
+    }
+}
+
+/* Layers repeat their shapes, and one probe speaks for them all. */
+static bool may_fuse_gate(Device *device, const Matrix *matrix) {
+    for (const Matrix *earlier : device->matrices) {
+        if (earlier->use == USE_GATED && !earlier->scales && earlier->rows == matrix->rows &&
+            earlier->columns == matrix->columns) {
+            return earlier->may_fuse_gate;
+        }
+    }
+    return probe_fused_gate(device, matrix->rows / 2, matrix->columns);
+}
+
+void register_gemm(Device *device, Matrix *matrix) {
+    auto plan_for_tokens = [&](Output kind) {
+        plan_gemm(device, dense_shape(matrix->rows, matrix->columns, kind),
+                  device->blueprint.limits.max_tokens);
+    };
+    switch (matrix->use) {
+    case USE_HEAD:
+        plan_gemm(device, head_shape(device), select_chunk_targets(&device->blueprint));
+        break;
+    case USE_LINEAR:
+        plan_for_tokens(Output::ACTIVATIONS);
+        break;
+    case USE_GATED:
+        plan_for_tokens(Output::ACTIVATIONS);
+        matrix->may_fuse_gate = may_fuse_gate(device, matrix);
+        break;
+    case USE_ADDEND:
+    case USE_NORMED_ADDEND:
+        plan_for_tokens(addend_output(device, matrix->use));
+        break;
+    /* An embedding has no GEMM. The others run on our own, which is batch-invariant by design. */
+    case USE_EMBEDDING:
+    case USE_ROUTER:
+    case USE_EXPERT_GATE_UP:
+    case USE_EXPERT_DOWN:
+        break;
+    }
+}
+
+static void fail_unregistered(Device *device, int64_t rows, int64_t columns) {
+    fail(device, "internal error: weights of %ld by %ld meet a GEMM that they did not register",
+         rows, columns);
+}
+
+void expect_use(Device *device, const Matrix *matrix, MatrixUse use) {
+    if (matrix->use != use) {
+        fail_unregistered(device, matrix->rows, matrix->columns);
+    }
+}
+
+void cublas_gemm(Device *device, const GemmShape &shape, int64_t rows, const void *input,
+                 const void *weights, void *output) {
+    const Plan *plan = find_plan(device, shape);
+    if (!plan) {
+        fail_unregistered(device, shape.outputs, shape.inputs);
+        return;
+    }
+    if (device->failed || device->is_rehearsing) {
+        return;
+    }
+    auto bucket = std::lower_bound(BUCKET_ROWS, BUCKET_ROWS + BUCKETS, rows) - BUCKET_ROWS;
+    check(device, run(device, shape, plan->algorithms[bucket], rows, input, weights, output),
+          "multiply");
+}
+
+void matrix_gemm(Device *device, int64_t rows, const void *input, const Matrix *weights,
+                 void *output) {
+    if (weights->scales) {
+        tiled_gemm(device, TiledGemm(rows, input, weights, Epilogue::ACTIVATIONS, output));
+    } else {
+        cublas_gemm(device, dense_shape(weights->rows, weights->columns, Output::ACTIVATIONS), rows,
+                    input, weights->data, output);
+    }
+}
+
+void linear(Device *device, Rows rows, const void *input, const Matrix *weights, void *output) {
+    expect_use(device, weights, USE_LINEAR);
+    matrix_gemm(device, rows.count, rows.in(input, weights->columns), weights,
+                rows.in(output, weights->rows));
+}
+
+} // namespace gpu

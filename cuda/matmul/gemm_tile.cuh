@@ -1,0 +1,156 @@
+/* One output tile of a TiledGemm, on any card: which rows and weights it takes, and its epilogue.
+ * The sums are the accumulator fragments that mma.cuh draws. */
+#ifndef LLMBATCH_CUDA_MATMUL_GEMM_TILE_CUH
+#define LLMBATCH_CUDA_MATMUL_GEMM_TILE_CUH
+
+#include "../common/shared_rows.cuh"
+#include "tiled_gemm.h"
+
+namespace gpu {
+
+/* Grouped rasterisation. Tiles are taken down a band of this many row tiles before moving across,
+ * so the band's input stays in L2 while the weights stream past once. */
+constexpr int BAND = 16;
+
+struct TilePlace {
+    int down, across;
+};
+
+/* Of the tile that is taken `index`-th. */
+DEVICE_INLINE TilePlace rasterize(int index, int tiles_down, int tiles_across, int band) {
+    int first = index / (band * tiles_across) * band;
+    int height = min(band, tiles_down - first);
+    int within = index - first * tiles_across;
+    return {first + within % height, within / height};
+}
+
+DEVICE_INLINE int row_tile_count(const TiledGemm &gemm) {
+    return gemm.groups.tiles ? *gemm.groups.tile_count : int(divide_up(gemm.rows, TILE_ROWS));
+}
+
+/* TILE_ROWS rows of the input against WIDTH rows of the weights, which come in two halves. With a
+ * gated epilogue they are the gate and the up rows of the same outputs, so that one thread has both
+ * sums; otherwise they are neighbours. */
+template <int WIDTH> struct GemmTile {
+    static constexpr int HALF = WIDTH / 2;
+    using Staging = SharedRows<MAX(HALF, 64)>;
+    static constexpr int STAGING_BYTES = MMA_ROWS * Staging::ROW_BYTES;
+    /* A warp's 16 rows, in chunks of 8 columns. */
+    using Sums = float[WIDTH / 8][4];
+
+    const TiledGemm &gemm;
+    RowTile rows;
+    int first_column;
+
+    static __host__ __device__ int tiles_across(const TiledGemm &gemm) {
+        return int(divide_up(gemm.outputs, gemm.epilogue == Epilogue::GATED ? HALF : WIDTH));
+    }
+
+    DEVICE_INLINE GemmTile(const TiledGemm &gemm, TilePlace place)
+        : gemm(gemm),
+          rows(gemm.groups.tiles ? gemm.groups.tiles[place.down]
+                                 : RowTile{place.down * TILE_ROWS,
+                                           min(TILE_ROWS, gemm.rows - place.down * TILE_ROWS), 0}),
+          first_column(place.across * (is_gated() ? HALF : WIDTH)) {
+    }
+
+    DEVICE_INLINE bool is_gated() const {
+        return gemm.epilogue == Epilogue::GATED;
+    }
+
+    /* A half's first column of the output and first row of the weights; either may be too large. */
+    DEVICE_INLINE int column(int half) const {
+        return first_column + (is_gated() ? 0 : half * HALF);
+    }
+    DEVICE_INLINE int weight_row(int half) const {
+        return rows.first_weight_row + first_column + half * (is_gated() ? gemm.outputs : HALF);
+    }
+
+    /* `staging` is the warp's own STAGING_BYTES of shared memory. */
+    template <class T>
+    DEVICE_INLINE void run_epilogue(Sums &sums, Gate gate, int warp_row, char *staging) const {
+        if (gemm.epilogue == Epilogue::FLOATS) {
+            store_floats(sums, warp_row);
+            return;
+        }
+        if (is_gated()) {
+            apply_gate<T>(sums, gate);
+        } else {
+            store<T, 1>(sums, warp_row, staging);
+        }
+        store<T, 0>(sums, warp_row, staging);
+    }
+
+  private:
+    template <class T> DEVICE_INLINE T *output(int row, int at) const {
+        return static_cast<T *>(gemm.output) + int64_t(rows.first + row) * gemm.outputs + at;
+    }
+
+    DEVICE_INLINE void store_floats(const Sums &sums, int warp_row) const {
+        const uint32_t lane = threadIdx.x % WARP;
+#pragma unroll
+        for (int i = 0; i < WIDTH / 4; i++) {
+            int row = warp_row + i % 2 * 8 + lane / 4;
+            int at = first_column + i / 2 * 8 + lane % 4 * 2;
+            if (row < rows.count && at < gemm.outputs) {
+                *reinterpret_cast<float2 *>(output<float>(row, at)) = {sums[i / 2][i % 2 * 2],
+                                                                       sums[i / 2][i % 2 * 2 + 1]};
+            }
+        }
+    }
+
+    /* Leaves gate function(gate) * up in the first half. */
+    template <class T> DEVICE_INLINE void apply_gate(Sums &sums, Gate gate) const {
+        /* Round as if the sums had gone through memory, for the bits of the unfused kernels. */
+#pragma unroll
+        for (int i = 0; i < WIDTH / 4; i++) {
+            float *two = &sums[i / 2][i % 2 * 2];
+            float2 rounded = unpack_pair<T>(pack_pair<T>(two[0], two[1]));
+            two[0] = rounded.x;
+            two[1] = rounded.y;
+        }
+        if (gemm.bias) {
+#pragma unroll
+            for (int i = 0; i < WIDTH / 2; i++) {
+                /* A chunk past the end reads the last one's bias, and is not stored. */
+                int chunk_column = min(first_column + i / 4 * 8 % HALF, gemm.outputs - 8);
+                int at = chunk_column + threadIdx.x % 4 * 2 + i % 2;
+                int half = i / (HALF / 2);
+                sums[i / 4][i % 4] += __ldg(gemm.bias + half * gemm.outputs + at);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < HALF / 2; i++) {
+            sums[i / 4][i % 4] = sums[HALF / 8 + i / 4][i % 4] * gate(sums[i / 4][i % 4]);
+        }
+    }
+
+    /* Stores half WHICH. It passes through shared memory, so that the global stores coalesce. */
+    template <class T, int WHICH>
+    DEVICE_INLINE void store(const Sums &sums, int warp_row, char *staging) const {
+        constexpr int CHUNKS = HALF / 8;
+        const uint32_t lane = threadIdx.x % WARP;
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < 2 * CHUNKS; i++) {
+            const float *two = &sums[WHICH * CHUNKS + i / 2][i % 2 * 2];
+            char *to = staging + Staging::offset(i % 2 * 8 + lane / 4, i / 2) + lane % 4 * 4;
+            *reinterpret_cast<uint32_t *>(to) = pack_pair<T>(two[0], two[1]);
+        }
+        __syncwarp();
+        int at = column(WHICH) + lane % CHUNKS * VECTOR_VALUES;
+#pragma unroll
+        for (int first = 0; first < MMA_ROWS; first += WARP / CHUNKS) {
+            int row = first + lane / CHUNKS;
+            if (warp_row + row < rows.count && at < gemm.outputs) {
+                __stcs(reinterpret_cast<uint4 *>(output<T>(warp_row + row, at)),
+                       *reinterpret_cast<const uint4 *>(staging +
+                                                        Staging::offset(row, lane % CHUNKS)));
+            }
+        }
+    }
+};
+
+} // namespace gpu
+
+#endif

@@ -1,0 +1,74 @@
+/* Per-token quantisation of a GEMM's input to FP8, for Hopper's FP8 tensor cores.
+ *
+ * A block takes a row and keeps it in shared memory, so that finding its greatest magnitude and
+ * scaling it read it from memory once. A thread reads only the chunks that it copied. */
+#include <cuda_fp8.h>
+
+#include "../common/shared_rows.cuh"
+#include "tiled_gemm.h"
+
+namespace gpu {
+
+constexpr int THREADS = 256;
+constexpr float LEAST_MAGNITUDE = 1e-30F; /* so that a row of zeros has a scale */
+
+/* `scale` is the checkpoint's static scale, or 0 for a dynamic one. */
+template <class T>
+static __global__ void __launch_bounds__(THREADS)
+    quantize_row(const T *input, int width, float scale, char *values, float *scales) {
+    extern __shared__ __align__(128) char shared[];
+    const T *row = reinterpret_cast<const T *>(shared);
+    const int64_t start = int64_t(blockIdx.x) * width;
+    auto for_own_chunks = [&](auto use) {
+        for (int at = threadIdx.x * VECTOR_VALUES; at < width; at += THREADS * VECTOR_VALUES) {
+            use(at);
+        }
+    };
+    for_own_chunks(
+        [&](int at) { copy_chunk_async(shared_address(row + at), input + start + at, true); });
+    commit_copies();
+    await_copies<0>();
+
+    float greatest = LEAST_MAGNITUDE;
+    for_own_chunks([&](int at) {
+        Vector chunk = Vector::load(row + at);
+#pragma unroll
+        for (int i = 0; i < VECTOR_VALUES; i++) {
+            greatest = fmaxf(greatest, fabsf(chunk[i]));
+        }
+    });
+    greatest = block_reduce<THREADS>(greatest, Maximum());
+    /* E4M3 saturates, which would hide an infinity. An infinite scale makes the row's sums NaN. */
+    scale = scale == 0 || isinf(greatest) ? greatest / FLOAT8_MAX : scale;
+    if (threadIdx.x == 0) {
+        scales[blockIdx.x] = scale;
+    }
+
+    const float factor = 1 / scale;
+    for_own_chunks([&](int at) {
+        Vector chunk = Vector::load(row + at);
+        auto four = [&](int i) {
+            return __nv_fp8x4_e4m3(float4{chunk[i] * factor, chunk[i + 1] * factor,
+                                          chunk[i + 2] * factor, chunk[i + 3] * factor})
+                .__x;
+        };
+        *reinterpret_cast<uint2 *>(values + start + at) = {four(0), four(4)};
+    });
+}
+
+Fp8Input quantize_input_sm90(Device *device, const TiledGemm &gemm) {
+    int width = int(gemm.weights.columns);
+
+    /* A rehearsal touches no memory, and may have more tokens than any real step. */
+    Arena arena = device->work.fp8_input;
+    Fp8Input input = take_fp8_input(&arena, device->is_rehearsing ? 1 : gemm.rows, width);
+    with_activation_type(device, [&](auto type) {
+        using T = decltype(type);
+        launch(device, quantize_row<T>, {gemm.rows, THREADS, int(width * sizeof(T))},
+               static_cast<const T *>(gemm.input), width, gemm.weights.input_scale, input.values,
+               input.scales);
+    });
+    return input;
+}
+
+} // namespace gpu

@@ -1,0 +1,178 @@
+/* The fused residual add and RMSNorm, which ends the embedding and every sublayer.
+ *
+ * A block takes a token. Its first pass adds the addend and the bias to the float32 residual and
+ * sums the squares; its second finds the row still in cache, and writes the norm in 16 bits. So the
+ * residual is read from memory once, where separate kernels would read it twice. */
+#include "residual_norm.h"
+
+#include <optional>
+
+#include "../collectives/communicator.h"
+#include "../common/kernel.cuh"
+#include "../matmul/gemm.h"
+#include "../runtime/operations.h"
+
+namespace gpu {
+
+constexpr int THREADS = 256;
+using Quad = Floats<4>;
+
+/* What goes into a token's residual. Without values or a bias, the residual is only read. */
+template <class T> struct Addend {
+    const T *values;
+    const float *bias;
+    bool is_embedding; /* the values, times embedding_scale, replace the residual */
+    float embedding_scale;
+
+    DEVICE_INLINE Quad load(int64_t start, int at) const {
+        Quad sum = Quad::load(values + start + at);
+        if (bias) {
+            sum.add(bias + at);
+        }
+        return sum;
+    }
+};
+
+/* These two return the thread's part of the new residual's sum of squares. */
+template <class T>
+static DEVICE_INLINE float add(float *residual, Addend<T> addend, int64_t start, int width) {
+    constexpr int BATCH = 4; /* loads that a thread has in flight */
+    float squares = 0;
+    for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
+        Quad sums[BATCH] = {};
+        auto for_batch = [&](auto use) {
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                if (first + i * THREADS * 4 < width) {
+                    use(sums[i], first + i * THREADS * 4);
+                }
+            }
+        };
+        if (addend.is_embedding) {
+            for_batch([&](Quad &sum, int at) {
+                sum.add(addend.values + start + at, addend.embedding_scale);
+            });
+        } else {
+            for_batch([&](Quad &sum, int at) { sum = Quad::load(residual + at); });
+            if (addend.values) {
+                for_batch([&](Quad &sum, int at) { sum.add(addend.values + start + at); });
+            }
+        }
+        if (addend.bias) {
+            for_batch([&](Quad &sum, int at) { sum.add(addend.bias + at); });
+        }
+        if (addend.values || addend.bias) {
+            for_batch([&](Quad &sum, int at) { sum.store(residual + at); });
+        }
+        for_batch([&](Quad &sum, int) { squares = sum.add_squares_to(squares); });
+    }
+    return squares;
+}
+
+template <class T>
+static DEVICE_INLINE float add_normed(const ResidualNorm &stream, Addend<T> addend, int64_t start,
+                                      int width) {
+    float squares = 0;
+#pragma unroll 4
+    for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
+        squares = addend.load(start, at).add_squares_to(squares);
+    }
+    float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, stream.epsilon);
+    squares = 0;
+    for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
+        Quad sum = addend.load(start, at);
+        sum.scale(factor, stream.addend_weight + at);
+        sum.add(stream.residual + start + at);
+        sum.store(stream.residual + start + at);
+        squares = sum.add_squares_to(squares);
+    }
+    return squares;
+}
+
+/* A block takes a token. */
+template <class T>
+static __global__ void __launch_bounds__(THREADS)
+    add_and_norm(ResidualNorm stream, int width, Addend<T> addend) {
+    int64_t start = int64_t(blockIdx.x) * width;
+    float *residual = stream.residual + start;
+    float squares = stream.addend_weight ? add_normed(stream, addend, start, width)
+                                         : add(residual, addend, start, width);
+    float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, stream.epsilon);
+    for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
+        Quad values = Quad::load(residual + at); /* still in cache */
+        values.scale(factor, stream.norm_weight + at);
+        values.store(static_cast<T *>(stream.normed) + start + at);
+    }
+}
+
+/* The table is sharded by vocabulary. A shard writes zeros for a token that it lacks, so the
+ * all-reduce leaves every token's row. */
+static __global__ void gather_embeddings(const TokenPlace *places, const int32_t *slots,
+                                         VocabRange vocab, const uint4 *table, int vectors,
+                                         uint4 *rows) {
+    int32_t token = places[blockIdx.x].token;
+    if (token < 0) {
+        token = slots[slot_reference(token)];
+    }
+    int64_t row = token - vocab.first;
+    for (int i = threadIdx.x; i < vectors; i += THREADS) {
+        rows[int64_t(blockIdx.x) * vectors + i] =
+            row >= 0 && row < vocab.count ? table[row * vectors + i] : uint4{};
+    }
+}
+
+/* The all-reduce, the add and the norm of `rows`. `addend` holds all of the step's, or is null. */
+static void finish(Device *device, Rows rows, ResidualNorm stream, void *addend, const float *bias,
+                   std::optional<float> embedding_scale = {}) {
+    int width = device->blueprint.hidden_size;
+    stream.residual += rows.first * width;
+    stream.normed = rows.in(stream.normed, width);
+    if (addend) {
+        addend = rows.in(addend, width);
+        all_reduce(device, addend, rows.count * width, device->work.slices);
+    }
+    with_activation_type(device, [&](auto type) {
+        using T = decltype(type);
+        launch(device, add_and_norm<T>, {rows.count, THREADS}, stream, width,
+               Addend<T>{static_cast<const T *>(addend), bias, embedding_scale.has_value(),
+                         embedding_scale.value_or(0)});
+    });
+}
+
+void embed_norm(Device *device, const DeviceStep &step, const Matrix *table, float scale,
+                const ResidualNorm *stream) {
+    REQUIRE(table->use == USE_EMBEDDING || table->use == USE_HEAD);
+    auto *embedded = static_cast<uint4 *>(device->work.addend);
+    launch(device, gather_embeddings, {step.shape.tokens, THREADS}, step.places, device->work.slots,
+           vocab_range(device), static_cast<const uint4 *>(table->data),
+           device->blueprint.hidden_size / VECTOR_VALUES, embedded);
+    ResidualNorm plain = *stream;
+    plain.addend_weight = nullptr;
+    finish(device, {0, step.shape.tokens}, plain, embedded, nullptr, scale);
+}
+
+void produce_add_norm(Device *device, const DeviceStep &step, const AddendWork &produce,
+                      const float *bias, const ResidualNorm *stream) {
+    void *addend = device->work.addend;
+    produce_and_finish(
+        device, step,
+        [&](Rows rows) { produce(rows, rows.in(addend, device->blueprint.hidden_size)); },
+        [&](Rows rows) { finish(device, rows, *stream, addend, bias); });
+}
+
+void linear_add_norm(Device *device, const DeviceStep &step, const void *input,
+                     const Matrix *weights, const float *bias, const ResidualNorm *stream) {
+    expect_use(device, weights, stream->addend_weight ? USE_NORMED_ADDEND : USE_ADDEND);
+    if (addend_output(device, weights->use) == Output::ADDED_TO_FLOATS && !weights->scales) {
+        cublas_gemm(device, dense_shape(weights->rows, weights->columns, Output::ADDED_TO_FLOATS),
+                    step.shape.tokens, input, weights->data, stream->residual);
+        finish(device, {0, step.shape.tokens}, *stream, nullptr, bias);
+        return;
+    }
+    auto produce = [&](Rows rows, void *addend) {
+        matrix_gemm(device, rows.count, rows.in(input, weights->columns), weights, addend);
+    };
+    produce_add_norm(device, step, produce, bias, stream);
+}
+
+} // namespace gpu

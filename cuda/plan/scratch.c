@@ -1,0 +1,79 @@
+#include "scratch.h"
+
+#include "packed_step.h"
+
+/* Room for 1,024 targets of the usual vocabularies: fewer would slow the head's GEMM. */
+#define LOGIT_BUDGET (640 * MIB)
+enum { CHUNK_UNIT = 128, MAX_CHUNK_TARGETS = 2048 };
+
+float *take_split_partials(Arena *arena, const Blueprint *blueprint, const AttentionShape *shape) {
+    bool has_splits = decode_split_count(blueprint->limits.max_length) > 1;
+    int64_t splits = has_splits ? step_split_capacity(&blueprint->limits) : 0;
+    return ARENA_ARRAY(arena, float, (splits * shape->query_heads * (shape->head_size + 2)));
+}
+
+void *take_gate_and_up(Arena *arena, const Blueprint *blueprint, const MlpShape *shape) {
+    int64_t tokens = blueprint->limits.max_tokens;
+    return arena_take(arena, tokens * 2 * shape->width, ACTIVATION_BYTES);
+}
+
+Fp8Input take_fp8_input(Arena *arena, int64_t rows, int64_t columns) {
+    Fp8Input input;
+    input.values = ARENA_ARRAY(arena, char, (rows * columns));
+    input.scales = ARENA_ARRAY(arena, float, rows);
+    return input;
+}
+
+MoeScratch take_moe_scratch(Arena *arena, const Blueprint *blueprint, const MoeShape *shape) {
+    int64_t tokens = blueprint->limits.max_tokens;
+    int64_t experts = shape->expert_count;
+    int64_t pairs = tokens * shape->experts_per_token;
+    MoeScratch scratch;
+    scratch.router_logits = ARENA_ARRAY(arena, float, (tokens * round_up(experts, VECTOR_VALUES)));
+    scratch.choices = ARENA_ARRAY(arena, Choice, pairs);
+    scratch.first_pairs = ARENA_ARRAY(arena, int32_t, experts);
+    scratch.gate_up_tiles = ARENA_ARRAY(arena, RowTile, most_row_tiles(pairs, experts));
+    scratch.down_tiles = ARENA_ARRAY(arena, RowTile, most_row_tiles(pairs, experts));
+    scratch.tile_count = ARENA_ARRAY(arena, int32_t, 1);
+    scratch.pair_rows = arena_take(arena, pairs * blueprint->hidden_size, ACTIVATION_BYTES);
+    scratch.pair_gated = arena_take(arena, pairs * shape->expert.width, ACTIVATION_BYTES);
+    return scratch;
+}
+
+/* Only a report of the whole vocabulary gathers the shards' logits. */
+static int64_t logits_per_target(const Blueprint *blueprint) {
+    int64_t shards = blueprint->report.top_count > 0 ? 1 : blueprint->shards;
+    return shards * blueprint->head.vocab_stride;
+}
+
+int32_t select_chunk_targets(const Blueprint *blueprint) {
+    int64_t fitting = LOGIT_BUDGET / (logits_per_target(blueprint) * (int64_t)sizeof(float));
+    int64_t wanted = MAX(fitting / CHUNK_UNIT, 1) * CHUNK_UNIT;
+    return (int32_t)MIN(wanted, MIN(blueprint->limits.max_targets, MAX_CHUNK_TARGETS));
+}
+
+int32_t weight_totals_per_target(const Blueprint *blueprint) {
+    const Report *report = &blueprint->report;
+    return report->temperatures.count + (report->draw_count > 0 ? blueprint->shards : 0);
+}
+
+SelectScratch take_select_scratch(Arena *arena, const Blueprint *blueprint) {
+    const Report *report = &blueprint->report;
+    int64_t chunk = select_chunk_targets(blueprint);
+    int64_t runs = report->draw_count > 0 ? divide_up(blueprint->head.vocab_stride, RUN_LOGITS) : 0;
+    SelectScratch scratch;
+    scratch.sources = arena_take(arena, chunk * blueprint->hidden_size, ACTIVATION_BYTES);
+    scratch.logits = ARENA_ARRAY(arena, float, (chunk * logits_per_target(blueprint)));
+    scratch.statistics_bytes =
+        (int64_t)sizeof(ShardStatistics) + report->top_count * (int64_t)sizeof(uint64_t);
+    scratch.all_statistics =
+        arena_take(arena, blueprint->shards * chunk, (size_t)scratch.statistics_bytes);
+    scratch.maxima = ARENA_ARRAY(arena, float, chunk);
+    scratch.searches = ARENA_ARRAY(arena, FilterSearch, chunk);
+    scratch.histograms = ARENA_ARRAY(arena, uint64_t, chunk * HISTOGRAM_BINS);
+    scratch.weight_totals =
+        ARENA_ARRAY(arena, uint64_t, chunk * weight_totals_per_target(blueprint));
+    scratch.run_totals = ARENA_ARRAY(arena, uint64_t, chunk * runs);
+    scratch.draws = ARENA_ARRAY(arena, uint64_t, chunk * report->draw_count);
+    return scratch;
+}

@@ -1,0 +1,256 @@
+/* A shard's logit statistics for a target: top-k, the softmax's sums and a sampled token, fused
+ * into two passes over its logits. A block of 512 threads takes a target, with 16 logits a thread
+ * in flight.
+ *
+ * The first pass samples by Gumbel-max, and keeps the maxima of 4,096 interleaved groups. The n-th
+ * greatest of those is a cut that at least n logits reach, and seldom many more. The second pass
+ * sums the softmax and collects the logits at or above the cut, which a bitonic sort then orders. n
+ * is top_count + 1, so that the tail can be summed relative to its own greatest term and never
+ * underflow.
+ *
+ * The second pass is bound by memory, so on a lone shard it sums the token weights too. */
+#include "token_weights.cuh"
+
+extern "C" {
+#include "llmbatch/base/random.h"
+}
+
+namespace gpu {
+
+constexpr int THREAD_GROUPS = 8;
+constexpr int MAX_CANDIDATES = 2048;
+static_assert(MAX_TOP_COUNT < MAX_CANDIDATES && MAX_TOP_COUNT < PASS_THREADS * THREAD_GROUPS);
+
+struct Candidates {
+    uint64_t keys[MAX_CANDIDATES];
+    int count; /* of all that reached the cut, which may be more than `keys` holds */
+};
+
+struct Masses {
+    float mass, moment;
+    float under_cut; /* relative to the cut */
+};
+
+static __device__ __noinline__ uint64_t draw_key(float logit, float temperature, float uniform,
+                                                 int id) {
+    return make_key(logit / temperature + gumbel_noise(uniform), id);
+}
+
+static DEVICE_INLINE float filter_floor(const Chunk &chunk, const StepTarget &target) {
+    int32_t filters = target_filters(&target);
+    float floor = -INFINITY;
+    if (filters & (FILTER_TOP_K | FILTER_TOP_P)) {
+        floor = from_ordered(chunk.searches[blockIdx.x].floor);
+    }
+    if (filters & FILTER_MIN_P) {
+        floor = fmaxf(floor, chunk.maxima[blockIdx.x] +
+                                 target.sampling.temperature * logf(target.sampling.min_p));
+    }
+    return floor;
+}
+
+/* Gumbel-max sampling; returns the key of the thread's best. The exact noise costs two logarithms,
+ * so a token gets it only if an upper bound on its score, with -ln(uniform) for the noise, reaches
+ * the best that its warp has seen. `note` sees every logit. */
+template <class Note>
+static DEVICE_INLINE uint64_t pass_and_sample(const Chunk &chunk, const StepTarget &target,
+                                              Note note) {
+    const float floor = filter_floor(chunk, target);
+    const float temperature = target.sampling.temperature;
+    const float inverse_temperature = 1 / temperature;
+    uint64_t best = 0;
+    float to_beat = -INFINITY;
+    pass_over_logits(
+        chunk,
+        [&](float logit, int id, int place) {
+            note(logit, place);
+            float uniform = random_uniform(target.key, id);
+            float bound = fmaf(__log2f(uniform), -LN_2, logit * inverse_temperature);
+            if (logit >= floor && !(bound < to_beat)) {
+                uint64_t key = draw_key(logit, temperature, uniform, id);
+                best = MAX(best, key);
+            }
+        },
+        [&] {
+            /* The warp's best, less a margin for the bound's rounding. Until a token has been drawn
+             * this is NaN, and `bound < to_beat` is false for every token. */
+            float score = from_ordered(__reduce_max_sync(ALL_LANES, uint32_t(best >> 32)));
+            to_beat = score - fmaf(fabsf(score), 1e-5F, 1e-3F);
+        });
+    return best;
+}
+
+/* Bisects, a bit at a time, for a threshold that between `wanted` and `enough` keys reach, or else
+ * the greatest that `wanted` do. count(threshold) is how many of this thread's keys reach it. */
+template <class Key, class Count>
+static DEVICE_INLINE Key find_cut(int wanted, int enough, Count count) {
+    Key cut = 0;
+#pragma unroll 1
+    for (Key bit = Key(1) << (8 * sizeof(Key) - 1); bit; bit >>= 1) {
+        int reaching = block_reduce<PASS_THREADS>(count(cut | bit), Sum());
+        if (reaching >= wanted) {
+            cut |= bit;
+            if (reaching <= enough) {
+                break;
+            }
+        }
+    }
+    return cut;
+}
+
+/* For a row with more ties at the cut than there is room for. It takes up to 64 passes. */
+static DEVICE_INLINE uint64_t cut_through_ties(const Chunk &chunk, int wanted) {
+    const float *row = chunk.row();
+    return find_cut<uint64_t>(wanted, MAX_CANDIDATES, [&](uint64_t threshold) {
+        int count = 0;
+        for (int i = threadIdx.x; i < chunk.vocab.count; i += PASS_THREADS) {
+            count += make_key(row[i], chunk.vocab.first + i) >= threshold;
+        }
+        return count;
+    });
+}
+
+/* The second pass. The softmax's sums take every logit in a fixed order, whatever the cut, so that
+ * top_count changes no logprob. */
+template <bool WEIGHS>
+static DEVICE_INLINE Masses second_pass(const Chunk &chunk, const TokenWeights &token_weights,
+                                        float maximum, uint64_t cut, Candidates &candidates) {
+    if (threadIdx.x == 0) {
+        candidates.count = 0;
+    }
+    __syncthreads();
+    const float cut_logit = key_value(cut);
+    Masses sums = {};
+    Weigher weigher;
+    auto visit = [&](float logit, int id, int batch_place) {
+        if constexpr (WEIGHS) {
+            weigher.visit(logit - maximum, batch_place);
+        }
+        float mass = exponential(logit - maximum);
+        sums.mass += mass;
+        sums.moment = fmaf(mass, logit - maximum, sums.moment);
+        float under_cut = exponential(logit - cut_logit);
+        if (logit >= cut_logit && make_key(logit, id) >= cut) {
+            under_cut = 0;
+            int place = atomicAdd(&candidates.count, 1);
+            if (place < MAX_CANDIDATES) {
+                candidates.keys[place] = make_key(logit, id);
+            }
+        }
+        sums.under_cut += under_cut;
+    };
+    if constexpr (WEIGHS) {
+        pass_over_logits(chunk, visit, [&] { weigher.end_batch(token_weights); });
+        weigher.finish(token_weights, chunk.shard);
+    } else {
+        pass_over_logits(chunk, visit);
+    }
+    return {block_reduce<PASS_THREADS>(sums.mass, Sum()),
+            block_reduce<PASS_THREADS>(sums.moment, Sum()),
+            block_reduce<PASS_THREADS>(sums.under_cut, Sum())};
+}
+
+struct FirstPass {
+    float maximum; /* NaN if a logit is not finite */
+    uint64_t draw, cut;
+};
+
+static DEVICE_INLINE FirstPass first_pass(const Chunk &chunk, const StepTarget &target,
+                                          int wanted) {
+    float maxima[THREAD_GROUPS];
+#pragma unroll
+    for (float &maximum : maxima) {
+        maximum = -INFINITY;
+    }
+    float zero = 0; /* the sum of logit * 0, which is NaN if any logit is not finite */
+    auto note = [&](float logit, int place) {
+        maxima[place % THREAD_GROUPS] = fmaxf(maxima[place % THREAD_GROUPS], logit);
+        zero = fmaf(logit, 0, zero);
+    };
+    FirstPass found = {-INFINITY, 0, 0};
+    if (target.token == NO_TOKEN && target.sampling.temperature > 0) {
+        found.draw = block_reduce<PASS_THREADS>(pass_and_sample(chunk, target, note), Maximum());
+    } else {
+        pass_over_logits(chunk, [&](float logit, int, int place) { note(logit, place); });
+    }
+    if (__syncthreads_or(zero != 0)) {
+        return {NAN, 0, 0};
+    }
+#pragma unroll
+    for (float maximum : maxima) {
+        found.maximum = fmaxf(found.maximum, maximum);
+    }
+    found.maximum = block_reduce<PASS_THREADS>(found.maximum, Maximum());
+    uint32_t cut = find_cut<uint32_t>(wanted, wanted + wanted / 4 + 16, [&](uint32_t threshold) {
+        int count = 0;
+#pragma unroll
+        for (float maximum : maxima) {
+            count += ordered(maximum) >= threshold;
+        }
+        return count;
+    });
+    found.cut = uint64_t(cut) << 32;
+    return found;
+}
+
+template <bool WEIGHS>
+static __global__ void __launch_bounds__(PASS_THREADS, 2)
+    measure(Chunk chunk, const __grid_constant__ TokenWeights token_weights) {
+    __shared__ Candidates candidates;
+    const StepTarget target = chunk.targets[blockIdx.x];
+    const int wanted = min(chunk.top_count + 1, chunk.vocab.count);
+    FirstPass found = first_pass(chunk, target, wanted);
+    ShardStatistics statistics = {found.draw, 0, found.maximum, 0, 0, -INFINITY, 0};
+    if (isnan(found.maximum)) {
+        if (threadIdx.x == 0) {
+            *chunk.statistics(chunk.shard) = statistics;
+        }
+        return;
+    }
+
+    Masses masses;
+    for (;;) {
+        masses = second_pass<WEIGHS>(chunk, token_weights, found.maximum, found.cut, candidates);
+        if (candidates.count <= MAX_CANDIDATES) {
+            break;
+        }
+        found.cut = cut_through_ties(chunk, wanted);
+    }
+    const int count = candidates.count;
+    sort_descending(candidates.keys, count);
+    for (int i = threadIdx.x; i < chunk.top_count; i += PASS_THREADS) {
+        chunk.top_keys(chunk.shard)[i] = i < count ? candidates.keys[i] : 0;
+    }
+    /* The tail: the candidates past top_count, and all that was under the cut. */
+    if (count > chunk.top_count) {
+        statistics.tail_top = key_value(candidates.keys[chunk.top_count]);
+        float mass = 0;
+        for (int i = chunk.top_count + threadIdx.x; i < count; i += PASS_THREADS) {
+            mass += exponential(key_value(candidates.keys[i]) - statistics.tail_top);
+        }
+        statistics.tail_mass =
+            fmaf(masses.under_cut, exponential(key_value(found.cut) - statistics.tail_top),
+                 block_reduce<PASS_THREADS>(mass, Sum()));
+    }
+    if (threadIdx.x == 0) {
+        if (target.sampling.temperature == 0) {
+            statistics.draw = candidates.keys[0];
+        }
+        int own =
+            (target.token == NO_TOKEN ? key_id(statistics.draw) : target.token) - chunk.vocab.first;
+        statistics.token_logit = own >= 0 && own < chunk.vocab.count ? chunk.row()[own] : 0;
+        statistics.mass = masses.mass;
+        statistics.moment = masses.moment;
+        *chunk.statistics(chunk.shard) = statistics;
+    }
+}
+
+void measure_statistics(Device *device, const Chunk &chunk) {
+    launch(device, measure<false>, {chunk.count, PASS_THREADS}, chunk, TokenWeights());
+}
+
+void measure_and_weigh(Device *device, const Chunk &chunk, const TokenWeights &token_weights) {
+    launch(device, measure<true>, {chunk.count, PASS_THREADS}, chunk, token_weights);
+}
+
+} // namespace gpu

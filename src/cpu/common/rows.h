@@ -1,0 +1,40 @@
+/* Arithmetic on one row of activations. */
+#ifndef LLMBATCH_CPU_COMMON_ROWS_H
+#define LLMBATCH_CPU_COMMON_ROWS_H
+
+#include <math.h>
+
+#include "llmbatch/base/common.h"
+
+/* Accepts NULL for `addend`. */
+static inline void row_add(float *row, const float *addend, int64_t size) {
+    for (int64_t i = 0; addend && i < size; i++) {
+        row[i] += addend[i];
+    }
+}
+
+/* The RMS norm; `normed` may be `row`. */
+static inline void row_norm(float *normed, const float *row, const float *weight, int64_t size,
+                            float epsilon) {
+    enum { CHAINS = 8 }; /* independent sums, for the compiler to vectorise */
+    double squares[CHAINS] = {0};
+    int64_t done = 0;
+    for (; done + CHAINS <= size; done += CHAINS) {
+        for (int chain = 0; chain < CHAINS; chain++) {
+            squares[chain] += (double)row[done + chain] * row[done + chain];
+        }
+    }
+    double sum = 0;
+    for (int chain = 0; chain < CHAINS; chain++) {
+        sum += squares[chain];
+    }
+    for (; done < size; done++) {
+        sum += (double)row[done] * row[done];
+    }
+    float scale = (float)(1 / sqrt(sum / (double)size + epsilon));
+    for (int64_t i = 0; i < size; i++) {
+        normed[i] = weight[i] * (row[i] * scale);
+    }
+}
+
+#endif

@@ -1,0 +1,152 @@
+/* A mixture of experts (MoE) with top-k softmax routing. The experts run one after another, by
+ * index. Each gathers the tokens that chose it, CHUNK_ROWS at a time, straight into the GEMM's
+ * packed input, and adds its weighted outputs to their addends. So a token's sum has one order
+ * whatever the other tokens chose, and no buffer holds all (token, expert) pairs. */
+#include <math.h>
+
+#include "../matmul/gemm.h"
+
+_Static_assert(2 * MLP_ALIGNMENT % PANEL_WIDTH == 0 && EXPERT_ROW_ALIGNMENT % PANEL_WIDTH == 0,
+               "each expert's rows start a panel");
+
+typedef struct {
+    float *addend; /* [tokens, hidden_size] */
+    /* [tokens, expert_count]: the router's logits, and then the routing weights. */
+    float *routing_weights;
+    bool *chosen;
+    /* For one ExpertBatch: */
+    int32_t *tokens;
+    float *gate_and_up, *outputs;
+} MoeScratch;
+
+/* One expert, and `count` of the tokens that chose it. */
+typedef struct {
+    Device *device;
+    const Moe *moe;
+    MoeScratch scratch;
+    const float *input;
+    int64_t expert, count;
+} ExpertBatch;
+
+static MoeScratch take_scratch(Arena *arena, const Blueprint *blueprint, const MoeShape *shape) {
+    int64_t tokens = blueprint->limits.max_tokens;
+    int64_t rows = MIN(CHUNK_ROWS, tokens);
+    MoeScratch scratch;
+    scratch.addend = ARENA_ARRAY(arena, float, (tokens * blueprint->hidden_size));
+    scratch.routing_weights = ARENA_ARRAY(arena, float, (tokens * shape->expert_count));
+    scratch.chosen = ARENA_ARRAY(arena, bool, (tokens * shape->expert_count));
+    scratch.tokens = ARENA_ARRAY(arena, int32_t, rows);
+    scratch.gate_and_up = ARENA_ARRAY(arena, float, (rows * 2 * shape->expert.width));
+    scratch.outputs = ARENA_ARRAY(arena, float, (rows * blueprint->hidden_size));
+    return scratch;
+}
+
+int64_t cpu_moe_bytes(const Blueprint *blueprint, const MoeShape *shape) {
+    Arena counter = {0};
+    (void)take_scratch(&counter, blueprint, shape);
+    return counter.used;
+}
+
+static int64_t best_unchosen(const float *logits, const bool *chosen, int64_t count) {
+    int64_t best = -1;
+    for (int64_t expert = 0; expert < count; expert++) {
+        if (!chosen[expert] && (best < 0 || logits[expert] > logits[best])) {
+            best = expert;
+        }
+    }
+    return best;
+}
+
+static void route_token(void *context, int64_t token, int thread) {
+    (void)thread;
+    const ExpertBatch *batch = context;
+    const MoeShape *shape = &batch->moe->shape;
+    int64_t count = shape->expert_count;
+    float *weights = batch->scratch.routing_weights + token * count;
+    bool *chosen = batch->scratch.chosen + token * count;
+    memset(chosen, 0, (size_t)count * sizeof *chosen);
+    float greatest = weights[best_unchosen(weights, chosen, count)];
+    for (int32_t i = 0; i < shape->experts_per_token; i++) {
+        chosen[best_unchosen(weights, chosen, count)] = true;
+    }
+    float sum = 0;
+    for (int64_t expert = 0; expert < count; expert++) {
+        weights[expert] = expf(weights[expert] - greatest);
+        sum += chosen[expert] || !shape->renormalises ? weights[expert] : 0;
+    }
+    for (int64_t expert = 0; expert < count; expert++) {
+        weights[expert] /= sum;
+    }
+}
+
+static void pack_input(void *context, int64_t row, int thread) {
+    (void)thread;
+    const ExpertBatch *batch = context;
+    int64_t size = batch->device->blueprint.hidden_size;
+    cpu_pack_row(batch->device->work.packed, batch->count, row,
+                 batch->input + batch->scratch.tokens[row] * size, size);
+}
+
+static void gate_and_pack(void *context, int64_t row, int thread) {
+    (void)thread;
+    const ExpertBatch *batch = context;
+    const MlpShape *shape = &batch->moe->shape.expert;
+    float *gate = batch->scratch.gate_and_up + row * 2 * shape->width;
+    batch->device->kernels->gate(gate, gate, gate + shape->width, shape->width, shape->gate);
+    cpu_pack_row(batch->device->work.packed, batch->count, row, gate, shape->width);
+}
+
+static void add_weighted_output(void *context, int64_t row, int thread) {
+    (void)thread;
+    const ExpertBatch *batch = context;
+    const MoeScratch *scratch = &batch->scratch;
+    int64_t size = batch->device->blueprint.hidden_size;
+    int64_t token = scratch->tokens[row];
+    float weight = scratch->routing_weights[token * batch->moe->shape.expert_count + batch->expert];
+    float *sum = scratch->addend + token * size;
+    for (int64_t i = 0; i < size; i++) {
+        sum[i] += weight * scratch->outputs[row * size + i];
+    }
+}
+
+static void run_expert(ExpertBatch *batch) {
+    Device *device = batch->device;
+    const Moe *moe = batch->moe;
+    int64_t both = 2 * (int64_t)moe->shape.expert.width;
+    int64_t hidden = device->blueprint.hidden_size;
+    thread_pool_run(device->pool, batch->count, pack_input, batch);
+    cpu_gemm_packed_part(device, batch->count, moe->gate_up, batch->expert * both, both,
+                         batch->scratch.gate_and_up, both);
+    thread_pool_run(device->pool, batch->count, gate_and_pack, batch);
+    cpu_gemm_packed_part(device, batch->count, moe->down,
+                         batch->expert * round_up(hidden, EXPERT_ROW_ALIGNMENT), hidden,
+                         batch->scratch.outputs, hidden);
+    thread_pool_run(device->pool, batch->count, add_weighted_output, batch);
+}
+
+void cpu_moe_add_norm(Device *device, const DeviceStep *step, const Moe *moe,
+                      const ResidualNorm *stream) {
+    int64_t tokens = step->host->token_count;
+    int64_t experts = moe->shape.expert_count;
+    REQUIRE(moe->router->use == USE_ROUTER && moe->router->rows == experts);
+    REQUIRE(moe->gate_up->use == USE_EXPERT_GATE_UP && moe->down->use == USE_EXPERT_DOWN);
+    Arena arena = device->work.scratch;
+    MoeScratch scratch = take_scratch(&arena, &device->blueprint, &moe->shape);
+    ExpertBatch batch = {.device = device, .moe = moe, .scratch = scratch, .input = stream->normed};
+    cpu_gemm(device, stream->normed, tokens, moe->router, scratch.routing_weights);
+    thread_pool_run(device->pool, tokens, route_token, &batch);
+
+    memset(scratch.addend, 0, (size_t)(tokens * device->blueprint.hidden_size) * sizeof(float));
+    for (batch.expert = 0; batch.expert < experts; batch.expert++) {
+        for (int32_t token = 0; token < tokens; token++) {
+            if (scratch.chosen[token * experts + batch.expert]) {
+                scratch.tokens[batch.count++] = token;
+            }
+            if (batch.count == CHUNK_ROWS || (token == tokens - 1 && batch.count > 0)) {
+                run_expert(&batch);
+                batch.count = 0;
+            }
+        }
+    }
+    cpu_add_norm(device, tokens, scratch.addend, NULL, stream);
+}

@@ -1,0 +1,293 @@
+/* GEMMs with FP8 weights, and the grouped GEMMs of an MoE: against the CPU's, and in any steps. */
+#include "rig.h"
+
+typedef struct {
+    NumberType type;
+    int32_t tokens, hidden_size, width; /* of the MLP, or of each expert */
+    int32_t experts, per_token;
+    int32_t tile_rows, tile_columns; /* FP8 unless both are 0; without columns, whole rows */
+    bool has_input_scale;
+} Case;
+
+static const Case cases[] = {
+    {TYPE_BFLOAT16, 150, 80, 96, 0, 0, 1, 0, false},
+    {TYPE_FLOAT16, 150, 272, 160, 5, 2, 128, 64, false},
+    {TYPE_FLOAT16, 150, 72, 48, 3, 3, 0, 0, false},
+    /* With rows enough for the widest tiles and several of them a block, on an H100. */
+    {TYPE_FLOAT16, 2803, 1552, 1568, 0, 0, 1, 0, false},
+    {TYPE_FLOAT16, 2803, 1552, 1568, 0, 0, 128, 128, false},
+    {TYPE_BFLOAT16, 700, 1040, 2080, 0, 0, 32, 32, true},
+    {TYPE_FLOAT16, 333, 400, 224, 0, 0, 64, 64, false},
+    {TYPE_FLOAT16, 333, 400, 224, 0, 0, 1, 0, true},
+    /* No tensor core scales these. */
+    {TYPE_FLOAT16, 333, 400, 224, 0, 0, 1, 128, false},
+    {TYPE_FLOAT16, 70, 208, 96, 4, 2, 12, 20, false},
+    {TYPE_BFLOAT16, 2803, 520, 528, 8, 2, 0, 0, false},
+    {TYPE_FLOAT16, 2100, 328, 208, 130, 8, 0, 0, false},
+    {TYPE_BFLOAT16, 1000, 528, 416, 40, 4, 1, 0, false},
+    {TYPE_BFLOAT16, 2803, 512, 384, 8, 2, 128, 128, false},
+};
+
+enum { LINEAR_WIDTH = 200, POISONED_TOKEN = 1 };
+enum { LINEAR, GATED, ADDED, OUTPUTS };
+static const float input_unit = 0x1p-7F;
+
+typedef struct {
+    Rig rig;
+    const Case *one;
+    Matrix *linear, *gate_up, *down, *router;
+    Tensor input, wide_input, normed, norm_weight, bias;
+    Tensor outputs[OUTPUTS];
+    int64_t first; /* of the step's tokens */
+} Run;
+
+static int64_t output_width(const Case *one, int output) {
+    return output == ADDED    ? one->hidden_size
+           : one->experts     ? 0
+           : output == LINEAR ? LINEAR_WIDTH
+                              : one->width;
+}
+
+static SublayerShape shape_of(const Case *one) {
+    MlpShape mlp = {one->width, GATE_SILU};
+    MoeShape moe = {mlp, one->experts, one->per_token, one->experts % 8 == 0};
+    SublayerShape shape = one->experts ? (SublayerShape){SUBLAYER_MOE, .moe = moe}
+                                       : (SublayerShape){SUBLAYER_MLP, .mlp = mlp};
+    shape.fp8_columns = one->tile_rows > 0 ? MAX(one->hidden_size, one->width) : 0;
+    return shape;
+}
+
+static void *rows_of(const Run *run, Tensor tensor) {
+    return (char *)tensor.data +
+           run->first * (tensor.count / run->one->tokens) * number_type_size(tensor.type);
+}
+
+static void run_operations(void *context, const DeviceStep *step) {
+    const Run *run = context;
+    const Backend *backend = run->rig.backend;
+    Device *device = run->rig.device;
+    ResidualNorm stream = {rows_of(run, run->outputs[ADDED]), rows_of(run, run->normed),
+                           run->norm_weight.data, 1e-5F, NULL};
+    if (run->router) {
+        Moe moe = {shape_of(run->one).moe, run->router, run->gate_up, run->down};
+        backend->moe_add_norm(device, step, &moe, &stream);
+        return;
+    }
+    const void *input = rows_of(run, run->input);
+    backend->linear(device, step, input, run->linear, rows_of(run, run->outputs[LINEAR]));
+    GatedLinear gated = {shape_of(run->one).mlp, run->gate_up, run->bias.data};
+    backend->gated_linear(device, step, input, &gated, rows_of(run, run->outputs[GATED]));
+    backend->linear_add_norm(device, step, rows_of(run, run->wide_input), run->down, NULL, &stream);
+}
+
+/* Values that rounding to FP8 leaves as they are, so that a fault cannot hide behind it. */
+static Tensor exact_input(const Run *run, uint64_t key, int64_t width, float poison) {
+    int64_t count = run->one->tokens * width;
+    float *values = rig_random(key, count, 100);
+    uint8_t *bytes = NEW_ARRAY(uint8_t, count);
+    numbers_from_float(bytes, TYPE_FLOAT8, values, (size_t)count);
+    numbers_to_float(values, bytes, TYPE_FLOAT8, (size_t)count);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t row = i / width;
+        float unit = run->one->has_input_scale ? input_unit : ldexpf(input_unit, -(int)(row % 3));
+        values[i] = row == 2 ? 0 : unit * (i % width == row % width ? -FLOAT8_MAX : values[i]);
+    }
+    values[POISONED_TOKEN * width + 5] += poison;
+    Tensor tensor = rig_tensor(&run->rig, run->rig.type, count, values);
+    free(bytes);
+    free(values);
+    return tensor;
+}
+
+/* The upper half of an FP8 matrix comes as bytes, and the device narrows the lower. */
+static Matrix *weights_of(const Run *run, MatrixUse use, uint64_t key, int64_t rows,
+                          int64_t columns) {
+    const Rig *rig = &run->rig;
+    const Case *one = run->one;
+    if (one->tile_rows == 0) {
+        return rig_random_matrix(rig, use, key, rows, columns);
+    }
+    key = random_key(key, (uint64_t)rig_shard());
+    Fp8Scales grid = {one->tile_rows, one->tile_columns ? one->tile_columns : columns, NULL,
+                      one->has_input_scale ? input_unit : 0};
+    int64_t count = divide_up(rows, grid.tile_rows) * divide_up(columns, grid.tile_columns);
+    float *scales = NEW_ARRAY(float, count);
+    for (int64_t i = 0; i < count; i++) {
+        scales[i] = i == 1 && count > 8 ? 0 : (1 + 3 * random_uniform(key, (uint32_t)i)) * 2e-4F;
+    }
+    grid.scales = scales;
+    MatrixSpec spec = {rows, columns, use, TYPE_FLOAT8, grid};
+    Matrix *matrix = rig->backend->matrix_create(rig->device, &spec);
+    int64_t half = rows / 2;
+    float *values = rig_random(key, half * columns, 60);
+    uint8_t *bytes = NEW_ARRAY(uint8_t, half * columns);
+    numbers_from_float(bytes, TYPE_FLOAT8, values, (size_t)(half * columns));
+    rig->backend->matrix_write(rig->device, matrix, 0,
+                               &(WeightSlice){bytes, TYPE_FLOAT8, half, columns, columns, 0, 0});
+    rig->backend->matrix_write(
+        rig->device, matrix, half,
+        &(WeightSlice){NULL, TYPE_BFLOAT16, half, columns, columns, ~key, 0});
+    free(bytes);
+    free(values);
+    free(scales);
+    return matrix;
+}
+
+/* The last expert ties with the first. The second has no weights, so few tokens or none take it. */
+static Matrix *router_of(const Run *run) {
+    int64_t hidden = run->one->hidden_size;
+    float *values = rig_random(1, run->one->experts * hidden, 0.1F);
+    memcpy(values + (run->one->experts - 1) * hidden, values, (size_t)hidden * sizeof *values);
+    memset(values + hidden, 0, (size_t)hidden * sizeof *values);
+    Matrix *router = rig_matrix(&run->rig, USE_ROUTER, run->one->experts, hidden, values);
+    free(values);
+    return router;
+}
+
+/* The cases have the same type, tokens and hidden size. */
+static Rig open_rig(Side side, const Case *first, int32_t count) {
+    Blueprint blueprint = {.hidden_size = first->hidden_size,
+                           .shape_count = count,
+                           .limits.max_tokens = first->tokens};
+    for (int32_t i = 0; i < count; i++) {
+        blueprint.shapes[i] = shape_of(first + i);
+    }
+    return rig_open(side, first->type, blueprint, false);
+}
+
+static Run load_run(Rig rig, const Case *one) {
+    Run run = {.rig = rig, .one = one};
+    int64_t hidden = one->hidden_size;
+    int64_t width = one->width;
+    if (one->experts) {
+        int64_t down_rows = one->experts * round_up(hidden, EXPERT_ROW_ALIGNMENT);
+        run.router = router_of(&run);
+        run.gate_up = weights_of(&run, USE_EXPERT_GATE_UP, 4, 2 * width * one->experts, hidden);
+        run.down = weights_of(&run, USE_EXPERT_DOWN, 5, down_rows, width);
+    } else {
+        run.linear = weights_of(&run, USE_LINEAR, 2, LINEAR_WIDTH, hidden);
+        run.bias = rig_random_tensor(&run.rig, TYPE_FLOAT32, 3, 2 * width, 0.015625F);
+        run.gate_up = weights_of(&run, USE_GATED, 4, 2 * width, hidden);
+        run.down = weights_of(&run, USE_ADDEND, 5, hidden, width);
+    }
+    run.norm_weight = rig_random_tensor(&run.rig, TYPE_FLOAT32, 6, hidden, 1);
+    return run;
+}
+
+/* The steps start with `first_count` tokens and grow, and one input value gains `poison`. */
+static void compute(Run *run, int32_t first_count, float poison, float *values[OUTPUTS]) {
+    const Rig *rig = &run->rig;
+    const Case *one = run->one;
+    run->input = exact_input(run, 7, one->hidden_size, poison);
+    run->normed = exact_input(run, 7, one->hidden_size, poison);
+    run->wide_input = exact_input(run, 8, one->width, poison);
+    for (int i = 0; i < OUTPUTS; i++) {
+        int64_t count = one->tokens * output_width(one, i);
+        run->outputs[i] = i == ADDED ? rig_random_tensor(rig, TYPE_FLOAT32, 0, count, 0)
+                                     : rig_tensor(rig, rig->type, count, NULL);
+    }
+    Step step = step_create(&rig->blueprint);
+    run->first = 0;
+    for (int32_t count = first_count; run->first < one->tokens; count *= 7) {
+        step_clear(&step);
+        step_add_span(&step, 0, (int32_t)MIN(count, one->tokens - run->first), NULL, NULL);
+        rig_run(rig, &step, run_operations, run);
+        run->first += step.token_count;
+    }
+    for (int i = 0; i < OUTPUTS; i++) {
+        values[i] = rig_read(rig, run->outputs[i]);
+    }
+    step_free(&step);
+}
+
+/* The output is rounded, and so are widened weights, whose errors add up to 2.5 roundings at 6
+ * deviations. Each instruction of FP8 tensor cores cuts the sum to 14 bits. A gate may double its
+ * error, and multiplies it by another. Between an expert's GEMMs, FP8 rounds by up to 2^-4. */
+static double tolerance_of(const Case *one, int output) {
+    double rounding = rounding_of(one->type);
+    double instructions = one->tile_rows ? MAX(one->hidden_size, one->width) / 32.0 : 0;
+    double gemm = (one->tile_rows ? 3.5 : 1) * rounding + instructions * 0x1p-13;
+    double shards = rig_shards() * rounding;
+    if (one->experts) {
+        bool may_round = one->tile_rows > 0 && one->tile_columns % FP8_ALIGNMENT == 0;
+        return 8 * gemm + shards + (may_round ? 2.5 * 0x1p-4 : 0);
+    }
+    return output == GATED ? 4 * gemm : gemm + shards;
+}
+
+static void expect_poison_kept_apart(float *values, const float *clean, int64_t width) {
+    bool is_spoilt = false;
+    for (int64_t i = POISONED_TOKEN * width; i < (POISONED_TOKEN + 1) * width; i++) {
+        is_spoilt |= !isfinite(values[i]);
+        values[i] = clean[i];
+    }
+    expect(is_spoilt, "a value that is not finite left no trace");
+}
+
+START_TEST(gemms_match_the_cpu_in_any_steps) {
+    static const char *const names[OUTPUTS] = {"linear", "gated", "added"};
+    const Case *one = &cases[_i];
+    float *expected[OUTPUTS];
+    float *found[OUTPUTS];
+    float *in_steps[OUTPUTS];
+    Run run = load_run(open_rig(REFERENCE, one, 1), one);
+    compute(&run, one->tokens, 0, expected);
+    rig_close(&run.rig);
+    run = load_run(open_rig(TESTED, one, 1), one);
+    compute(&run, one->tokens, 0, found);
+    compute(&run, 1, _i % 2 ? INFINITY : NAN, in_steps);
+    rig_close(&run.rig);
+    for (int i = 0; i < OUTPUTS; i++) {
+        int64_t width = output_width(one, i);
+        if (width > 0) {
+            expect_close(names[i], found[i], expected[i], one->tokens, width, tolerance_of(one, i));
+            expect_poison_kept_apart(in_steps[i], found[i], width);
+            expect_same_bits(names[i], in_steps[i], found[i], one->tokens * width);
+        }
+        free(expected[i]);
+        free(found[i]);
+        free(in_steps[i]);
+    }
+}
+END_TEST
+
+/* They share one scratch, in which each finds what the last one left. */
+START_TEST(sublayers_of_many_shapes_give_the_bits_of_each_alone) {
+    static const Case shapes[] = {
+        {TYPE_FLOAT16, 150, 272, 160, 5, 2, 128, 64, false},
+        {TYPE_FLOAT16, 150, 272, 608, 0, 0, 0, 0, false},
+        {TYPE_FLOAT16, 150, 272, 48, 40, 3, 0, 0, false},
+        {TYPE_FLOAT16, 150, 272, 96, 0, 0, 1, 0, false},
+        {TYPE_FLOAT16, 150, 272, 32, 3, 1, 0, 0, false},
+    };
+    float *together[COUNT_OF(shapes)][OUTPUTS];
+    Rig rig = open_rig(TESTED, shapes, COUNT_OF(shapes));
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        Run run = load_run(rig, &shapes[i]);
+        compute(&run, shapes[i].tokens, 0, together[i]);
+    }
+    rig_close(&rig);
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        const Case *one = &shapes[i];
+        float *alone[OUTPUTS];
+        Run run = load_run(open_rig(TESTED, one, 1), one);
+        compute(&run, one->tokens, 0, alone);
+        rig_close(&run.rig);
+        for (int output = 0; output < OUTPUTS; output++) {
+            expect_same_bits("outputs beside other shapes", together[i][output], alone[output],
+                             one->tokens * output_width(one, output));
+            free(together[i][output]);
+            free(alone[output]);
+        }
+    }
+}
+END_TEST
+
+const char *rig_suite(TCase *tests) {
+    tcase_add_loop_test(tests, gemms_match_the_cpu_in_any_steps, 0,
+                        rig_runs_all() ? COUNT_OF(cases) : 3);
+    if (rig_runs_all()) {
+        tcase_add_test(tests, sublayers_of_many_shapes_give_the_bits_of_each_alone);
+    }
+    return "gemm";
+}
