@@ -59,7 +59,8 @@ static void describe(const Progress *progress, const Tally *tally, Buffer *line)
 
 static void show(Progress *progress, const Tally *tally) {
     double seconds = clock_seconds() - progress->started;
-    double done = fmin(tally->of[TALLY_PROGRESS] / (double)progress->work, 1);
+    double work = (double)progress->work + tally->of[TALLY_ENDING_WORK];
+    double done = fmin(tally->of[TALLY_PROGRESS] / work, 1);
     progress->pace = (Pace){.has_started = true,
                             .done = done,
                             .tokens_per_second = all_tokens(tally) / fmax(seconds, 1e-3),

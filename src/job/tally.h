@@ -7,7 +7,9 @@
 #include "llmbatch/input/notes.h"
 
 typedef enum {
-    TALLY_PROGRESS, /* in the units of part_work(); see forecast.h */
+    /* A Standing of forecast.h, in the units of part_work(). */
+    TALLY_PROGRESS,
+    TALLY_ENDING_WORK,
     TALLY_GIVEN_TOKENS,
     TALLY_SHARED_TOKENS, /* given, but found in the cache */
     TALLY_GENERATED_TOKENS,

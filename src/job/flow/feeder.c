@@ -27,7 +27,8 @@ typedef struct {
     bool has_seen_sound_record, input_has_ended;
     int64_t left_out_part; /* the latest, or -1 */
     Forecast *forecast;
-    double work_done, next_forecast;
+    Standing standing; /* as last added to the tally */
+    double next_forecast;
     Tally tally;
 } Feeder;
 
@@ -183,9 +184,10 @@ static void release(void *context, Sequence *sequence) {
 }
 
 static void count_progress(Feeder *feeder) {
-    double done = forecast_work_done(feeder->forecast, feeder->input_has_ended);
-    feeder->tally.of[TALLY_PROGRESS] += done - feeder->work_done;
-    feeder->work_done = done;
+    Standing standing = forecast_standing(feeder->forecast, feeder->input_has_ended);
+    feeder->tally.of[TALLY_PROGRESS] += standing.done - feeder->standing.done;
+    feeder->tally.of[TALLY_ENDING_WORK] += standing.ending - feeder->standing.ending;
+    feeder->standing = standing;
     feeder->next_forecast = clock_seconds() + forecast_gap_seconds;
 }
 

@@ -9,7 +9,7 @@ static const double gpu_balance = 220;
 static const double cpu_balance = 8;
 
 /* Answers' lengths are counted in bins, four to an octave. */
-enum { BINS_PER_OCTAVE = 4, BIN_COUNT = 31 * BINS_PER_OCTAVE };
+enum { BINS_PER_OCTAVE = 4, BIN_COUNT = 31 * BINS_PER_OCTAVE, FEW_STOPS = 16 };
 /* Of the log of the share of answers that go on, over one bin. Keeps that share above 0. */
 static const double steepest_fall = 5;
 /* The steps to come are summed over this many stretches, the near ones shorter. */
@@ -23,7 +23,7 @@ typedef struct {
 struct Forecast {
     SchedulerOptions options;
     /* In flops, or the flops that would take as long. A pair is a token and one before it. */
-    double step_work, token_work, target_work, given_pair_work, generated_pair_work;
+    double weight_work, token_work, target_work, given_pair_work, generated_pair_work;
     double edges[BIN_COUNT + 1];
 
     ARRAY(Row *) rows; /* under way */
@@ -41,7 +41,7 @@ Forecast *forecast_create(const ModelConfig *config, bool on_gpu, const Schedule
     double cache_slowdown = fmax(balance * 2 * flops.pair_values / flops.pair, 1);
     Forecast *forecast = NEW(Forecast);
     *forecast = (Forecast){.options = *options,
-                           .step_work = balance * (flops.token + flops.target),
+                           .weight_work = balance * (flops.token + flops.target),
                            .token_work = flops.token,
                            .target_work = flops.target,
                            .given_pair_work = flops.pair,
@@ -91,10 +91,16 @@ void forecast_end_row(Forecast *forecast, Row *row) {
     }
 }
 
+/* A step reads the weights while it computes, and takes a little more than the longer of the two.
+ */
+static double overlap(const Forecast *forecast, double arithmetic) {
+    return hypot(forecast->weight_work, arithmetic);
+}
+
 void forecast_count_step(Forecast *forecast, const ScheduledStep *scheduled) {
     const Step *step = &scheduled->step;
-    forecast->work_done += forecast->step_work + forecast->token_work * step->token_count +
-                           forecast->target_work * step->target_count;
+    forecast->work_done += overlap(forecast, forecast->token_work * step->token_count +
+                                                 forecast->target_work * step->target_count);
     for (int32_t i = 0; i < step->span_count; i++) {
         const StepSpan *span = &step->spans[i];
         double pairs = span->token_count * (span->first_position + span->token_count / 2.0);
@@ -107,7 +113,8 @@ void forecast_count_step(Forecast *forecast, const ScheduledStep *scheduled) {
 }
 
 /* The share of answers that reach each edge, by Kaplan and Meier's rule, which also counts those
- * still going. Beyond the longest so far, answers stop at the rate of its last octave. */
+ * still going. Beyond the longest so far, answers stop at the rate of its last octave, or
+ * of as many more as it takes to see a few stop. */
 static void estimate_survival(const Forecast *forecast, double *survival) {
     Lengths lengths = forecast->ended;
     for (size_t i = 0; i < forecast->rows.count; i++) {
@@ -119,7 +126,8 @@ static void estimate_survival(const Forecast *forecast, double *survival) {
     }
     double late_tokens = 0;
     double late_stops = 0;
-    for (int bin = MAX(last - BINS_PER_OCTAVE, 0); bin <= last; bin++) {
+    for (int bin = last; bin >= 0 && (bin >= last - BINS_PER_OCTAVE || late_stops < FEW_STOPS);
+         bin--) {
         late_tokens += lengths.tokens[bin];
         late_stops += lengths.stops[bin];
     }
@@ -148,7 +156,8 @@ typedef struct {
     double rows, reserved_tokens; /* now */
     double tokens, pairs;
     double stretch_ends[STRETCHES + 1];
-    double all_ended[STRETCHES]; /* the chance, within each stretch */
+    /* Within each stretch: the rows that go on, and the chance that none does. */
+    double going[STRETCHES], all_ended[STRETCHES];
 } Outlook;
 
 static double tokens_allowed(const Row *row) {
@@ -168,7 +177,9 @@ static void foresee_row(const Forecast *forecast, const double *survival, const 
         double tokens = (to - from) * survival_at(forecast, survival, middle, &bin) / reached;
         outlook->tokens += tokens;
         outlook->pairs += tokens * (row->sequence.token_count + middle);
-        outlook->all_ended[i] *= 1 - tokens / (outlook->stretch_ends[i + 1] - from);
+        double goes_on = tokens / (outlook->stretch_ends[i + 1] - from);
+        outlook->going[i] += goes_on;
+        outlook->all_ended[i] *= 1 - goes_on;
     }
     outlook->rows++;
     outlook->reserved_tokens += row->sequence.token_count + row->sequence.max_new_tokens;
@@ -194,28 +205,45 @@ static Outlook foresee(const Forecast *forecast) {
     return outlook;
 }
 
-/* The steps to come that fall to these rows, and not to rows that will join them. */
-static double own_steps(const Forecast *forecast, const Outlook *outlook, bool input_has_ended) {
-    double until_last_ends = 0;
-    for (int i = 0; i < STRETCHES; i++) {
-        until_last_ends +=
-            (1 - outlook->all_ended[i]) * (outlook->stretch_ends[i + 1] - outlook->stretch_ends[i]);
-    }
-    const SchedulerOptions *options = &forecast->options;
-    if (outlook->rows == 0 || input_has_ended || (forecast->is_decoding && !options->refill)) {
-        return until_last_ends;
-    }
-    double rows_in_cache =
-        (double)scheduler_longest_row(options) * outlook->rows / outlook->reserved_tokens;
-    double batch = fmax(fmin(options->limits.slots, rows_in_cache), outlook->rows);
-    return options->refill ? outlook->tokens / batch : until_last_ends * outlook->rows / batch;
+static double decode_step(const Forecast *forecast, double rows) {
+    return overlap(forecast, rows * (forecast->token_work + forecast->target_work));
 }
 
-double forecast_work_done(const Forecast *forecast, bool input_has_ended) {
+/* Of the steps until the last answer ends, if they are shared with `copies` times as many rows. */
+static double draining_work(const Forecast *forecast, const Outlook *outlook, double copies) {
+    double work = 0;
+    for (int i = 0; i < STRETCHES && outlook->all_ended[i] < 1; i++) {
+        double chance = 1 - outlook->all_ended[i];
+        double steps = chance * (outlook->stretch_ends[i + 1] - outlook->stretch_ends[i]);
+        work += steps * decode_step(forecast, copies * outlook->going[i] / chance);
+    }
+    return work / copies;
+}
+
+/* How many rows like those under way would run at once. */
+static double full_batch(const Forecast *forecast, const Outlook *outlook) {
+    const SchedulerOptions *options = &forecast->options;
+    double rows_in_cache =
+        (double)scheduler_longest_row(options) * outlook->rows / outlook->reserved_tokens;
+    return fmax(fmin(options->limits.slots, rows_in_cache), outlook->rows);
+}
+
+Standing forecast_standing(const Forecast *forecast, bool input_has_ended) {
     Outlook outlook = foresee(forecast);
+    double decoding = draining_work(forecast, &outlook, 1);
+    double ending = 0;
+    if (outlook.rows > 0 && !input_has_ended) {
+        double batch = full_batch(forecast, &outlook);
+        if (forecast->options.refill) {
+            double in_full_steps = outlook.tokens / batch * decode_step(forecast, batch);
+            ending = fmax(decoding - in_full_steps, 0);
+            decoding = in_full_steps;
+        } else if (!forecast->is_decoding) {
+            decoding = draining_work(forecast, &outlook, batch / outlook.rows);
+        }
+    }
     double work_left = fmax(forecast->given_tokens_left, 0) * forecast->given_token_work +
-                       outlook.tokens * (forecast->token_work + forecast->target_work) +
-                       outlook.pairs * forecast->generated_pair_work +
-                       own_steps(forecast, &outlook, input_has_ended) * forecast->step_work;
-    return forecast->planned_work * forecast->work_done / fmax(forecast->work_done + work_left, 1);
+                       outlook.pairs * forecast->generated_pair_work + decoding;
+    double unit = forecast->planned_work / fmax(forecast->work_done + work_left, 1);
+    return (Standing){.done = forecast->work_done * unit, .ending = ending * unit};
 }

@@ -19,8 +19,15 @@ void forecast_begin_row(Forecast *forecast, Row *row);
 void forecast_end_row(Forecast *forecast, Row *row);
 void forecast_count_step(Forecast *forecast, const ScheduledStep *scheduled);
 
-/* The work done, in the tickets' units. It falls if answers prove longer than foreseen, and is that
- * of all the rows begun once they have ended. Visits every row under way. */
-double forecast_work_done(const Forecast *forecast, bool input_has_ended);
+/* In the units of the tickets' work. */
+typedef struct {
+    /* Falls if answers prove longer than foreseen, and is that of the rows begun once all end. */
+    double done;
+    /* What the job takes beyond its rows' work, with --refill, as the batch empties at its end. */
+    double ending;
+} Standing;
+
+/* Visits every row under way. */
+Standing forecast_standing(const Forecast *forecast, bool input_has_ended);
 
 #endif
