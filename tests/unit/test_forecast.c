@@ -116,7 +116,6 @@ START_TEST(the_length_foreseen_is_near_the_truth_from_the_first_line_on) {
             next_line++;
         }
     }
-           longest / job->seconds);
            ck_assert_double_gt(shortest, job->seconds / 1.5);
            ck_assert_double_lt(longest, job->seconds * 1.5);
            assert_near(forecast_standing(job->forecast, true).done, ROWS, 1e-6);
