@@ -1,12 +1,13 @@
 #include "record_cost.h"
 
+#include <malloc.h>
 #include <math.h>
 
 #include "llmbatch/base/pulse.h"
-#include "llmbatch/model/cost.h"
 #include "llmbatch/store/packed_target.h"
 
 enum { PARSED_AT_FILE_START = 16, PARSED_ONE_IN = 251, MEAN_SPAN = 32 };
+enum { LARGE_RECORD_BYTES = MIB };
 
 /* Decoding is bound by memory, and takes about this many times as long a token as a prompt. */
 static const double decode_slowdown = 3;
@@ -15,7 +16,7 @@ static const double output_bytes_per_second = 32 * MIB;
 
 bool cost_model_init(CostModel *model, const Options *options, const PartSizing *sizing,
                      Error *error) {
-    *model = (CostModel){.sizing = sizing};
+    *model = (CostModel){.sizing = sizing, .flops = model_flops(sizing->config)};
     return input_trial_init(&model->trial, options, sizing->rules, error);
 }
 
@@ -23,9 +24,9 @@ void cost_model_free(CostModel *model) {
     input_trial_free(&model->trial);
 }
 
-static double token_seconds(const PartSizing *sizing, double context) {
-    ModelFlops flops = model_flops(sizing->config);
-    return (flops.token + flops.pair * context + flops.target) / sizing->replica_flops;
+static double token_seconds(const CostModel *model, double context) {
+    ModelFlops flops = model->flops;
+    return (flops.token + flops.pair * context + flops.target) / model->sizing->replica_flops;
 }
 
 static void take_into_mean(CostModel *model, const Record *record, const Example *example) {
@@ -34,10 +35,10 @@ static void take_into_mean(CostModel *model, const Record *record, const Example
     double generated = example->task == TASK_GENERATE ? (double)example->generation.max_tokens : 0;
     double copies = (double)example->generation.completions;
     double storing = (double)packed_target_size(&sizing->format) / output_bytes_per_second;
-    double given_seconds = copies * given * fmax(token_seconds(sizing, given / 2), storing);
+    double given_seconds = copies * given * fmax(token_seconds(model, given / 2), storing);
     double generated_seconds =
         copies * generated *
-        fmax(decode_slowdown * token_seconds(sizing, given + generated / 2), storing);
+        fmax(decode_slowdown * token_seconds(model, given + generated / 2), storing);
 
     double weight = 1 / fmin((double)++model->learnt, MEAN_SPAN);
     RecordCost *mean = &model->mean;
@@ -57,6 +58,10 @@ void cost_model_learn(CostModel *model, const Record *record) {
     if (input_trial_parse(&model->trial, record, &example, &reason)) {
         take_into_mean(model, record, &example);
         example_clear(&example);
+    }
+    /* Or each thread's heap would keep the size of the largest tree that it has held. */
+    if (record->json.size > LARGE_RECORD_BYTES) {
+        (void)malloc_trim(0);
     }
     pulse_beat();
 }

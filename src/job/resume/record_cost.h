@@ -4,6 +4,7 @@
 
 #include "llmbatch/job/input_trial.h"
 #include "llmbatch/job/teacher.h"
+#include "llmbatch/model/cost.h"
 #include "llmbatch/store/manifest.h"
 
 /* What a planned part is sized for. */
@@ -22,6 +23,7 @@ typedef struct {
 
 typedef struct {
     const PartSizing *sizing;
+    ModelFlops flops;
     InputTrial trial;
     int64_t learnt;  /* usable records of this file */
     RecordCost mean; /* of the latest of those */
