@@ -83,7 +83,8 @@ static ModelConfig *load_config(void) {
 START_TEST(the_length_foreseen_is_near_the_truth_from_the_first_line_on) {
     static const int32_t tokens[PROMPT];
     static const bool is_target[PROMPT];
-    int32_t max_tokens = answers[_i / 2].max_tokens;
+    int law = _i / 2;
+    int32_t max_tokens = answers[law].max_tokens;
     Ticket ticket = {.work = 1, .row_count = 1, .target_count = max_tokens};
     Job *job = NEW(Job);
     for (uint32_t i = 0; i < ROWS; i++) {
@@ -92,8 +93,8 @@ START_TEST(the_length_foreseen_is_near_the_truth_from_the_first_line_on) {
                                           .token_count = PROMPT,
                                           .max_new_tokens = max_tokens},
                              .ticket = &ticket};
-        double more = -answers[_i / 2].more * log((i * SHUFFLING_STRIDE % SLOTS + 0.5) / SLOTS);
-        job->lengths[i] = (size_t)(answers[_i / 2].least + 1 + more);
+        double more = -answers[law].more * log((i * SHUFFLING_STRIDE % SLOTS + 0.5) / SLOTS);
+        job->lengths[i] = (size_t)(answers[law].least + 1 + more);
     }
     ModelConfig *config = load_config();
     SchedulerOptions options = scheduler_options(_i % 2);
@@ -116,15 +117,15 @@ START_TEST(the_length_foreseen_is_near_the_truth_from_the_first_line_on) {
             next_line++;
         }
     }
-           ck_assert_double_gt(shortest, job->seconds / 1.5);
-           ck_assert_double_lt(longest, job->seconds * 1.5);
-           assert_near(forecast_standing(job->forecast, true).done, ROWS, 1e-6);
+    ck_assert_double_gt(shortest, job->seconds / 1.5);
+    ck_assert_double_lt(longest, job->seconds * 1.5);
+    assert_near(forecast_standing(job->forecast, true).done, ROWS, 1e-6);
 
-           scheduled_step_free(&scheduled);
-           scheduler_free(job->scheduler);
-           forecast_free(job->forecast);
-           model_config_free(config);
-           free(job);
+    scheduled_step_free(&scheduled);
+    scheduler_free(job->scheduler);
+    forecast_free(job->forecast);
+    model_config_free(config);
+    free(job);
 }
 END_TEST
 
