@@ -148,9 +148,10 @@ static bool add_answer(Conversation *chat, Fields *fields, Field field, bool is_
     const json_t *first = json_array_get(answer, 0);
     if (ok && is_begun) {
         ok = join_prefill(chat, answer, reason);
-    } else if (ok && chat_has_role(last_of(chat->messages), "user") &&
+    } else if (ok && !ends_in_answer(chat) &&
                (chat_has_role(first, "user") || chat_has_role(first, "system"))) {
         ok = drop_repeated_prompt(chat, answer) ||
+             !chat_has_role(last_of(chat->messages), "user") ||
              FAIL(reason,
                   "\"%s\" is a whole chat, but not one with the record's prompt: --field "
                   "messages=%s reads it alone",
@@ -164,12 +165,23 @@ static bool add_answer(Conversation *chat, Fields *fields, Field field, bool is_
     return ok;
 }
 
-/* vLLM has a field for it. The APIs of Mistral, DeepSeek and Kimi mark the message. */
-static bool is_left_open(const Conversation *chat, const Fields *fields) {
-    const json_t *last = last_of(chat->messages);
-    return json_is_true(fields_peek(fields, FIELD_CONTINUE_FINAL_MESSAGE)) ||
-           (ends_in_answer(chat) && (json_is_true(json_object_get(last, "prefix")) ||
-                                     json_is_true(json_object_get(last, "partial"))));
+/* The APIs of Mistral, DeepSeek and Kimi mark the message. The mark must not outlive the prompt,
+ * or the finished chat would be read as open again. */
+static bool take_open_mark(json_t *message) {
+    static const char *const marks[] = {"prefix", "partial"};
+    bool is_marked = false;
+    for (size_t i = 0; i < COUNT_OF(marks); i++) {
+        if (json_is_true(json_object_get(message, marks[i]))) {
+            REQUIRE(json_object_del(message, marks[i]) == 0);
+            is_marked = true;
+        }
+    }
+    return is_marked;
+}
+
+static bool is_left_open(Conversation *chat, const Fields *fields) {
+    return (ends_in_answer(chat) && take_open_mark(last_of(chat->messages))) ||
+           json_is_true(fields_peek(fields, FIELD_CONTINUE_FINAL_MESSAGE));
 }
 
 /* Decides what answers the prompt: its own last turn, another field, or the teacher. */
@@ -177,6 +189,7 @@ static bool settle_answer(Conversation *chat, Fields *fields, Error *reason) {
     const ExampleRules *rules = chat->rules;
     Field field = fields_find_answer(fields, rules->task);
     bool is_open = is_left_open(chat, fields);
+    chat->ending = is_open ? ENDING_OPEN_TURN : ENDING_NEW_TURN;
     bool is_begun = is_open && ends_in_answer(chat);
     if (fields->shape <= FIELD_CONVERSATIONS && ends_in_answer(chat) && !is_open) {
         bool is_replaced = field < FIELD_COUNT || rules->regenerate;
@@ -214,7 +227,7 @@ static bool settle_ending(Conversation *chat, Fields *fields, Error *reason) {
     bool is_implied = fields->shape == FIELD_PROMPT && ends_in_answer(chat) && !continues &&
                       !json_is_true(adds_prompt) &&
                       !json_object_get(last_of(chat->messages), "tool_calls");
-    if (is_implied || is_left_open(chat, fields)) {
+    if (is_implied || chat->ending == ENDING_OPEN_TURN) {
         chat->ending = ENDING_OPEN_TURN;
         return !json_is_true(adds_prompt) ||
                FAIL(reason, "the last turn is left open, so \"add_generation_prompt\" cannot be "

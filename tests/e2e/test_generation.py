@@ -84,10 +84,10 @@ def test_the_tokenizers_own_end_token_stops_a_row(story, file, token):
 def test_a_prefilled_turn_goes_on_and_is_exported_whole(story):
     text = story.json["text"]
     begun = text[: text.index(" ", 5)]
-    record = {"prompt": [*STORY["messages"], {"role": "assistant", "content": begun}]}
-    _, [row] = generate([record])
+    prefill = {"role": "assistant", "content": begun}
+    _, [row] = generate([{"messages": [*STORY["messages"], prefill | {"prefix": True}]}])
     assert row.tokens.tolist() == story.tokens.tolist()
-    assert (row.json["messages"], begun + row.json["text"]) == (record["prompt"], text)
+    assert (row.json["messages"][-1], begun + row.json["text"]) == (prefill, text)
     assert row.json["chat_template_kwargs"] == {"continue_final_message": True}
     export("chat", "in.logprobs")
     whole = [*STORY["messages"], {"role": "assistant", "content": text}]

@@ -206,6 +206,12 @@ static const Case cases[] = {
      .row = USER("Q") ANSWER("B"), .extra = "{'body':{}}"},
     {"{'messages':[" Q "," A "],'r':'B'}", .fields = "{'completion':'r'}", .rules.regenerate = true,
      .row = USER("Q") HEADER "...", .extra = "{'messages':[" A "],'r':'B'}"},
+    {"{'messages':[" Q "," A ",{'role':'tool','content':'T'}," A "],'r':[" Q "," A
+     ",{'role':'tool','content':'T'}," B "]}",
+     .fields = "{'completion':'r'}", .row = USER("Q") CONTEXT("A") TOOL("T") ANSWER("B"),
+     .extra = "{'messages':[" A "]}"},
+    {"{'prompt':[{'role':'system','content':'S'}],'completion':[" Q "," A "]}",
+     .row = SYSTEM("S") USER("Q") ANSWER("A")},
     {"{'prompt':'P','r':[" Q "," B "]}", .fields = "{'completion':'r'}",
      .reason = "--field messages=r reads it alone"},
     {"{'prompt':'Q'}", .fields = "{'completion':'r'}", .reason = "but the record lacks it"},
