@@ -131,6 +131,7 @@ void cpu_moe_add_norm(Device *device, const DeviceStep *step, const Moe *moe,
     REQUIRE(moe->router->use == USE_ROUTER && moe->router->rows == experts);
     REQUIRE(moe->gate_up->use == USE_EXPERT_GATE_UP && moe->down->use == USE_EXPERT_DOWN);
     Arena arena = device->work.scratch;
+    REQUIRE(arena.memory);
     MoeScratch scratch = take_scratch(&arena, &device->blueprint, &moe->shape);
     ExpertBatch batch = {.device = device, .moe = moe, .scratch = scratch, .input = stream->normed};
     cpu_gemm(device, stream->normed, tokens, moe->router, scratch.routing_weights);
