@@ -42,7 +42,7 @@ unit_runs := $(unit_programs:%=%.run)
         test-soak test-sanitizers test-threads fuzz $(unit_runs)
 
 test-programs: all $(tool_programs) $(shims)
-gpu-programs: $(gpu_programs) $(shims) $(BUILD)/jobs/bench/operations
+gpu-programs: $(gpu_programs) $(shims) $(BUILD)/tests/support/tools/restless $(BUILD)/jobs/bench/operations
 test-unit: $(unit_runs)
 $(unit_runs): %.run: %
 	@$<

@@ -33,11 +33,13 @@ static constexpr Backend describe_backend() {
     backend.free_bytes = gpu::free_bytes;
     backend.prepare = gpu::prepare;
     backend.allocate = gpu::allocate;
+    backend.allocate_swap = gpu::allocate_swap;
     backend.upload = gpu::upload;
     backend.download = gpu::download;
     backend.matrix_create = gpu::matrix_create;
     backend.matrix_write = gpu::matrix_write;
     backend.synchronize = gpu::synchronize;
+    backend.swap_blocks = gpu::swap_blocks;
     backend.submit = gpu::submit;
     backend.wait = gpu::wait;
     backend.embed_norm = on_whole_step<gpu::embed_norm>;

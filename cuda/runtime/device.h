@@ -120,6 +120,10 @@ int64_t free_bytes(Device *device);
 void upload(Device *device, void *to, const void *from, int64_t bytes);
 void download(Device *device, void *to, const void *from, int64_t bytes);
 
+/* attention/swap.cu */
+void *allocate_swap(Device *device, int64_t bytes);
+void swap_blocks(Device *device, const BlockSwap *swap);
+
 /* weights.cu */
 Matrix *matrix_create(Device *device, const MatrixSpec *spec);
 void matrix_write(Device *device, Matrix *matrix, int64_t first_row, const WeightSlice *slice);

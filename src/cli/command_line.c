@@ -231,6 +231,7 @@ static bool apply_sources(CommandLine *line, const FlagList *flags, Error *error
         REQUIRE(!fallback || option_set(option, text_of(fallback), &line->options, error));
     }
     line->options.record = -1;
+    line->options.swap_space = -1;
     Settings settings = {&line->options, line->command->id, NEW_ARRAY(bool, count)};
     bool ok = apply_flags(&settings, flags, line->command, error) &&
               apply_environment(&settings, error) && apply_config(&settings, error);

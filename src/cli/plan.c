@@ -109,7 +109,8 @@ static bool check_kernels(const Options *options, const Plan *plan, Error *error
 
 static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
     const Census *census = &plan->census;
-    int64_t blocks_per_row = divide_up(census->cache_blocks, census->rows);
+    int64_t mean_length = divide_up(census->cache_blocks, census->rows) * BLOCK_TOKENS;
+    int64_t blocks_per_row = state_row_blocks(&plan->memory.state, mean_length);
     plan->rows_at_once =
         MIN(plan->memory.blueprint.limits.slots, (plan->memory.cache_blocks - 1) / blocks_per_row);
     TargetFormat format = sizing_target_format(teacher, options);
@@ -133,7 +134,7 @@ static ExitCode foresee_exit(const Options *options, const Plan *plan) {
         return EXIT_REFUSED;
     }
     const Census *census = &plan->census;
-    int64_t room = memory_plan_cache_tokens(&plan->memory);
+    int64_t room = state_longest_row(&plan->memory.state, plan->memory.cache_blocks);
     if (census->most_fed_tokens > room) {
         log_error("the longest row would not fit in the cache, and its part would be left out; set "
                   "--max-model-len %" PRId64 " or less, or raise --tensor-parallel-size",
@@ -267,7 +268,7 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
     printf("Time     an estimated %s at %g TFLOP/s and %g GB/s a GPU",
            readable_seconds(plan->time.seconds).text, options->gpu_tflops, options->gpu_bandwidth);
     if (teacher->config->has_fp8_weights) {
-        printf(", with FP8 products at %.0f TFLOP/s", options->gpu_tflops * plan->time.fp8_speedup);
+        printf(", with FP8 GEMMs at %.0f TFLOP/s", options->gpu_tflops * plan->time.fp8_speedup);
     }
     if (plan->shards > 1) {
         printf(", %.0f%% of it waiting for links of %g GB/s",

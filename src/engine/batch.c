@@ -1,37 +1,44 @@
 #include "batch.h"
 
+#include <string.h>
+
+#include "demand.h"
+#include "llmbatch/base/error.h"
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/random.h"
 #include "row_state.h"
 
-typedef enum { SLOT_FREE, SLOT_PREFILLING, SLOT_DECODING, SLOT_FULLY_FED, SLOT_PHASES } SlotPhase;
-
+/* Counts of tokens. While a row is being rebuilt, `fed` is behind `reached`. */
 typedef struct {
-    SlotPhase phase;
     Sequence *sequence;
-    int32_t fed, fed_limit; /* tokens */
+    int32_t fed;     /* that its state has */
+    int32_t reached; /* that were ever fed: their targets have been asked for */
+    int32_t given, limit;
+    TokenList drawn; /* as far as the host has seen them */
 } Slot;
 
 struct Batch {
-    StepLimits limits;
+    SchedulerOptions options;
     SequenceSupply *supply;
     void *context;
     RowStates *states;
     Slot *slots;
-    int32_t slots_in_phase[SLOT_PHASES];
     TokenList free_slots;
+    TokenList by_age; /* slots, oldest first: the running rows, and then the waiting ones */
+    size_t running;
     Sequence *next; /* supplied, but not yet admitted */
-    Slot *newest;
+    AnswerLengths ended;
+    Demand demand; /* of the running rows, once the step has needed it */
+    bool has_demand;
 };
 
 Batch *batch_create(const SchedulerOptions *options, SequenceSupply *supply, void *context) {
     Batch *batch = NEW(Batch);
-    *batch = (Batch){.limits = options->limits,
+    *batch = (Batch){.options = *options,
                      .supply = supply,
                      .context = context,
                      .states = row_states_create(options),
-                     .slots = NEW_ARRAY(Slot, options->limits.slots),
-                     .slots_in_phase = {[SLOT_FREE] = options->limits.slots}};
+                     .slots = NEW_ARRAY(Slot, options->limits.slots)};
     for (int32_t slot = options->limits.slots - 1; slot >= 0; slot--) {
         ARRAY_PUSH(&batch->free_slots, slot);
     }
@@ -39,28 +46,97 @@ Batch *batch_create(const SchedulerOptions *options, SequenceSupply *supply, voi
 }
 
 void batch_free(Batch *batch) {
+    for (int32_t slot = 0; slot < batch->options.limits.slots; slot++) {
+        free(batch->slots[slot].drawn.items);
+    }
     row_states_free(batch->states);
     free(batch->slots);
     free(batch->free_slots.items);
+    free(batch->by_age.items);
     free(batch);
 }
 
-static void enter_phase(Batch *batch, Slot *slot, SlotPhase phase) {
-    batch->slots_in_phase[slot->phase]--;
-    batch->slots_in_phase[phase]++;
-    slot->phase = phase;
+static Slot *slot_at_age(const Batch *batch, size_t age) {
+    return &batch->slots[batch->by_age.items[age]];
+}
+
+static bool has_waiting_rows(const Batch *batch) {
+    return batch->running < batch->by_age.count;
+}
+
+static bool is_decoding(const Slot *slot) {
+    return slot->fed >= slot->given && slot->fed < slot->limit;
 }
 
 bool batch_is_prefilling(const Batch *batch) {
-    return batch->slots_in_phase[SLOT_PREFILLING] > 0;
+    const Slot *youngest = batch->running > 0 ? slot_at_age(batch, batch->running - 1) : NULL;
+    return youngest && youngest->fed < youngest->given;
 }
 
-int32_t batch_decoding_rows(const Batch *batch) {
-    return batch->slots_in_phase[SLOT_DECODING];
+bool batch_is_generating(const Batch *batch) {
+    for (size_t age = 0; age < batch->running; age++) {
+        if (is_decoding(slot_at_age(batch, age))) {
+            return true;
+        }
+    }
+    return has_waiting_rows(batch);
+}
+
+/* Admission */
+
+static void add_demand(Batch *batch, int32_t index) {
+    const Slot *slot = &batch->slots[index];
+    RowDemand row = {.length = MAX(slot->reached, slot->given),
+                     .limit = slot->limit,
+                     .generated = (int32_t)slot->drawn.count,
+                     .can_stop = slot->sequence->can_stop,
+                     .shared_blocks = row_state_shared_blocks(batch->states, index)};
+    demand_add(&batch->demand, &row);
+}
+
+static void foresee_demand(Batch *batch) {
+    AnswerLengths lengths = batch->ended;
+    for (size_t age = 0; age < batch->by_age.count; age++) {
+        const Slot *slot = slot_at_age(batch, age);
+        if (slot->sequence->can_stop) {
+            answer_lengths_add(&lengths, (int32_t)slot->drawn.count, false);
+        }
+    }
+    batch->demand = demand_create(&batch->options.state, &lengths);
+    for (size_t age = 0; age < batch->running; age++) {
+        add_demand(batch, batch->by_age.items[age]);
+    }
+    batch->has_demand = true;
+}
+
+/* Gives a new or a waiting row what it can have without running a token, if it should run. */
+static bool try_to_start(Batch *batch, int32_t index, Step *step) {
+    if (!batch->has_demand) {
+        foresee_demand(batch);
+    }
+    Slot *slot = &batch->slots[index];
+    int32_t shared = row_state_open(batch->states, index, slot->sequence);
+    add_demand(batch, index);
+    bool has_room = demand_peak(&batch->demand) <= row_states_capacity(batch->states);
+    if ((batch->running > 0 && !has_room) ||
+        !row_state_swap_in(batch->states, index, shared, step, &slot->fed)) {
+        row_state_close(batch->states, index);
+        batch->has_demand = false;
+        return false;
+    }
+    batch->running++;
+    return true;
+}
+
+void batch_resume(Batch *batch, ScheduledStep *scheduled) {
+    bool has_resumed = true;
+    while (has_resumed && has_waiting_rows(batch) && !batch_is_prefilling(batch)) {
+        has_resumed = try_to_start(batch, batch->by_age.items[batch->running], &scheduled->step);
+    }
 }
 
 bool batch_admit(Batch *batch, ScheduledStep *scheduled) {
-    if (batch->free_slots.count == 0) {
+    if (batch->free_slots.count == 0 || has_waiting_rows(batch) || batch_is_prefilling(batch)) {
         return false;
     }
     if (!batch->next) {
@@ -71,34 +147,58 @@ bool batch_admit(Batch *batch, ScheduledStep *scheduled) {
         return false;
     }
     int32_t index = batch->free_slots.items[batch->free_slots.count - 1];
-    int32_t fed_limit = sequence_fed_tokens(sequence);
-    int32_t shared = row_state_open(batch->states, index, sequence);
-    if (!row_state_grow(batch->states, index, fed_limit)) {
-        row_state_release(batch->states, index);
+    Slot *slot = &batch->slots[index];
+    slot->sequence = sequence;
+    slot->limit = sequence_fed_tokens(sequence);
+    slot->given = MIN(sequence->token_count, slot->limit);
+    slot->reached = 0;
+    slot->drawn.count = 0;
+    if (!try_to_start(batch, index, &scheduled->step)) {
         return false;
     }
-    batch->free_slots.count--;
     batch->next = NULL;
-    batch->newest = &batch->slots[index];
-    *batch->newest = (Slot){.sequence = sequence, .fed = shared, .fed_limit = fed_limit};
-    enter_phase(batch, batch->newest, SLOT_PREFILLING);
+    batch->free_slots.count--;
+    ARRAY_PUSH(&batch->by_age, index);
     sequence->slot = index;
-    scheduled->shared_tokens += shared;
+    slot->reached = slot->fed;
+    scheduled->shared_tokens += slot->fed;
     return true;
 }
 
+/* Feeding */
+
 bool batch_step_has_room(const Batch *batch, const Step *step) {
-    return step->token_count < batch->limits.max_tokens &&
-           step->target_count < batch->limits.max_targets;
+    const StepLimits *limits = &batch->options.limits;
+    return step->token_count < limits->max_tokens && step->target_count < limits->max_targets &&
+           step->span_count < limits->max_spans;
 }
 
-/* Appends the slot's next token, and its target if it predicts one. */
+static bool predicts_target(const Slot *slot, int32_t position) {
+    const Sequence *sequence = slot->sequence;
+    return position >= slot->reached &&
+           (position + 1 >= sequence->token_count || sequence->is_target[position + 1]);
+}
+
+static int32_t next_token(const Slot *slot) {
+    const Sequence *sequence = slot->sequence;
+    if (slot->fed < sequence->token_count) {
+        return sequence->tokens[slot->fed];
+    }
+    if (slot->fed == slot->reached) {
+        return slot_reference(sequence->slot);
+    }
+    /* It was fed in an earlier step and drawn in one before that, which is no longer in flight. */
+    size_t index = (size_t)(slot->fed - sequence->token_count);
+    REQUIRE(index < slot->drawn.count);
+    return slot->drawn.items[index];
+}
+
 static void feed_token(ScheduledStep *scheduled, Slot *slot) {
     Step *step = &scheduled->step;
     Sequence *sequence = slot->sequence;
     int32_t predicted = slot->fed + 1;
     bool is_drawn = predicted >= sequence->token_count;
-    if (is_drawn || sequence->is_target[predicted]) {
+    if (predicts_target(slot, slot->fed)) {
         scheduled->owners[step->target_count] = (TargetOwner){sequence, predicted};
         step->targets[step->target_count++] = (StepTarget){
             .key = random_key(sequence->key, (uint64_t)predicted),
@@ -108,62 +208,142 @@ static void feed_token(ScheduledStep *scheduled, Slot *slot) {
             .sampling = is_drawn ? sequence->sampling : (Sampling){.top_p = 1},
         };
     }
-    bool is_given = slot->fed < sequence->token_count;
-    step->tokens[step->token_count++] =
-        is_given ? sequence->tokens[slot->fed] : slot_reference(sequence->slot);
+    bool is_rebuilt = slot->fed < slot->reached;
+    scheduled->rebuilt_given += is_rebuilt && slot->fed < slot->given;
+    scheduled->rebuilt_generated += is_rebuilt && slot->fed >= slot->given;
+    step->tokens[step->token_count++] = next_token(slot);
     slot->fed++;
+    slot->reached = MAX(slot->reached, slot->fed);
 }
 
-/* Feeds tokens until `end` of them have been, or the step is full. */
+static bool can_list(const Batch *batch, const Step *step, int32_t end) {
+    return step->block_count + divide_up(end, BLOCK_TOKENS) <= batch->options.limits.max_blocks;
+}
+
+/* The row has room for its tokens before `end`, and so has the step. */
 static void add_span(Batch *batch, ScheduledStep *scheduled, Slot *slot, int32_t end) {
     Step *step = &scheduled->step;
-    StepSpan span = {.first_token = step->token_count,
-                     .first_position = slot->fed,
-                     .slot = slot->sequence->slot};
-    while (slot->fed < end && batch_step_has_room(batch, step)) {
+    int32_t index = slot->sequence->slot;
+    step->spans[step->span_count++] =
+        (StepSpan){.first_token = step->token_count,
+                   .token_count = end - slot->fed,
+                   .first_position = slot->fed,
+                   .first_block = row_state_list(batch->states, index, end, step),
+                   .slot = index};
+    while (slot->fed < end) {
         feed_token(scheduled, slot);
     }
-    span.token_count = slot->fed - span.first_position;
-    span.first_block = row_state_list(batch->states, span.slot, slot->fed, step);
-    step->spans[step->span_count++] = span;
-    if (slot->fed == slot->fed_limit) {
-        enter_phase(batch, slot, SLOT_FULLY_FED);
-    } else if (slot->fed >= slot->sequence->token_count) {
-        enter_phase(batch, slot, SLOT_DECODING);
+}
+
+/* Where the step's room for tokens or for targets ends the row's next chunk. */
+static int32_t chunk_end(const Batch *batch, const Step *step, const Slot *slot) {
+    const StepLimits *limits = &batch->options.limits;
+    int32_t last = MIN(slot->given, slot->fed + limits->max_tokens - step->token_count);
+    int32_t end = slot->fed;
+    for (int32_t targets = step->target_count; end < last && targets < limits->max_targets; end++) {
+        targets += predicts_target(slot, end);
     }
+    return end;
 }
 
 void batch_add_prefill(Batch *batch, ScheduledStep *scheduled) {
-    Slot *slot = batch->newest;
-    add_span(batch, scheduled, slot, MIN(slot->sequence->token_count, slot->fed_limit));
-}
-
-void batch_add_decode(Batch *batch, ScheduledStep *scheduled) {
-    for (Slot *slot = batch->slots; slot < batch->slots + batch->limits.slots; slot++) {
-        if (slot->phase == SLOT_DECODING) {
-            add_span(batch, scheduled, slot, slot->fed + 1);
-            scheduled->step.decode_count++;
-        }
+    Slot *slot = slot_at_age(batch, batch->running - 1);
+    int32_t end = chunk_end(batch, &scheduled->step, slot);
+    /* A window holds a whole chunk until the step's end, so a shorter one may fit. */
+    while (end > slot->fed && !(can_list(batch, &scheduled->step, end) &&
+                                row_state_grow(batch->states, slot->sequence->slot, end))) {
+        end = slot->fed + (end - slot->fed) / 2;
+    }
+    if (end > slot->fed) {
+        add_span(batch, scheduled, slot, end);
     }
 }
 
-void batch_end_step(Batch *batch, const Step *step) {
-    for (const StepSpan *span = step->spans; span < step->spans + step->span_count; span++) {
-        Slot *slot = &batch->slots[span->slot];
-        if (slot->phase == SLOT_FULLY_FED) {
+static void evict_youngest(Batch *batch, ScheduledStep *scheduled) {
+    int32_t index = batch->by_age.items[--batch->running];
+    scheduled->swaps +=
+        row_state_swap_out(batch->states, index, batch->slots[index].fed, &scheduled->step);
+    row_state_close(batch->states, index);
+    batch->has_demand = false;
+    scheduled->evictions++;
+}
+
+/* For one more token, at the cost of younger rows, of which the step has none yet. The youngest row
+ * that finds no room just sits the step out: it loses nothing until an older one needs its blocks.
+ */
+static bool make_room(Batch *batch, ScheduledStep *scheduled, size_t age) {
+    int32_t index = batch->by_age.items[age];
+    while (!row_state_grow(batch->states, index, batch->slots[index].fed + 1)) {
+        if (age + 1 == batch->running) {
+            return false;
+        }
+        evict_youngest(batch, scheduled);
+    }
+    return true;
+}
+
+/* Whether a row that is being rebuilt can have one more span, and leave one to each younger row. */
+static bool can_catch_up(Batch *batch, const Step *step, size_t age) {
+    const StepLimits *limits = &batch->options.limits;
+    const Slot *slot = slot_at_age(batch, age);
+    int64_t spans = step->span_count + (int64_t)(batch->running - age);
+    return slot->fed < slot->reached && spans <= MIN(limits->max_spans, limits->max_tokens) &&
+           can_list(batch, step, slot->fed + 1) &&
+           row_state_grow(batch->states, slot->sequence->slot, slot->fed + 1);
+}
+
+void batch_add_decode(Batch *batch, ScheduledStep *scheduled) {
+    Step *step = &scheduled->step;
+    for (size_t age = 0; age < batch->running; age++) {
+        Slot *slot = slot_at_age(batch, age);
+        bool has_token = is_decoding(slot) && can_list(batch, step, slot->fed + 1) &&
+                         make_room(batch, scheduled, age);
+        for (; has_token; has_token = can_catch_up(batch, step, age)) {
+            add_span(batch, scheduled, slot, slot->fed + 1);
+        }
+    }
+    step->decode_count = step->span_count;
+}
+
+void batch_end_step(Batch *batch, ScheduledStep *scheduled) {
+    scheduled->used_blocks = row_states_used_blocks(batch->states);
+    scheduled->waiting_rows = (int32_t)(batch->by_age.count - batch->running);
+    scheduled->running_rows = (int32_t)batch->running;
+    for (size_t age = batch->running; age-- > 0;) {
+        Slot *slot = slot_at_age(batch, age);
+        if (slot->fed == slot->limit) {
             batch_remove(batch, slot->sequence);
         } else {
-            row_state_trim(batch->states, span->slot, slot->fed);
+            row_state_trim(batch->states, slot->sequence->slot, slot->fed);
         }
+    }
+    batch->has_demand = false;
+}
+
+void batch_note_drawn(Batch *batch, const Sequence *sequence, int32_t token) {
+    if (sequence->slot != NO_SLOT) {
+        ARRAY_PUSH(&batch->slots[sequence->slot].drawn, token);
     }
 }
 
 void batch_remove(Batch *batch, Sequence *sequence) {
-    if (sequence->slot == NO_SLOT) {
+    int32_t index = sequence->slot;
+    if (index == NO_SLOT) {
         return;
     }
-    row_state_release(batch->states, sequence->slot);
-    enter_phase(batch, &batch->slots[sequence->slot], SLOT_FREE);
-    ARRAY_PUSH(&batch->free_slots, sequence->slot);
+    if (sequence->can_stop) {
+        answer_lengths_add(&batch->ended, (int32_t)batch->slots[index].drawn.count,
+                           sequence->state == SEQUENCE_STOPPED);
+    }
+    size_t age = batch->by_age.count - 1;
+    while (batch->by_age.items[age] != index) {
+        age--;
+    }
+    batch->running -= age < batch->running;
+    batch->by_age.count--;
+    memmove(&batch->by_age.items[age], &batch->by_age.items[age + 1],
+            (batch->by_age.count - age) * sizeof index);
+    row_state_release(batch->states, index);
+    ARRAY_PUSH(&batch->free_slots, index);
     sequence->slot = NO_SLOT;
 }

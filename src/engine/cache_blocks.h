@@ -1,5 +1,5 @@
-/* Who holds which block of the KV cache. Blocks full of given tokens can be published, so
- * that later rows with the same prefix share them. Belongs to one thread. */
+/* Who holds which block of the KV cache, or of its swap space. Blocks full of given tokens can be
+ * published, so that later rows with the same prefix share them. Belongs to one thread. */
 #ifndef LLMBATCH_ENGINE_CACHE_BLOCKS_H
 #define LLMBATCH_ENGINE_CACHE_BLOCKS_H
 

@@ -6,7 +6,7 @@
 #include "llmbatch/base/pulse.h"
 
 typedef struct {
-    int32_t tokens, spans, decodes, blocks, targets;
+    int32_t tokens, spans, decodes, blocks, targets, swaps_in, swaps_out;
     int32_t is_last; /* and then empty */
 } StepHeader;
 
@@ -14,8 +14,9 @@ typedef struct {
 static bool share_step(const Engine *engine, Step *step, bool is_last) {
     Group *group = engine->group;
     size_t tables = (size_t)engine->options.limits.block_tables;
-    StepHeader header = {step->token_count, step->span_count,   step->decode_count,
-                         step->block_count, step->target_count, is_last};
+    StepHeader header = {
+        step->token_count,  step->span_count,    step->decode_count,   step->block_count,
+        step->target_count, step->swap_in_count, step->swap_out_count, is_last};
     /* A follower waits here for as long as the leader waits for input. */
     PulseState before = pulse_enter(group_index(group) == 0 ? PULSE_WORKING : PULSE_RESTING);
     group_broadcast(group, &header, sizeof header);
@@ -25,11 +26,22 @@ static bool share_step(const Engine *engine, Step *step, bool is_last) {
     step->decode_count = header.decodes;
     step->block_count = header.blocks;
     step->target_count = header.targets;
+    step->swap_in_count = header.swaps_in;
+    step->swap_out_count = header.swaps_out;
     group_broadcast(group, step->tokens, (size_t)header.tokens * sizeof *step->tokens);
     group_broadcast(group, step->spans, (size_t)header.spans * sizeof *step->spans);
     group_broadcast(group, step->blocks, (size_t)header.blocks * tables * sizeof *step->blocks);
     group_broadcast(group, step->targets, (size_t)header.targets * sizeof *step->targets);
+    size_t moves = (size_t)header.swaps_in + (size_t)header.swaps_out;
+    if (moves > 0) {
+        group_broadcast(group, step->moves, moves * sizeof *step->moves);
+    }
     return header.is_last;
+}
+
+static void start_step(const Engine *engine, const Step *step) {
+    engine->swap(engine->model, step);
+    engine->backend->submit(engine->device, step, engine->pass, engine->model);
 }
 
 static bool await_step(const Engine *engine, StepResults *results, Error *error) {
@@ -43,13 +55,13 @@ static bool await_step(const Engine *engine, StepResults *results, Error *error)
 
 bool engine_follow(const Engine *engine, Error *error) {
     ScheduledStep received;
-    scheduled_step_init(&received, &engine->options.limits);
+    scheduled_step_init(&received, &engine->options);
     bool ok = true;
     int in_flight = 0;
     for (bool is_last = false; ok && !is_last;) {
         is_last = share_step(engine, &received.step, false);
         if (!is_last) {
-            engine->backend->submit(engine->device, &received.step, engine->pass, engine->model);
+            start_step(engine, &received.step);
             in_flight++;
         }
         for (; ok && in_flight > (is_last ? 0 : STEPS_IN_FLIGHT - 1); in_flight--) {
@@ -81,7 +93,7 @@ static void submit(Leader *leader, ScheduledStep *scheduled) {
         scheduled->owners[i].sequence->steps_in_flight += is_last_of_its_sequence(scheduled, i);
     }
     (void)share_step(engine, &scheduled->step, false);
-    engine->backend->submit(engine->device, &scheduled->step, engine->pass, engine->model);
+    start_step(engine, &scheduled->step);
     leader->submitted++;
     pulse_beat();
 }
@@ -105,6 +117,9 @@ static SequenceState deliver_target(const Leader *leader, TargetOwner owner,
     }
     if (target.summary.token == NO_TOKEN) {
         return SEQUENCE_NOT_FINITE;
+    }
+    if (owner.position >= owner.sequence->token_count) {
+        scheduler_note_drawn(leader->scheduler, owner.sequence, target.summary.token);
     }
     return leader->client->take_target(leader->client->context, owner.sequence, &target)
                ? SEQUENCE_STOPPED
@@ -167,7 +182,7 @@ bool engine_lead(const Engine *engine, const EngineClient *client, Error *error)
     Leader leader = {.engine = engine, .client = client};
     leader.scheduler = scheduler_create(&engine->options, supply_runnable, &leader);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
-        scheduled_step_init(&leader.steps[i], &engine->options.limits);
+        scheduled_step_init(&leader.steps[i], &engine->options);
     }
     bool ok = true;
     while (ok) {

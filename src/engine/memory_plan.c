@@ -7,6 +7,9 @@
  * 64 tokens for each of Hopper's 132 multiprocessors, so that its GEMMs end on a full wave. */
 enum { GPU_STEP_TOKENS = 8448, GPU_ROWS = 1024, CPU_STEP_TOKENS = 512, CPU_ROWS = 64 };
 
+/* The generated tokens of evicted rows that a full batch can feed again in one step. */
+enum { SPARE_SPANS = 256 };
+
 static const int64_t step_result_bytes = 256 * MIB;
 static const int64_t listed_blocks_limit = 1 << 20;
 static const int64_t roomy_cache_tokens = 65536;
@@ -24,11 +27,12 @@ static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state
     target_bytes += 8 * (int64_t)report->draw_count;
     int64_t targets = MIN(tokens, step_result_bytes / target_bytes);
     rows = MIN(rows, targets); /* a decode step has a token and a target for every row */
+    int64_t spans = MIN(rows + SPARE_SPANS, tokens);
     int64_t row_blocks = divide_up(request->max_length, BLOCK_TOKENS);
     return (StepLimits){
         .max_tokens = (int32_t)tokens,
-        .max_spans = (int32_t)rows,
-        .max_blocks = (int32_t)MAX(row_blocks, MIN(rows * row_blocks, listed_blocks_limit)),
+        .max_spans = (int32_t)spans,
+        .max_blocks = (int32_t)MAX(row_blocks, MIN(spans * row_blocks, listed_blocks_limit)),
         .max_targets = (int32_t)targets,
         .max_length = request->max_length,
         .slots = (int32_t)rows,
@@ -36,10 +40,16 @@ static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state
     };
 }
 
+static int64_t most_cached_tokens(const StepLimits *limits) {
+    return MIN(limits->slots * round_up(limits->max_length, BLOCK_TOKENS),
+               (int64_t)limits->max_blocks * BLOCK_TOKENS);
+}
+
 MemoryPlan memory_plan(const PlanRequest *request, Shard shard, int64_t budget) {
     const ModelConfig *config = request->config;
-    MemoryPlan plan = {.state = model_state_plan(config, shard, request->activation_type),
-                       .weight_bytes = model_weight_bytes(config, shard, request->weight_type)};
+    MemoryPlan plan = {
+        .state = model_state_plan(config, shard, request->activation_type, request->max_length),
+        .weight_bytes = model_weight_bytes(config, shard, request->weight_type)};
     StepLimits limits = plan_limits(request, &plan.state);
     plan.blueprint = model_blueprint(config, shard, &request->report, &limits);
     plan.working_bytes =
@@ -51,7 +61,10 @@ MemoryPlan memory_plan(const PlanRequest *request, Shard shard, int64_t budget) 
     if (!request->on_gpu) {
         spare /= 2; /* the queues and the page cache live in the same memory */
     }
-    int64_t usable_blocks = (int64_t)limits.max_blocks * limits.block_tables + 1;
+    if (request->max_cache_bytes > 0) {
+        spare = MIN(spare, request->max_cache_bytes);
+    }
+    int64_t usable_blocks = most_cached_tokens(&limits) / BLOCK_TOKENS * limits.block_tables + 1;
     plan.cache_blocks = (int32_t)MIN(spare / plan.state.block_bytes, usable_blocks);
     return plan;
 }
@@ -68,7 +81,7 @@ MemoryPlan memory_plan_tightest(const PlanRequest *request, int32_t shards, int6
 }
 
 int64_t memory_plan_cache_tokens(const MemoryPlan *plan) {
-    return state_longest_row(&plan->state, plan->cache_blocks);
+    return (int64_t)(MAX(plan->cache_blocks - 1, 0) / plan->state.table_count) * BLOCK_TOKENS;
 }
 
 int64_t memory_plan_cache_bytes(const MemoryPlan *plan) {
@@ -81,7 +94,7 @@ bool memory_plan_fits(const MemoryPlan *plan) {
 
 bool memory_plan_is_roomy(const MemoryPlan *plan) {
     return memory_plan_cache_tokens(plan) >=
-           MIN(roomy_cache_tokens, (int64_t)plan->blueprint.limits.max_blocks * BLOCK_TOKENS);
+           MIN(roomy_cache_tokens, most_cached_tokens(&plan->blueprint.limits));
 }
 
 void memory_plan_describe(const MemoryPlan *plan, Buffer *text) {

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cache_blocks.h"
+#include "llmbatch/base/error.h"
 #include "llmbatch/base/memory.h"
 
 typedef struct {
@@ -12,15 +13,20 @@ typedef struct {
     /* In rows of `blocks`: those that the prefix cache may hold, and those that it was offered. */
     int32_t shareable, named;
     PrefixName last_name;
+    int32_t shared; /* in rows of `blocks`: those that came from the prefix cache */
+    /* While it is swapped out: like `blocks`, but in the swap space; and the tokens in them. */
+    TokenList swapped;
+    int32_t swapped_length;
 } RowState;
 
 struct RowStates {
     StatePlan plan;
     StepLimits limits;
     bool shares_prefixes;
-    CacheBlocks *cache;
+    CacheBlocks *cache, *swap;
+    int32_t usable_blocks;
     RowState *rows;
-    int64_t listed; /* rows of `blocks` over all slots: what one step may have to list */
+    int32_t unshared_blocks; /* that rows took, and still hold */
     ARRAY(PrefixName) names;
 };
 
@@ -37,6 +43,8 @@ RowStates *row_states_create(const SchedulerOptions *options) {
         /* Nothing keeps what a state of one a row was at a prefix's end. */
         .shares_prefixes = options->share_prefixes && options->state.row_bytes == 0,
         .cache = cache_blocks_create(options->cache_blocks, (int32_t)idle_limit),
+        .swap = cache_blocks_create(MAX(options->swap_blocks, 1), 0),
+        .usable_blocks = options->cache_blocks - 1,
         .rows = NEW_ARRAY(RowState, limits->slots),
     };
     return states;
@@ -45,11 +53,21 @@ RowStates *row_states_create(const SchedulerOptions *options) {
 void row_states_free(RowStates *states) {
     for (int32_t slot = 0; slot < states->limits.slots; slot++) {
         free(states->rows[slot].blocks.items);
+        free(states->rows[slot].swapped.items);
     }
     free(states->rows);
     free(states->names.items);
     cache_blocks_free(states->cache);
+    cache_blocks_free(states->swap);
     free(states);
+}
+
+int32_t row_states_used_blocks(const RowStates *states) {
+    return states->usable_blocks - cache_blocks_available(states->cache);
+}
+
+int32_t row_states_capacity(const RowStates *states) {
+    return states->unshared_blocks + cache_blocks_available(states->cache);
 }
 
 /* The first of a row's blocks that the token at `position` reads in this table. */
@@ -111,22 +129,38 @@ int32_t row_state_open(RowStates *states, int32_t slot, const Sequence *sequence
                        is_visible ? cache_blocks_share(states->cache, name) : NO_BLOCK);
         }
     }
-    states->listed += row->named;
+    row->shared = row->named;
     return row->trimmed_at;
+}
+
+int32_t row_state_shared_blocks(const RowStates *states, int32_t slot) {
+    return states->rows[slot].shared * state_paged_tables(&states->plan);
+}
+
+static int32_t take_block(RowStates *states) {
+    states->unshared_blocks++;
+    return cache_blocks_take(states->cache);
+}
+
+static void drop_block(RowStates *states, RowState *row, int32_t index, int32_t table) {
+    int32_t *block = entry(states, row, index, table);
+    if (*block != NO_BLOCK) {
+        states->unshared_blocks -= index >= row->shared;
+        cache_blocks_release(states->cache, *block);
+        *block = NO_BLOCK;
+    }
 }
 
 bool row_state_grow(RowStates *states, int32_t slot, int32_t length) {
     RowState *row = &states->rows[slot];
     int64_t more = MAX(divide_up(length, BLOCK_TOKENS) - listed_rows(states, row), 0);
     int64_t blocks = more * states->plan.table_count;
-    if (blocks > cache_blocks_available(states->cache) ||
-        states->listed + more > states->limits.max_blocks) {
+    if (blocks > cache_blocks_available(states->cache)) {
         return false;
     }
     for (int64_t i = 0; i < blocks; i++) {
-        ARRAY_PUSH(&row->blocks, cache_blocks_take(states->cache));
+        ARRAY_PUSH(&row->blocks, take_block(states));
     }
-    states->listed += more;
     return true;
 }
 
@@ -134,8 +168,11 @@ static void publish_prefix(RowStates *states, RowState *row, int32_t end) {
     for (; row->named < MIN(row->shareable, end / BLOCK_TOKENS); row->named++) {
         row->last_name = name_block(row, row->named, row->last_name);
         for (int32_t table = 0; table < states->plan.table_count; table++) {
-            cache_blocks_publish(states->cache, *entry(states, row, row->named, table),
-                                 prefix_name_in_table(row->last_name, table));
+            int32_t block = *entry(states, row, row->named, table);
+            if (block != NO_BLOCK) {
+                cache_blocks_publish(states->cache, block,
+                                     prefix_name_in_table(row->last_name, table));
+            }
         }
     }
 }
@@ -155,24 +192,84 @@ int32_t row_state_list(RowStates *states, int32_t slot, int32_t end, Step *step)
 void row_state_trim(RowStates *states, int32_t slot, int32_t position) {
     RowState *row = &states->rows[slot];
     for (int32_t table = 0; table < states->plan.table_count; table++) {
-        for (int32_t index = first_visible(states, table, row->trimmed_at);
-             index < first_visible(states, table, position); index++) {
-            int32_t *hidden = entry(states, row, index, table);
-            cache_blocks_release(states->cache, *hidden);
-            *hidden = NO_BLOCK;
+        int32_t end = MIN(first_visible(states, table, position), listed_rows(states, row));
+        for (int32_t index = first_visible(states, table, row->trimmed_at); index < end; index++) {
+            drop_block(states, row, index, table);
         }
     }
     row->trimmed_at = position;
 }
 
-void row_state_release(RowStates *states, int32_t slot) {
+void row_state_close(RowStates *states, int32_t slot) {
     RowState *row = &states->rows[slot];
-    states->listed -= listed_rows(states, row);
     /* From the end, so that a prefix's later blocks are forgotten before its earlier ones. */
-    while (row->blocks.count > 0) {
-        int32_t block = row->blocks.items[--row->blocks.count];
-        if (block != NO_BLOCK) {
-            cache_blocks_release(states->cache, block);
+    for (int32_t index = listed_rows(states, row) - 1; index >= 0; index--) {
+        for (int32_t table = 0; table < states->plan.table_count; table++) {
+            drop_block(states, row, index, table);
         }
     }
+    row->blocks.count = 0;
+}
+
+static void forget_swapped(RowStates *states, RowState *row) {
+    for (size_t i = 0; i < row->swapped.count; i++) {
+        if (row->swapped.items[i] != NO_BLOCK) {
+            cache_blocks_release(states->swap, row->swapped.items[i]);
+        }
+    }
+    row->swapped.count = 0;
+    row->swapped_length = 0;
+}
+
+void row_state_release(RowStates *states, int32_t slot) {
+    row_state_close(states, slot);
+    forget_swapped(states, &states->rows[slot]);
+}
+
+static int32_t count_blocks(const TokenList *blocks, size_t first) {
+    int32_t count = 0;
+    for (size_t i = first; i < blocks->count; i++) {
+        count += blocks->items[i] != NO_BLOCK;
+    }
+    return count;
+}
+
+/* Shared blocks go too, since the prefix cache may have lost them when the row comes back. */
+bool row_state_swap_out(RowStates *states, int32_t slot, int32_t length, Step *step) {
+    RowState *row = &states->rows[slot];
+    int32_t count = count_blocks(&row->blocks, 0);
+    if (count == 0 || count > cache_blocks_available(states->swap)) {
+        return false;
+    }
+    for (size_t i = 0; i < row->blocks.count; i++) {
+        BlockMove move = {.cache_block = row->blocks.items[i], .swap_block = NO_BLOCK};
+        if (move.cache_block != NO_BLOCK) {
+            move.swap_block = cache_blocks_take(states->swap);
+            step->moves[step->swap_in_count + step->swap_out_count++] = move;
+        }
+        ARRAY_PUSH(&row->swapped, move.swap_block);
+    }
+    row->swapped_length = length;
+    return true;
+}
+
+bool row_state_swap_in(RowStates *states, int32_t slot, int32_t shared, Step *step,
+                       int32_t *length) {
+    RowState *row = &states->rows[slot];
+    *length = MAX(shared, row->swapped_length);
+    row_state_trim(states, slot, *length);
+    if (count_blocks(&row->swapped, row->blocks.count) > cache_blocks_available(states->cache)) {
+        return false;
+    }
+    for (size_t i = row->blocks.count; i < row->swapped.count; i++) {
+        BlockMove move = {.cache_block = NO_BLOCK, .swap_block = row->swapped.items[i]};
+        if (move.swap_block != NO_BLOCK) {
+            REQUIRE(step->swap_out_count == 0);
+            move.cache_block = take_block(states);
+            step->moves[step->swap_in_count++] = move;
+        }
+        ARRAY_PUSH(&row->blocks, move.cache_block);
+    }
+    forget_swapped(states, row);
+    return true;
 }

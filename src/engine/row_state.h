@@ -11,9 +11,16 @@ typedef struct RowStates RowStates;
 RowStates *row_states_create(const SchedulerOptions *options);
 void row_states_free(RowStates *states);
 
-/* Starts a row in an empty slot, with what the prefix cache has of the tokens before the one that
+/* In blocks: what rows hold, and what they hold unshared or could still take. */
+int32_t row_states_used_blocks(const RowStates *states);
+int32_t row_states_capacity(const RowStates *states);
+
+/* Starts a row that has no blocks, with what the prefix cache has of the tokens before the one that
  * predicts its first target. Returns how many tokens that covers. */
 int32_t row_state_open(RowStates *states, int32_t slot, const Sequence *sequence);
+
+/* Those of them that it holds for good. */
+int32_t row_state_shared_blocks(const RowStates *states, int32_t slot);
 
 /* Makes room for the row's first `length` tokens. If there is too little, it takes none. */
 MUST_CHECK bool row_state_grow(RowStates *states, int32_t slot, int32_t length);
@@ -26,7 +33,18 @@ int32_t row_state_list(RowStates *states, int32_t slot, int32_t end, Step *step)
  * another of its spans would write to a block that this row still reads. */
 void row_state_trim(RowStates *states, int32_t slot, int32_t position);
 
-/* Empties the slot; the same caution holds. */
+/* Gives up the row's blocks; the same caution holds. What is swapped out stays. */
+void row_state_close(RowStates *states, int32_t slot);
+
+/* Empties the slot, swap space too. */
 void row_state_release(RowStates *states, int32_t slot);
+
+/* Has `step` copy the row's first `length` tokens to the swap space. False if that has no room. */
+bool row_state_swap_out(RowStates *states, int32_t slot, int32_t length, Step *step);
+
+/* For a row just opened with `shared` tokens: has `step` copy back the rest of what was swapped
+ * out, if anything. `length` gets the tokens that the row then has. False if there is no room. */
+MUST_CHECK bool row_state_swap_in(RowStates *states, int32_t slot, int32_t shared, Step *step,
+                                  int32_t *length);
 
 #endif

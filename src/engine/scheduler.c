@@ -13,12 +13,14 @@ struct Scheduler {
     bool is_closed;
 };
 
-void scheduled_step_init(ScheduledStep *scheduled, const StepLimits *limits) {
+void scheduled_step_init(ScheduledStep *scheduled, const SchedulerOptions *options) {
+    const StepLimits *limits = &options->limits;
     *scheduled = (ScheduledStep){
         .step = {.tokens = NEW_ARRAY(int32_t, limits->max_tokens),
                  .spans = NEW_ARRAY(StepSpan, limits->max_spans),
                  .blocks = NEW_ARRAY(int32_t, (int64_t)limits->max_blocks * limits->block_tables),
-                 .targets = NEW_ARRAY(StepTarget, limits->max_targets)},
+                 .targets = NEW_ARRAY(StepTarget, limits->max_targets),
+                 .moves = NEW_ARRAY(BlockMove, 2 * (int64_t)options->swap_blocks)},
         .owners = NEW_ARRAY(TargetOwner, limits->max_targets)};
 }
 
@@ -27,6 +29,7 @@ void scheduled_step_free(ScheduledStep *scheduled) {
     free(scheduled->step.spans);
     free(scheduled->step.blocks);
     free(scheduled->step.targets);
+    free(scheduled->step.moves);
     free(scheduled->owners);
 }
 
@@ -50,64 +53,80 @@ int64_t scheduler_longest_row(const SchedulerOptions *options) {
     return state_longest_row(&options->state, options->cache_blocks) + 1;
 }
 
+void scheduler_note_drawn(Scheduler *scheduler, const Sequence *sequence, int32_t token) {
+    batch_note_drawn(scheduler->batch, sequence, token);
+}
+
 void scheduler_remove(Scheduler *scheduler, Sequence *sequence) {
     batch_remove(scheduler->batch, sequence);
 }
 
-static void schedule_continuous(Scheduler *scheduler, ScheduledStep *scheduled) {
+typedef bool Admission(Scheduler *scheduler, ScheduledStep *scheduled);
+
+/* Fills the step with prompts, until it is full, or a row finds no room or is not admitted. */
+static void add_prompts(Scheduler *scheduler, ScheduledStep *scheduled, Admission *admit) {
     Batch *batch = scheduler->batch;
-    batch_add_decode(batch, scheduled);
     while (batch_step_has_room(batch, &scheduled->step) &&
-           (batch_is_prefilling(batch) || batch_admit(batch, scheduled))) {
+           (batch_is_prefilling(batch) || admit(scheduler, scheduled))) {
         batch_add_prefill(batch, scheduled);
+        if (batch_is_prefilling(batch)) {
+            return;
+        }
     }
+}
+
+static bool admit_whenever(Scheduler *scheduler, ScheduledStep *scheduled) {
+    return batch_admit(scheduler->batch, scheduled);
+}
+
+static void schedule_continuous(Scheduler *scheduler, ScheduledStep *scheduled) {
+    batch_resume(scheduler->batch, scheduled);
+    batch_add_decode(scheduler->batch, scheduled);
+    add_prompts(scheduler, scheduled, admit_whenever);
 }
 
 /* A static batch begins with its first row that generates. Rows that are only scored count towards
  * it from then on, or a few generating rows could wait behind millions of them. */
-static bool admit_to_static_batch(Scheduler *scheduler, ScheduledStep *scheduled) {
-    if (batch_decoding_rows(scheduler->batch) == 0) {
+static bool admit_until_closed(Scheduler *scheduler, ScheduledStep *scheduled) {
+    if (!batch_is_generating(scheduler->batch)) {
         scheduler->admitted = 0;
     }
-    if (scheduler->admitted == scheduler->options.limits.slots ||
-        !batch_admit(scheduler->batch, scheduled)) {
-        return false;
+    bool has_room = !scheduler->is_closed && scheduler->admitted < scheduler->options.limits.slots;
+    if (has_room && batch_admit(scheduler->batch, scheduled)) {
+        scheduler->admitted++;
+        return true;
     }
-    scheduler->admitted++;
-    return true;
+    scheduler->is_closed = true;
+    return false;
 }
 
 static void schedule_static(Scheduler *scheduler, ScheduledStep *scheduled) {
-    Batch *batch = scheduler->batch;
-    if (batch_decoding_rows(batch) == 0) {
+    if (!batch_is_generating(scheduler->batch)) {
         scheduler->is_closed = false;
         scheduler->most_decoded = 0;
     }
-    while (!scheduler->is_closed && batch_step_has_room(batch, &scheduled->step)) {
-        if (batch_is_prefilling(batch) || admit_to_static_batch(scheduler, scheduled)) {
-            batch_add_prefill(batch, scheduled);
-        } else {
-            scheduler->is_closed = true;
-        }
-    }
+    batch_resume(scheduler->batch, scheduled);
+    add_prompts(scheduler, scheduled, admit_until_closed);
     if (scheduled->step.token_count == 0) {
-        batch_add_decode(batch, scheduled);
+        batch_add_decode(scheduler->batch, scheduled);
     }
 }
 
 void scheduler_next(Scheduler *scheduler, ScheduledStep *scheduled) {
     Step *step = &scheduled->step;
-    *step = (Step){.tokens = step->tokens,
-                   .spans = step->spans,
-                   .blocks = step->blocks,
-                   .targets = step->targets};
-    scheduled->shared_tokens = 0;
+    *scheduled = (ScheduledStep){.step = {.tokens = step->tokens,
+                                          .spans = step->spans,
+                                          .blocks = step->blocks,
+                                          .targets = step->targets,
+                                          .moves = step->moves},
+                                 .owners = scheduled->owners};
     if (scheduler->options.refill) {
         schedule_continuous(scheduler, scheduled);
     } else {
         schedule_static(scheduler, scheduled);
     }
-    batch_end_step(scheduler->batch, step);
-    scheduler->most_decoded = MAX(scheduler->most_decoded, step->decode_count);
+    batch_end_step(scheduler->batch, scheduled);
+    scheduler->most_decoded =
+        MAX(scheduler->most_decoded, step->decode_count - scheduled->rebuilt_generated);
     scheduled->batch_rows = scheduler->most_decoded;
 }

@@ -136,6 +136,22 @@ static void summarize_batches(const Options *options, const Tally *tally) {
     }
 }
 
+static void summarize_cache(const Tally *tally) {
+    if (tally->of[TALLY_GENERATED_TOKENS] == 0) {
+        return;
+    }
+    double fullness = 100 * share(tally, TALLY_CACHE_SECONDS, TALLY_STEP_SECONDS);
+    if (tally->of[TALLY_EVICTIONS] == 0) {
+        log_info("KV cache: %.0f%% full on average; no row waited for it", fullness);
+        return;
+    }
+    log_info("KV cache: %.0f%% full on average; rows waited for it %.1f%% of their time, after %s "
+             "eviction%s: %s to the swap space, and %s tokens computed again",
+             fullness, 100 * share(tally, TALLY_WAITING_SECONDS, TALLY_ROW_SECONDS),
+             count_of(tally, TALLY_EVICTIONS).text, plural((int64_t)tally->of[TALLY_EVICTIONS]),
+             count_of(tally, TALLY_SWAPS).text, count_of(tally, TALLY_REBUILT_TOKENS).text);
+}
+
 void progress_summarize(Progress *progress, const Options *options, const Tally *tally) {
     mutex_lock(&progress->lock);
     progress->has_ended = true;
@@ -151,6 +167,7 @@ void progress_summarize(Progress *progress, const Options *options, const Tally 
              seconds);
     summarize_speed(tally, seconds);
     summarize_batches(options, tally);
+    summarize_cache(tally);
     log_info("stored: %.2f%% of the probability mass captured, in %.1f bytes a target",
              100 * (1 - share(tally, TALLY_TAIL_MASS, TALLY_TARGETS)),
              share(tally, TALLY_FILE_BYTES, TALLY_TARGETS));

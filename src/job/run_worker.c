@@ -12,7 +12,11 @@ static Replica *create_replica(const Run *run, Worker *worker) {
         .request = sizing_request(run->teacher, run->options, run->site.layout.rules.on_gpu),
         .checkpoint = run->teacher->checkpoint,
         .refill = run->options->refill,
-        .share_prefixes = !run->options->no_prefix_sharing};
+        .share_prefixes = !run->options->no_prefix_sharing,
+        .swap_bytes =
+            run->options->swap_space < 0 ? PLANNED_SWAP : (int64_t)(run->options->swap_space * GIB),
+        .longest_answer =
+            run->options->task == TASK_SCORE ? 0 : run->options->generation.max_tokens};
     Error error;
     Replica *replica =
         worker_open(worker, &error) ? replica_create(worker, &options, &error) : NULL;
@@ -22,6 +26,11 @@ static Replica *create_replica(const Run *run, Worker *worker) {
     if (worker->index == 0) {
         Buffer text = {0};
         memory_plan_describe(replica_plan(replica), &text);
+        int64_t swap_bytes =
+            replica_scheduling(replica)->swap_blocks * replica_plan(replica)->state.block_bytes;
+        if (swap_bytes > 0) {
+            buffer_printf(&text, "; %s of swap space on the host", readable_bytes(swap_bytes).text);
+        }
         log_info("memory of each worker: %s", text.data);
         buffer_free(&text);
     }

@@ -24,6 +24,7 @@ PlanRequest sizing_request(const Teacher *teacher, const Options *options, bool 
         .shards = (int32_t)options->tensor_parallel_size,
         .max_rows = (int32_t)options->max_num_seqs,
         .max_step_tokens = (int32_t)options->max_num_batched_tokens,
+        .max_cache_bytes = options->kv_cache_memory_bytes,
         .memory_utilization = options->gpu_memory_utilization,
     };
 }

@@ -30,6 +30,15 @@ typedef enum {
     TALLY_FILLED_SLOTS, /* with --refill, while there was input to fill them from */
     TALLY_SLOTS,
     TALLY_REFILL_STEPS,
+    /* The KV cache: the steps' seconds, and the same times its fullness, the rows under way, and
+     * those of them that waited. */
+    TALLY_STEP_SECONDS,
+    TALLY_CACHE_SECONDS,
+    TALLY_ROW_SECONDS,
+    TALLY_WAITING_SECONDS,
+    TALLY_EVICTIONS,
+    TALLY_SWAPS,
+    TALLY_REBUILT_TOKENS,
     TALLY_COUNT
 } TallyItem;
 

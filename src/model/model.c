@@ -3,6 +3,7 @@
 
 #include "activations.h"
 #include "checkpoint/weights.h"
+#include "llmbatch/base/pulse.h"
 #include "state_map.h"
 #include "sublayers/kinds.h"
 
@@ -10,6 +11,7 @@ struct Model {
     Pass pass; /* all but what changes from step to step and from sublayer to sublayer */
     LoadedSublayer *sublayers;
     size_t count;
+    ARRAY(BlockSwap) swaps; /* for each array of the KV cache, without moves */
 };
 
 static LoadedSublayer load_sublayer(const ModelSetup *setup, const Sublayer *sublayer) {
@@ -46,13 +48,21 @@ static void allocate_activations(Model *model, const ModelSetup *setup) {
 }
 
 static void allocate_state(Model *model, const ModelSetup *setup) {
-    StateMap map = state_map_create(setup->config, setup->shard, setup->activation_type);
+    StateMap map = state_map_create(setup->config, setup->shard, setup->activation_type,
+                                    setup->blueprint->limits.max_length);
     void **arrays = NEW_ARRAY(void *, map.arrays.count);
     for (size_t i = 0; i < map.arrays.count; i++) {
         const StateArray *array = &map.arrays.items[i];
         int64_t units =
             array->is_per_row ? state_slots(setup->blueprint->limits.slots) : setup->cache_blocks;
         arrays[i] = setup->backend->allocate(setup->device, units * array->unit_bytes);
+        if (!array->is_per_row && setup->swap_blocks > 0) {
+            BlockSwap swap = {.cache = arrays[i], .block_bytes = array->unit_bytes};
+            swap.swap =
+                setup->backend->allocate_swap(setup->device, setup->swap_blocks * swap.block_bytes);
+            ARRAY_PUSH(&model->swaps, swap);
+            pulse_beat();
+        }
     }
     for (size_t i = 0; i < model->count; i++) {
         if (map.places[i].array != NO_STATE) {
@@ -89,8 +99,25 @@ Model *model_load(const ModelSetup *setup, Error *error) {
 void model_free(Model *model) {
     if (model) {
         free(model->sublayers);
+        free(model->swaps.items);
         free(model);
     }
+}
+
+static void swap_all_arrays(const Model *model, const BlockMove *moves, int32_t count,
+                            bool is_inward) {
+    for (size_t i = 0; count > 0 && i < model->swaps.count; i++) {
+        BlockSwap swap = model->swaps.items[i];
+        swap.moves = moves;
+        swap.count = count;
+        swap.is_inward = is_inward;
+        model->pass.backend->swap_blocks(model->pass.device, &swap);
+    }
+}
+
+void model_swap(void *context, const Step *step) {
+    swap_all_arrays(context, step->moves, step->swap_in_count, true);
+    swap_all_arrays(context, step->moves + step->swap_in_count, step->swap_out_count, false);
 }
 
 void model_forward(void *context, const DeviceStep *step) {

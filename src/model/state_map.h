@@ -23,7 +23,8 @@ typedef struct {
     StatePlace *places; /* for each sublayer */
 } StateMap;
 
-StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType type);
+StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType type,
+                          int32_t max_length);
 void state_map_free(StateMap *map);
 
 #endif

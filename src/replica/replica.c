@@ -5,6 +5,7 @@
 #include "llmbatch/model/model.h"
 #include "llmbatch/replica/sharding.h"
 #include "meeting.h"
+#include "swap_space.h"
 
 struct Replica {
     Worker *worker;
@@ -39,12 +40,15 @@ static bool plan_memory(const Worker *worker, const PlanRequest *request, Memory
 Replica *replica_create(Worker *worker, const ReplicaOptions *options, Error *error) {
     pulse_activity("planning its memory");
     MemoryPlan plan;
-    if (!plan_memory(worker, &options->request, &plan, error)) {
+    int32_t swap_blocks = 0;
+    if (!plan_memory(worker, &options->request, &plan, error) ||
+        !swap_space_plan(worker, options, &plan, &swap_blocks, error)) {
         return NULL;
     }
     /* Nobody takes memory before all have measured, or reads weights for a job that is refused. */
     worker_meet_all(worker);
     plan.cache_blocks = (int32_t)group_minimum(worker->group, plan.cache_blocks);
+    swap_blocks = (int32_t)group_minimum(worker->group, swap_blocks);
 
     Replica *replica = NEW(Replica);
     *replica = (Replica){.worker = worker, .options = *options, .plan = plan};
@@ -52,10 +56,12 @@ Replica *replica_create(Worker *worker, const ReplicaOptions *options, Error *er
                                .device = worker->device,
                                .group = worker->group,
                                .pass = model_forward,
+                               .swap = model_swap,
                                .blueprint = &replica->plan.blueprint,
                                .options = {.limits = plan.blueprint.limits,
                                            .state = plan.state,
                                            .cache_blocks = plan.cache_blocks,
+                                           .swap_blocks = swap_blocks,
                                            .refill = options->refill,
                                            .share_prefixes = options->share_prefixes}};
     return replica;
@@ -92,7 +98,8 @@ bool replica_load(Replica *replica, Error *error) {
                         .shard = own_shard(worker),
                         .blueprint = &replica->plan.blueprint,
                         .activation_type = replica->options.request.activation_type,
-                        .cache_blocks = replica->plan.cache_blocks};
+                        .cache_blocks = replica->plan.cache_blocks,
+                        .swap_blocks = replica->engine.options.swap_blocks};
     replica->engine.model = model_load(&setup, error);
     if (!replica->engine.model) {
         return false;

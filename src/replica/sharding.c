@@ -1,5 +1,7 @@
 #include "llmbatch/replica/sharding.h"
 
+#include <inttypes.h>
+
 #include "llmbatch/base/log.h"
 
 /* An estimate of what a context, cuBLASLt and NCCL take of a GPU before the plan's first byte. */
@@ -44,11 +46,17 @@ static int merit(const PlanRequest *request, const Layout *layout, int32_t shard
 }
 
 static bool refuse_size(const PlanRequest *request, int32_t shards, int64_t budget, Error *error) {
+    MemoryPlan plan = memory_plan_tightest(request, shards, budget);
+    int64_t least_bytes = (plan.state.table_count + 1) * plan.state.block_bytes;
+    if (request->max_cache_bytes > 0 && request->max_cache_bytes < least_bytes) {
+        return FAIL(error, "--kv-cache-memory-bytes must be at least %" PRId64 " for this model",
+                    least_bytes);
+    }
     Error unused;
     int32_t needed = 1;
     for (; model_can_be_split(request->config, needed, &unused); needed *= 2) {
-        MemoryPlan plan = memory_plan_tightest(request, needed, budget);
-        if (needed > shards && memory_plan_is_roomy(&plan)) {
+        MemoryPlan larger = memory_plan_tightest(request, needed, budget);
+        if (needed > shards && memory_plan_is_roomy(&larger)) {
             break;
         }
     }
@@ -57,7 +65,6 @@ static bool refuse_size(const PlanRequest *request, int32_t shards, int64_t budg
         error_set(&cure, "it needs %d%s", needed,
                   request->on_gpu ? " such GPUs in one replica" : " workers with that much each");
     }
-    MemoryPlan plan = memory_plan_tightest(request, shards, budget);
     return FAIL(error,
                 "the model does not fit on %d %s%s: each would hold %s of weights and %s to work "
                 "in, and may take %s (see --gpu-memory-utilization); %s",

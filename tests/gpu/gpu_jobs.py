@@ -6,6 +6,7 @@ With TEST_DRY_RUN=1 they run on the CPU at tiny sizes, which tries the tests rat
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from support.harness import PROGRAM, command, llmbatch, read_rows, run, write_jsonl
@@ -18,9 +19,12 @@ LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 AT_ONCE, MAX_LENGTH = 2 if DRY_RUN else 5, 512
 
 
-def run_job(model, records, *options, ranks=None, wrapper=(), output="out", program=PROGRAM):
+def run_job(
+    model, records, *options, ranks=None, wrapper=(), output="out", program=PROGRAM, tell=None
+):
     """The rows of a job, once its output has passed `llmbatch verify`. Unless `ranks` says
-    otherwise, each tensor shard is a rank. The output is kept if its path is absolute."""
+    otherwise, each tensor shard is a rank. The output is kept if its path is absolute.
+    `tell` is called with the job's log."""
     shards = max((int(word[5:]) for word in options if word.startswith("--tp=")), default=1)
     ranks = ranks or (shards if shards > 1 else None)
     common = [f"--device={DEVICE}", f"--max-model-len={MAX_LENGTH}", "--threads=2"]
@@ -30,16 +34,22 @@ def run_job(model, records, *options, ranks=None, wrapper=(), output="out", prog
         job = ["--model", model, *common, "--store=float32", "--timeout=45", "-o", output, *options]
         inputs = write_jsonl(Path(folder, "in.jsonl"), records)
         words = command(*job, inputs, ranks=ranks, wrapper=wrapper, program=program)
-        run(words, env=LOOPBACK, cwd=folder, timeout=90)
+        log = run(words, env=LOOPBACK, cwd=folder, timeout=90).stderr
+        if tell:
+            tell(log)
         llmbatch("verify", output, cwd=folder)
         return read_rows(Path(folder, output))
 
 
-def run_jobs(jobs, **keywords):
+def run_jobs(jobs, logs=None, **keywords):
     """Takes each job's arguments to run_job() by name. Returns finished futures by name, so that
-    a job's failure is that of the test which asks for its result."""
+    a job's failure is that of the test which asks for its result. `logs` gets each log."""
+    logs = {} if logs is None else logs
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        return {name: pool.submit(run_job, *job, **keywords) for name, job in jobs.items()}
+        return {
+            name: pool.submit(run_job, *job, tell=partial(logs.__setitem__, name), **keywords)
+            for name, job in jobs.items()
+        }
 
 
 def chosen(request, parameter):

@@ -2,9 +2,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "../../src/cpu/runtime/host_memory.h"
 #include "cpu_rig.h"
 #include "llmbatch/base/file.h"
+#include "llmbatch/base/host_memory.h"
 
 START_TEST(lists_one_device_named_for_its_instruction_set) {
     DeviceInfo *devices = NULL;

@@ -5,11 +5,18 @@
 #include "llmbatch/engine/engine.h"
 #include "unit.h"
 
-enum { ROWS = 120, LONGEST = 300, VOCAB = 50, STOP_TOKEN = 7, MOST_TARGETS = 512, MOST_SLOTS = 16 };
+enum {
+    ROWS = 120,
+    LONGEST = 400,
+    VOCAB = 200,
+    STOP_TOKEN = 7,
+    MOST_TARGETS = 512,
+    MOST_SLOTS = 16
+};
 
 struct Device {
     SchedulerOptions options;
-    int32_t *cache;
+    int32_t *cache, *swap;
     int32_t slots[MOST_SLOTS];
     uint32_t row_sums[MOST_SLOTS]; /* the state kept once a row: the sum of its tokens */
     TargetSummary results[STEPS_IN_FLIGHT][MOST_TARGETS];
@@ -26,6 +33,8 @@ typedef struct {
 typedef struct {
     Row rows[ROWS];
     int32_t supplied;
+    int64_t evictions, swaps, rebuilt_tokens;
+    int32_t most_running;
     StatePlan state;
 } Client;
 
@@ -37,15 +46,22 @@ static int32_t first_seen(StatePool pool, int32_t position) {
     return pool.kind == STATE_WINDOW ? MAX(position - pool.window + 1, 0) : 0;
 }
 
-/* What the token at `position` must see of these. Each table holds them with its own offset. */
-static uint64_t expected_view(const StatePlan *state, const int32_t *tokens, int32_t position) {
+/* An entry of the cache also tells its table, and the arithmetic that made it. */
+static int32_t entry_value(int32_t token, int32_t table, bool is_decoded) {
+    return (token * MAX_BLOCK_TABLES + table) * 2 + is_decoded;
+}
+
+/* What the row's token at `position` must see. */
+static uint64_t expected_view(const StatePlan *state, const Row *row, int32_t position) {
+    const int32_t *tokens = row->tokens;
     uint64_t seen = 0;
     for (int32_t at = 0; state->row_bytes > 0 && at <= position; at++) {
         seen += (uint64_t)tokens[at];
     }
     for (int32_t table = 0; table < state->table_count; table++) {
         for (int32_t at = first_seen(state->tables[table], position); at <= position; at++) {
-            seen = random_key(seen, (uint64_t)tokens[at] + (uint64_t)table * VOCAB);
+            seen = random_key(
+                seen, (uint64_t)entry_value(tokens[at], table, at >= row->sequence.token_count));
         }
     }
     return seen;
@@ -67,7 +83,8 @@ static void store_tokens(Device *device, const Step *step, uint32_t *sums) {
             int32_t token = step->tokens[span->first_token + i];
             token = token < 0 ? device->slots[slot_reference(token)] : token;
             for (int32_t table = 0; table < device->options.state.table_count; table++) {
-                *cache_entry(device, step, span, table, position) = token + table * VOCAB;
+                *cache_entry(device, step, span, table, position) =
+                    entry_value(token, table, span - step->spans < step->decode_count);
             }
             uint32_t *sum = &device->row_sums[span->slot];
             *sum = (position > 0 ? *sum : 0) + (uint32_t)token;
@@ -86,6 +103,19 @@ static uint64_t device_view(Device *device, const Step *step, const StepSpan *sp
         }
     }
     return seen;
+}
+
+static void swap(void *context, const Step *step) {
+    Device *device = context;
+    for (int32_t i = 0; i < step->swap_in_count + step->swap_out_count; i++) {
+        BlockMove move = step->moves[i];
+        REQUIRE(move.swap_block > 0 && move.swap_block < device->options.swap_blocks);
+        int32_t *cached = device->cache + (ptrdiff_t)move.cache_block * BLOCK_TOKENS;
+        int32_t *swapped = device->swap + (ptrdiff_t)move.swap_block * BLOCK_TOKENS;
+        bool is_inward = i < step->swap_in_count;
+        memcpy(is_inward ? cached : swapped, is_inward ? swapped : cached,
+               BLOCK_TOKENS * sizeof *cached);
+    }
 }
 
 static void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
@@ -143,7 +173,7 @@ static bool take_target(void *context, Sequence *sequence, const Target *target)
     ck_assert_int_eq(row->releases, 0);
     ck_assert_int_eq(target->position, next_target(row));
     row->last_position = target->position;
-    uint64_t seen = expected_view(&client->state, row->tokens, target->position - 1);
+    uint64_t seen = expected_view(&client->state, row, target->position - 1);
     ck_assert_float_eq(target->summary.entropy, (float)(seen >> 40));
     bool is_drawn = target->position >= sequence->token_count;
     if (is_drawn) {
@@ -151,7 +181,7 @@ static bool take_target(void *context, Sequence *sequence, const Target *target)
         row->tokens[row->length++] = prediction(seen ^ key);
     }
     ck_assert_int_eq(target->summary.token, row->tokens[target->position]);
-    return is_drawn && target->summary.token == STOP_TOKEN;
+    return is_drawn && sequence->can_stop && target->summary.token == STOP_TOKEN;
 }
 
 static void release(void *context, Sequence *sequence) {
@@ -160,7 +190,11 @@ static void release(void *context, Sequence *sequence) {
 }
 
 static void count_step(void *context, const ScheduledStep *step) {
-    (void)context, (void)step;
+    Client *client = context;
+    client->evictions += step->evictions;
+    client->swaps += step->swaps;
+    client->rebuilt_tokens += step->rebuilt_given + step->rebuilt_generated;
+    client->most_running = MAX(client->most_running, step->running_rows);
 }
 
 static int32_t pick(uint64_t *key, int32_t low, int32_t high) {
@@ -171,7 +205,7 @@ static int32_t pick(uint64_t *key, int32_t low, int32_t high) {
 /* Rows start with one of three stems, so that prefixes meet. */
 static void make_row(Row *row, uint64_t key) {
     bool generates = pick(&key, 0, 2) > 0;
-    row->length = pick(&key, 2, LONGEST - 40);
+    row->length = pick(&key, 2, LONGEST / 2);
     int32_t stem = pick(&key, 0, 2);
     int32_t stem_length = pick(&key, 0, row->length);
     int32_t first_target = pick(&key, 1, generates ? 4 * row->length : row->length - 1);
@@ -182,7 +216,8 @@ static void make_row(Row *row, uint64_t key) {
     row->sequence = (Sequence){.tokens = row->tokens,
                                .is_target = row->is_target,
                                .token_count = row->length,
-                               .max_new_tokens = generates ? pick(&key, 1, 40) : 0,
+                               .max_new_tokens = generates ? pick(&key, 1, LONGEST / 2) : 0,
+                               .can_stop = generates,
                                .key = key};
 }
 
@@ -198,15 +233,18 @@ static SchedulerOptions pick_options(uint64_t key, const StatePlan *state) {
     int32_t tokens = pick(&key, slots, MOST_TARGETS);
     int32_t row_blocks = (int32_t)divide_up(LONGEST, BLOCK_TOKENS);
     SchedulerOptions options = {.limits = {.max_tokens = tokens,
-                                           .max_spans = slots,
+
                                            .max_length = LONGEST,
                                            .slots = slots,
                                            .block_tables = state->table_count},
                                 .state = *state,
                                 .share_prefixes = true};
+    options.limits.max_spans = pick(&key, slots, 3 * slots);
     options.limits.max_blocks = pick(&key, row_blocks, row_blocks * slots);
     options.limits.max_targets = pick(&key, slots, tokens);
-    options.cache_blocks = state->table_count * pick(&key, row_blocks, 60) + 1;
+    int32_t least = (int32_t)state_row_blocks(state, LONGEST) + 1;
+    options.cache_blocks = least + pick(&key, 0, 1) * pick(&key, 0, 4 * least);
+    options.swap_blocks = pick(&key, 0, 1) * pick(&key, 2, 3 * least);
     options.refill = pick(&key, 0, 1);
     return options;
 }
@@ -223,22 +261,28 @@ static Client *make_client(uint64_t seed, const SchedulerOptions *options) {
 /* Returns the tokens that it fed. */
 static int64_t run_client(Client *client, SchedulerOptions options) {
     Device device = {.options = options,
-                     .cache = NEW_ARRAY(int32_t, options.cache_blocks * BLOCK_TOKENS)};
+                     .cache = NEW_ARRAY(int32_t, options.cache_blocks * BLOCK_TOKENS),
+                     .swap = NEW_ARRAY(int32_t, options.swap_blocks * BLOCK_TOKENS)};
     Backend backend = {.submit = submit, .wait = await_step};
     Blueprint blueprint = {.report = {.top_count = 1}};
-    Engine engine = {
-        .backend = &backend, .device = &device, .blueprint = &blueprint, .options = options};
+    Engine engine = {.backend = &backend,
+                     .device = &device,
+                     .swap = swap,
+                     .model = &device,
+                     .blueprint = &blueprint,
+                     .options = options};
     EngineClient hooks = {client, supply, take_target, release, count_step};
     Error error;
     assert_ok(engine_lead(&engine, &hooks, &error), error);
     ck_assert(options.refill || device.mixed_steps == 0);
     free(device.cache);
+    free(device.swap);
     return device.fed_tokens;
 }
 
 static void assert_ran_whole(const Row *row) {
     const Sequence *sequence = &row->sequence;
-    bool stopped = sequence->max_new_tokens > 0 && row->tokens[row->length - 1] == STOP_TOKEN;
+    bool stopped = sequence->can_stop && row->tokens[row->length - 1] == STOP_TOKEN;
     ck_assert_int_eq(row->releases, 1);
     ck_assert_int_eq(sequence->state, stopped ? SEQUENCE_STOPPED : SEQUENCE_COMPLETE);
     ck_assert(stopped || next_target(row) == sequence->token_count + sequence->max_new_tokens);
@@ -269,6 +313,68 @@ START_TEST(shared_prefixes_are_not_computed_again) {
 }
 END_TEST
 
+/* Short prompts, and answers that stop at a mean of VOCAB tokens unless `can_stop` is false. */
+static Client *run_answers(SchedulerOptions options, bool can_stop) {
+    Client *client = make_client(1, &options);
+    for (Row *row = client->rows; row < client->rows + ROWS; row++) {
+        row->length = row->sequence.token_count = 2;
+        row->is_target[1] = false;
+        row->sequence.max_new_tokens = LONGEST - 2;
+        row->sequence.can_stop = can_stop;
+    }
+    (void)run_client(client, options);
+    for (const Row *row = client->rows; row < client->rows + ROWS; row++) {
+        assert_ran_whole(row);
+    }
+    return client;
+}
+
+/* Four rows of the greatest length fill the cache. */
+static SchedulerOptions tight_options(bool refill) {
+    return (SchedulerOptions){.limits = {.max_tokens = MOST_TARGETS,
+                                         .max_spans = 4 * MOST_SLOTS,
+                                         .max_blocks = 1000,
+                                         .max_targets = MOST_TARGETS,
+                                         .max_length = LONGEST,
+                                         .slots = MOST_SLOTS,
+                                         .block_tables = 1},
+                              .state = state_plans[0],
+                              .cache_blocks = 4 * (int32_t)divide_up(LONGEST, BLOCK_TOKENS) + 1,
+                              .refill = refill};
+}
+
+START_TEST(rows_take_cache_on_demand_and_do_not_thrash) {
+    Client *client = run_answers(tight_options(_i), true);
+    int64_t generated = 0;
+    for (const Row *row = client->rows; row < client->rows + ROWS; row++) {
+        generated += row->length - row->sequence.token_count;
+    }
+    ck_assert_int_gt(client->most_running, 8);
+    ck_assert_int_gt(client->rebuilt_tokens, 0);
+    ck_assert_int_lt(client->evictions, ROWS / 2);
+    ck_assert_int_lt(client->rebuilt_tokens, generated / 4);
+    free(client);
+}
+END_TEST
+
+START_TEST(swapped_rows_compute_nothing_again) {
+    SchedulerOptions options = tight_options(_i);
+    options.swap_blocks = 200;
+    Client *client = run_answers(options, true);
+    ck_assert_int_gt(client->swaps, 0);
+    ck_assert_int_eq(client->rebuilt_tokens, 0);
+    free(client);
+}
+END_TEST
+
+START_TEST(rows_of_known_length_are_never_evicted) {
+    Client *client = run_answers(tight_options(_i), false);
+    ck_assert_int_eq(client->most_running, 4);
+    ck_assert_int_eq(client->evictions, 0);
+    free(client);
+}
+END_TEST
+
 START_TEST(a_row_that_cannot_run_comes_back_and_holds_up_no_other) {
     SchedulerOptions options = pick_options(0, &state_plans[0]);
     Client *client = make_client(0, &options);
@@ -290,8 +396,11 @@ START_TEST(a_row_that_cannot_run_comes_back_and_holds_up_no_other) {
 END_TEST
 
 const char *unit_suite(TCase *tests) {
-    tcase_add_loop_test(tests, every_row_sees_its_own_tokens_under_any_limits, 0, 60);
+    tcase_add_loop_test(tests, every_row_sees_its_own_tokens_under_any_limits, 0, 64);
     tcase_add_loop_test(tests, shared_prefixes_are_not_computed_again, 0, 3);
+    tcase_add_loop_test(tests, rows_take_cache_on_demand_and_do_not_thrash, 0, 2);
+    tcase_add_loop_test(tests, swapped_rows_compute_nothing_again, 0, 2);
+    tcase_add_loop_test(tests, rows_of_known_length_are_never_evicted, 0, 2);
     tcase_add_test(tests, a_row_that_cannot_run_comes_back_and_holds_up_no_other);
     return "engine";
 }

@@ -6,7 +6,7 @@
  * Errors. A call without an Error reports nothing: the first failure sticks, later calls do
  * nothing, and synchronize() or wait() returns it.
  *
- * Memory. The device owns all that allocate() returns and every Matrix, until close(). All of it
+ * Memory. The device owns all that it allocates and every Matrix, until close(). All of it
  * is taken before the first step; inside a step nothing allocates, waits or reads back.
  *
  * Batch invariance. A token's bits depend on its own row alone: not on the other rows, its place in
@@ -143,6 +143,16 @@ typedef struct {
     const Matrix *down;
 } Moe;
 
+/* Copies between one array of the KV cache and its swap space. */
+typedef struct {
+    void *cache;         /* from allocate() */
+    void *swap;          /* from allocate_swap() */
+    int64_t block_bytes; /* a multiple of 256 */
+    const BlockMove *moves;
+    int32_t count;
+    bool is_inward; /* into the cache */
+} BlockSwap;
+
 /* Enqueues the operations of a step. It may be recorded once and replayed for later steps, so what
  * it enqueues must depend on nothing but `context`, which is the same at every call. */
 typedef void ForwardPass(void *context, const DeviceStep *step);
@@ -174,6 +184,8 @@ typedef struct {
     /* Collective; once, after connect(). Takes the device's working memory. */
     void (*prepare)(Device *device, const Blueprint *blueprint);
     void *(*allocate)(Device *device, int64_t bytes); /* zeroed; aligned to 256 */
+    /* Host memory that only swap_blocks() reads or writes. */
+    void *(*allocate_swap)(Device *device, int64_t bytes);
     /* Both are done with the host memory when they return. Not inside a step. */
     void (*upload)(Device *device, void *to, const void *from, int64_t bytes);
     void (*download)(Device *device, void *to, const void *from, int64_t bytes);
@@ -187,6 +199,9 @@ typedef struct {
                          const WeightSlice *slice);
     bool (*synchronize)(Device *device, Error *error);
 
+    /* Copies after the steps submitted so far and before later ones, without waiting for any, and
+     * is done with `swap` when it returns. */
+    void (*swap_blocks)(Device *device, const BlockSwap *swap);
     /* Collective. Starts a step and is done with `step` when it returns. At most STEPS_IN_FLIGHT
      * may be unawaited. */
     void (*submit)(Device *device, const Step *step, ForwardPass *pass, void *context);

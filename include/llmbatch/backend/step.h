@@ -71,6 +71,11 @@ typedef struct {
     Sampling sampling;
 } StepTarget;
 
+/* A block of the KV cache, and its copy in the host's swap space. */
+typedef struct {
+    int32_t cache_block, swap_block;
+} BlockMove;
+
 /* As one of Step.tokens: the token last drawn into `slot`, which the host may not have seen yet.
  * It is negative, and the same function gives the slot back. */
 PORTABLE int32_t slot_reference(int32_t slot) {
@@ -90,6 +95,9 @@ typedef struct {
      * window, a block that none of the span's tokens can see may be NO_BLOCK. */
     int32_t *blocks;
     StepTarget *targets; /* ascending by source; a step may have none */
+    /* Made before the forward pass: first those into the cache, and then those out of it. */
+    BlockMove *moves;
+    int32_t swap_in_count, swap_out_count;
 } Step;
 
 /* Natural logs at temperature 1 over the whole vocabulary, whatever the sampling. */

@@ -9,7 +9,7 @@
 
 #include "llmbatch/base/error.h"
 
-enum { GAUGE_COUNT = 24 };
+enum { GAUGE_COUNT = 32 };
 
 typedef struct {
     double timeout;   /* seconds */

@@ -11,6 +11,7 @@ typedef struct {
     Device *device;
     Group *group;
     ForwardPass *pass;
+    void (*swap)(void *model, const Step *step); /* makes the step's moves */
     void *model;
     const Blueprint *blueprint;
     SchedulerOptions options;

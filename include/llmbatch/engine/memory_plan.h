@@ -12,6 +12,7 @@ typedef struct {
     Report report;
     int32_t max_length;
     int32_t shards, max_rows, max_step_tokens; /* 0: planned */
+    int64_t max_cache_bytes;                   /* 0: no cap */
     double memory_utilization;                 /* the fraction of a device that may be in use */
 } PlanRequest;
 
@@ -34,6 +35,7 @@ bool memory_plan_fits(const MemoryPlan *plan);
 /* Whether the cache has room for a batch that keeps the device busy. */
 bool memory_plan_is_roomy(const MemoryPlan *plan);
 
+/* Of rows too short for any window to hide a block; longer rows get more from it. */
 int64_t memory_plan_cache_tokens(const MemoryPlan *plan);
 int64_t memory_plan_cache_bytes(const MemoryPlan *plan);
 

@@ -52,6 +52,8 @@ typedef struct {
     int device, dtype, quantization, load_format;
     int64_t tensor_parallel_size, max_num_seqs, max_num_batched_tokens;
     double gpu_memory_utilization;
+    int64_t kv_cache_memory_bytes;
+    double swap_space; /* in GiB; negative: planned */
     bool refill, no_prefix_sharing, enforce_eager;
     int64_t workers_per_device, threads;
     bool allow_shared_gpu;

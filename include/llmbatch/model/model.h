@@ -17,7 +17,7 @@ typedef struct {
     Shard shard;
     const Blueprint *blueprint;
     NumberType activation_type;
-    int32_t cache_blocks;
+    int32_t cache_blocks, swap_blocks;
 } ModelSetup;
 
 /* Checks that the checkpoint holds just the tensors that the config calls for, in their shapes.
@@ -31,6 +31,9 @@ Model *model_load(const ModelSetup *setup, Error *error);
 
 /* The device memory stays the device's. Accepts NULL. */
 void model_free(Model *model);
+
+/* Makes a step's moves between the KV cache and its swap space. Its context is the Model. */
+void model_swap(void *context, const Step *step);
 
 /* A ForwardPass; its context is the Model. */
 void model_forward(void *context, const DeviceStep *step);

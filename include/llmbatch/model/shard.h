@@ -21,6 +21,7 @@ Blueprint model_blueprint(const ModelConfig *config, Shard shard, const Report *
 int64_t model_weight_bytes(const ModelConfig *config, Shard shard, NumberType type);
 int64_t model_activation_bytes(const ModelConfig *config, Shard shard, NumberType type,
                                int32_t tokens);
-StatePlan model_state_plan(const ModelConfig *config, Shard shard, NumberType type);
+StatePlan model_state_plan(const ModelConfig *config, Shard shard, NumberType type,
+                           int32_t max_length);
 
 #endif

@@ -30,10 +30,14 @@ typedef struct {
     int64_t row_bytes; /* of the pool that has one state a row; 0 without it */
 } StatePlan;
 
-/* The most tokens that one row can have in a cache of that many blocks. */
-static inline int64_t state_longest_row(const StatePlan *plan, int32_t cache_blocks) {
-    return (int64_t)(MAX(cache_blocks - 1, 0) / plan->table_count) * BLOCK_TOKENS;
-}
+int32_t state_paged_tables(const StatePlan *plan);
+
+/* The most blocks that a row holds while it decodes up to that length. */
+int64_t state_row_blocks(const StatePlan *plan, int64_t length);
+
+/* The most tokens that one row can have in a cache of that many blocks, NO_BLOCK included. With
+ * windows alone it may be INT32_MAX. */
+int64_t state_longest_row(const StatePlan *plan, int32_t cache_blocks);
 
 /* The states of a STATE_PER_ROW pool: one for each slot, and one for a step's padding. */
 static inline int64_t state_slots(int32_t slots) {

@@ -11,11 +11,15 @@
 
 typedef struct Replica Replica;
 
+enum { PLANNED_SWAP = -1 };
+
 /* The same in every worker. What it points to must outlive the replica. */
 typedef struct {
     PlanRequest request;
     const Checkpoint *checkpoint; /* NULL: seeded random weights */
     bool refill, share_prefixes;
+    int64_t swap_bytes;     /* of each worker, or PLANNED_SWAP */
+    int64_t longest_answer; /* that most rows are allowed; it only guides that plan */
 } ReplicaOptions;
 
 /* Collective, over all workers of all ranks, each of them open. Measures the device and plans its

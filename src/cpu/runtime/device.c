@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "../matmul/gemm.h"
-#include "host_memory.h"
+#include "llmbatch/base/host_memory.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/thread.h"
 
@@ -149,11 +149,13 @@ const Backend *cpu_backend(void) {
         .free_bytes = free_bytes,
         .prepare = cpu_prepare,
         .allocate = cpu_allocate,
+        .allocate_swap = cpu_allocate,
         .upload = copy,
         .download = copy,
         .matrix_create = cpu_matrix_create,
         .matrix_write = cpu_matrix_write,
         .synchronize = cpu_synchronize,
+        .swap_blocks = cpu_swap_blocks,
         .submit = cpu_submit,
         .wait = cpu_wait,
         .embed_norm = cpu_embed_norm,

@@ -67,6 +67,7 @@ struct Device {
 
 void *cpu_allocate(Device *device, int64_t bytes);
 void cpu_prepare(Device *device, const Blueprint *blueprint);
+void cpu_swap_blocks(Device *device, const BlockSwap *swap);
 void cpu_submit(Device *device, const Step *step, ForwardPass *pass, void *context);
 bool cpu_synchronize(Device *device, Error *error);
 bool cpu_wait(Device *device, StepResults *results, Error *error);

@@ -28,7 +28,7 @@ typedef struct {
     int64_t left_out_part; /* the latest, or -1 */
     Forecast *forecast;
     Standing standing; /* as last added to the tally */
-    double next_forecast;
+    double next_forecast, last_step_ended;
     Tally tally;
 } Feeder;
 
@@ -104,7 +104,11 @@ static void warn_of_short_cache(const Flow *flow, const Replica *replica) {
 }
 
 static void hold(Feeder *feeder, Ticket *ticket) {
-    *(feeder->oldest ? &feeder->newest->next : &feeder->oldest) = ticket;
+    if (feeder->oldest) {
+        feeder->newest->next = ticket;
+    } else {
+        feeder->oldest = ticket;
+    }
     feeder->newest = ticket;
     feeder->unfinished = feeder->unfinished ? feeder->unfinished : ticket;
     feeder->held_bytes += ticket->bytes;
@@ -133,6 +137,9 @@ static Sequence *supply(void *context) {
     feeder->rows_at_once++;
     feeder->most_rows_at_once = MAX(feeder->most_rows_at_once, feeder->rows_at_once);
     Row *row = &feeder->newest->rows[feeder->newest->rows_begun++];
+    row->sequence.can_stop =
+        row->sequence.max_new_tokens > 0 &&
+        (feeder->flow->teacher->stop_tokens.count > 0 || row->ticket->example.generation.stop);
     forecast_begin_row(feeder->forecast, row);
     return &row->sequence;
 }
@@ -191,26 +198,42 @@ static void count_progress(Feeder *feeder) {
     feeder->next_forecast = clock_seconds() + forecast_gap_seconds;
 }
 
+static void count_cache(Feeder *feeder, const ScheduledStep *scheduled) {
+    double now = clock_seconds();
+    double seconds = now - feeder->last_step_ended;
+    feeder->last_step_ended = now;
+    double used = scheduled->used_blocks / (replica_plan(feeder->replica)->cache_blocks - 1.0);
+    double *tally = feeder->tally.of;
+    tally[TALLY_STEP_SECONDS] += seconds;
+    tally[TALLY_CACHE_SECONDS] += used * seconds;
+    tally[TALLY_ROW_SECONDS] += (scheduled->running_rows + scheduled->waiting_rows) * seconds;
+    tally[TALLY_WAITING_SECONDS] += scheduled->waiting_rows * seconds;
+    tally[TALLY_EVICTIONS] += scheduled->evictions;
+    tally[TALLY_SWAPS] += scheduled->swaps;
+    tally[TALLY_REBUILT_TOKENS] += scheduled->rebuilt_given + scheduled->rebuilt_generated;
+}
+
 static void count_step(void *context, const ScheduledStep *scheduled) {
     Feeder *feeder = context;
     const Step *step = &scheduled->step;
     const StepLimits *limits = &replica_plan(feeder->replica)->blueprint.limits;
     double *tally = feeder->tally.of;
     int32_t given = step->token_count - step->decode_count;
-    tally[TALLY_GIVEN_TOKENS] += given + scheduled->shared_tokens;
+    tally[TALLY_GIVEN_TOKENS] += given - scheduled->rebuilt_given + scheduled->shared_tokens;
     tally[TALLY_SHARED_TOKENS] += scheduled->shared_tokens;
     if (step->decode_count > 0) {
-        tally[TALLY_DECODE_ROWS] += step->decode_count;
+        tally[TALLY_DECODE_ROWS] += step->decode_count - scheduled->rebuilt_generated;
         tally[TALLY_DECODE_ROOM] += scheduled->batch_rows;
     } else {
         tally[TALLY_PREFILL_TOKENS] += given;
         tally[TALLY_PREFILL_ROOM] += limits->max_tokens;
     }
     if (feeder->flow->options->refill && step->decode_count > 0 && !feeder->input_has_ended) {
-        tally[TALLY_FILLED_SLOTS] += step->span_count;
+        tally[TALLY_FILLED_SLOTS] += scheduled->running_rows;
         tally[TALLY_SLOTS] += limits->slots;
         tally[TALLY_REFILL_STEPS]++;
     }
+    count_cache(feeder, scheduled);
     forecast_count_step(feeder->forecast, scheduled);
     if (clock_seconds() > feeder->next_forecast) {
         count_progress(feeder);
@@ -223,6 +246,7 @@ void flow_feed(const Flow *flow, Replica *replica) {
     Feeder feeder = {.flow = flow,
                      .replica = replica,
                      .left_out_part = -1,
+                     .last_step_ended = clock_seconds(),
                      .forecast = forecast_create(flow->teacher->config, flow->on_gpu,
                                                  replica_scheduling(replica))};
     EngineClient client = {.context = &feeder,

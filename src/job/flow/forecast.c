@@ -2,32 +2,23 @@
 
 #include <math.h>
 
+#include "llmbatch/engine/answer_lengths.h"
 #include "llmbatch/model/cost.h"
 
 /* The rows of a step whose arithmetic takes as long as reading the weights does. */
 static const double gpu_balance = 220;
 static const double cpu_balance = 8;
 
-/* Answers' lengths are counted in bins, four to an octave. */
-enum { BINS_PER_OCTAVE = 4, BIN_COUNT = 31 * BINS_PER_OCTAVE, FEW_STOPS = 16 };
-/* Of the log of the share of answers that go on, over one bin. Keeps that share above 0. */
-static const double steepest_fall = 5;
 /* The steps to come are summed over this many stretches, the near ones shorter. */
 enum { STRETCHES = 32 };
-
-/* In each bin, the tokens that answers have generated and the answers that stopped. */
-typedef struct {
-    double tokens[BIN_COUNT], stops[BIN_COUNT];
-} Lengths;
 
 struct Forecast {
     SchedulerOptions options;
     /* In flops, or the flops that would take as long. A pair is a token and one before it. */
     double weight_work, token_work, target_work, given_pair_work, generated_pair_work;
-    double edges[BIN_COUNT + 1];
 
     ARRAY(Row *) rows; /* under way */
-    Lengths ended;
+    AnswerLengths ended;
     double planned_work; /* of the rows begun, in their tickets' units */
     double work_done;
     double given_tokens_left, given_token_work; /* the second is of the newest row */
@@ -46,9 +37,6 @@ Forecast *forecast_create(const ModelConfig *config, bool on_gpu, const Schedule
                            .target_work = flops.target,
                            .given_pair_work = flops.pair,
                            .generated_pair_work = flops.pair * cache_slowdown};
-    for (int bin = 0; bin <= BIN_COUNT; bin++) {
-        forecast->edges[bin] = exp2((double)bin / BINS_PER_OCTAVE) - 1;
-    }
     return forecast;
 }
 
@@ -69,20 +57,9 @@ void forecast_begin_row(Forecast *forecast, Row *row) {
                                  forecast->target_work * targets / given;
 }
 
-/* Returns the bin that it has reached. */
-static int add_length(const Forecast *forecast, const Row *row, Lengths *lengths) {
-    double length = (double)row->generated.count;
-    int bin = 0;
-    for (; forecast->edges[bin + 1] < length; bin++) {
-        lengths->tokens[bin] += forecast->edges[bin + 1] - forecast->edges[bin];
-    }
-    lengths->tokens[bin] += length - forecast->edges[bin];
-    return bin;
-}
-
 void forecast_end_row(Forecast *forecast, Row *row) {
-    int bin = add_length(forecast, row, &forecast->ended);
-    forecast->ended.stops[bin] += row->sequence.state == SEQUENCE_STOPPED;
+    answer_lengths_add(&forecast->ended, (int32_t)row->generated.count,
+                       row->sequence.state == SEQUENCE_STOPPED);
     Row *last = forecast->rows.items[--forecast->rows.count];
     last->forecast_index = row->forecast_index;
     forecast->rows.items[row->forecast_index] = last;
@@ -107,53 +84,22 @@ void forecast_count_step(Forecast *forecast, const ScheduledStep *scheduled) {
         forecast->work_done += pairs * (i < step->decode_count ? forecast->generated_pair_work
                                                                : forecast->given_pair_work);
     }
-    forecast->given_tokens_left -=
-        step->token_count - step->decode_count + scheduled->shared_tokens;
+    forecast->given_tokens_left -= step->token_count - step->decode_count -
+                                   scheduled->rebuilt_given + scheduled->shared_tokens;
     forecast->is_decoding = step->decode_count > 0;
 }
 
-/* The share of answers that reach each edge, by Kaplan and Meier's rule, which also counts those
- * still going. Beyond the longest so far, answers stop at the rate of its last octave, or
- * of as many more as it takes to see a few stop. */
-static void estimate_survival(const Forecast *forecast, double *survival) {
-    Lengths lengths = forecast->ended;
+static Survival estimate_survival(const Forecast *forecast) {
+    AnswerLengths lengths = forecast->ended;
     for (size_t i = 0; i < forecast->rows.count; i++) {
-        (void)add_length(forecast, forecast->rows.items[i], &lengths);
+        answer_lengths_add(&lengths, (int32_t)forecast->rows.items[i]->generated.count, false);
     }
-    int last = BIN_COUNT - 1;
-    while (last > 0 && lengths.tokens[last] == 0) {
-        last--;
-    }
-    double late_tokens = 0;
-    double late_stops = 0;
-    for (int bin = last; bin >= 0 && (bin >= last - BINS_PER_OCTAVE || late_stops < FEW_STOPS);
-         bin--) {
-        late_tokens += lengths.tokens[bin];
-        late_stops += lengths.stops[bin];
-    }
-    survival[0] = 1;
-    for (int bin = 0; bin < BIN_COUNT; bin++) {
-        double rate = bin < last ? lengths.stops[bin] / lengths.tokens[bin]
-                                 : late_stops / fmax(late_tokens, 1);
-        double width = forecast->edges[bin + 1] - forecast->edges[bin];
-        survival[bin + 1] = survival[bin] * exp(-fmin(rate * width, steepest_fall));
-    }
-}
-
-/* `bin` starts at 0 and is kept between calls, whose lengths must not fall. */
-static double survival_at(const Forecast *forecast, const double *survival, double length,
-                          int *bin) {
-    const double *edges = forecast->edges;
-    while (edges[*bin + 1] < length) {
-        ++*bin;
-    }
-    double along = (length - edges[*bin]) / (edges[*bin + 1] - edges[*bin]);
-    return survival[*bin] + along * (survival[*bin + 1] - survival[*bin]);
+    return answer_lengths_survival(&lengths);
 }
 
 /* What the answers under way are expected still to take. */
 typedef struct {
-    double rows, reserved_tokens; /* now */
+    double rows; /* now */
     double tokens, pairs;
     double stretch_ends[STRETCHES + 1];
     /* Within each stretch: the rows that go on, and the chance that none does. */
@@ -164,17 +110,16 @@ static double tokens_allowed(const Row *row) {
     return row->sequence.max_new_tokens - (double)row->generated.count;
 }
 
-static void foresee_row(const Forecast *forecast, const double *survival, const Row *row,
-                        Outlook *outlook) {
+static void foresee_row(const Survival *survival, const Row *row, Outlook *outlook) {
     double length = (double)row->generated.count;
     double allowed = tokens_allowed(row);
     int bin = 0;
-    double reached = survival_at(forecast, survival, length, &bin);
+    double reached = survival_at(survival, length, &bin);
     for (int i = 0; i < STRETCHES && outlook->stretch_ends[i] < allowed; i++) {
         double from = outlook->stretch_ends[i];
         double to = fmin(outlook->stretch_ends[i + 1], allowed);
         double middle = length + (from + to) / 2;
-        double tokens = (to - from) * survival_at(forecast, survival, middle, &bin) / reached;
+        double tokens = (to - from) * survival_at(survival, middle, &bin) / reached;
         outlook->tokens += tokens;
         outlook->pairs += tokens * (row->sequence.token_count + middle);
         double goes_on = tokens / (outlook->stretch_ends[i + 1] - from);
@@ -182,7 +127,6 @@ static void foresee_row(const Forecast *forecast, const double *survival, const 
         outlook->all_ended[i] *= 1 - goes_on;
     }
     outlook->rows++;
-    outlook->reserved_tokens += row->sequence.token_count + row->sequence.max_new_tokens;
 }
 
 static Outlook foresee(const Forecast *forecast) {
@@ -195,11 +139,10 @@ static Outlook foresee(const Forecast *forecast) {
         outlook.stretch_ends[i + 1] = horizon * pow((i + 1.0) / STRETCHES, 2);
         outlook.all_ended[i] = 1;
     }
-    double survival[BIN_COUNT + 1];
-    estimate_survival(forecast, survival);
+    Survival survival = estimate_survival(forecast);
     for (size_t i = 0; i < forecast->rows.count; i++) {
         if (tokens_allowed(forecast->rows.items[i]) > 0) {
-            foresee_row(forecast, survival, forecast->rows.items[i], &outlook);
+            foresee_row(&survival, forecast->rows.items[i], &outlook);
         }
     }
     return outlook;
@@ -223,8 +166,9 @@ static double draining_work(const Forecast *forecast, const Outlook *outlook, do
 /* How many rows like those under way would run at once. */
 static double full_batch(const Forecast *forecast, const Outlook *outlook) {
     const SchedulerOptions *options = &forecast->options;
+    int64_t mean_length = llround(outlook->pairs / fmax(outlook->tokens, 1)) + 1;
     double rows_in_cache =
-        (double)scheduler_longest_row(options) * outlook->rows / outlook->reserved_tokens;
+        options->cache_blocks / (double)state_row_blocks(&options->state, mean_length);
     return fmax(fmin(options->limits.slots, rows_in_cache), outlook->rows);
 }
 

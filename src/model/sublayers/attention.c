@@ -45,7 +45,7 @@ static void slice_attention(const ModelConfig *config, Shard shard, SublayerSlic
     slice->axes[KV_AXIS] = extent_times(kv, shape->head_size);
     slice->axes[HEAD_AXIS] = extent_whole(shape->head_size);
     slice->scratch_width = attention_qkv_width(shape) + attention_output_width(shape);
-    slice->pool = (StatePool){.kind = STATE_PAGED};
+    slice->pool = (StatePool){shape->window > 0 ? STATE_WINDOW : STATE_PAGED, shape->window};
     slice->state_values = attention_block_values(shape);
 }
 

@@ -1,4 +1,4 @@
-#include "host_memory.h"
+#include "llmbatch/base/host_memory.h"
 
 #include <errno.h>
 

@@ -1,6 +1,6 @@
 /* How much memory this process may still take before the system, or Slurm, would kill it. */
-#ifndef LLMBATCH_CPU_RUNTIME_HOST_MEMORY_H
-#define LLMBATCH_CPU_RUNTIME_HOST_MEMORY_H
+#ifndef LLMBATCH_BASE_HOST_MEMORY_H
+#define LLMBATCH_BASE_HOST_MEMORY_H
 
 #include "llmbatch/base/error.h"
 
