@@ -82,9 +82,12 @@ def test_the_smallest_useful_replica_is_chosen(name, gpus, memory, shards):
     used = got["weight_bytes"] + got["working_bytes"] + got["cache_bytes"]
     assert 0.85 * memory * GIB < used <= got["budget_bytes"] < 0.9 * memory * GIB
     assert got["rows_at_once"] == min(1024, got["cache_tokens"] // 2048)
-    # Keys and values of two bytes, and one block of 64 tokens that no row gets.
-    heads = config["num_hidden_layers"] * max(config["num_key_value_heads"] // shards, 1)
-    assert got["cache_bytes"] == (got["cache_tokens"] + 64) * heads * config["head_dim"] * 2 * 2
+    # Keys and values of two bytes, in blocks of 64 tokens, of which no row gets one.
+    # Gemma 3's 52 local and 10 global layers are dealt into 16 block tables of four.
+    tables, layers = (16, 4) if name == "Gemma3-27B" else (1, config["num_hidden_layers"])
+    heads = layers * max(config["num_key_value_heads"] // shards, 1)
+    blocks, remainder = divmod(got["cache_bytes"], 64 * heads * config["head_dim"] * 2 * 2)
+    assert (remainder, got["cache_tokens"]) == (0, (blocks - 1) // tables * 64)
     assert got["gpu_obstacle"] is None
 
 

@@ -14,7 +14,7 @@ from support import fp8, oracle
 from support.checkpoints import random_tokens
 from support.harness import TEACHER, assert_same_rows
 
-# The tiny ones bring biases, experts and Gemma's gate to the FP8 products.
+# The tiny ones bring biases, experts and Gemma's gate to the FP8 GEMMs.
 MODELS = ["teacher", "wide", "llama-biases", "mixtral-fused", "gemma2"]
 SHARDED = {f"gemma2-tp{ranks}": ("gemma2", ranks) for ranks in (2, 4)}
 
