@@ -136,7 +136,8 @@ static ExitCode explain_missing_parts(const Run *run, int64_t missing) {
         log_error("%s part%s left out for a row too long for the cache, and all others are done; "
                   "`llmbatch status` on %s names the rows. To finish, run the same command where a "
                   "replica has more memory, as with a larger --tensor-parallel-size or "
-                  "--gpu-memory-utilization. A lower --max-model-len is a new job",
+                  "--gpu-memory-utilization, and no cap by --kv-cache-memory-bytes. A lower "
+                  "--max-model-len is a new job",
                   readable_count(missing).text, missing == 1 ? " was" : "s were", folder);
     }
     return EXIT_FAILED;
