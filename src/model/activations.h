@@ -2,16 +2,12 @@
 #ifndef LLMBATCH_MODEL_ACTIVATIONS_H
 #define LLMBATCH_MODEL_ACTIVATIONS_H
 
-#include "llmbatch/model/shard.h"
+#include "sublayers/sublayer.h"
 
-/* With widths that are multiples of 8, as a GPU's are, each array of the scratch is then as well
- * aligned as an allocation. */
-enum { SCRATCH_COLUMN_ALIGNMENT = 32 };
-
-/* Sublayers run one after another, so one scratch serves them all. */
+/* Sublayers run one after another, so the same scratch arrays serve them all. */
 typedef struct {
-    int64_t residual_bytes, normed_bytes, scratch_bytes;
-    int64_t scratch_column_bytes;
+    int64_t residual_bytes, normed_bytes;
+    int64_t scratch_bytes[MAX_SCRATCH_ARRAYS];
 } ActivationSizes;
 
 ActivationSizes activation_sizes(const ModelConfig *config, Shard shard, NumberType type,

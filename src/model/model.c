@@ -43,8 +43,9 @@ static void allocate_activations(Model *model, const ModelSetup *setup) {
     Pass *pass = &model->pass;
     pass->stream.residual = setup->backend->allocate(setup->device, sizes.residual_bytes);
     pass->stream.normed = setup->backend->allocate(setup->device, sizes.normed_bytes);
-    pass->scratch = setup->backend->allocate(setup->device, sizes.scratch_bytes);
-    pass->scratch_column_bytes = sizes.scratch_column_bytes;
+    for (int array = 0; array < MAX_SCRATCH_ARRAYS; array++) {
+        pass->scratch[array] = setup->backend->allocate(setup->device, sizes.scratch_bytes[array]);
+    }
 }
 
 static void allocate_state(Model *model, const ModelSetup *setup) {

@@ -110,21 +110,26 @@ int64_t model_weight_bytes(const ModelConfig *config, Shard shard, NumberType ty
 
 ActivationSizes activation_sizes(const ModelConfig *config, Shard shard, NumberType type,
                                  int32_t tokens) {
-    int64_t scratch_width = 0;
+    int64_t column_bytes = tokens * number_type_size(type);
+    ActivationSizes sizes = {.residual_bytes = (int64_t)tokens * config->hidden_size *
+                                               number_type_size(TYPE_FLOAT32),
+                             .normed_bytes = config->hidden_size * column_bytes};
     for (size_t i = 0; i < config->sublayers.count; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
-        scratch_width = MAX(scratch_width, slice.scratch_width);
+        for (int array = 0; array < MAX_SCRATCH_ARRAYS; array++) {
+            sizes.scratch_bytes[array] =
+                MAX(sizes.scratch_bytes[array], slice.scratch_widths[array] * column_bytes);
+        }
     }
-    int64_t values = (int64_t)tokens * config->hidden_size;
-    int64_t column_bytes = round_up(tokens * number_type_size(type), SCRATCH_COLUMN_ALIGNMENT);
-    return (ActivationSizes){.residual_bytes = values * number_type_size(TYPE_FLOAT32),
-                             .normed_bytes = values * number_type_size(type),
-                             .scratch_bytes = scratch_width * column_bytes,
-                             .scratch_column_bytes = column_bytes};
+    return sizes;
 }
 
 int64_t model_activation_bytes(const ModelConfig *config, Shard shard, NumberType type,
                                int32_t tokens) {
     ActivationSizes sizes = activation_sizes(config, shard, type, tokens);
-    return sizes.residual_bytes + sizes.normed_bytes + sizes.scratch_bytes;
+    int64_t bytes = sizes.residual_bytes + sizes.normed_bytes;
+    for (int array = 0; array < MAX_SCRATCH_ARRAYS; array++) {
+        bytes += sizes.scratch_bytes[array];
+    }
+    return bytes;
 }

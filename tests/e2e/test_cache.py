@@ -8,7 +8,7 @@ import pytest
 from support import eviction
 from support.checkpoints import make_config, random_tokens, write_checkpoint
 from support.harness import assert_same_output, command, llmbatch, run, tool, write_jsonl
-from support.small_jobs import only_error
+from support.small_jobs import gpus, on_mock_gpus, only_error
 
 
 def job(variant, *options, records=None):
@@ -72,6 +72,16 @@ def test_layers_with_a_window_keep_only_their_window(variant):
     llmbatch(*words, "-o", "roomy")
     llmbatch(*words, cap(variant, tokens=450), "-o", "small")
     assert_same_output("small", "roomy")
+
+
+@pytest.mark.parametrize("max_tokens", [512, 2048])
+def test_a_gpu_job_plans_swap_space_only_for_long_answers(max_tokens):
+    words = job("llama3", f"--max-tokens={max_tokens}", records=eviction.records(20))
+    llmbatch(*words, "-o", "cpu")
+    on_gpu = on_mock_gpus(*words, "--device=cuda", "--max-num-batched-tokens=64", cap("llama3"))
+    said = run([*on_gpu, "-o", "gpu"], env=gpus(1)).stderr
+    assert ("of swap space on the host" in said) == (max_tokens == 2048)
+    assert_same_output("gpu", "cpu")
 
 
 def test_the_plan_obeys_the_cap():

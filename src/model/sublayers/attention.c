@@ -44,7 +44,8 @@ static void slice_attention(const ModelConfig *config, Shard shard, SublayerSlic
     slice->axes[QUERY_AXIS] = extent_times(queries, shape->head_size);
     slice->axes[KV_AXIS] = extent_times(kv, shape->head_size);
     slice->axes[HEAD_AXIS] = extent_whole(shape->head_size);
-    slice->scratch_width = attention_qkv_width(shape) + attention_output_width(shape);
+    slice->scratch_widths[0] = attention_qkv_width(shape);
+    slice->scratch_widths[1] = attention_output_width(shape);
     slice->pool = (StatePool){shape->window > 0 ? STATE_WINDOW : STATE_PAGED, shape->window};
     slice->state_values = attention_block_values(shape);
 }
@@ -62,7 +63,7 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
     const Weight *weights = sublayer->weights;
     const Rope *rope = sublayer->described->rope;
     Attention attention = {.shape = sublayer->shape.attention,
-                           .qkv = pass_scratch(pass, 0),
+                           .qkv = pass->scratch[0],
                            .kv_cache = sublayer->state,
                            .cache_blocks = pass->cache_blocks,
                            .block_table = sublayer->block_table,
@@ -72,7 +73,7 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
                            .epsilon = pass->stream.epsilon,
                            .rope_frequencies = sublayer->rope_frequencies,
                            .rope_scale = rope ? rope->scale : 1};
-    void *attended = pass_scratch(pass, attention_qkv_width(&attention.shape));
+    void *attended = pass->scratch[1];
     backend->linear(pass->device, pass->step, pass->stream.normed, weights[ATTENTION_QKV].matrix,
                     attention.qkv);
     backend->rope_store(pass->device, pass->step, &attention);

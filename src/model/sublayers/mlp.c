@@ -14,7 +14,7 @@ static void slice_mlp(const ModelConfig *config, Shard shard, SublayerSlice *sli
     MlpShape *shape = &slice->shape.mlp;
     slice->axes[MIDDLE_AXIS] = extent_of_mlp(config, shape->width, shard);
     shape->width = (int32_t)slice->axes[MIDDLE_AXIS].padded;
-    slice->scratch_width = shape->width;
+    slice->scratch_widths[0] = shape->width;
 }
 
 static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
@@ -22,7 +22,7 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
     GatedLinear gated = {.shape = sublayer->shape.mlp,
                          .gate_up = weights[MLP_GATE_UP].matrix,
                          .bias = weights[MLP_GATE_UP_BIAS].vector};
-    void *middle = pass_scratch(pass, 0);
+    void *middle = pass->scratch[0];
     pass->backend->gated_linear(pass->device, pass->step, pass->stream.normed, &gated, middle);
     pass->backend->linear_add_norm(pass->device, pass->step, middle, weights[MLP_DOWN].matrix,
                                    weights[MLP_DOWN_BIAS].vector, &pass->stream);

@@ -15,7 +15,7 @@ typedef struct SublayerType SublayerType;
 /* Each kind numbers its weights and its tensors' axes, after those that all kinds have. */
 enum { INPUT_NORM, ADDEND_NORM, FIRST_OWN_WEIGHT, MAX_WEIGHTS = 12 };
 enum { NO_AXIS, HIDDEN_AXIS, FIRST_OWN_AXIS, MAX_AXES = 8 };
-enum { MAX_WEIGHT_PARTS = 4, NO_LAYER = -1 };
+enum { MAX_WEIGHT_PARTS = 4, MAX_SCRATCH_ARRAYS = 2, NO_LAYER = -1 };
 
 /* Rotary position embedding. */
 struct Rope {
@@ -48,8 +48,8 @@ typedef struct {
 typedef struct {
     SublayerShape shape;
     Extent axes[MAX_AXES];
-    int32_t experts;       /* the copies of a weight that is_per_expert */
-    int64_t scratch_width; /* activations that its forward function keeps for each token */
+    int32_t experts;                            /* the copies of a weight that is_per_expert */
+    int64_t scratch_widths[MAX_SCRATCH_ARRAYS]; /* the activations a token that it needs in each */
     StatePool pool;
     int64_t state_values; /* in a block, or for STATE_PER_ROW in a row */
 } SublayerSlice;
@@ -103,8 +103,7 @@ typedef struct {
     const DeviceStep *step;
     const ModelConfig *config;
     int32_t cache_blocks;
-    char *scratch;
-    int64_t scratch_column_bytes;
+    void *scratch[MAX_SCRATCH_ARRAYS];
     /* `normed` is a sublayer's input. The norm after its addition is the next one's INPUT_NORM,
      * since the two are fused. */
     ResidualNorm stream;
@@ -157,10 +156,5 @@ Extent extent_times(Extent extent, int64_t unit);
 
 /* The columns of an MLP or an expert, padded for the tensor cores. */
 Extent extent_of_mlp(const ModelConfig *config, int64_t width, Shard shard);
-
-/* Scratch for an array of activations that comes after others of `columns` in all. */
-static inline void *pass_scratch(const Pass *pass, int64_t columns) {
-    return pass->scratch + columns * pass->scratch_column_bytes;
-}
 
 #endif

@@ -98,6 +98,12 @@ static void *allocate_twice(Device *device, int64_t bytes) {
     return cpu_backend()->allocate(device, 2 * bytes);
 }
 
+static void swap_twice(Device *device, const BlockSwap *swap) {
+    BlockSwap wider = *swap;
+    wider.block_bytes *= 2;
+    cpu_backend()->swap_blocks(device, &wider);
+}
+
 static void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
     log_info("mock: step on %ld", own_gpu);
     if (has_fault("slow") || (++own_steps > 2 && has_fault("hang"))) {
@@ -126,6 +132,8 @@ int main(int argc, char **argv) {
     mock.free_bytes = free_bytes;
     mock.prepare = prepare;
     mock.allocate = allocate_twice;
+    mock.allocate_swap = allocate_twice;
+    mock.swap_blocks = swap_twice;
     mock.submit = submit;
     mock.wait = wait_step;
     return (int)cli_main(argc, argv);
