@@ -53,8 +53,11 @@ def test_the_remaining_parts_are_those_of_a_new_job_and_the_warning_says_so(rank
 
 def test_removing_the_finished_parts_mends_the_folder():
     Path("misread/part-000000.h5").unlink()
-    resume_misread()
-    assert "No finished row is among them" in resume_misread()
+    _, rows = warnings_of_age(resume_misread())
+    # In each part: a weight of 0, Dolly's fields, and parts with `value`.
+    assert "remaining parts have 6 records that it may have misread" in rows
+    assert "first misread.jsonl, line 2" in rows and "Remove" not in rows
+    assert "None of its own is among them" in resume_misread()
     llmbatch(*MISREAD, "-o", "fresh", "misread.jsonl")
     assert_same_rows(read_rows("misread"), read_rows("fresh"))
 
@@ -79,4 +82,4 @@ def test_a_folder_whose_rows_read_the_same_gets_no_warning():
     job = "--logprobs 8 --mass 0.999 --draws 4 --kd-temperatures 2 --max-tokens 16 --device cpu"
     arguments = ["--model", TEACHER, *job.split(), "-o", "out", "rows.jsonl"]
     stderr = llmbatch(*arguments, cwd="plain", status=3).stderr
-    assert "No finished row is among them" in stderr and not warnings_of_age(stderr)
+    assert "None of its own is among them" in stderr and not warnings_of_age(stderr)

@@ -6,6 +6,7 @@
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/input/field_check.h"
+#include "llmbatch/input/revised_forms.h"
 #include "llmbatch/store/folder.h"
 #include "llmbatch/store/part_reader.h"
 
@@ -13,13 +14,20 @@
 static const int64_t most_reviewed_bytes = 32 * MIB;
 
 typedef struct {
+    int64_t count;
+    InputPosition first;
+} Findings;
+
+typedef struct {
     const Teacher *teacher;
+    const ExampleRules *rules;
     ExampleParser *parser;
     RecordReader *input;
     PartRow row;
     TokenList positions; /* of the row's targets */
-    int64_t bytes, finished, compared, different;
-    InputPosition first_different;
+    int64_t bytes, records, compared;
+    Findings finished;  /* records that give other rows than are stored */
+    Findings remaining; /* records of a revised form, with no stored row to compare */
 } Review;
 
 ExampleRules revision_rules(const Teacher *teacher, const Options *options,
@@ -33,6 +41,12 @@ bool revision_check_new_job(const Teacher *teacher, const Options *options, Erro
     return teacher_check_adapter(teacher, error) &&
            field_check_input(options->fields, options->operands.items, options->operands.count,
                              error);
+}
+
+static void add_finding(Findings *findings, const Record *record) {
+    if (findings->count++ == 0) {
+        findings->first = record->at;
+    }
 }
 
 static bool has_same_targets(const Review *review, const Example *example) {
@@ -99,30 +113,39 @@ static bool compare_record(Review *review, const Record *record, PartReader *par
         *next_row += is_found;
     }
     is_same = is_same && is_usable == (*next_row > first_row);
-    if (ok && !is_same && review->different++ == 0) {
-        review->first_different = record->at;
+    if (ok && !is_same) {
+        add_finding(&review->finished, record);
     }
     review->compared += ok;
-    review->bytes += (int64_t)record->json.size;
     example_clear(&example);
-    pulse_beat();
     return ok;
 }
 
-static bool compare_part(Review *review, const char *folder, const Manifest *manifest,
-                         int64_t index, Error *error) {
-    const PartEdges *edges = &manifest->parts[index];
+/* `part` is NULL for a record whose part is still to be made. */
+static bool review_next_record(Review *review, PartReader *part, int64_t *next_row, Error *error) {
+    Record record;
+    ReadStatus status = record_reader_next(review->input, &record, error);
+    if (status != READ_RECORD) {
+        return status != READ_FAILED && FAIL(error, "the input ends before its records do");
+    }
+    review->records++;
+    review->bytes += (int64_t)record.json.size;
+    pulse_beat();
+    if (!part && record_has_revised_form(review->rules, &record)) {
+        add_finding(&review->remaining, &record);
+    }
+    return !part || compare_record(review, &record, part, next_row, error);
+}
+
+static bool review_part(Review *review, const char *folder, const Manifest *manifest, int64_t index,
+                        bool is_finished, Error *error) {
     char *path = part_path(folder, index);
-    PartReader *part = part_reader_open(path, manifest, index, error);
-    bool ok = part && record_reader_seek(review->input, edges->start, error);
+    PartReader *part = is_finished ? part_reader_open(path, manifest, index, error) : NULL;
+    bool ok = part || !is_finished;
     int64_t next_row = 0;
-    for (int64_t number = edges->start.record;
-         ok && number < edges->record_end && review->bytes < most_reviewed_bytes; number++) {
-        Record record;
-        ReadStatus status = record_reader_next(review->input, &record, error);
-        ok = status == READ_RECORD
-                 ? compare_record(review, &record, part, &next_row, error)
-                 : status != READ_FAILED && FAIL(error, "the input ends before its records do");
+    while (ok && review->records < manifest->parts[index].record_end &&
+           review->bytes < most_reviewed_bytes) {
+        ok = review_next_record(review, part, &next_row, error);
     }
     ok = ok || FAIL_WITHIN(error, "%s", path);
     part_reader_close(part);
@@ -130,50 +153,59 @@ static bool compare_part(Review *review, const char *folder, const Manifest *man
     return ok;
 }
 
-static bool compare_folder(Review *review, const char *folder, const Manifest *manifest,
-                           Error *error) {
+/* From the input's start and with no gap, since a seek in an archive reads all before it. */
+static bool review_folder(Review *review, const char *folder, const Manifest *manifest,
+                          Error *error) {
     bool *done = NEW_ARRAY(bool, manifest->part_count);
     bool ok = folder_list_parts(folder, manifest, done, error);
-    for (int64_t part = 0; ok && part < manifest->part_count; part++) {
-        if (done[part]) {
-            review->finished +=
-                manifest->parts[part].record_end - manifest->parts[part].start.record;
-            ok = review->bytes >= most_reviewed_bytes ||
-                 compare_part(review, folder, manifest, part, error);
-        }
+    for (int64_t part = 0; ok && part < manifest->part_count && review->bytes < most_reviewed_bytes;
+         part++) {
+        ok = review_part(review, folder, manifest, part, done[part], error);
     }
     free(done);
     return ok;
 }
 
-static void report(const Review *review, const Options *options, const Error *failure) {
+static void append_first(Buffer *text, const Findings *findings, const Options *options) {
+    buffer_printf(text, ", first %s, line %" PRId64 ". ",
+                  options->operands.items[findings->first.file], findings->first.line);
+}
+
+static void report(const Review *review, const Options *options, const Manifest *manifest,
+                   const Error *failure) {
     Buffer found = {0};
-    if (review->different > 0) {
+    if (review->finished.count > 0) {
         buffer_printf(&found,
                       "Of %s finished records that were read again, %s would give other tokens or "
-                      "targets, first %s, line %" PRId64,
-                      readable_count(review->compared).text, readable_count(review->different).text,
-                      options->operands.items[review->first_different.file],
-                      review->first_different.line);
-    } else if (failure) {
-        buffer_printf(&found, "Its finished rows could not be compared: %s", failure->message);
-    } else if (review->compared < review->finished) {
-        buffer_printf(&found,
-                      "Its first %s finished records give the same rows, and the other %s "
-                      "were not compared",
+                      "targets",
                       readable_count(review->compared).text,
-                      readable_count(review->finished - review->compared).text);
+                      readable_count(review->finished.count).text);
+        append_first(&found, &review->finished, options);
+    }
+    if (review->remaining.count > 0) {
+        buffer_printf(&found, "The remaining parts have %s record%s that it may have misread",
+                      readable_count(review->remaining.count).text,
+                      plural(review->remaining.count));
+        append_first(&found, &review->remaining, options);
+    }
+    if (failure) {
+        buffer_printf(&found, "Not all records could be examined: %s. ", failure->message);
+    } else if (review->records < manifest_record_count(manifest)) {
+        buffer_printf(&found, "Only the first %s records were examined. ",
+                      readable_count(review->records).text);
     }
     if (found.size == 0) {
-        log_info("%s was begun by an earlier llmbatch, which read some records differently. No "
-                 "finished row is among them, and the remaining parts are read the corrected way",
+        log_info("%s was begun by an earlier llmbatch, which read some records differently. None "
+                 "of its own is among them",
                  options->output);
     } else {
-        log_warning(
-            "%s was begun by an earlier llmbatch, which read some records differently. %s. "
-            "Finished parts stay as they are, and the remaining ones are read the corrected "
-            "way. Remove the finished parts to have them made again",
-            options->output, found.data);
+        log_warning("%s was begun by an earlier llmbatch, which read some records differently. "
+                    "%sFinished parts stay as they are, and the remaining ones are read the "
+                    "corrected way%s",
+                    options->output, found.data,
+                    review->finished.count > 0
+                        ? ". Remove the finished parts to have them made again"
+                        : "");
     }
     buffer_free(&found);
 }
@@ -193,12 +225,13 @@ void revision_review(const Teacher *teacher, const Options *options, const Manif
                     "eos_token (id %d). Those in the remaining parts end there",
                     options->output, teacher->tokenizer_stop);
     }
-    Review review = {.teacher = teacher, .parser = example_parser_create(&rules, &error)};
+    Review review = {
+        .teacher = teacher, .rules = &rules, .parser = example_parser_create(&rules, &error)};
     if (review.parser) {
         review.input = record_reader_open(options->operands.items, options->operands.count, &error);
     }
-    bool ok = review.input && compare_folder(&review, options->output, manifest, &error);
-    report(&review, options, ok ? NULL : &error);
+    bool ok = review.input && review_folder(&review, options->output, manifest, &error);
+    report(&review, options, manifest, ok ? NULL : &error);
     record_reader_close(review.input);
     example_parser_free(review.parser);
     free(review.row.tokens.items);

@@ -15,8 +15,8 @@ ExampleRules revision_rules(const Teacher *teacher, const Options *options,
 MUST_CHECK bool revision_check_new_job(const Teacher *teacher, const Options *options,
                                        Error *error);
 
-/* For such a folder, reads the first records of its finished parts again, and warns if they give
- * other rows than are stored. Does nothing for any other folder. */
+/* For such a folder, reads the first records again. Warns of those that give other rows than are
+ * stored, and of those still to do whose form is read in a new way. Does nothing for any other. */
 void revision_review(const Teacher *teacher, const Options *options, const Manifest *manifest);
 
 #endif
