@@ -12,7 +12,8 @@
 enum { RECORDS_IN_ALL = 1000000, LEAST_RECORDS_OF_A_FILE = 1000 };
 
 typedef struct {
-    FieldNames wanted; /* a field stops being chosen once it is seen */
+    FieldNames wanted;       /* a field stops being chosen once it is seen */
+    bool hides[FIELD_COUNT]; /* a record has it under its usual name, and can do without */
     int64_t records;
     json_t *first; /* the first record that is valid, or NULL */
 } Search;
@@ -36,17 +37,20 @@ static bool may_hold_wanted(const Search *search, Text json) {
     for (Field field = 0; field < FIELD_COUNT; field++) {
         if (search->wanted.chosen[field] &&
             (may_hold(json, search->wanted.name[field]) ||
-             (field >= FIELD_ID && may_hold(json, field_key(field))))) {
+             (!search->hides[field] && may_hold(json, field_key(field))))) {
             return true;
         }
     }
     return false;
 }
 
-/* Any name hides a field that a dataset means otherwise, such as "seed". For the fields that make
- * a row's tokens only "none" does, since a slip there would spoil every row. */
-static bool is_hidden(const json_t *record, Field field) {
-    return field >= FIELD_ID && json_member(record, field_key(field));
+/* A name that no record has leaves the usual field unread. But a slip must not take an answer
+ * away, which would turn scoring into generating. */
+static bool can_hide(const json_t *record, Field field) {
+    bool is_answer = field >= FIELD_COMPLETION && field <= FIELD_OUTPUT;
+    bool leaves_prompt = field < FIELD_PROMPT &&
+                         (json_member(record, "prompt") || json_member(record, "instruction"));
+    return json_object_get(record, field_key(field)) && !is_answer && !leaves_prompt;
 }
 
 static void search_record(Search *search, Text json) {
@@ -58,9 +62,9 @@ static void search_record(Search *search, Text json) {
     const json_t *body = body_name ? json_object_get(record, body_name) : NULL;
     for (Field field = 0; field < FIELD_COUNT; field++) {
         const char *name = wanted->name[field];
-        if (wanted->chosen[field] && (json_object_get(record, name) ||
-                                      json_object_get(body, name) || is_hidden(record, field))) {
-            wanted->chosen[field] = false;
+        if (wanted->chosen[field]) {
+            wanted->chosen[field] = !json_object_get(record, name) && !json_object_get(body, name);
+            search->hides[field] |= can_hide(record, field);
         }
     }
     search->first = search->first ? search->first : json_incref(record);
@@ -86,15 +90,21 @@ static bool search_file(Search *search, char *const *path, int64_t most_records,
     return status != READ_FAILED;
 }
 
-static bool refuse(const Search *search, Field field, Error *error) {
+static bool judge_unseen(const Search *search, Field field, Error *error) {
+    const char *key = field_key(field);
+    const char *name = search->wanted.name[field];
+    if (search->hides[field]) {
+        log_warning("--field %s=%s: no record has the field \"%s\" (%s read), so \"%s\" is left "
+                    "unread. If that is meant, give --field %s=none",
+                    key, name, name, readable_count(search->records).text, key, key);
+        return true;
+    }
     Buffer found = {0};
     field_names_list(search->first, &found);
-    const char *name = search->wanted.name[field];
     error_set(error,
               "--field %s=%s: no record has the field \"%s\" (%s read); the first has %s. To leave "
               "a field unread, give --field %s=none",
-              field_key(field), name, name, readable_count(search->records).text, found.data,
-              field_key(field));
+              key, name, name, readable_count(search->records).text, found.data, key);
     buffer_free(&found);
     return false;
 }
@@ -107,8 +117,8 @@ bool field_check_input(const json_t *renames, char *const *paths, size_t count, 
                          MAX(RECORDS_IN_ALL / (int64_t)count, LEAST_RECORDS_OF_A_FILE), error);
     }
     /* An input without a valid record has another fault, which its reader will name. */
-    if (ok && search.first && first_wanted(&search) < FIELD_COUNT) {
-        ok = refuse(&search, first_wanted(&search), error);
+    for (Field field = 0; ok && search.first && field < FIELD_COUNT; field++) {
+        ok = !search.wanted.chosen[field] || judge_unseen(&search, field, error);
     }
     json_decref(search.first);
     return ok;

@@ -4,8 +4,9 @@
 
 #include "llmbatch/base/json.h"
 
-/* Fails if a name in `renames`, an object {KEY: NAME} or NULL, is a field of no record. It reads
- * until it has seen every name, and at most the first records of each file. */
+/* Fails if a name in `renames`, an object {KEY: NAME} or NULL, is a field of no record; or only
+ * warns, where that hides a field KEY which is not what a record scores. It reads until it has seen
+ * every name, and at most the first records of each file. */
 MUST_CHECK bool field_check_input(const json_t *renames, char *const *paths, size_t count,
                                   Error *error);
 
