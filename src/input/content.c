@@ -3,7 +3,6 @@
 #include <ctype.h>
 
 #include "decode.h"
-#include "padding.h"
 #include "tools.h"
 
 static json_t *string_of(Text valid) {
@@ -94,7 +93,6 @@ bool content_settle_parts(json_t *message, const Dialect *dialect, const json_t 
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(parts); i++) {
         json_t *part = json_array_get(parts, i);
-        padding_drop(part);
         PartKind kind = kind_of(part);
         json_t *payload = payload_of(part);
         bool is_allowed = kind == PART_TEXT || chat_has_role(message, "assistant");

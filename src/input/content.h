@@ -5,7 +5,8 @@
 #include "dialect.h"
 
 /* Leaves only text in a list of parts, or makes it one string if the template reads no parts.
- * Parts that are reasoning or calls become the message's own. `tools` may be NULL. */
+ * Parts that are reasoning or calls become the message's own. The parts have no padding.
+ * `tools` may be NULL. */
 MUST_CHECK bool content_settle_parts(json_t *message, const Dialect *dialect, const json_t *tools,
                                      Error *reason);
 

@@ -107,19 +107,18 @@ static bool is_foreign_result(const json_t *message) {
 
 /* A call may be a turn of its own, or stand in the member that OpenAI had before `tool_calls`.
  * The results of such calls have names of their own, which elsewhere are a template's. */
-static bool settle_foreign_call(const MessageReader *reader, json_t *message, bool *has_met_one,
-                                Error *reason) {
+static bool settle_foreign_call(MessageReader *reader, json_t *message, Error *reason) {
     json_t *function = json_object_get(message, "function_call");
     bool ok = true;
     if (chat_has_role(message, "function_call") || chat_has_role(message, "tool_call")) {
         json_put(message, "role", json_string("assistant"));
         ok = content_read_as_call(message, reader->dialect, reader->tools, reason);
-        *has_met_one = true;
+        reader->has_foreign_calls = true;
     } else if (json_object_size(function) > 0 && !json_object_get(message, "tool_calls")) {
         ok = tool_calls_add(message, function, reader->tools, reason);
         REQUIRE(json_object_del(message, "function_call") == 0);
-        *has_met_one = true;
-    } else if (*has_met_one && is_foreign_result(message)) {
+        reader->has_foreign_calls = true;
+    } else if (reader->has_foreign_calls && is_foreign_result(message)) {
         json_put(message, "role", json_string("tool"));
     }
     return ok;
@@ -134,10 +133,14 @@ static bool can_go_without_content(const json_t *message) {
     return json_object_get(message, "tool_calls") != NULL;
 }
 
-static bool settle_content(const MessageReader *reader, json_t *message, const json_t *turn,
+static bool settle_content(MessageReader *reader, json_t *message, const json_t *turn,
                            Error *reason) {
     json_t *content = json_object_get(message, "content");
     if (json_is_array(content)) {
+        for (size_t i = 0; i < json_array_size(content); i++) {
+            padding_drop(json_array_get(content, i));
+            reader->has_marked_parts |= message_weight(json_array_get(content, i)) >= WEIGHT_OTHER;
+        }
         return content_settle_parts(message, reader->dialect, reader->tools, reason);
     }
     if (content) {
@@ -150,8 +153,7 @@ static bool settle_content(const MessageReader *reader, json_t *message, const j
            FAIL(reason, "it has no \"%s\"", json_member(turn, "role") ? "content" : "value");
 }
 
-static json_t *read_turn(const MessageReader *reader, const json_t *turn, bool *has_foreign_calls,
-                         Error *reason) {
+static json_t *read_turn(MessageReader *reader, const json_t *turn, Error *reason) {
     if (!json_is_object(turn)) {
         error_set(reason, "it must be an object with \"role\" and \"content\", not %s",
                   record_excerpt(turn).text);
@@ -161,7 +163,7 @@ static json_t *read_turn(const MessageReader *reader, const json_t *turn, bool *
     REQUIRE(message);
     padding_drop(message);
     if (!tool_calls_read(message, reader->tools, reason) || !settle_role(message, reason) ||
-        !settle_foreign_call(reader, message, has_foreign_calls, reason) ||
+        !settle_foreign_call(reader, message, reason) ||
         !settle_content(reader, message, turn, reason) ||
         !tool_calls_settle_arguments(message, reader->dialect, reason)) {
         json_decref(message);
@@ -192,11 +194,10 @@ static bool join_calls(json_t *previous, const json_t *turn, const json_t *messa
 
 bool messages_read(MessageReader *reader, const json_t *turns, const char *name, json_t *messages,
                    Error *reason) {
-    bool has_foreign_calls = false;
     json_t *previous = NULL;
     for (size_t i = 0; i < json_array_size(turns); i++) {
         const json_t *turn = json_array_get(turns, i);
-        json_t *message = read_turn(reader, turn, &has_foreign_calls, reason);
+        json_t *message = read_turn(reader, turn, reason);
         if (!message) {
             return FAIL_WITHIN(reason, "%s[%zu]", name, i);
         }

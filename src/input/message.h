@@ -10,7 +10,10 @@ json_t *message_create(const char *role, Text content);
 typedef struct {
     const Dialect *dialect;
     const json_t *tools; /* or NULL */
-    size_t last_start;   /* set by messages_read(): the first turn of the last message */
+    /* Set by messages_read(). The flags hold for all the lists of one chat. */
+    size_t last_start;      /* the first turn of the last message */
+    bool has_foreign_calls; /* given other than in `tool_calls` */
+    bool has_marked_parts;  /* a part of a content has a weight, which only a message can have */
 } MessageReader;
 
 /* Appends a list of turns, with role and content or ShareGPT's from and value, to `messages`.

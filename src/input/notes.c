@@ -6,6 +6,8 @@ static const char for_generation[] = "it is for rows that generate, as with --re
 static const char for_token_ids[] = "it goes with input_ids";
 static const char for_chat_prompts[] = "it is for chats to generate from, as with --chat";
 static const char for_template[] = "it needs a chat, and a --chat-template that shows it";
+static const char for_answers[] =
+    "it needs an assistant's message, and a --chat-template that shows it";
 static const char unconstrained[] = "no option constrains an answer";
 static const char unpenalised[] = "no option applies it in sampling";
 static const char packed[] = "a packed row is scored as one sequence; give each its own record";
@@ -56,9 +58,10 @@ static const struct {
     {"audios", only_text},
 
     /* Members of a message. */
-    {"reasoning", "it needs an assistant's message, and a --chat-template that shows it"},
-    {"tool_calls", "it needs an assistant's message, and a --chat-template that shows it"},
-    {"weight", "a message's mark can only leave an assistant turn out, with 0 or false; "
+    {"reasoning", for_answers},
+    {"reasoning_content", for_answers},
+    {"tool_calls", for_answers},
+    {"weight", "a mark can only leave a whole assistant turn out, with 0 or false; "
                "--targets all scores every turn"},
 
     /* What goes with token ids. */
@@ -67,6 +70,7 @@ static const struct {
     {"completion_mask", for_token_ids},
     {"assistant_masks", for_token_ids},
     {"loss_mask", "--field completion_mask=loss_mask chooses the targets of input_ids with it"},
+    {"completion_ids", "join it to the prompt's in input_ids, with a completion_mask"},
     {"position_ids", packed},
     {"seq_lengths", packed},
 
@@ -84,6 +88,7 @@ static const struct {
     {"stop_token_ids", "--stop-token-ids sets them for the whole job"},
     {"ignore_eos", "--ignore-eos sets it for the whole job"},
     {"top_logprobs", "--logprobs sets it for the whole job"},
+    {"extra_body", "its members are read only where they stand in the request itself"},
     {"response_format", unconstrained},
     {"structured_outputs", unconstrained},
     {"guided_json", unconstrained},

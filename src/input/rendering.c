@@ -154,7 +154,8 @@ void rendering_note_omissions(const Conversation *chat, Task task, RecordNotes *
         if (dialect->hides_reasoning && content_find_reasoning(message)) {
             record_notes_ignore(notes, "reasoning");
         }
-        if (task == TASK_SCORE && has_idle_weight(chat, message)) {
+        if (task == TASK_SCORE &&
+            (chat->reader.has_marked_parts || has_idle_weight(chat, message))) {
             record_notes_ignore(notes, "weight");
         }
     }

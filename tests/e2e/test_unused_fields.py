@@ -108,6 +108,39 @@ def test_a_name_may_be_rare_escaped_or_in_one_file_only():
     assert report["ignored_fields"]["--field"]["records"] == 2001
 
 
-def test_any_name_hides_a_setting_that_means_something_else():
-    path = write_jsonl("rows.jsonl", [{"prompt": "One,", "seed": "a text"}])
-    assert len(tokenize(TEACHER, path, "--field", "seed=unused")) == 1
+@pytest.mark.parametrize(
+    ("key", "record"),
+    [
+        ("seed", {"prompt": "One,", "seed": "a text"}),
+        ("labels", {"input_ids": [5, 6, 7], "labels": "positive"}),
+        ("system", {"instruction": "Hi", "system": "linux"}),
+        ("input_ids", {"input_ids": [5, 6, 7], "messages": CHAT}),
+        ("prompt", {"prompt": "Count.", "text": "One, two."}),
+    ],
+)
+def test_any_name_hides_a_field_with_a_warning(key, record):
+    path = write_jsonl("rows.jsonl", [record])
+    bare = write_jsonl("bare.jsonl", [{name: record[name] for name in record if name != key}])
+    result = llmbatch("tokenize", "--model", TEACHER, "--field", f"{key}=unused", path)
+    assert result.stdout == llmbatch("tokenize", "--model", TEACHER, bare).stdout
+    assert f'so "{key}" is left unread' in result.stderr
+
+
+@pytest.mark.parametrize("key", ["completion", "messages"])
+def test_a_slip_does_not_hide_what_is_scored(key):
+    path = write_jsonl("rows.jsonl", [{"prompt": "Hi", key: CHAT, "chosen": CHAT}])
+    result = llmbatch("tokenize", "--model", TEACHER, "--field", f"{key}=chosn", path, status=2)
+    assert f"error: --field {key}=chosn: no record has" in result.stderr
+
+
+def test_what_stands_where_it_is_not_read_is_counted():
+    parts = [{"type": "text", "text": "Ha", "train": False}, {"type": "text", "text": "Ho"}]
+    records = [
+        {"messages": [user("Hi"), assistant(parts)]},
+        {"instruction": "Hi", "output": "Ho", "reasoning_content": "Hm."},
+        {"body": {"messages": CHAT, "extra_body": {"continue_final_message": True}}},
+        {"prompt_token_ids": [5, 6], "completion_ids": [7]},
+    ]
+    report = plan("--model", TEACHER, write_jsonl("rows.jsonl", records))
+    names = {"weight", "reasoning_content", "extra_body", "completion_ids"}
+    assert report["ignored_fields"].keys() == names

@@ -91,6 +91,9 @@ static const Case cases[] = {
      ",{'from':'function_call','value':'{\\'name\\':\\'f\\',\\'arguments\\':{\\'x\\':1}}'},{'"
      "from':'observation','value':'T'}],'tools':'[{\\'name\\':\\'f\\'}]'}",
      .row = TOOLS USER("Q") CONTEXT("[" CALL "]") TOOL("T") HEADER "..."},
+    {"{'prompt':[" Q ",{'role':'tool_call','content':{'name':'f','arguments':{'x':1}}}],"
+     "'completion':[{'role':'tool_response','content':'T'}," A "]}",
+     .row = USER("Q") CONTEXT("[" CALL "]") TOOL("T") ANSWER("A")},
     {"{'messages':[" Q ",{'role':'assistant','content':'A','tool_calls':[]}]}",
      .row = USER("Q") ANSWER("A")},
     {"{'messages':[" Q ",{'role':'assistant','tool_calls':[]}]}", .reason = "has no 'content'"},
