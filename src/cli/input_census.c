@@ -25,19 +25,15 @@ static void count_shape(json_t *tasks, const Example *example) {
 static void count_example(Census *census, const Example *example) {
     int64_t copies = example->generation.completions;
     int64_t given = (int64_t)example->tokens.count;
-    int64_t generated = example->task == TASK_GENERATE ? example->generation.max_tokens : 0;
-    int64_t targets = generated;
-    for (int64_t i = 0; i < given; i++) {
-        targets += example->is_target[i];
-    }
+    RowGroup group = row_group_of(example);
+    int64_t generated = (int64_t)group.generated;
+    int64_t targets = generated + (int64_t)group.scored;
+    workload_add(&census->workload, group);
     census->rows += copies;
     census->truncated += example->truncated;
     input_notes_count(&census->notes, &example->notes);
     census->given_tokens += copies * given;
     census->generated_tokens += copies * generated;
-    census->given_pairs += (double)(copies * given) * (double)given / 2;
-    census->generated_pairs +=
-        (double)(copies * generated) * ((double)given + (double)generated / 2);
     census->targets += copies * targets;
     census->longest_row = MAX(census->longest_row, given + generated);
     Sequence row = {.is_target = example->is_target,
@@ -83,8 +79,9 @@ static void extrapolate(Census *census) {
     for (size_t i = 0; i < COUNT_OF(census->notes.ignored); i++) {
         scale_up(&census->notes.ignored[i], factor);
     }
-    census->given_pairs *= factor;
-    census->generated_pairs *= factor;
+    for (size_t i = 0; i < census->workload.count; i++) {
+        census->workload.items[i].rows *= factor;
+    }
     const char *task = NULL;
     json_t *shapes = NULL;
     json_object_foreach (census->shapes, task, shapes) {
@@ -110,6 +107,7 @@ bool census_take(const Options *options, const Teacher *teacher, Census *census,
 }
 
 void census_free(Census *census) {
+    free(census->workload.items);
     json_decref(census->shapes);
     json_decref(census->first_rejects);
 }

@@ -3,6 +3,7 @@
 #define LLMBATCH_CLI_INPUT_CENSUS_H
 
 #include "input_walk.h"
+#include "llmbatch/replica/workload.h"
 
 /* Generated tokens, and what follows from them, count as if no answer stopped early. */
 typedef struct {
@@ -11,10 +12,10 @@ typedef struct {
     InputNotes notes;
     int64_t rows, truncated;
     int64_t given_tokens, generated_tokens, targets, longest_row, cache_blocks;
-    int64_t most_fed_tokens;             /* the cache that one row needs */
-    double given_pairs, generated_pairs; /* of a token and one that it attends to */
-    json_t *shapes;                      /* records, as {task: {shape: count}} */
-    json_t *first_rejects;               /* a few objects with record, file, line and reason */
+    int64_t most_fed_tokens; /* the cache that one row needs */
+    Workload workload;
+    json_t *shapes;        /* records, as {task: {shape: count}} */
+    json_t *first_rejects; /* a few objects with record, file, line and reason */
 } Census;
 
 static inline bool census_is_sampled(const Census *census) {

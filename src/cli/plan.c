@@ -9,7 +9,6 @@
 #include "llmbatch/job/prepare.h"
 #include "llmbatch/job/sizing.h"
 #include "llmbatch/store/part_writer.h"
-#include "time_estimate.h"
 
 enum { MOST_GPUS_TRIED = 128 };
 
@@ -56,12 +55,30 @@ static bool lay_out(const Options *options, DeviceInfo model, bool on_gpu, Plan 
     return layout_create(plan->ranks, nodes, rules, &plan->layout, error);
 }
 
+static GpuSpeeds speeds_given(const Options *options) {
+    return (GpuSpeeds){.flops = options->gpu_tflops * 1e12,
+                       .memory = options->gpu_bandwidth * 1e9,
+                       .link = options->link_speed * 1e9,
+                       .network = options->network_speed * 1e9};
+}
+
+/* The workload is empty until the census is taken. */
+static JobOutline outline(const Options *options, const PlanRequest *request, const Plan *plan) {
+    return (JobOutline){.request = request,
+                        .layout = &plan->layout,
+                        .workload = &plan->census.workload,
+                        .speeds = speeds_given(options),
+                        .shares = 1,
+                        .refill = options->refill};
+}
+
 static bool choose_layout(const Options *options, const PlanRequest *request, Plan *plan,
                           Error *error) {
     DeviceInfo gpu = {.memory_bytes = (int64_t)(options->gpu_memory * GIB),
                       .flops = options->gpu_tflops * 1e12};
+    JobOutline job = outline(options, request, plan);
     if (!lay_out(options, gpu, true, plan, error) ||
-        !sharding_choose(request, &plan->layout, 0, &plan->shards, error)) {
+        !sharding_choose(&job, 0, &plan->shards, error)) {
         return false;
     }
     plan->nodes = plan->layout.rank_count;
@@ -107,7 +124,12 @@ static bool check_kernels(const Options *options, const Plan *plan, Error *error
     return !is_for_gpus || plan->has_kernels || FAIL(error, "%s", plan->obstacle.message);
 }
 
-static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
+/* Chooses the layout again, for the census, and works out the rest. */
+static bool derive(const Options *options, const Teacher *teacher, Plan *plan, Error *error) {
+    PlanRequest request = sizing_request(teacher, options, true);
+    if (!choose_layout(options, &request, plan, error)) {
+        return false;
+    }
     const Census *census = &plan->census;
     int64_t mean_length = divide_up(census->cache_blocks, census->rows) * BLOCK_TOKENS;
     int64_t blocks_per_row = state_row_blocks(&plan->memory.state, mean_length);
@@ -118,13 +140,9 @@ static void derive(const Options *options, const Teacher *teacher, Plan *plan) {
                                  ((double)census->targets * (double)packed_target_size(&format) +
                                   (double)(census->given_tokens + census->generated_tokens) * 4));
     plan->disk_bytes += census->counts.detail_bytes;
-    Machine machine = {.flops = options->gpu_tflops * 1e12,
-                       .memory_speed = options->gpu_bandwidth * 1e9,
-                       .link_speed =
-                           (plan->spans_nodes ? options->network_speed : options->link_speed) * 1e9,
-                       .replicas = plan->gpus / plan->shards};
-    plan->time =
-        time_estimate(teacher->config, &plan->memory, plan->rows_at_once, census, &machine);
+    JobOutline job = outline(options, &request, plan);
+    plan->time = time_estimate(&job, &plan->memory);
+    return true;
 }
 
 static ExitCode foresee_exit(const Options *options, const Plan *plan) {
@@ -304,7 +322,12 @@ static ExitCode prepare(const Options *options, const Teacher *teacher) {
     if (!ok) {
         log_error("%s", error.message);
     }
-    ExitCode code = ok ? job_prepare(options, teacher, &plan.layout) : EXIT_REFUSED;
+    ExitCode code = EXIT_REFUSED;
+    if (ok) {
+        GpuSpeeds speeds = speeds_given(options);
+        speeds.flops = plan.layout.workers.items[0].device->flops;
+        code = job_prepare(options, teacher, &plan.layout, speeds);
+    }
     plan_free(&plan);
     return code;
 }
@@ -327,8 +350,8 @@ ExitCode command_plan(const Options *options) {
     Teacher *teacher = teacher_load(options, options->prepare ? NEED_WEIGHTS : NEED_CONFIG, &error);
     ExitCode code = EXIT_REFUSED;
     if (teacher && plan_gpus(options, teacher, &plan, &error) &&
-        census_take(options, teacher, &plan.census, &error)) {
-        derive(options, teacher, &plan);
+        census_take(options, teacher, &plan.census, &error) &&
+        derive(options, teacher, &plan, &error)) {
         (options->json ? print_json : print_text)(options, teacher, &plan);
         code = foresee_exit(options, &plan);
     } else {

@@ -1,5 +1,7 @@
 #include "llmbatch/model/cost.h"
 
+#include <math.h>
+
 #include "sublayers/sublayer.h"
 
 /* An expert's rows fill whole tiles of 128, so on average this many are wasted. */
@@ -43,6 +45,28 @@ ModelFlops model_flops(const ModelConfig *config) {
         }
     }
     return flops;
+}
+
+/* Of a token and one that it attends to, in a row's first `length` tokens. */
+static double pairs_within(StatePool pool, double length) {
+    double reach = pool.kind == STATE_WINDOW ? fmin(pool.window, length) : length;
+    return reach * (length - reach / 2);
+}
+
+AttentionCost model_attention_cost(const ModelConfig *config, double from, double to) {
+    double flops = 0;
+    double values_read = 0;
+    double token_values = 0;
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        const Sublayer *sublayer = &config->sublayers.items[i];
+        StatePool pool = sublayer_slice(config, sublayer, WHOLE_MODEL).pool;
+        SublayerCost cost = own_cost(config, sublayer, 1);
+        double pairs = pairs_within(pool, to) - pairs_within(pool, from);
+        flops += pairs * cost.pair_flops;
+        values_read += pairs * cost.pair_values;
+        token_values += cost.pair_values;
+    }
+    return (AttentionCost){.flops = flops, .tokens_read = values_read / fmax(token_values, 1)};
 }
 
 StepCost model_step_cost(const ModelConfig *config, double tokens, double fp8_speedup) {

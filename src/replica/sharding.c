@@ -1,6 +1,7 @@
 #include "llmbatch/replica/sharding.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 #include "llmbatch/base/log.h"
 
@@ -9,6 +10,11 @@ static const int64_t gpu_overhead_bytes = 1 * GIB;
 
 /* For what no plan can count: graphs, and the driver's rounding of each allocation. */
 static const int64_t least_reserve_bytes = 1 * GIB;
+
+/* More shards must save more than this, since the links' time is the least sure part of an
+ * estimate, and connecting them takes seconds. */
+static const double worthwhile_share = 0.05;
+static const double worthwhile_seconds = 10;
 
 int64_t sharding_budget(const PlanRequest *request, const WorkerPlace *worker, int64_t free_bytes) {
     double reserve = (1 - request->memory_utilization) * (double)worker->device->memory_bytes;
@@ -73,8 +79,37 @@ static bool refuse_size(const PlanRequest *request, int32_t shards, int64_t budg
                 readable_bytes(budget).text, cure.message);
 }
 
-bool sharding_choose(const PlanRequest *request, const Layout *layout, int32_t preferred,
-                     int32_t *shards, Error *error) {
+/* INFINITY for a size that will not do. One below `roomy` does only if no row can be too long for
+ * it, since a sample may have missed the longest. */
+static double seconds_at(const JobOutline *job, int32_t shards, int32_t roomy, int64_t budget) {
+    if (merit(job->request, job->layout, shards, budget) == 0) {
+        return INFINITY;
+    }
+    MemoryPlan plan = memory_plan_tightest(job->request, shards, budget);
+    int64_t room = state_longest_row(&plan.state, plan.cache_blocks);
+    if (shards < roomy && room < job->request->max_length - 1) {
+        return INFINITY;
+    }
+    return time_estimate(job, &plan).seconds;
+}
+
+static int32_t fastest_size(const JobOutline *job, int32_t roomy, int64_t budget) {
+    int32_t workers = (int32_t)job->layout->workers.count;
+    double least = INFINITY;
+    for (int32_t size = 1; size <= workers; size++) {
+        least = fmin(least, seconds_at(job, size, roomy, budget));
+    }
+    double enough = least * (1 + worthwhile_share) + worthwhile_seconds;
+    int32_t size = 1;
+    while (seconds_at(job, size, roomy, budget) > enough) {
+        size++;
+    }
+    return size;
+}
+
+bool sharding_choose(const JobOutline *job, int32_t preferred, int32_t *shards, Error *error) {
+    const PlanRequest *request = job->request;
+    const Layout *layout = job->layout;
     int64_t budget = sharding_expected_budget(request, layout);
     if (request->shards > 0) {
         *shards = request->shards;
@@ -95,6 +130,9 @@ bool sharding_choose(const PlanRequest *request, const Layout *layout, int32_t p
             best = next;
             *shards = size;
         }
+    }
+    if (best > 0 && request->on_gpu && job->workload && job->workload->count > 0) {
+        *shards = fastest_size(job, *shards, budget);
     }
     Error unused;
     while (best == 0 && !can_form_replicas(request, layout, workers, &unused)) {

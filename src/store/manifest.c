@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <math.h>
 #include <unistd.h>
 
 #include "draft.h"
@@ -27,6 +28,17 @@ static json_t *describe_edges(const PartEdges *edges) {
         json_put(object, "cost", json_integer(edges->cost));
     }
     return object;
+}
+
+static json_t *describe_workload(const Workload *workload) {
+    json_t *groups = json_array();
+    for (size_t i = 0; i < workload->count; i++) {
+        const RowGroup *group = &workload->items[i];
+        json_push(groups, json_pack("{sI sI sI sI}", "rows", llround(fmax(group->rows, 1)), "given",
+                                    llround(group->given), "scored", llround(group->scored),
+                                    "generated", llround(group->generated)));
+    }
+    return groups;
 }
 
 json_t *manifest_temperatures(const TargetFormat *format) {
@@ -60,6 +72,7 @@ void manifest_format(const Manifest *manifest, Buffer *text) {
     json_put(root, "shard_count", json_integer(manifest->share_count));
     json_put(root, "first_task", json_integer(manifest->first_task));
     json_put(root, "task_step", json_integer(manifest->task_step));
+    json_put(root, "workload", describe_workload(&manifest->workload));
     json_t *parts = json_array();
     for (int64_t part = 0; part < manifest->part_count; part++) {
         json_push(parts, describe_edges(&manifest->parts[part]));
@@ -197,6 +210,26 @@ static bool parse_parts(const json_t *root, Manifest *manifest, Error *error) {
     return expect(json_is_array(parts), "parts", error);
 }
 
+static bool parse_workload(const json_t *root, Workload *workload, Error *error) {
+    const json_t *groups = json_object_get(root, "workload");
+    for (size_t i = 0; i < json_array_size(groups); i++) {
+        const json_t *group = json_array_get(groups, i);
+        int64_t rows = 0;
+        int64_t given = 0;
+        int64_t scored = 0;
+        int64_t generated = 0;
+        if (!get_number(group, "rows", 1, number_limit, &rows, error) ||
+            !get_number(group, "given", 1, INT32_MAX, &given, error) ||
+            !get_number(group, "scored", 0, given, &scored, error) ||
+            !get_number(group, "generated", 0, INT32_MAX, &generated, error)) {
+            return FAIL_WITHIN(error, "workload");
+        }
+        ARRAY_PUSH(workload,
+                   (RowGroup){(double)rows, (double)given, (double)scored, (double)generated});
+    }
+    return expect(!groups || json_is_array(groups), "workload", error);
+}
+
 static bool parse_first_job(const json_t *root, Manifest *manifest, Error *error) {
     const int64_t greatest_task = 1 << 22; /* Slurm's own limit is four million */
     int64_t first_task = 0;
@@ -230,7 +263,8 @@ static bool parse_root(const json_t *root, Manifest *manifest, Error *error) {
         get_code(root, "date", "0123456789-:TZ", manifest->date, sizeof manifest->date, error) &&
         parse_first_job(root, manifest, error) && parse_format(root, &manifest->format, error) &&
         parse_sparsity(root, &manifest->format, error) && parse_sources(root, manifest, error) &&
-        parse_parts(root, manifest, error) && manifest_check_intact(root, manifest, error);
+        parse_workload(root, &manifest->workload, error) && parse_parts(root, manifest, error) &&
+        manifest_check_intact(root, manifest, error);
     return ok || FAIL_WITHIN(error, "the manifest is damaged");
 }
 
@@ -348,6 +382,7 @@ void manifest_free(Manifest *manifest) {
     json_decref(manifest->model);
     json_decref(manifest->tokenizer);
     json_decref(manifest->settings);
+    free(manifest->workload.items);
     free(manifest->parts);
     free(manifest->input_ends);
     free(manifest);

@@ -2,12 +2,15 @@
 
 import json
 import random
+import re
+import shutil
 from pathlib import Path
 
 import pytest
 
-from support.harness import llmbatch, part_paths, read_rows, write_jsonl
-from support.small_jobs import mixed_records
+from support.checkpoints import write_checkpoint
+from support.harness import llmbatch, part_paths, read_rows, run, write_jsonl
+from support.small_jobs import gpus, mixed_records, on_mock_gpus
 
 GIB = 1 << 30
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -75,8 +78,9 @@ def plan(name, *arguments, status=0, **settings):
         ("Gemma3-27B", 8, 80, 2),
     ],
 )
-def test_the_smallest_useful_replica_is_chosen(name, gpus, memory, shards):
-    got, config = plan(name, "--gpus", gpus, "--gpu-memory", memory), published_config(name)
+def test_each_gpu_is_filled_with_its_weights_and_cache(name, gpus, memory, shards):
+    got = plan(name, "--gpus", gpus, "--gpu-memory", memory, "--tp", shards)
+    config = published_config(name)
     assert (got["tensor_parallel_size"], got["replicas"]) == (shards, gpus // shards)
     assert got["weight_bytes"] * shards == pytest.approx(2 * SHAPES[name][-1], rel=0.012)
     used = got["weight_bytes"] + got["working_bytes"] + got["cache_bytes"]
@@ -89,6 +93,109 @@ def test_the_smallest_useful_replica_is_chosen(name, gpus, memory, shards):
     blocks, remainder = divmod(got["cache_bytes"], 64 * heads * config["head_dim"] * 2 * 2)
     assert (remainder, got["cache_tokens"]) == (0, (blocks - 1) // tables * 64)
     assert got["gpu_obstacle"] is None
+
+
+def answers(max_tokens, rows=20_000):
+    return [{"prompt_token_ids": [1] * 256, "max_tokens": max_tokens, "n": 100}] * (rows // 100)
+
+
+def plan_for(name, records, *arguments):
+    """None if the layout is refused."""
+    Path("config.json").write_text(json.dumps(published_config(name)))
+    job = ["plan", "--json", "--model", ".", write_jsonl("in.jsonl", records), *arguments]
+    return json.loads(llmbatch(*job, status=None).stdout or "null")
+
+
+@pytest.mark.parametrize("batch", [[], ["--refill"]], ids=["static", "refill"])
+@pytest.mark.parametrize(
+    ("name", "records", "shards"),
+    [
+        ("Mixtral-8x22B", answers(2048), 8),
+        ("Mixtral-8x22B", [{"input_ids": [1] * 1024}] * 2000, 4),
+        ("Qwen3-30B", answers(2048), 4),  # more shards would only repeat its four KV heads
+        ("Llama-70B", answers(2048), 4),
+        ("Llama-70B", answers(16384), 8),
+        ("Llama-8B", answers(512), 1),
+    ],
+)
+def test_the_layout_is_about_the_fastest_for_the_input(name, records, shards, batch):
+    chosen = plan_for(name, records, "--gpus=16", *batch)
+    assert chosen["tensor_parallel_size"] == shards
+    others = [plan_for(name, records, "--gpus=16", "--tp", 2**n, *batch) for n in range(5)]
+    least = min(other["estimated_seconds"] for other in others if other)
+    assert chosen["estimated_seconds"] <= 1.05 * least + 10
+
+
+def test_slow_links_and_short_jobs_get_fewer_shards():
+    def shards(records, *arguments):
+        return plan_for("Qwen3-30B", records, "--gpus=16", *arguments)["tensor_parallel_size"]
+
+    assert shards(answers(2048), "--link-speed=20") < shards(answers(2048))
+    assert shards(answers(16, rows=100)) == 1
+
+
+def test_no_smaller_replica_is_chosen_that_a_row_could_outgrow():
+    """On two GPUs it scores as fast as on four, with cache for fewer tokens than it allows."""
+    job = "Llama-70B", [{"input_ids": [1] * 1024}] * 100, "--gpus=16"
+    assert plan_for(*job)["tensor_parallel_size"] == 4
+    assert plan_for(*job, "--max-model-len=2048")["tensor_parallel_size"] == 2
+
+
+def test_a_window_is_read_only_as_far_as_it_goes():
+    """One row decodes alone: each step reads the weights and the row's cache."""
+    steps, token_bytes = 16384, 32 * 8 * 128 * 2 * 2
+    rows = [{"prompt_token_ids": [1], "max_tokens": steps}]
+    for window, mean_length in ((None, steps / 2), (1024, 1024 - 1024**2 / 2 / steps)):
+        config = published_config("Llama-8B") | {"model_type": "mistral", "sliding_window": window}
+        Path("config.json").write_text(json.dumps(config))
+        result = llmbatch("plan", "--json", "--model", ".", write_jsonl("in.jsonl", rows))
+        reads = steps * (2 * SHAPES["Llama-8B"][-1] + mean_length * token_bytes)
+        seconds = json.loads(result.stdout)["estimated_seconds"]
+        assert seconds == pytest.approx(reads / 2900e9, rel=0.002)
+
+
+def test_the_scan_goes_by_the_whole_input_and_not_by_its_start():
+    scored = [{"input_ids": [1] * 64}] * 300
+    Path("config.json").write_text(json.dumps(published_config("Mixtral-8x22B")))
+    job = ["prepare", "--model", ".", "--load-format=dummy", "--gpus=16"]
+    manifests = {}
+    for name, records in {
+        "scored": scored,
+        "late": scored + answers(2048, rows=30_000),
+        "second": scored[:1] + answers(2048),
+        "first": answers(2048) + scored[:1],
+    }.items():
+        llmbatch(*job, write_jsonl("in.jsonl", records), "-o", name)
+        manifests[name] = json.loads(Path(name, "manifest.json").read_text())
+    assert [manifest["tensor_parallel_size"] for manifest in manifests.values()] == [4, 8, 8, 8]
+    assert manifests["scored"]["workload"] == [
+        {"rows": 300, "given": 64, "scored": 63, "generated": 0}
+    ]
+    # Parts are cut for the replica that was chosen in the end.
+    first, second = (len(manifests[name]["parts"]) for name in ("first", "second"))
+    assert second == pytest.approx(first, rel=0.15)
+
+
+def test_an_arrays_tasks_choose_alike_and_a_resume_keeps_the_size():
+    """One stand-in GPU has cache for one such row at a time, and two together for more. Every
+    token stops its answer, which no plan can know."""
+    model = write_checkpoint("model", "qwen3", max_position_embeddings=512, intermediate_size=2048)
+    vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
+    rows = write_jsonl("in.jsonl", [{"prompt_token_ids": [1], "max_tokens": 400, "n": 40}] * 8)
+    job = ["--model", model, rows, "--part-rows=4", "--kv-cache-memory-bytes=400000"]
+    job += ["--logprobs=1", "--stop-token-ids", ",".join(map(str, range(vocabulary)))]
+
+    def layout(*arguments):
+        log = run(on_mock_gpus(*job, *arguments), env=gpus(2)).stderr
+        return re.search(r"\d replicas? of \d", log)[0]
+
+    assert layout("-o", "alone") == "1 replica of 2"
+    # Neither task finds a part of the other, and the prepared size is only a guess.
+    llmbatch("prepare", *job, "--tp=1", "-o", "0")
+    shutil.copytree("0", "1")
+    assert [layout("--shard", f"{n}/2", "-o", n) for n in "01"] == ["1 replica of 2"] * 2
+    assert layout("--shard=0/2", "--tp=1", "-o", "begun") == "2 replicas of 1"
+    assert layout("-o", "begun") == "2 replicas of 1"
 
 
 @pytest.mark.parametrize(

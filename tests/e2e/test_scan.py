@@ -84,7 +84,7 @@ def test_the_parts_of_many_files_do_not_depend_on_the_threads(settings, cut):
     files = write_files()
     llmbatch("prepare", *settings, *cut, *files, "--threads", 1, "-o", "alone")
     llmbatch("prepare", *settings, *cut, *files, "--threads", 5)
-    for key in ("job_id", "inputs", "parts"):
+    for key in ("job_id", "inputs", "workload", "parts"):
         assert manifest()[key] == manifest("alone")[key]
     sizes = part_sizes()
     if "--gpus" in cut:

@@ -5,10 +5,12 @@
 
 #include "llmbatch/cluster/layout.h"
 #include "llmbatch/job/teacher.h"
+#include "llmbatch/replica/time_estimate.h"
 
 /* Sizes the parts for `layout`, which is each task's if there is an array. A folder that is this
  * job's already keeps its manifest, and only learns of inputs that were touched. Logs the outcome.
  * The teacher must have been loaded with NEED_WEIGHTS. */
-ExitCode job_prepare(const Options *options, const Teacher *teacher, const Layout *layout);
+ExitCode job_prepare(const Options *options, const Teacher *teacher, const Layout *layout,
+                     GpuSpeeds speeds);
 
 #endif

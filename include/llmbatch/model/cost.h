@@ -12,6 +12,15 @@ typedef struct {
 
 ModelFlops model_flops(const ModelConfig *config);
 
+/* Of attention, for one row's tokens from position `from` up to `to`. A layer with a window looks
+ * only that far back. */
+typedef struct {
+    double flops;
+    double tokens_read; /* of the KV cache, if each token is decoded; a mean over the layers */
+} AttentionCost;
+
+AttentionCost model_attention_cost(const ModelConfig *config, double from, double to);
+
 /* The layers' GEMMs in one step, if all experts are as likely. */
 typedef struct {
     double flops;        /* as the 16-bit arithmetic that would take as long */

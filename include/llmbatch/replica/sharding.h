@@ -3,8 +3,7 @@
 #ifndef LLMBATCH_REPLICA_SHARDING_H
 #define LLMBATCH_REPLICA_SHARDING_H
 
-#include "llmbatch/cluster/layout.h"
-#include "llmbatch/engine/memory_plan.h"
+#include "llmbatch/replica/time_estimate.h"
 
 /* What one worker may take of a device that has `free_bytes` left once its contexts are open. */
 int64_t sharding_budget(const PlanRequest *request, const WorkerPlace *worker, int64_t free_bytes);
@@ -13,9 +12,10 @@ int64_t sharding_budget(const PlanRequest *request, const WorkerPlace *worker, i
 int64_t sharding_expected_budget(const PlanRequest *request, const Layout *layout);
 
 /* The tensor-parallel size: the request's; else `preferred`, unless that is 0 or does not fit; else
- * the smallest that leaves room for a useful batch, inside a node if it can be. A model that cannot
- * fit is refused with the number of GPUs that it needs. */
-MUST_CHECK bool sharding_choose(const PlanRequest *request, const Layout *layout, int32_t preferred,
-                                int32_t *shards, Error *error);
+ * the smallest that is about as fast as any, by time_estimate(). On the CPU, and for a workload
+ * that is not known, it is the smallest that leaves room for a useful batch, inside a node if it
+ * can be. A model that cannot fit is refused with the number of GPUs that it needs. */
+MUST_CHECK bool sharding_choose(const JobOutline *job, int32_t preferred, int32_t *shards,
+                                Error *error);
 
 #endif

@@ -7,6 +7,7 @@
 #include "llmbatch/base/json.h"
 #include "llmbatch/base/number_type.h"
 #include "llmbatch/input/records.h"
+#include "llmbatch/replica/workload.h"
 
 #define FORMAT_NAME "llmbatch"
 #define MANIFEST_NAME "manifest.json"
@@ -48,6 +49,7 @@ typedef struct {
     int32_t share_count; /* N of the first job's --shard I/N; else 1 */
     /* If it took them from a Slurm array, shard I was its task first_task + I * task_step. */
     int32_t first_task, task_step; /* else both are 0 */
+    Workload workload;             /* as the scan estimated it; empty in a manifest without */
     PartEdges *parts;              /* they tile the records from 0 */
     int64_t part_count;
     int64_t *input_ends; /* for each input, the record after its last; only once it is parsed */

@@ -21,6 +21,7 @@ typedef struct {
     const Options *options;
     const Teacher *teacher;
     const Layout *layout;
+    GpuSpeeds speeds;
     const InputStamp *stamps;
     Manifest *ours;
 } Claimant;
@@ -113,8 +114,7 @@ static PassResult draft_manifest(const Claimant *claimant, bool is_free, Error *
         sizing_request(claimant->teacher, options, claimant->layout->rules.on_gpu);
     ResolvedShare share;
     if (!revision_check_new_job(claimant->teacher, options, error) ||
-        !share_resolve(options, NULL, &share, error) ||
-        !sharding_choose(&request, claimant->layout, 0, &ours->tensor_parallel_size, error)) {
+        !share_resolve(options, NULL, &share, error)) {
         return PASS_FAILED;
     }
     ours->share_count = share.parts.count;
@@ -123,17 +123,18 @@ static PassResult draft_manifest(const Claimant *claimant, bool is_free, Error *
 
     ExampleRules rules = teacher_rules(claimant->teacher, options, time(NULL));
     REQUIRE(strftime(ours->date, sizeof ours->date, DATE_FORMAT, &rules.date) > 0);
-    const WorkerPlace *worker = &claimant->layout->workers.items[0];
-    STRING_STORE(ours->device, worker->device->name);
-    PartSizing sizing = {
-        .config = claimant->teacher->config,
-        .rules = &rules,
-        .format = ours->format,
-        .replica_flops =
-            worker->device->flops * ours->tensor_parallel_size / worker->device_sharers,
-        .takers = (int64_t)claimant->layout->workers.count / ours->tensor_parallel_size *
-                  share.parts.count,
-    };
+    STRING_STORE(ours->device, claimant->layout->workers.items[0].device->name);
+    PartSizing sizing = {.job = {.request = &request,
+                                 .layout = claimant->layout,
+                                 .speeds = claimant->speeds,
+                                 .shares = share.parts.count,
+                                 .refill = options->refill},
+                         .rules = &rules,
+                         .format = ours->format};
+    /* A model that cannot fit is refused before any input is read. */
+    if (!part_sizing_choose(&sizing, NULL, error)) {
+        return PASS_FAILED;
+    }
     json_decref(ours->inputs);
     ours->inputs = NULL;
     ScanOrders orders = {.options = options,
@@ -143,6 +144,7 @@ static PassResult draft_manifest(const Claimant *claimant, bool is_free, Error *
                          .context = options->output};
     PassResult result = input_scan(&orders, ours, error);
     if (result == PASS_DONE) {
+        ours->tensor_parallel_size = sizing.shards;
         identity_seal(ours);
     }
     return result;
@@ -197,9 +199,9 @@ static bool accept_folder(const Options *options, Ownership ownership, Error *er
 }
 
 ExitCode claim_manifest(const Options *options, const Teacher *teacher, const Layout *layout,
-                        Manifest *ours, Claim *claim, Error *error) {
+                        GpuSpeeds speeds, Manifest *ours, Claim *claim, Error *error) {
     claim->stamps = input_stamps_take(options);
-    Claimant claimant = {options, teacher, layout, claim->stamps, ours};
+    Claimant claimant = {options, teacher, layout, speeds, claim->stamps, ours};
     Ownership ownership = examine_folder(&claimant, &claim->manifest, error);
     bool replaces = (ownership == FOLDER_FOREIGN || ownership == FOLDER_DAMAGED) &&
                     options->overwrite && options->share.count == 1;
@@ -257,7 +259,8 @@ static bool find_origin(const char *folder, Claim *claim, Error *error) {
 bool claim_output(const Options *options, const Teacher *teacher, const Layout *layout,
                   Manifest *ours, Claim *claim, Error *error) {
     pulse_activity("reading the input and the output folder");
-    ExitCode code = claim_manifest(options, teacher, layout, ours, claim, error);
+    GpuSpeeds speeds = gpu_speeds_guess(layout->workers.items[0].device);
+    ExitCode code = claim_manifest(options, teacher, layout, speeds, ours, claim, error);
     if (code == EXIT_FAILED) {
         supervisor_fail(code, "", error);
     }
@@ -267,9 +270,15 @@ bool claim_output(const Options *options, const Teacher *teacher, const Layout *
     }
     claim->share = share.parts;
     PlanRequest request = sizing_request(teacher, options, layout->rules.on_gpu);
+    /* Not from what is left to do, so that every task and every later run chooses alike. */
+    JobOutline job = {.request = &request,
+                      .layout = layout,
+                      .workload = &claim->manifest->workload,
+                      .speeds = speeds,
+                      .shares = claim->manifest->share_count,
+                      .refill = options->refill};
     return find_origin(options->output, claim, error) &&
-           sharding_choose(&request, layout, claim->origin.tensor_parallel_size, &claim->shards,
-                           error) &&
+           sharding_choose(&job, claim->origin.tensor_parallel_size, &claim->shards, error) &&
            list_missing(options->output, claim, error);
 }
 

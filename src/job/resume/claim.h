@@ -9,6 +9,7 @@
 #include "input_stamp.h"
 #include "llmbatch/cluster/layout.h"
 #include "llmbatch/job/teacher.h"
+#include "llmbatch/replica/time_estimate.h"
 #include "llmbatch/store/part_reader.h"
 
 typedef struct {
@@ -25,8 +26,8 @@ typedef struct {
 /* Sets only the claim's manifest and stamps, publishing a manifest if the folder has none. Needs no
  * MPI. Returns EXIT_DONE, EXIT_REFUSED, or EXIT_FAILED if the folder cannot be written. */
 MUST_CHECK ExitCode claim_manifest(const Options *options, const Teacher *teacher,
-                                   const Layout *layout, Manifest *ours, Claim *claim,
-                                   Error *error);
+                                   const Layout *layout, GpuSpeeds speeds, Manifest *ours,
+                                   Claim *claim, Error *error);
 
 /* That and the rest. `ours` comes from identity_describe() and is completed here. On failure too,
  * the caller frees the claim. */

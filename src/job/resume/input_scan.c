@@ -14,6 +14,7 @@ static const int64_t max_part_bytes = 256 * MIB;
 static const int64_t max_planned_part_rows = 65536;
 /* With fewer parts than this for each replica, one part more or less unbalances the job. */
 static const int64_t parts_per_taker = 4;
+static const double guessed_rows = 1e7;
 
 typedef struct {
     PartEdges edges; /* its records count from the file's first */
@@ -30,6 +31,7 @@ typedef struct {
     int64_t records;
     uint64_t hash;
     double seconds, generated_seconds;
+    Workload workload;
     size_t last_part; /* 1 + the index of the last that starts in it, or 0 */
 } ScannedFile;
 
@@ -39,11 +41,13 @@ typedef struct {
     int64_t file_count;
     ScannedFile *files;
     int thread_count;
-    CostModel *costs; /* each thread's */
+    CostModel *costs;    /* each thread's */
+    RowGroup first_rows; /* of the first usable record */
     RecordCost first_cost;
     double part_seconds;
     int64_t records_taken; /* only under --limit, when there is one thread */
     ARRAY(PartEdges) parts;
+    Workload workload;
 } Scan;
 
 uint64_t input_scan_hash_record(uint64_t hash, const Record *record) {
@@ -112,6 +116,7 @@ static ReadStatus cut_records(const Scan *scan, ScannedFile *file, PassReader *r
         file->seconds += seconds;
         file->generated_seconds += costs->mean.generated_seconds;
     }
+    cost_model_end_file(costs, file->records, &file->workload);
     return status;
 }
 
@@ -121,6 +126,7 @@ static bool cut_file(void *context, int64_t index, PassReader *reader, Error *er
     bool ok = true;
     if (file->is_to_be_cut) {
         free(file->pieces.items);
+        free(file->workload.items);
         *file = (ScannedFile){.records_before = file->records_before,
                               .seconds_before = file->seconds_before};
         pass_reader_open(reader, index, records_allowed(scan->options, scan->records_taken));
@@ -263,14 +269,49 @@ static bool find_usable_record(Scan *scan, Error *error) {
     }
     record_reader_close(reader);
     scan->first_cost = costs->mean;
+    scan->first_rows = costs->latest;
     return status != READ_FAILED && input_trial_check(&costs->trial, options, error);
 }
 
-static PassResult find_parts(Scan *scan, Error *error) {
+/* Cuts every file afresh, for the replica that the sizing has. */
+static PassResult cut_all_files(Scan *scan, const char *activity, Error *error) {
+    scan->first_cost = cost_model_price(&scan->costs[0], scan->first_rows, scan->first_cost.bytes);
     for (int64_t i = 0; i < scan->file_count; i++) {
-        scan->files[i].is_to_be_cut = true;
+        ScannedFile *file = &scan->files[i];
+        file->is_to_be_cut = true;
+        file->records_before = 0;
+        file->seconds_before = 0;
     }
-    PassResult result = cut_files(scan, "scanning the input", error);
+    return cut_files(scan, activity, error);
+}
+
+/* Parts are cut for a replica, which is chosen for the workload, which only the scan can tell. So
+ * it takes the input for many records like the first, and cuts again if that chose wrongly. */
+static PassResult cut_for_fastest_replica(Scan *scan, Error *error) {
+    PartSizing *sizing = scan->orders->sizing;
+    RowGroup guess = scan->first_rows;
+    guess.rows = guessed_rows;
+    if (!part_sizing_choose(sizing, &(Workload){.items = &guess, .count = 1}, error)) {
+        return PASS_FAILED;
+    }
+    int32_t guessed_shards = sizing->shards;
+    PassResult result = cut_all_files(scan, "scanning the input", error);
+    if (result != PASS_DONE) {
+        return result;
+    }
+    for (int64_t i = 0; i < scan->file_count; i++) {
+        workload_add_all(&scan->workload, &scan->files[i].workload, 1);
+    }
+    if (!part_sizing_choose(sizing, &scan->workload, error)) {
+        return PASS_FAILED;
+    }
+    return sizing->shards == guessed_shards
+               ? PASS_DONE
+               : cut_all_files(scan, "scanning the input for another layout", error);
+}
+
+static PassResult find_parts(Scan *scan, Error *error) {
+    PassResult result = cut_for_fastest_replica(scan, error);
     if (result == PASS_DONE) {
         join_pieces(scan);
         choose_files_to_cut_again(scan);
@@ -298,6 +339,9 @@ static void take_result(Scan *scan, Manifest *manifest) {
     manifest->parts = scan->parts.items;
     manifest->part_count = (int64_t)scan->parts.count;
     scan->parts.items = NULL;
+    free(manifest->workload.items);
+    manifest->workload = scan->workload;
+    scan->workload = (Workload){0};
 }
 
 static void scan_free(Scan *scan) {
@@ -306,10 +350,12 @@ static void scan_free(Scan *scan) {
     }
     for (int64_t i = 0; i < scan->file_count; i++) {
         free(scan->files[i].pieces.items);
+        free(scan->files[i].workload.items);
     }
     free(scan->costs);
     free(scan->files);
     free(scan->parts.items);
+    free(scan->workload.items);
 }
 
 PassResult input_scan(const ScanOrders *orders, Manifest *manifest, Error *error) {

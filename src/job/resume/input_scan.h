@@ -9,14 +9,15 @@
 
 typedef struct {
     const Options *options;
-    const PartSizing *sizing;
+    PartSizing *sizing;       /* the scan chooses its replica again, as it learns the workload */
     const InputStamp *stamps; /* taken before anything is read */
     /* Asked now and then whether the scan is still needed, or NULL. */
     bool (*is_needed)(void *context);
     void *context;
 } ScanOrders;
 
-/* Sets the manifest's inputs and parts. Fails on an input with no usable record at its start. */
+/* Sets the manifest's inputs, workload and parts. Fails on an input with no usable record at its
+ * start. */
 MUST_CHECK PassResult input_scan(const ScanOrders *orders, Manifest *manifest, Error *error);
 
 /* Extends a part's or a file's hash by one record. */

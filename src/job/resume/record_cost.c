@@ -11,45 +11,77 @@ enum { LARGE_RECORD_BYTES = MIB };
 
 /* Decoding is bound by memory, and takes about this many times as long a token as a prompt. */
 static const double decode_slowdown = 3;
+/* Long answers take far longer, since few fit in the cache at once. But most stop well before their
+ * limit, so sizing for all of that time would leave a job with crumbs. A part whose answers do run
+ * to the limit takes up to twice its plan. */
+static const double share_of_longest_time = 0.5;
 /* Counting time for the output too keeps a small teacher's parts to a few GiB. */
 static const double output_bytes_per_second = 32 * MIB;
 
+bool part_sizing_choose(PartSizing *sizing, const Workload *workload, Error *error) {
+    JobOutline job = sizing->job;
+    job.workload = workload;
+    if (!sharding_choose(&job, 0, &sizing->shards, error)) {
+        return false;
+    }
+    int64_t budget = sharding_expected_budget(job.request, job.layout);
+    sizing->memory = memory_plan_tightest(job.request, sizing->shards, budget);
+    sizing->takers = (int64_t)job.layout->workers.count / sizing->shards * job.shares;
+    return true;
+}
+
 bool cost_model_init(CostModel *model, const Options *options, const PartSizing *sizing,
                      Error *error) {
-    *model = (CostModel){.sizing = sizing, .flops = model_flops(sizing->config)};
+    *model = (CostModel){.sizing = sizing, .flops = model_flops(sizing->job.request->config)};
     return input_trial_init(&model->trial, options, sizing->rules, error);
 }
 
 void cost_model_free(CostModel *model) {
     input_trial_free(&model->trial);
+    free(model->early_sample.items);
+    free(model->later_sample.items);
 }
 
 static double token_seconds(const CostModel *model, double context) {
     ModelFlops flops = model->flops;
-    return (flops.token + flops.pair * context + flops.target) / model->sizing->replica_flops;
+    const PartSizing *sizing = model->sizing;
+    double replica_flops = sizing->job.speeds.flops * sizing->shards /
+                           sizing->job.layout->workers.items[0].device_sharers;
+    return (flops.token + flops.pair * context + flops.target) / replica_flops;
+}
+
+RecordCost cost_model_price(const CostModel *model, RowGroup rows, double bytes) {
+    const PartSizing *sizing = model->sizing;
+    double storing = (double)packed_target_size(&sizing->format) / output_bytes_per_second;
+    double prefill = token_seconds(model, rows.given / 2);
+    double decode = decode_slowdown * token_seconds(model, rows.given + rows.generated / 2);
+    RecordCost cost = {.bytes = bytes,
+                       .given_seconds = rows.rows * rows.given * fmax(prefill, storing),
+                       .generated_seconds = rows.rows * rows.generated * fmax(decode, storing)};
+    if (rows.generated > 0 && sizing->job.request->on_gpu) {
+        double longest = time_estimate_answers(&sizing->job, &sizing->memory, rows);
+        cost.generated_seconds = fmax(cost.generated_seconds, share_of_longest_time * longest);
+    }
+    return cost;
 }
 
 static void take_into_mean(CostModel *model, const Record *record, const Example *example) {
-    const PartSizing *sizing = model->sizing;
-    double given = (double)example->tokens.count;
-    double generated = example->task == TASK_GENERATE ? (double)example->generation.max_tokens : 0;
-    double copies = (double)example->generation.completions;
-    double storing = (double)packed_target_size(&sizing->format) / output_bytes_per_second;
-    double given_seconds = copies * given * fmax(token_seconds(model, given / 2), storing);
-    double generated_seconds =
-        copies * generated *
-        fmax(decode_slowdown * token_seconds(model, given + generated / 2), storing);
-
+    model->latest = row_group_of(example);
+    workload_add(record->at.record < PARSED_AT_FILE_START ? &model->early_sample
+                                                          : &model->later_sample,
+                 model->latest);
+    RecordCost cost = cost_model_price(model, model->latest, (double)record->json.size);
     double weight = 1 / fmin((double)++model->learnt, MEAN_SPAN);
     RecordCost *mean = &model->mean;
-    mean->bytes += weight * ((double)record->json.size - mean->bytes);
-    mean->given_seconds += weight * (given_seconds - mean->given_seconds);
-    mean->generated_seconds += weight * (generated_seconds - mean->generated_seconds);
+    mean->bytes += weight * (cost.bytes - mean->bytes);
+    mean->given_seconds += weight * (cost.given_seconds - mean->given_seconds);
+    mean->generated_seconds += weight * (cost.generated_seconds - mean->generated_seconds);
 }
 
 void cost_model_begin_file(CostModel *model, RecordCost guess) {
     model->learnt = 0;
     model->mean = guess;
+    model->early_sample.count = model->later_sample.count = 0;
 }
 
 void cost_model_learn(CostModel *model, const Record *record) {
@@ -72,4 +104,14 @@ double cost_model_estimate(CostModel *model, const Record *record) {
     }
     const RecordCost *mean = &model->mean;
     return mean->generated_seconds + mean->given_seconds * (double)record->json.size / mean->bytes;
+}
+
+/* The early sample stands for the records before the first of the later one. */
+void cost_model_end_file(const CostModel *model, int64_t records, Workload *workload) {
+    int64_t early = MIN(records, PARSED_ONE_IN);
+    int64_t later_parsed = divide_up(records - early, PARSED_ONE_IN);
+    workload_add_all(workload, &model->early_sample,
+                     (double)early / fmax((double)MIN(records, PARSED_AT_FILE_START), 1));
+    workload_add_all(workload, &model->later_sample,
+                     (double)(records - early) / fmax((double)later_parsed, 1));
 }

@@ -5,16 +5,22 @@
 #include "llmbatch/job/input_trial.h"
 #include "llmbatch/job/teacher.h"
 #include "llmbatch/model/cost.h"
+#include "llmbatch/replica/sharding.h"
 #include "llmbatch/store/manifest.h"
 
 /* What a planned part is sized for. */
 typedef struct {
-    const ModelConfig *config;
+    JobOutline job; /* without a workload */
     const ExampleRules *rules;
     TargetFormat format;
-    double replica_flops;
+    /* Set by part_sizing_choose(): */
+    int32_t shards;
+    MemoryPlan memory;
     int64_t takers; /* replicas, over all tasks of an array */
 } PartSizing;
+
+/* Chooses the replica for a workload, or for any if that is NULL. */
+MUST_CHECK bool part_sizing_choose(PartSizing *sizing, const Workload *workload, Error *error);
 
 /* Of a record: what scales with its size, and what does not. */
 typedef struct {
@@ -27,6 +33,8 @@ typedef struct {
     InputTrial trial;
     int64_t learnt;  /* usable records of this file */
     RecordCost mean; /* of the latest of those */
+    RowGroup latest; /* the very last */
+    Workload early_sample, later_sample;
 } CostModel;
 
 MUST_CHECK bool cost_model_init(CostModel *model, const Options *options, const PartSizing *sizing,
@@ -37,10 +45,16 @@ void cost_model_free(CostModel *model); /* accepts all zeros */
  * record of this one is usable. */
 void cost_model_begin_file(CostModel *model, RecordCost guess);
 
+/* The cost of `rows`, in a record of that size, as the sizing stands. */
+RecordCost cost_model_price(const CostModel *model, RowGroup rows, double bytes);
+
 /* Parses the record, and takes it into the mean if it is usable. */
 void cost_model_learn(CostModel *model, const Record *record);
 
 /* The seconds that a replica would spend on it. Give a file's records in order, counted from 0. */
 double cost_model_estimate(CostModel *model, const Record *record);
+
+/* Adds an estimate of the file's rows, once it has been given all its `records`. */
+void cost_model_end_file(const CostModel *model, int64_t records, Workload *workload);
 
 #endif

@@ -1,0 +1,211 @@
+/* A roofline: a step's GEMMs take the longer of their arithmetic and their read of the weights, and
+ * attention and the all-reduces come on top. The number of decode steps follows from how many rows
+ * the scheduler would run at once. */
+#include "llmbatch/replica/time_estimate.h"
+
+#include <math.h>
+
+#include "llmbatch/model/cost.h"
+
+/* Measured on one GPU: prefill attention's rate over that of the GEMMs. */
+static const double attention_efficiency = 0.8;
+/* Measured on Hopper: the rate of FP8 layers over that of 16-bit ones. Ampere only widens the
+ * weights, and none of its cards sustains the second figure. */
+static const double hopper_fp8_speedup = 1.7;
+static const double least_hopper_flops = 350e12;
+/* Assumed: what an all-reduce costs however small it is, and the share of a full step's arithmetic
+ * that runs while one half of the step is being summed. */
+static const double link_latency = 20e-6;
+static const double network_latency = 60e-6;
+static const double overlapping_share = 0.4;
+
+GpuSpeeds gpu_speeds_guess(const DeviceInfo *device) {
+    const double least_a100_flops = 200e12;
+    const double pcie_speed = 20e9;
+    bool is_hopper = device->flops >= least_hopper_flops;
+    bool has_nvlink = device->flops >= least_a100_flops && !strstr(device->name, "PCI") &&
+                      !strstr(device->name, "NVL");
+    GpuSpeeds speeds = {.flops = device->flops,
+                        .memory = device->flops / (is_hopper ? 220 : 160),
+                        .link = is_hopper ? 350e9 : 230e9};
+    speeds.link = has_nvlink ? speeds.link : pcie_speed;
+    speeds.network = fmin(speeds.link, 45e9);
+    return speeds;
+}
+
+/* One replica of a job. */
+typedef struct {
+    const ModelConfig *config;
+    const MemoryPlan *plan;
+    double flops; /* of all its shards */
+    double memory_speed, link_speed, latency, fp8_speedup;
+    double peers; /* the replicas that divide the workload, itself included */
+} Machine;
+
+static Machine machine_of(const JobOutline *job, const MemoryPlan *plan) {
+    int32_t shards = plan->blueprint.shards;
+    double sharers = job->layout->workers.items[0].device_sharers;
+    bool is_in_node = layout_keeps_replicas_in_nodes(job->layout, shards);
+    return (Machine){.config = job->request->config,
+                     .plan = plan,
+                     .flops = job->speeds.flops * shards / sharers,
+                     .memory_speed = job->speeds.memory / sharers,
+                     .link_speed = is_in_node ? job->speeds.link : job->speeds.network,
+                     .latency = is_in_node ? link_latency : network_latency,
+                     .fp8_speedup =
+                         job->speeds.flops >= least_hopper_flops ? hopper_fp8_speedup : 1,
+                     .peers = (double)job->layout->workers.count / shards * job->shares};
+}
+
+static double all_reduce_seconds(const Machine *machine, double tokens) {
+    double shards = machine->plan->blueprint.shards;
+    double token_bytes = 2 * (shards - 1) / shards * machine->config->hidden_size * 2;
+    return shards == 1 ? 0
+                       : model_all_reduce_count(machine->config) *
+                             (machine->latency + tokens * token_bytes / machine->link_speed);
+}
+
+/* Of a step's GEMMs. It reads all the weights however few its tokens, but for experts
+ * that none of them chose. Each shard also copies a token to its experts, and adds up theirs. */
+static double gemm_seconds(const Machine *machine, double tokens, double targets) {
+    StepCost cost = model_step_cost(machine->config, tokens, machine->fp8_speedup);
+    double flops = cost.flops + targets * model_flops(machine->config).target;
+    double weight_bytes = (double)machine->plan->weight_bytes * cost.weights_read;
+    return fmax(flops / machine->flops, weight_bytes / machine->memory_speed) +
+           cost.copied_bytes / machine->memory_speed;
+}
+
+static void add_prefill(const Machine *machine, const Workload *workload, TimeEstimate *time) {
+    double given = 0;
+    double scored = 0;
+    double attention_flops = 0;
+    for (size_t i = 0; i < workload->count; i++) {
+        const RowGroup *group = &workload->items[i];
+        double rows = group->rows / machine->peers;
+        given += rows * group->given;
+        scored += rows * group->scored;
+        attention_flops += rows * model_attention_cost(machine->config, 0, group->given).flops;
+    }
+    double step_tokens = machine->plan->blueprint.limits.max_tokens;
+    double steps = given / step_tokens;
+    double arithmetic = steps * gemm_seconds(machine, step_tokens, scored / steps) +
+                        attention_flops / (attention_efficiency * machine->flops);
+    /* Hopper's FP8 GEMMs hold every multiprocessor until they end, so NCCL has none. */
+    bool overlaps = !machine->config->has_fp8_weights || machine->fp8_speedup == 1;
+    double hidden = overlaps ? overlapping_share * arithmetic : 0;
+    double links = fmax(steps * all_reduce_seconds(machine, step_tokens) - hidden, 0);
+    time->seconds += arithmetic + links;
+    time->link_seconds += links;
+}
+
+static void add_decode_steps(const Machine *machine, double steps, double rows,
+                             TimeEstimate *time) {
+    double links = steps * all_reduce_seconds(machine, rows);
+    time->seconds += steps * gemm_seconds(machine, rows, rows) + links;
+    time->link_seconds += links;
+}
+
+/* Of one row, over its whole answer. */
+static double cache_read_seconds(const Machine *machine, const RowGroup *group) {
+    const StatePlan *state = &machine->plan->state;
+    double token_bytes = (double)state->block_bytes * state->table_count / BLOCK_TOKENS;
+    double end = group->given + group->generated;
+    return model_attention_cost(machine->config, group->given, end).tokens_read * token_bytes /
+           machine->memory_speed;
+}
+
+/* The share of a batch that one row takes after so many steps: of its cache. */
+static double cache_share(const Machine *machine, const RowGroup *group, double steps) {
+    int64_t blocks = state_row_blocks(&machine->plan->state, llround(group->given + steps) - 1);
+    return fmin((double)blocks / (machine->plan->cache_blocks - 1), 1);
+}
+
+/* Of a replica's rows, those whose answers have at least `length` tokens. */
+typedef struct {
+    double rows;
+    double caches; /* that they fill at that length */
+} Survivors;
+
+static Survivors survivors(const Machine *machine, const Workload *workload, double length) {
+    Survivors left = {0};
+    for (size_t i = 0; i < workload->count; i++) {
+        const RowGroup *group = &workload->items[i];
+        if (group->generated >= length) {
+            left.rows += group->rows / machine->peers;
+            left.caches += group->rows / machine->peers * cache_share(machine, group, length);
+        }
+    }
+    return left;
+}
+
+/* The shortest answer that is longer than `length`, or INFINITY. */
+static double next_end(const Workload *workload, double length) {
+    double end = INFINITY;
+    for (size_t i = 0; i < workload->count; i++) {
+        double generated = workload->items[i].generated;
+        end = generated > length ? fmin(end, generated) : end;
+    }
+    return end;
+}
+
+/* A static batch takes rows until its peak would fill the cache, and runs until the last ends. */
+static void add_static_batches(const Machine *machine, const Workload *workload,
+                               TimeEstimate *time) {
+    double batches = survivors(machine, workload, 1).rows / machine->plan->blueprint.limits.slots;
+    for (size_t i = 0; i < workload->count; i++) {
+        double end = fmax(workload->items[i].generated, 1);
+        batches = fmax(batches, survivors(machine, workload, end).caches);
+    }
+    double start = 0;
+    double end = next_end(workload, start);
+    while (isfinite(end)) {
+        double rows = fmax(survivors(machine, workload, end).rows, 1);
+        double running = fmin(ceil(batches), rows);
+        add_decode_steps(machine, running * (end - start), rows / running, time);
+        start = end;
+        end = next_end(workload, start);
+    }
+}
+
+/* Rows of one length start and end in waves also with --refill, each wave as large as fits at its
+ * end. But a short answer does not wait for a long one. */
+static void add_continuous_batch(const Machine *machine, const Workload *workload,
+                                 TimeEstimate *time) {
+    double tokens = 0;
+    double full_cache_steps = 0;
+    double longest = 0;
+    for (size_t i = 0; i < workload->count; i++) {
+        const RowGroup *group = &workload->items[i];
+        double generated = group->rows / machine->peers * group->generated;
+        tokens += generated;
+        full_cache_steps += generated * cache_share(machine, group, group->generated);
+        longest = fmax(longest, group->generated);
+    }
+    double steps = fmax(full_cache_steps, tokens / machine->plan->blueprint.limits.slots);
+    if (longest > 0) {
+        steps = ceil(steps / longest) * longest;
+        add_decode_steps(machine, steps, fmax(tokens / steps, 1), time);
+    }
+}
+
+TimeEstimate time_estimate(const JobOutline *job, const MemoryPlan *plan) {
+    Machine machine = machine_of(job, plan);
+    const Workload *workload = job->workload;
+    TimeEstimate time = {.fp8_speedup = machine.fp8_speedup};
+    add_prefill(&machine, workload, &time);
+    (job->refill ? add_continuous_batch : add_static_batches)(&machine, workload, &time);
+    for (size_t i = 0; i < workload->count; i++) {
+        const RowGroup *group = &workload->items[i];
+        time.seconds += group->rows / machine.peers * cache_read_seconds(&machine, group);
+    }
+    return time;
+}
+
+double time_estimate_answers(const JobOutline *job, const MemoryPlan *plan, RowGroup group) {
+    Machine machine = machine_of(job, plan);
+    double batch =
+        fmin(plan->blueprint.limits.slots, 1 / cache_share(&machine, &group, group.generated));
+    TimeEstimate time = {0};
+    add_decode_steps(&machine, group.generated / batch, batch, &time);
+    return group.rows * (time.seconds + cache_read_seconds(&machine, &group));
+}
