@@ -183,6 +183,12 @@ CASES |= {
     ),
     "llama-no-class": of_pieces(files=configured("llama")),
     "mistral-ignores-class": of_pieces(files=configured("mistral", "LlamaTokenizer", legacy=False)),
+    "granite-ignores-class": of_bytes(
+        split(Regex=PATTERNS["llama3"]), files=configured("granite", "GPT2Tokenizer")
+    ),
+    "phi4-ignores-class": of_bytes(
+        split(Regex=PATTERNS["llama3"]), files=configured("phi3", "GPT2Tokenizer")
+    ),
     "gemma-class": of_pieces(files=configured("gemma2")),
     "gpt2-class": of_bytes(files=configured("llama", "GPT2Tokenizer", add_prefix_space=True)),
     "qwen2-overrules": of_bytes(last=_GPT2, files=configured("qwen2", "LlamaTokenizerFast")),

@@ -140,6 +140,7 @@ static ModelClass class_of_model(const char *model_type) {
         {"qwen2", &qwen2, true},      {"qwen2_moe", &qwen2, false},   {"qwen3", &qwen2, false},
         {"qwen3_moe", &qwen2, false}, {"gemma", &gemma, false},       {"gemma2", &gemma, false},
         {"gemma3", &gemma, false},    {"gemma3_text", &gemma, false}, {"gpt2", &gpt2, false},
+        {"granite", &plain, true},
     };
     for (size_t i = 0; i < COUNT_OF(models); i++) {
         if (strcmp(model_type, models[i].model_type) == 0) {
