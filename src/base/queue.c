@@ -45,7 +45,11 @@ void queue_push(Queue *queue, void *item, int64_t weight) {
     while (queue->first && queue->weight + weight > queue->capacity) {
         await_change(queue);
     }
-    *(queue->first ? &queue->last->next : &queue->first) = entry;
+    if (queue->first) {
+        queue->last->next = entry;
+    } else {
+        queue->first = entry;
+    }
     queue->last = entry;
     queue->weight += weight;
     condition_wake_all(&queue->changed);

@@ -89,8 +89,10 @@ static bool read_flags(int argc, char **argv, CommandLine *line, FlagList *flags
             ok = refuse_flag(word, key, error);
         } else if (key == 1) {
             argv[++*word_count] = optarg;
-        } else if (key == KEY_HELP || key == KEY_VERSION) {
-            *(key == KEY_HELP ? &line->wants_help : &line->wants_version) = true;
+        } else if (key == KEY_HELP) {
+            line->wants_help = true;
+        } else if (key == KEY_VERSION) {
+            line->wants_version = true;
         } else if (key != -1) {
             ARRAY_PUSH(flags, (Flag){key >= KEY_FIRST_OPTION ? &option_table[key - KEY_FIRST_OPTION]
                                                              : find_option((Text){&letter, 1}),

@@ -209,8 +209,11 @@ static void feed_token(ScheduledStep *scheduled, Slot *slot) {
         };
     }
     bool is_rebuilt = slot->fed < slot->reached;
-    scheduled->rebuilt_given += is_rebuilt && slot->fed < slot->given;
-    scheduled->rebuilt_generated += is_rebuilt && slot->fed >= slot->given;
+    if (is_rebuilt && slot->fed < slot->given) {
+        scheduled->rebuilt_given++;
+    } else if (is_rebuilt) {
+        scheduled->rebuilt_generated++;
+    }
     step->tokens[step->token_count++] = next_token(slot);
     slot->fed++;
     slot->reached = MAX(slot->reached, slot->fed);
@@ -261,8 +264,9 @@ void batch_add_prefill(Batch *batch, ScheduledStep *scheduled) {
 
 static void evict_youngest(Batch *batch, ScheduledStep *scheduled) {
     int32_t index = batch->by_age.items[--batch->running];
-    scheduled->swaps +=
-        row_state_swap_out(batch->states, index, batch->slots[index].fed, &scheduled->step);
+    if (row_state_swap_out(batch->states, index, batch->slots[index].fed, &scheduled->step)) {
+        scheduled->swaps++;
+    }
     row_state_close(batch->states, index);
     batch->has_demand = false;
     scheduled->evictions++;
@@ -339,7 +343,9 @@ void batch_remove(Batch *batch, Sequence *sequence) {
     while (batch->by_age.items[age] != index) {
         age--;
     }
-    batch->running -= age < batch->running;
+    if (age < batch->running) {
+        batch->running--;
+    }
     batch->by_age.count--;
     memmove(&batch->by_age.items[age], &batch->by_age.items[age + 1],
             (batch->by_age.count - age) * sizeof index);

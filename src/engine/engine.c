@@ -90,7 +90,9 @@ static bool is_last_of_its_sequence(const ScheduledStep *scheduled, int32_t targ
 static void submit(Leader *leader, ScheduledStep *scheduled) {
     const Engine *engine = leader->engine;
     for (int32_t i = 0; i < scheduled->step.target_count; i++) {
-        scheduled->owners[i].sequence->steps_in_flight += is_last_of_its_sequence(scheduled, i);
+        if (is_last_of_its_sequence(scheduled, i)) {
+            scheduled->owners[i].sequence->steps_in_flight++;
+        }
     }
     (void)share_step(engine, &scheduled->step, false);
     start_step(engine, &scheduled->step);
@@ -142,7 +144,9 @@ static bool deliver_oldest(Leader *leader, Error *error) {
         if (sequence->state != SEQUENCE_RUNNING) {
             scheduler_remove(leader->scheduler, sequence);
         }
-        sequence->steps_in_flight -= is_last_of_its_sequence(scheduled, i);
+        if (is_last_of_its_sequence(scheduled, i)) {
+            sequence->steps_in_flight--;
+        }
         if (sequence->steps_in_flight == 0 && sequence->slot == NO_SLOT) {
             if (sequence->state == SEQUENCE_RUNNING) {
                 sequence->state = SEQUENCE_COMPLETE;

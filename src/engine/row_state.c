@@ -145,7 +145,9 @@ static int32_t take_block(RowStates *states) {
 static void drop_block(RowStates *states, RowState *row, int32_t index, int32_t table) {
     int32_t *block = entry(states, row, index, table);
     if (*block != NO_BLOCK) {
-        states->unshared_blocks -= index >= row->shared;
+        if (index >= row->shared) {
+            states->unshared_blocks--;
+        }
         cache_blocks_release(states->cache, *block);
         *block = NO_BLOCK;
     }

@@ -251,7 +251,9 @@ static bool add_system(Conversation *chat, Fields *fields, Error *reason) {
     }
     if (system.size > 0) {
         REQUIRE(json_array_insert_new(chat->messages, 0, message_create("system", system)) == 0);
-        chat->completion_turn += chat->completion_turn > 0 || chat->prefill;
+        if (chat->completion_turn > 0 || chat->prefill) {
+            chat->completion_turn++;
+        }
     }
     return true;
 }

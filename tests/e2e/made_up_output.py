@@ -41,8 +41,8 @@ def _packed(targets):
     fields = {"position": 0, "logprob": 0, "entropy": 0, "tail_logprob": 0}
     fields["tail_logprob"] = np.zeros_like(targets["entropy"])
     fields |= targets
-    layout = np.dtype([(name, v.dtype, v.shape[1:]) for name, v in fields.items()], align=True)
-    packed = np.zeros(len(targets["position"]), layout)
+    record_type = np.dtype([(name, v.dtype, v.shape[1:]) for name, v in fields.items()], align=True)
+    packed = np.zeros(len(targets["position"]), record_type)
     for name, values in fields.items():
         packed[name] = values
     return packed.tobytes()

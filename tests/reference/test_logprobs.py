@@ -63,7 +63,7 @@ def test_fp8_blocks_as_transformers_itself_widens_them():
 
 
 @pytest.mark.parametrize("scheme", ["modelopt-channels", "modelopt-blocks", "fbgemm"])
-def test_the_rarer_fp8_layouts(scheme):
+def test_the_rarer_fp8_schemes(scheme):
     made = write_checkpoint("model", "llama3", head_size=48, scheme=scheme, intermediate_size=300)
     tokens = random_tokens(100)
     expected = [expect(oracle.load(oracle.widened(made, "widened", scheme)), tokens, 1)]

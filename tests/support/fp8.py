@@ -1,4 +1,4 @@
-"""FP8 checkpoints in the layouts that are published, made with NumPy alone."""
+"""FP8 checkpoints in the schemes that are published, made with NumPy alone."""
 
 import re
 from dataclasses import dataclass, field

@@ -33,7 +33,7 @@ static const struct {
 };
 
 /* Sets the tensor's type and shape, and returns through `bytes` the size that they imply. */
-static bool read_layout(const json_t *entry, Tensor *tensor, int64_t *bytes, Error *error) {
+static bool read_type_and_shape(const json_t *entry, Tensor *tensor, int64_t *bytes, Error *error) {
     Text type = json_text(json_object_get(entry, "dtype"));
     *bytes = 0;
     for (size_t i = 0; i < COUNT_OF(element_types); i++) {
@@ -60,7 +60,7 @@ static bool read_layout(const json_t *entry, Tensor *tensor, int64_t *bytes, Err
 
 static bool read_tensor(const json_t *entry, Text data, Tensor *tensor, Error *error) {
     int64_t bytes = 0;
-    if (!read_layout(entry, tensor, &bytes, error)) {
+    if (!read_type_and_shape(entry, tensor, &bytes, error)) {
         return false;
     }
     const json_t *offsets = json_object_get(entry, "data_offsets");
@@ -84,7 +84,10 @@ static bool read_tensor(const json_t *entry, Text data, Tensor *tensor, Error *e
 static int compare_places(const void *left, const void *right) {
     Text a = ((const Tensor *)left)->bytes;
     Text b = ((const Tensor *)right)->bytes;
-    return a.data != b.data ? (a.data > b.data ? 1 : -1) : (a.size > b.size) - (a.size < b.size);
+    if (a.data != b.data) {
+        return a.data > b.data ? 1 : -1;
+    }
+    return (a.size > b.size) - (a.size < b.size);
 }
 
 static bool check_tiling(TensorList *tensors, size_t first, Text data, Error *error) {

@@ -5,18 +5,18 @@
 #include "settings.h"
 
 /* The steps that we follow, in the order that they may come. */
-typedef enum { STAGE_START, STAGE_REPLACED, STAGE_BYTES, STAGE_FUSED, STAGE_STRIPPED } Stage;
+typedef enum { PHASE_START, PHASE_REPLACED, PHASE_BYTES, PHASE_FUSED, PHASE_STRIPPED } Phase;
 
 typedef struct {
     TokenDecoder *decoder;
-    Stage stage;
+    Phase phase;
     Text mark, replacement;
     bool drops_opening_marks, byte_level, falls_back, spaces_tokens;
 } Recipe;
 
-static bool reach(Recipe *recipe, Stage earliest, Stage latest, Stage next, Error *error) {
-    bool fits = recipe->stage >= earliest && recipe->stage <= latest;
-    recipe->stage = next;
+static bool reach(Recipe *recipe, Phase earliest, Phase latest, Phase next, Error *error) {
+    bool fits = recipe->phase >= earliest && recipe->phase <= latest;
+    recipe->phase = next;
     return fits || FAIL(error, "this step is not supported at this place in a Sequence");
 }
 
@@ -44,31 +44,31 @@ static bool read_strip(TokenDecoder *decoder, const json_t *step, Error *error) 
 static bool read_step(void *target, const json_t *step, Error *error) {
     Recipe *recipe = target;
     if (setting_has_type(step, "Replace")) {
-        return reach(recipe, STAGE_START, STAGE_START, STAGE_REPLACED, error) &&
+        return reach(recipe, PHASE_START, PHASE_START, PHASE_REPLACED, error) &&
                read_replace(recipe, step, error);
     }
     if (setting_has_type(step, "Metaspace")) {
         PrependRule rule = PREPEND_ALWAYS;
         recipe->replacement = text_of(" ");
-        return reach(recipe, STAGE_START, STAGE_START, STAGE_REPLACED, error) &&
+        return reach(recipe, PHASE_START, PHASE_START, PHASE_REPLACED, error) &&
                metaspace_read(step, &recipe->mark, &recipe->drops_opening_marks, &rule, error);
     }
     if (setting_has_type(step, "ByteLevel")) {
         recipe->byte_level = true;
-        return reach(recipe, STAGE_START, STAGE_START, STAGE_FUSED, error) &&
+        return reach(recipe, PHASE_START, PHASE_START, PHASE_FUSED, error) &&
                settings_known(step, "add_prefix_space trim_offsets use_regex", error);
     }
     if (setting_has_type(step, "ByteFallback")) {
         recipe->falls_back = true;
-        return reach(recipe, STAGE_START, STAGE_REPLACED, STAGE_BYTES, error) &&
+        return reach(recipe, PHASE_START, PHASE_REPLACED, PHASE_BYTES, error) &&
                settings_known(step, "", error);
     }
     if (setting_has_type(step, "Fuse")) {
-        return reach(recipe, STAGE_START, STAGE_FUSED, STAGE_FUSED, error) &&
+        return reach(recipe, PHASE_START, PHASE_FUSED, PHASE_FUSED, error) &&
                settings_known(step, "", error);
     }
     if (setting_has_type(step, "Strip")) {
-        return reach(recipe, STAGE_FUSED, STAGE_FUSED, STAGE_STRIPPED, error) &&
+        return reach(recipe, PHASE_FUSED, PHASE_FUSED, PHASE_STRIPPED, error) &&
                read_strip(recipe->decoder, step, error);
     }
     return FAIL(error, "this step is not supported");
