@@ -21,6 +21,7 @@ struct Device {
     uint32_t row_sums[MOST_SLOTS]; /* the state kept once a row: the sum of its tokens */
     TargetSummary results[STEPS_IN_FLIGHT][MOST_TARGETS];
     int64_t submitted, awaited, mixed_steps, fed_tokens;
+    uint64_t failure_period;
 };
 
 typedef struct {
@@ -36,10 +37,15 @@ typedef struct {
     int64_t evictions, swaps, rebuilt_tokens;
     int32_t most_running;
     StatePlan state;
+    uint64_t failure_period; /* one target in so many has logits that are not finite; 0: none */
 } Client;
 
 static int32_t prediction(uint64_t seen) {
     return (int32_t)(seen % VOCAB);
+}
+
+static bool fails(uint64_t seen, uint64_t failure_period) {
+    return failure_period > 0 && seen % failure_period == 0;
 }
 
 static int32_t first_seen(StatePool pool, int32_t position) {
@@ -138,7 +144,10 @@ static void submit(Device *device, const Step *step, ForwardPass *pass, void *co
         int32_t position = span->first_position + target->source - span->first_token;
         uint64_t seen = device_view(device, step, span, position, sums[target->source]);
         results[i] = (TargetSummary){.token = target->token, .entropy = (float)(seen >> 40)};
-        if (target->token == NO_TOKEN) {
+        if (fails(seen, device->failure_period)) {
+            results[i].token = NO_TOKEN;
+            device->slots[target->slot] = 0;
+        } else if (target->token == NO_TOKEN) {
             results[i].token = device->slots[target->slot] = prediction(seen ^ target->key);
         }
     }
@@ -174,6 +183,7 @@ static bool take_target(void *context, Sequence *sequence, const Target *target)
     ck_assert_int_eq(target->position, next_target(row));
     row->last_position = target->position;
     uint64_t seen = expected_view(&client->state, row, target->position - 1);
+    REQUIRE(!fails(seen, client->failure_period));
     ck_assert_float_eq(target->summary.entropy, (float)(seen >> 40));
     bool is_drawn = target->position >= sequence->token_count;
     if (is_drawn) {
@@ -233,7 +243,6 @@ static SchedulerOptions pick_options(uint64_t key, const StatePlan *state) {
     int32_t tokens = pick(&key, slots, MOST_TARGETS);
     int32_t row_blocks = (int32_t)divide_up(LONGEST, BLOCK_TOKENS);
     SchedulerOptions options = {.limits = {.max_tokens = tokens,
-
                                            .max_length = LONGEST,
                                            .slots = slots,
                                            .block_tables = state->table_count},
@@ -261,6 +270,7 @@ static Client *make_client(uint64_t seed, const SchedulerOptions *options) {
 /* Returns the tokens that it fed. */
 static int64_t run_client(Client *client, SchedulerOptions options) {
     Device device = {.options = options,
+                     .failure_period = client->failure_period,
                      .cache = NEW_ARRAY(int32_t, options.cache_blocks * BLOCK_TOKENS),
                      .swap = NEW_ARRAY(int32_t, options.swap_blocks * BLOCK_TOKENS)};
     Backend backend = {.submit = submit, .wait = await_step};
@@ -301,6 +311,27 @@ static int64_t run_rows(uint64_t seed, SchedulerOptions options) {
 START_TEST(every_row_sees_its_own_tokens_under_any_limits) {
     const StatePlan *state = &state_plans[(size_t)_i % COUNT_OF(state_plans)];
     (void)run_rows((uint64_t)_i, pick_options((uint64_t)_i, state));
+}
+END_TEST
+
+START_TEST(a_row_that_fails_ends_there_and_harms_no_other) {
+    SchedulerOptions options =
+        pick_options((uint64_t)_i, &state_plans[(size_t)_i % COUNT_OF(state_plans)]);
+    Client *client = make_client((uint64_t)_i, &options);
+    client->failure_period = 211;
+    (void)run_client(client, options);
+    int failed = 0;
+    for (const Row *row = client->rows; row < client->rows + ROWS; row++) {
+        if (row->sequence.state == SEQUENCE_NOT_FINITE) {
+            uint64_t seen = expected_view(&client->state, row, next_target(row) - 1);
+            ck_assert(row->releases == 1 && fails(seen, client->failure_period));
+            failed++;
+        } else {
+            assert_ran_whole(row);
+        }
+    }
+    ck_assert(failed > 0 && failed < ROWS);
+    free(client);
 }
 END_TEST
 
@@ -397,6 +428,7 @@ END_TEST
 
 const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, every_row_sees_its_own_tokens_under_any_limits, 0, 64);
+    tcase_add_loop_test(tests, a_row_that_fails_ends_there_and_harms_no_other, 64, 80);
     tcase_add_loop_test(tests, shared_prefixes_are_not_computed_again, 0, 3);
     tcase_add_loop_test(tests, rows_take_cache_on_demand_and_do_not_thrash, 0, 2);
     tcase_add_loop_test(tests, swapped_rows_compute_nothing_again, 0, 2);
