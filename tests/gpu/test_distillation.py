@@ -1,9 +1,10 @@
 """`--draws` and `--kd-temperatures` against `--logprobs all`, and kd_loss on the GPU's tensors."""
 
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
-from types import ModuleType
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from records import random_records, teacher_records
 from shapes import DUMMY, write_shape
 from support.harness import TEACHER
 
-# The package imports it only for the zstd filter, and harness has given h5py the build's own.
-if not find_spec("hdf5plugin"):
-    sys.modules["hdf5plugin"] = ModuleType("hdf5plugin")
+# A GPU machine may lack the package's two ways to zstd. The package then reads a part as it does a
+# repacked one, through h5py, to which harness has given the build's own filter.
+if lacking := [name for name in ("hdf5plugin", "zstandard") if not find_spec(name)]:
+    sys.modules |= dict.fromkeys(lacking, Mock())
+    import_module("llmbatch._stored_array")._FILTERS = None
 
 import llmbatch
 
