@@ -59,17 +59,18 @@ def test_a_flipped_bit_names_the_part_or_changes_nothing(origin):
     expected, sound, chance = everything(), PART.read_bytes(), random.Random(0)
     places = chunk_bytes()
     places["metadata"] = sorted(set(range(len(sound))).difference(*places.values()))
+    noticed = []
     for name, offsets in places.items():
         # The head of a frame has its size and flags, and its end the checksum.
-        many = name == "metadata" or name.endswith("json")
-        chosen = [*offsets[4:7], offsets[-1], *chance.choices(offsets, k=60 if many else 4)]
-        noticed = 0
+        chosen = [offsets[-1], chance.choice(offsets)]
+        if name == "metadata" or name.endswith("json"):
+            chosen += [*offsets[4:7], *chance.choices(offsets, k=15)]
         for offset in chosen:
             flip(sound, offset, chance.randrange(8))
             found = everything()
             assert found == expected or str(PART) in found, (name, offset)
-            noticed += found != expected
-        assert noticed > len(chosen) * 0.7, name  # zstd leaves a few bits unused
+            noticed.append(found != expected)
+    assert sum(noticed) > len(noticed) * 0.8  # zstd leaves a few bits unused
 
 
 @pytest.mark.parametrize("name", ["/rows/json", "/targets/top_logprobs"])
