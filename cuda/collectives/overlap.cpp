@@ -1,3 +1,4 @@
+/* The side stream, and the events that order each half of a step between it and the main one. */
 #include "overlap.h"
 
 #include <utility>

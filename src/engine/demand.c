@@ -2,10 +2,14 @@
 
 #include <math.h>
 
+/* Answers are taken to go at least this far before any has been seen to. It is the default of
+ * --max-tokens, which often cuts most of them, so such a job's first batch evicts no row. */
+enum { LEAST_FORESEEN_TOKENS = 512 };
+
 Demand demand_create(const StatePlan *plan, const AnswerLengths *lengths) {
     return (Demand){.plan = plan,
                     .survival = answer_lengths_survival(lengths),
-                    .longest_answer = lengths->longest};
+                    .longest_answer = MAX(lengths->longest, LEAST_FORESEEN_TOKENS)};
 }
 
 /* Within a stretch, a row counts with its size at the end and its chance at the start. So there is

@@ -1,4 +1,4 @@
-"""What the nightly pipeline takes from an inbox, night after night. This needs no Slurm."""
+"""What the nightly workflow takes from an inbox, night after night. This needs no Slurm."""
 
 import gzip
 import json

@@ -1,4 +1,4 @@
-"""The nightly pipeline in jobs/nightly, as cron runs it."""
+"""The nightly workflow in jobs/nightly, as cron runs it."""
 
 import json
 import os

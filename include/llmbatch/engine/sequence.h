@@ -21,7 +21,7 @@ typedef struct {
     const bool *is_target; /* for each given token; the first cannot be one */
     int32_t token_count;
     int32_t max_new_tokens; /* 0: score only */
-    bool can_stop; /* before max_new_tokens; only the foresight of its cache depends on it */
+    bool can_stop; /* before max_new_tokens; a hint for admission, which changes no result */
     Sampling sampling;
     uint64_t key; /* the draw at position p takes random_key(key, p) */
 
