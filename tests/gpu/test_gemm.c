@@ -200,6 +200,10 @@ static void compute(Run *run, int32_t first_count, float poison, float *values[O
     step_free(&step);
 }
 
+static bool may_round_between_gemms(const Case *one) {
+    return one->experts && one->tile_rows > 0 && one->tile_columns % FP8_ALIGNMENT == 0;
+}
+
 /* The output is rounded, and so are widened weights, whose errors add up to 2.5 roundings at 6
  * deviations. Each instruction of FP8 tensor cores cuts the sum to 14 bits. A gate may double its
  * error, and multiplies it by another. Between an expert's GEMMs, FP8 rounds by up to 2^-4. */
@@ -209,10 +213,39 @@ static double tolerance_of(const Case *one, int output) {
     double gemm = (one->tile_rows ? 3.5 : 1) * rounding + instructions * 0x1p-13;
     double shards = rig_shards() * rounding;
     if (one->experts) {
-        bool may_round = one->tile_rows > 0 && one->tile_columns % FP8_ALIGNMENT == 0;
-        return 8 * gemm + shards + (may_round ? 2.5 * 0x1p-4 : 0);
+        return 8 * gemm + shards + (may_round_between_gemms(one) ? 2.5 * 0x1p-4 : 0);
     }
     return output == GATED ? 4 * gemm : gemm + shards;
+}
+
+/* That rounding leaves a single value so much room that a wrong scale or routing weight could hide
+ * in it. A reference that rounded too would not help, since the least difference before the
+ * rounding flips it. But over a token's outputs, errors of up to 2^-4 each come to less than that,
+ * and having no sign of their own, they hardly change the outputs' scale. */
+static void expect_tokens_close(const float *values, const float *expected, const Case *one) {
+    int64_t wrong = 0;
+    double worst_error = 0;
+    double worst_scale = 0;
+    for (int64_t token = 0; token < one->tokens; token++) {
+        double squares = 0;
+        double error_squares = 0;
+        double error_along = 0;
+        for (int64_t i = token * one->hidden_size; i < (token + 1) * one->hidden_size; i++) {
+            double error = (double)values[i] - expected[i];
+            squares += (double)expected[i] * expected[i];
+            error_squares += error * error;
+            error_along += error * expected[i];
+        }
+        if (squares > 0) {
+            double error = sqrt(error_squares / squares);
+            double scale = fabs(error_along) / squares;
+            wrong += !(error <= 0x1p-4 && scale <= 0x1p-5);
+            worst_error = fmax(worst_error, error);
+            worst_scale = fmax(worst_scale, scale);
+        }
+    }
+    expect(wrong == 0, "%ld tokens are off, by up to %.3g of their norm and %.3g in scale", wrong,
+           worst_error, worst_scale);
 }
 
 static void expect_poison_kept_apart(float *values, const float *clean, int64_t width) {
@@ -237,6 +270,9 @@ START_TEST(gemms_match_the_cpu_in_any_steps) {
     compute(&run, one->tokens, 0, found);
     compute(&run, 1, _i % 2 ? INFINITY : NAN, in_steps);
     rig_close(&run.rig);
+    if (one->experts) {
+        expect_tokens_close(found[ADDED], expected[ADDED], one);
+    }
     for (int i = 0; i < OUTPUTS; i++) {
         int64_t width = output_width(one, i);
         if (width > 0) {
