@@ -51,7 +51,8 @@ def _chance(theirs):
 
 def assert_as_close(label, rows, reference, peer, fp8_scheme=None, *, pooled=False):
     """Both models have the job's weights, widened if they are FP8. Where the device rounds inputs,
-    the peer is changed to do so too. `pooled` is for generated tokens too few to judge alone."""
+    the peer is changed to do so too. `pooled` judges scored and generated tokens together, where a
+    few tokens would decide for either alone; each is still printed."""
     rounds = fp8_scheme and ROUNDS_INPUTS and oracle.round_inputs(peer, fp8_scheme)
     if has_experts := oracle.routers(reference):
         exact, rough, ties, upset = routing.follow(reference, peer, rows)
@@ -66,6 +67,9 @@ def assert_as_close(label, rows, reference, peer, fp8_scheme=None, *, pooled=Fal
         print(f", ratio {own / peers:.2f}", end=" ")
         return own / peers
 
+    if pooled:
+        for task, which in _tasks(rows).items():
+            report(f"{task}, not judged alone", which)
     verdicts = []
     for task, which in ({"targets": np.full(len(ours), True)} if pooled else _tasks(rows)).items():
         ratio = report(task, which)
