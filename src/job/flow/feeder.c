@@ -1,5 +1,5 @@
 /* The leader: feeds tickets' rows to the engine, packs their targets, and passes the tickets
- * on in the order in which they came. */
+ * on as flow.h says. */
 #include "flow.h"
 #include "forecast.h"
 #include "llmbatch/base/log.h"
@@ -48,36 +48,103 @@ NO_RETURN static void blame_model(const Feeder *feeder) {
     fail(feeder, &error);
 }
 
-static void pass_on_ended(Feeder *feeder) {
+static void pass_on(Feeder *feeder, Ticket *ticket) {
     int64_t target_bytes = packed_target_size(&feeder->flow->manifest->format);
+    feeder->held_bytes -= ticket->bytes;
+    int64_t weight = ticket->bytes;
+    for (int32_t i = 0; i < ticket->row_count; i++) {
+        weight += ticket->rows[i].targets.count * target_bytes;
+    }
+    queue_push(feeder->flow->finished, ticket, weight);
+}
+
+static void pass_on_ended(Feeder *feeder) {
     while (feeder->oldest != feeder->unfinished) {
         Ticket *ticket = feeder->oldest;
         feeder->oldest = ticket->next;
-        feeder->held_bytes -= ticket->bytes;
-        int64_t weight = ticket->bytes;
-        for (int32_t i = 0; i < ticket->row_count; i++) {
-            weight += ticket->rows[i].targets.count * target_bytes;
-        }
-        queue_push(feeder->flow->finished, ticket, weight);
+        pass_on(feeder, ticket);
     }
 }
 
+static bool has_ended(const Ticket *ticket) {
+    return ticket->rows_ended == ticket->row_count;
+}
+
+/* If so, and it is a reject, its logits were not finite. */
+static bool has_run(const Ticket *ticket) {
+    return ticket->row_count > 0 && !ticket->is_left_out;
+}
+
+static void clear_suspects(Feeder *feeder) {
+    feeder->suspects = feeder->suspect_rows = 0;
+    feeder->has_seen_sound_record = true;
+}
+
 static void advance(Feeder *feeder) {
-    while (feeder->unfinished && feeder->unfinished->rows_ended == feeder->unfinished->row_count) {
+    while (feeder->unfinished && has_ended(feeder->unfinished)) {
         const Ticket *ticket = feeder->unfinished;
         feeder->unfinished = ticket->next;
-        if (ticket->row_count > 0 && !ticket->is_left_out) {
-            feeder->suspects = ticket->reject ? feeder->suspects + 1 : 0;
-            feeder->suspect_rows = ticket->reject ? feeder->suspect_rows + ticket->row_count : 0;
-            feeder->has_seen_sound_record = feeder->has_seen_sound_record || !ticket->reject;
+        if (has_run(ticket) && ticket->reject) {
+            feeder->suspects++;
+            feeder->suspect_rows += ticket->row_count;
+        } else if (has_run(ticket)) {
+            clear_suspects(feeder);
         }
         if (feeder->suspects >= LEAST_BROKEN_BATCH &&
             feeder->suspect_rows >= feeder->most_rows_at_once) {
             blame_model(feeder);
         }
+        if (ticket->precedes_sound_record) {
+            clear_suspects(feeder);
+        }
         if (feeder->suspects == 0) {
             pass_on_ended(feeder);
         }
+    }
+}
+
+/* A suspect keeps its place, since only the records around it can clear it. */
+static bool may_overtake(const Ticket *ticket) {
+    return has_ended(ticket) && !(has_run(ticket) && ticket->reject);
+}
+
+/* Passes on the ticket's part if all of it may overtake. The ticket lies after `unfinished`, where
+ * the search back ends at the latest. */
+static void try_to_overtake(Feeder *feeder, Ticket *ticket) {
+    Ticket *last = ticket;
+    while (may_overtake(last) && !last->ends_part && last->next) {
+        last = last->next;
+    }
+    if (!may_overtake(last) || !last->ends_part) {
+        return;
+    }
+    Ticket *before = ticket->previous;
+    for (; before->part == ticket->part; before = before->previous) {
+        if (!may_overtake(before)) {
+            return;
+        }
+    }
+    Ticket *after = last->next;
+    while (before->next != after) {
+        Ticket *leaving = before->next;
+        before->next = leaving->next;
+        before->precedes_sound_record |= has_run(leaving) || leaving->precedes_sound_record;
+        leaving->overtakes = true;
+        pass_on(feeder, leaving);
+    }
+    if (after) {
+        after->previous = before;
+    } else {
+        feeder->newest = before;
+    }
+}
+
+/* Once its last row has ended. The ticket may be gone afterwards. */
+static void end_ticket(Feeder *feeder, Ticket *ticket) {
+    if (ticket == feeder->unfinished) {
+        advance(feeder);
+    } else {
+        try_to_overtake(feeder, ticket);
     }
 }
 
@@ -106,6 +173,7 @@ static void warn_of_short_cache(const Flow *flow, const Replica *replica) {
 static void hold(Feeder *feeder, Ticket *ticket) {
     if (feeder->oldest) {
         feeder->newest->next = ticket;
+        ticket->previous = feeder->newest;
     } else {
         feeder->oldest = ticket;
     }
@@ -116,7 +184,7 @@ static void hold(Feeder *feeder, Ticket *ticket) {
     if (ticket->reject || ticket->is_left_out) {
         ticket->rows_begun = ticket->rows_ended = ticket->row_count;
         feeder->tally.of[TALLY_PROGRESS] += ticket->work;
-        advance(feeder);
+        end_ticket(feeder, ticket);
     }
 }
 
@@ -187,7 +255,9 @@ static void release(void *context, Sequence *sequence) {
     }
     feeder->rows_at_once--;
     ticket->rows_ended++;
-    advance(feeder);
+    if (has_ended(ticket)) {
+        end_ticket(feeder, ticket);
+    }
 }
 
 static void count_progress(Feeder *feeder) {

@@ -2,8 +2,10 @@
  *
  *     reader: parse and tokenise -> leader: run the steps -> writer: compress and publish
  *
- * Records keep their order from end to end, so the writer has one part open at a time, and a part's
- * rows stand in record order. A failure in any of the three ends the job. */
+ * Records keep their order, so a part's rows stand in record order, and the oldest part is written
+ * as its rows end. But one long answer must not keep later parts from being published, or a kill
+ * would lose them all. So a later part that has ended overtakes, whole, and the writer has two
+ * parts open at most. A failure in any of the three threads ends the job. */
 #ifndef LLMBATCH_JOB_FLOW_H
 #define LLMBATCH_JOB_FLOW_H
 
@@ -45,7 +47,9 @@ struct Ticket {
     int32_t target_count;         /* the most that each row can have */
     Row *rows;
     int32_t row_count, rows_begun, rows_ended;
-    Ticket *next;
+    bool overtakes;
+    bool precedes_sound_record; /* one that has overtaken it, and whose logits were finite */
+    Ticket *previous, *next;    /* among those that the leader holds */
 };
 
 /* What the three threads share. All but the queues, the spool and the tally is only read. */

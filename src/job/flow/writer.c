@@ -10,16 +10,33 @@
 
 enum { REJECTS_LOGGED = 3, LONG_ROWS_LOGGED = 3, MOST_COMPRESSING_THREADS = 16 };
 
+/* Where one part at a time is written. */
+typedef struct {
+    ThreadPool *pool; /* NULL until its first part; an open part may not share it */
+    PartWriter *part; /* NULL between parts */
+    LongRow long_row; /* the longest so far of a part that is left out */
+    Tally tally;      /* what the open part has added */
+} Lane;
+
 typedef struct {
     const Flow *flow;
-    ThreadPool *pool;
-    PartWriter *part; /* NULL between parts */
+    Lane in_order, overtaking;
+    Lane *lane; /* of the ticket in hand */
     TokenList tokens;
     Buffer text;
     int64_t rejects, parts_left_out;
-    LongRow long_row;        /* the longest so far of a part that is left out */
-    Tally tally, part_tally; /* the second is what the open part has added */
+    Tally tally;
 } Writer;
+
+static ThreadPool *lane_pool(Writer *writer) {
+    const Flow *flow = writer->flow;
+    if (!writer->lane->pool) {
+        /* A CPU worker needs its threads itself. */
+        int threads = flow->on_gpu ? MIN(flow->leader->threads - 1, MOST_COMPRESSING_THREADS) : 1;
+        writer->lane->pool = thread_pool_create(threads);
+    }
+    return writer->lane->pool;
+}
 
 /* Without the token or the string that stopped it. */
 static json_t *generated_text(Writer *writer, const Row *row) {
@@ -84,8 +101,9 @@ static bool write_row(Writer *writer, Ticket *ticket, int32_t sample, Error *err
                         .text = generated_text(writer, row),
                         .details = buffer_text(&ticket->details)};
     count_row(writer, row, stored.finish);
-    bool ok = part_writer_add_row(writer->part, &stored, error) &&
-              spool_drain(writer->flow->spool, &row->targets, add_targets, writer->part, error);
+    bool ok =
+        part_writer_add_row(writer->lane->part, &stored, error) &&
+        spool_drain(writer->flow->spool, &row->targets, add_targets, writer->lane->part, error);
     json_decref(stored.text);
     return ok;
 }
@@ -98,7 +116,7 @@ static bool write_reject(Writer *writer, const Ticket *ticket, Error *error) {
                     ticket->reject);
     }
     writer->tally.of[TALLY_REJECTS]++;
-    return part_writer_add_reject(writer->part, ticket->at, ticket->reject, error);
+    return part_writer_add_reject(writer->lane->part, ticket->at, ticket->reject, error);
 }
 
 static bool publish(Writer *writer, Error *error) {
@@ -106,9 +124,9 @@ static bool publish(Writer *writer, Error *error) {
     /* Another job may have taken the folder with --overwrite. */
     const Flow *flow = writer->flow;
     bool ok = manifest_check_current(flow->options->output, flow->manifest, error) &&
-              part_writer_publish(writer->part, &bytes, error);
-    part_writer_close(writer->part);
-    writer->part = NULL;
+              part_writer_publish(writer->lane->part, &bytes, error);
+    part_writer_close(writer->lane->part);
+    writer->lane->part = NULL;
     writer->tally.of[TALLY_PARTS]++;
     writer->tally.of[TALLY_FILE_BYTES] += (double)bytes;
     return ok;
@@ -116,11 +134,11 @@ static bool publish(Writer *writer, Error *error) {
 
 static bool write_ticket(Writer *writer, Ticket *ticket, Error *error) {
     const Flow *flow = writer->flow;
-    if (!writer->part) {
-        writer->part = part_writer_open(flow->options->output, flow->manifest, ticket->part,
-                                        &flow->origin, writer->pool, error);
+    if (!writer->lane->part) {
+        writer->lane->part = part_writer_open(flow->options->output, flow->manifest, ticket->part,
+                                              &flow->origin, lane_pool(writer), error);
     }
-    bool ok = writer->part && (!ticket->reject || write_reject(writer, ticket, error));
+    bool ok = writer->lane->part && (!ticket->reject || write_reject(writer, ticket, error));
     for (int32_t sample = 0; ok && sample < ticket->row_count; sample++) {
         ok = ticket->reject
                  ? spool_drain(flow->spool, &ticket->rows[sample].targets, NULL, NULL, error)
@@ -136,32 +154,32 @@ static void report_left_out(Writer *writer) {
     const Flow *flow = writer->flow;
     if (writer->parts_left_out++ < LONG_ROWS_LOGGED) {
         Buffer cause = {0};
-        long_row_describe(flow->manifest, &writer->long_row, &cause);
+        long_row_describe(flow->manifest, &writer->lane->long_row, &cause);
         log_warning("%s. Part %" PRId64 " is left out, and the others go on", cause.data,
-                    writer->long_row.part);
+                    writer->lane->long_row.part);
         buffer_free(&cause);
     }
     Error error;
-    if (!long_row_write(flow->options->output, flow->manifest, &writer->long_row, &error)) {
+    if (!long_row_write(flow->options->output, flow->manifest, &writer->lane->long_row, &error)) {
         log_warning("`llmbatch status` will not say why a part is missing: %s", error.message);
     }
     writer->tally.of[TALLY_LEFT_OUT_PARTS]++;
-    writer->long_row = (LongRow){0};
+    writer->lane->long_row = (LongRow){0};
 }
 
 /* Drops what the ticket's part had so far. */
 static void leave_out(Writer *writer, const Ticket *ticket) {
-    part_writer_close(writer->part);
-    writer->part = NULL;
+    part_writer_close(writer->lane->part);
+    writer->lane->part = NULL;
     for (int item = 0; item < TALLY_COUNT; item++) {
-        writer->tally.of[item] -= writer->part_tally.of[item];
+        writer->tally.of[item] -= writer->lane->tally.of[item];
     }
-    if (ticket->length > writer->long_row.tokens) {
-        writer->long_row = (LongRow){.part = ticket->part,
-                                     .file = ticket->at.file,
-                                     .line = ticket->at.line,
-                                     .tokens = ticket->length,
-                                     .cache_tokens = ticket->cache_length};
+    if (ticket->length > writer->lane->long_row.tokens) {
+        writer->lane->long_row = (LongRow){.part = ticket->part,
+                                           .file = ticket->at.file,
+                                           .line = ticket->at.line,
+                                           .tokens = ticket->length,
+                                           .cache_tokens = ticket->cache_length};
     }
     if (ticket->ends_part) {
         report_left_out(writer);
@@ -182,12 +200,10 @@ static void free_ticket(Ticket *ticket) {
 
 void *flow_write(void *argument) {
     const Flow *flow = argument;
-    const Worker *leader = flow->leader;
-    pulse_start(leader->name, "writing a part");
-    /* A CPU worker needs its threads itself. */
-    int threads = flow->on_gpu ? MIN(leader->threads - 1, MOST_COMPRESSING_THREADS) : 1;
-    Writer writer = {.flow = flow, .pool = thread_pool_create(threads)};
+    pulse_start(flow->leader->name, "writing a part");
+    Writer writer = {.flow = flow};
     for (Ticket *ticket; (ticket = queue_pop(flow->finished));) {
+        writer.lane = ticket->overtakes ? &writer.overtaking : &writer.in_order;
         Error error;
         if (ticket->is_left_out) {
             leave_out(&writer, ticket);
@@ -195,16 +211,17 @@ void *flow_write(void *argument) {
             supervisor_fail(EXIT_FAILED, "", &error);
         }
         free_ticket(ticket);
-        if (writer.part) {
-            tally_add(&writer.part_tally, &writer.tally);
+        if (writer.lane->part) {
+            tally_add(&writer.lane->tally, &writer.tally);
         } else {
-            writer.part_tally = (Tally){0};
+            writer.lane->tally = (Tally){0};
         }
         tally_flush(flow->tally, &writer.tally);
         pulse_beat();
     }
-    REQUIRE(!writer.part);
-    thread_pool_free(writer.pool);
+    REQUIRE(!writer.in_order.part && !writer.overtaking.part);
+    thread_pool_free(writer.in_order.pool);
+    thread_pool_free(writer.overtaking.pool);
     free(writer.tokens.items);
     buffer_free(&writer.text);
     pulse_stop();
