@@ -1,39 +1,41 @@
-"""Times whole llmbatch jobs on one GPU, beside the limit and two peers, and prints the ratios.
+"""Times whole llmbatch jobs on one GPU, beside a reference and its peers, and prints the ratios.
 
-Needs PyTorch and Transformers. Options after -- go to llmbatch.
+Needs PyTorch and Transformers, and takes vLLM as a peer where it is installed. Options after -- go
+to llmbatch.
 """
 
 import argparse
 import gc
 import json
 import os
+import shlex
+import shutil
 import sys
+import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common import job_files, whole_job
-from common.workloads import VARIANTS, WORKLOADS, Variant, Workload
-from peers import compiled, hugging_face, limit
+from common import job_files, pieces, results, whole_job
+from common.checkpoint import checkpoint_bytes, write_checkpoint
+from common.results import Figures, Report, Run
+from common.workloads import VARIANTS, WORKLOADS, Setup, Shape, Variant, Workload
+from peers import compiled, hugging_face, limit, vllm_peer
 
-PEERS = {"limit": limit, "compiled": compiled, "transformers": hugging_face}
+PYTORCH_PEERS = {"limit": limit, "compiled": compiled, "transformers": hugging_face}
+SPARE_DISK_BYTES = 4 * 2**30
+DRY_RUN_CARD_BYTES = 80 * 2**30
 
 
-NOTES = {
-    "of_plain": "{:.3f} times the plain job's rate",
-    "layers": "{:.0f} layers",
-    "dense_tflops": "dense products at {:.0f} TFLOP/s",
-    "rows": "{:.0f} rows at once",
-    "start_seconds": "{:.1f} s to start",
-    "wall_seconds": "{:.1f} s in all",
-    "host_gib": "{:.2f} GiB on the host",
-    "gpu_busy": "GPU {:.0%} busy",
-    "slots_full": "slots {:.0%} full",
-}
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,97 +43,170 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--program", type=Path, default=Path("build/llmbatch"), help="default: %(default)s")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add("--peers", nargs="*", choices=[*PYTORCH_PEERS, "vllm"], help="`limit` is the reference")
     add("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="of each workload")
+    add("--repeats", type=positive, default=1, help="runs of each, on other rows and seeds")
+    add("--first-repeat", type=positive, default=1, help="the number of the first of those")
+    add("--vllm-python", default=sys.executable, help="the Python that has vLLM")
+    add("--vllm-settings", type=json.loads, default={}, help="JSON for LLM(), over those chosen")
     add("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
+    add("--pieces", action="store_true", help="print commands of under ten minutes for this run")
+    add("--merge", type=Path, nargs="+", metavar="JSON", help="join earlier results; run nothing")
     add("--dry-run", action="store_true", help="tiny sizes on the CPU; the figures mean nothing")
     add("options", nargs="*", help="for llmbatch")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    first = arguments.first_repeat - 1
+    arguments.repeats = range(first, first + arguments.repeats)
+    if arguments.merge or (arguments.peers is not None and "vllm" not in arguments.peers):
+        return arguments
+    has_vllm = arguments.dry_run or vllm_peer.is_installed(arguments.vllm_python)
+    if arguments.peers is None:
+        arguments.peers = [*PYTORCH_PEERS, *["vllm"] * has_vllm]
+        if not has_vllm:
+            print(f"{arguments.vllm_python} has no vLLM, so it is no peer", file=sys.stderr)
+    elif not has_vllm and not arguments.pieces:
+        parser.error(f"{arguments.vllm_python} has no vLLM; see --vllm-python")
+    return arguments
 
 
-def card_bytes(gpu: str) -> int:
-    """Not from PyTorch, which must hold none of the card while llmbatch runs."""
-    query = ["--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    return int(whole_job.run("nvidia-smi", f"--id={gpu}", *query)) * 2**20
+def print_pieces(arguments: argparse.Namespace) -> None:
+    workloads = {name: WORKLOADS[name] for name in arguments.workloads}
+    start = ["python", sys.argv[0]]
+    paths: list[str] = []
+    shared = [f"--program={arguments.program}", *["--dry-run"] * arguments.dry_run]
+    if arguments.vllm_python != sys.executable:
+        shared.append(f"--vllm-python={arguments.vllm_python}")
+    if arguments.vllm_settings:
+        shared.append(f"--vllm-settings={json.dumps(arguments.vllm_settings)}")
+    for piece in pieces.pieces(workloads, arguments.peers, arguments.variants, arguments.repeats):
+        paths.append(str(arguments.json.with_stem(f"{arguments.json.stem}-{len(paths) + 1}")))
+        words = [*start, *shared, "--workloads", *piece.workloads, "--peers", *piece.peers]
+        if piece.variants != list(VARIANTS):
+            words += ["--variants", *piece.variants]
+        words += [f"--first-repeat={piece.repeats.start + 1}", f"--repeats={len(piece.repeats)}"]
+        words += [f"--json={paths[-1]}", *["--"] * bool(arguments.options), *arguments.options]
+        print(f"{shlex.join(words)}  # an estimated {piece.seconds:.0f} s")
+    print(shlex.join([*start, f"--json={arguments.json}", "--merge", *paths]))
 
 
-def measure_llmbatch(
-    program: Path, workload: Workload, options: list[str], variant: Variant
-) -> dict[str, float]:
-    with job_files.written(workload.with_shape(fp8_block=variant.fp8_block)) as job:
-        figures = whole_job.measure(program, job, options + variant.options.split())
-    if workload.shape.experts:
-        figures["layers"] = workload.shape.layers
-    return figures
+def ask_card(gpu: str, what: str) -> str:
+    """Not through PyTorch, which must hold none of the card while llmbatch or vLLM runs."""
+    query = [f"--query-gpu={what}", "--format=csv,noheader,nounits"]
+    return whole_job.run("nvidia-smi", f"--id={gpu}", *query).strip()
 
 
-def print_table(results: dict[str, dict[str, dict[str, float]]]) -> None:
-    """A ratio is llmbatch's rate over its line's: in its time of work, and in its whole process."""
-    for workload, figures in results.items():
-        print(f"\n{workload:20}{'tokens/s':>10}{'ratio, work':>14}{'ratio, wall':>14}")
-        ours = figures.get("llmbatch")
-        for name, theirs in figures.items():
-            line = f"  {name:18}{theirs['rate']:10,.0f}"
-            shown = dict(theirs)
-            if ours and theirs is not ours:
-                line += "".join(f"{ours[k] / theirs['rate']:14.3f}" for k in ("rate", "wall_rate"))
-                if name in VARIANTS:
-                    shown["of_plain"] = theirs["rate"] / ours["rate"]
-            notes = [note.format(shown[key]) for key, note in NOTES.items() if key in shown]
-            print(f"{line:58}  {', '.join(notes)}".rstrip())
+@contextmanager
+def shared_model(shape: Shape, positions: int) -> Iterator[tuple[Path, bool]]:
+    """A model's folder, and whether it has weights. A GPU's speed depends on the values that it
+    multiplies, so each side makes its own only where the disk has no room for a checkpoint."""
+    with tempfile.TemporaryDirectory(prefix="llmbatch-bench-") as name:
+        has_room = shutil.disk_usage(name).free > checkpoint_bytes(shape) + SPARE_DISK_BYTES
+        if has_room:
+            write_checkpoint(Path(name), shape, positions)
+        else:
+            Path(name, "config.json").write_text(json.dumps(shape.config(positions)))
+        yield Path(name), has_room
+
+
+class Benchmark:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments = arguments
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        os.environ["CUDA_VISIBLE_DEVICES"] = "" if arguments.dry_run else gpu
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+        chosen = {name: WORKLOADS[name] for name in arguments.workloads}
+        if arguments.dry_run:
+            device, self.card_bytes = "CPU, dry run", DRY_RUN_CARD_BYTES
+            self.workloads = {name: one.shrunk() for name, one in chosen.items()}
+        else:
+            device = ask_card(gpu, "name")
+            self.card_bytes = int(ask_card(gpu, "memory.total")) * 2**20
+            self.workloads = {name: one.fitted(self.card_bytes) for name, one in chosen.items()}
+        self.report = Report(device, arguments.options, str(torch.__version__))
+
+    def record(self, workload: str, name: str, repeat: int, measure: Callable[[], Figures]) -> None:
+        """GPU time is dear, so one failure does not cost the other figures."""
+        try:
+            figures = measure()
+            self.report.runs.append(Run(workload, name, repeat, figures))
+            print(f"{workload}, {name}: {figures['rate']:,.0f}/s", flush=True)
+        except Exception:
+            traceback.print_exc()
+            self.report.failed.append(f"{workload}, {name}")
+        self.report.save(self.arguments.json)
+
+    def measure_job(
+        self, workload: Workload, variant: Variant, repeat: int, model: Path | None
+    ) -> Figures:
+        options = [f"--device={'cpu' if self.arguments.dry_run else 'cuda'}"]
+        options += self.arguments.options + variant.options.split()
+        workload = workload.with_shape(fp8_block=variant.fp8_block)
+        with job_files.written(workload, repeat, None if variant.fp8_block else model) as job:
+            figures = whole_job.measure(self.arguments.program.resolve(), job, options)
+        if workload.shape.experts:
+            figures["layers"] = workload.shape.layers
+        return figures
+
+    def run_llmbatch(self, workloads: dict[str, Workload], model: Path | None = None) -> None:
+        for name, workload in workloads.items():
+            chosen = {k: VARIANTS[k] for k in workload.variants if k in self.arguments.variants}
+            for repeat in self.arguments.repeats:
+                for label, variant in ({"llmbatch": Variant()} | chosen).items():
+                    measure = partial(self.measure_job, workload, variant, repeat, model)
+                    self.record(name, label, repeat, measure)
+
+    def run_beside_vllm(self, setup: Setup, workloads: dict[str, Workload]) -> None:
+        arguments = self.arguments
+        chosen: dict[str, Any] = vllm_peer.settings(setup, [*workloads.values()], self.card_bytes)
+        with shared_model(setup.shape, chosen["max_model_len"]) as (folder, has_weights):
+            self.run_llmbatch(workloads, folder if has_weights else None)
+            chosen |= {"model": str(folder), "load_format": "auto" if has_weights else "dummy"}
+            chosen |= arguments.vllm_settings
+            if arguments.dry_run:
+                tasks = sum(1 for _ in vllm_peer.tasks(workloads, arguments.repeats))
+                print(f"vLLM needs a GPU. It would run {tasks} tasks with {json.dumps(chosen)}")
+                return
+            python = arguments.vllm_python
+            vllm_peer.measure(python, chosen, workloads, arguments.repeats, self.report)
+        self.report.save(arguments.json)
+
+    def run_pytorch_peer(self, peer: str) -> None:
+        torch.set_grad_enabled(False)
+        for name, workload in self.workloads.items():
+            for repeat in self.arguments.repeats if peer in workload.peers else ():
+                self.record(name, peer, repeat, partial(PYTORCH_PEERS[peer].measure, workload))
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    def run(self) -> Report:
+        """The peers in this process go last, since PyTorch keeps some of the GPU's memory."""
+        peers, everything = self.arguments.peers, self.workloads.items()
+        beside_vllm = {n: w for n, w in everything if "vllm" in peers and "vllm" in w.peers}
+        self.run_llmbatch({name: one for name, one in everything if name not in beside_vllm})
+        for setup, workloads in pieces.by_setup(beside_vllm).items():
+            self.run_beside_vllm(setup, workloads)
+        for peer in peers:
+            if peer in PYTORCH_PEERS:
+                self.run_pytorch_peer(peer)
+        return self.report
 
 
 def main() -> int:
     arguments = parse_arguments()
-    device = "cpu" if arguments.dry_run else "cuda"
-    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    if arguments.dry_run:
-        workloads = {name: WORKLOADS[name].shrunk() for name in arguments.workloads}
-    else:
-        memory = card_bytes(first_gpu)
-        workloads = {name: WORKLOADS[name].fitted(memory) for name in arguments.workloads}
-    os.environ["CUDA_VISIBLE_DEVICES"] = "" if arguments.dry_run else first_gpu
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    if arguments.pieces:
+        print_pieces(arguments)
+        return 0
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in workloads}
-    report: dict[str, Any] = {"options": arguments.options, "results": results, "failed": []}
-
-    def save() -> None:
-        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
-
-    def record(workload: str, name: str, measure: Callable[[], dict[str, float]]) -> None:
-        """GPU time is dear, so one failure does not cost the other figures."""
+    if arguments.merge:
         try:
-            results[workload][name] = measure()
-            print(f"{workload}, {name}: {results[workload][name]['rate']:,.0f}/s", flush=True)
-        except Exception:
-            traceback.print_exc()
-            report["failed"].append(f"{workload}, {name}")
-        save()
-
-    # llmbatch goes first, before PyTorch holds any of the GPU's memory.
-    program, options = arguments.program.resolve(), [f"--device={device}", *arguments.options]
-    for name, workload in workloads.items():
-        chosen = {key: VARIANTS[key] for key in workload.variants if key in arguments.variants}
-        for label, variant in ({"llmbatch": Variant()} | chosen).items():
-            record(name, label, partial(measure_llmbatch, program, workload, options, variant))
-
-    torch.set_grad_enabled(False)
-    report["device"] = "CPU, dry run" if arguments.dry_run else torch.cuda.get_device_name()
-    report["torch"] = torch.__version__
-    save()
-    for peer in arguments.peers:
-        for name, workload in workloads.items():
-            if peer in workload.peers:
-                record(name, peer, partial(PEERS[peer].measure, workload))
-            gc.collect()
-            torch.cuda.empty_cache()
-
-    print(f"\n{report['device']}")
-    print_table(results)
-    for failure in report["failed"]:
-        print(f"failed: {failure}")
-    return 1 if report["failed"] else 0
+            report = results.merge(arguments.merge)
+        except (OSError, ValueError) as error:
+            sys.exit(f"cannot merge: {error}")
+    else:
+        report = Benchmark(arguments).run()
+    report.save(arguments.json)
+    results.print_report(report)
+    return 1 if report.failed else 0
 
 
 if __name__ == "__main__":

@@ -86,6 +86,8 @@ def measure(program: Path, job: Job, options: list[str]) -> dict[str, float]:
         "wall_seconds": wall_seconds,
         "host_gib": host_gib,
     }
+    if job.workload.mean_answer:
+        figures["mean_answer"] = tokens / job.workload.rows
     if busy := [share for when, share in samples if 0 <= work_ended - when <= work_seconds]:
         figures["gpu_busy"] = sum(busy) / len(busy)
     if slots := SLOTS_LINE.search(log):

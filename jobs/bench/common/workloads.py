@@ -1,13 +1,21 @@
 """What the benchmark runs: models' shapes, and the work given to them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 TOP_COUNT = 64
-# Tokens in one forward pass of the limit and the peers.
-PASS_TOKENS = 8192
+# The most tokens and rows in a step: llmbatch's own on a GPU, which every side is given.
+PASS_TOKENS, MOST_ROWS = 8448, 1024
+LEAST_POSITIONS = 8192
 # Of a card's memory, for all but weights and cache. It is enough for llmbatch and for the peers.
 WORKING_BYTES = 8 * 2**30
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+}
 
 
 @dataclass(frozen=True)
@@ -26,10 +34,11 @@ class Shape:
     active_experts: int = 0  # for each token
     fp8_block: int = 0  # the side of the squares of FP8 weights that share a scale
 
-    def config(self) -> dict[str, Any]:
+    def config(self, positions: int = LEAST_POSITIONS) -> dict[str, Any]:
         """Its config.json."""
         config: dict[str, Any] = {
             "model_type": self.family,
+            "architectures": [ARCHITECTURES[self.family]],
             "dtype": "bfloat16",
             "hidden_size": self.hidden,
             "intermediate_size": self.mlp,
@@ -40,7 +49,7 @@ class Shape:
             "vocab_size": self.vocab,
             "rope_theta": self.rope_theta,
             "rms_norm_eps": 1e-5,
-            "max_position_embeddings": 8192,
+            "max_position_embeddings": positions,
             "tie_word_embeddings": self.tied,
             "eos_token_id": None,
         }
@@ -70,6 +79,10 @@ class Shape:
         qkv, output, gate_up, down = (rows * columns for rows, columns in self.layer_matrices())
         return qkv + output + self.experts * self.hidden + max(experts, 1) * (gate_up + down)
 
+    def weights(self, experts: int) -> int:
+        """Those of the layers and the output head."""
+        return self.layers * self.layer_weights(experts) + self.vocab * self.hidden
+
     @property
     def layer_cache_bytes(self) -> int:
         """For each token."""
@@ -78,12 +91,15 @@ class Shape:
 
 LLAMA_3_8B = Shape(4096, 14336, layers=32, heads=32, kv_heads=8, head_size=128, vocab=128256)
 QWEN3_06B = Shape(1024, 3072, 28, 16, 8, 128, 151936, 1e6, family="qwen3", tied=True)
+QWEN3_32B = Shape(5120, 25600, 64, 64, 8, 128, 151936, 1e6, family="qwen3")
 MIXTRAL_8X7B = Shape(
     4096, 14336, 32, 32, 8, 128, 32000, 1e6, "mixtral", experts=8, active_experts=2
 )
 QWEN3_30B_A3B = Shape(
     2048, 768, 48, 32, 4, 128, 151936, 1e6, "qwen3_moe", experts=128, active_experts=8
 )
+# Its checkpoint fits a small disk, and an 80 GB card beside the logits of a whole step.
+HALF_QWEN3_30B_A3B = replace(QWEN3_30B_A3B, layers=24)
 TINY = Shape(64, 128, layers=2, heads=4, kv_heads=2, head_size=16, vocab=1024)
 
 
@@ -98,24 +114,37 @@ VARIANTS = {
     "k-1024": Variant("--logprobs=1024"),
     "top-p": Variant("--top-p=0.9"),
     "eager": Variant("--enforce-eager"),
-    "static": Variant("--refill=false --max-num-seqs=1024"),
+    "static": Variant("--refill=false"),
     "unshared": Variant("--no-prefix-sharing"),
     "mass": Variant("--mass=0.99"),
     "draws": Variant("--draws=50"),
     "kd-temperatures": Variant("--kd-temperatures=2,4"),
     "fp8": Variant("--quantization=fp8"),
+    "fp8-cache": Variant("--kv-cache-dtype=fp8"),
     "fp8-blocks": Variant(fp8_block=128),
 }
+
+
+class Setup(NamedTuple):
+    """What an engine is started with, and cannot change afterwards."""
+
+    shape: Shape
+    fp8: bool
+    fp8_cache: bool
+    cache_bytes: int  # 0: what is free
 
 
 @dataclass(frozen=True)
 class Workload:
     rows: int
     given: int  # tokens a row
-    generated: int = 0  # tokens a row, all rows in one batch; 0 scores the given ones
+    generated: int = 0  # the most tokens a row; 0 scores the given ones
     shape: Shape = LLAMA_3_8B
     ragged: tuple[int, int] | None = None  # rows' lengths, uniform, in place of `given`
-    shortest_answer: int = 0  # answers' lengths are then log-uniform, up to `generated`
+    mean_answer: int = 0  # one id in so many is a stop token, so no side can foresee an end
+    cache_share: float = 0  # of the cache that all its answers would take at their peak
+    fp8: bool = False  # weights
+    fp8_cache: bool = False
     prefix: int = 0  # tokens that all rows start with, and that are not scored
     text: bool = False  # rows are text, of about `given` tokens
     stored: bool = False  # weights come from a safetensors file
@@ -125,8 +154,29 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """Those that a rate counts: the generated ones, or else the given ones."""
-        return self.rows * (self.generated or self.given)
+        """Those that a rate counts: the generated ones, or else the given ones. With stop
+        tokens it is about what to expect."""
+        return self.rows * (self.mean_answer or self.generated or self.given)
+
+    @property
+    def positions(self) -> int:
+        """For its longest row. A peer may have to generate a token in order to score."""
+        given = self.prefix + (self.ragged[1] if self.ragged else self.given)
+        return max(given + max(self.generated, 1), LEAST_POSITIONS)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The cap, or 0. After t steps, exp(-t / mean) of the rows are left with given + t tokens
+        each, which is the most at t = mean - given."""
+        if not self.cache_share:
+            return 0
+        peak = self.rows * self.mean_answer * math.exp(min(self.given / self.mean_answer, 1) - 1)
+        tokens = max(self.cache_share * peak, 2 * self.positions)
+        return int(tokens) * self.shape.layers * self.shape.layer_cache_bytes
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.shape, self.fp8, self.fp8_cache, self.cache_bytes)
 
     @property
     def rows_a_pass(self) -> int:
@@ -136,9 +186,10 @@ class Workload:
         return replace(self, shape=replace(self.shape, **changes))
 
     def fitted(self, card_bytes: int) -> "Workload":
-        """A mixture of experts keeps only the layers that fit the card, with their cache."""
+        """A mixture of experts keeps only the layers that fit the card, with their cache. Those
+        beside vLLM are small enough as they are, and must stay one model."""
         shape = self.shape
-        if not shape.experts:
+        if not shape.experts or "vllm" in self.peers:
             return self
         cached = self.rows * (self.given + self.generated) if self.generated else PASS_TOKENS
         layer_bytes = 2 * shape.layer_weights(shape.experts) + cached * shape.layer_cache_bytes
@@ -153,7 +204,8 @@ class Workload:
             rows=4,
             given=16,
             generated=min(self.generated, 20),
-            shape=shape if self.shape.experts else TINY,
+            mean_answer=min(self.mean_answer, 8),
+            shape=shape if self.shape.experts else replace(TINY, family=self.shape.family),
             ragged=self.ragged and (2, 30),
         )
 
@@ -164,28 +216,42 @@ def mixture(shape: Shape, rows: int, given: int, generated: int = 0) -> Workload
     return Workload(rows, given, generated, shape, peers=("limit", "transformers"), options=options)
 
 
-ALL_PEERS = ("limit", "compiled", "transformers")
+def answers(rows: int, mean: int, shape: Shape = LLAMA_3_8B, **more: Any) -> Workload:
+    """Of unknown length, under a high limit."""
+    return Workload(
+        rows, 128, 16384, shape, mean_answer=mean, peers=VLLM, options=("--refill",), **more
+    )
+
+
+VLLM = ("vllm",)
+ALL_PEERS = ("limit", "compiled", "transformers", "vllm")
 TARGETS = ("k-1024", "mass", "draws", "kd-temperatures")
 WORKLOADS = {
     "score-1024": Workload(512, 1024, peers=ALL_PEERS, variants=(*TARGETS, "fp8", "fp8-blocks")),
     "score-ragged": Workload(256, 1024, ragged=(50, 4000), peers=("limit",)),
     "score-8192": Workload(64, 8192, peers=("limit", "compiled")),
+    "score-32768": Workload(8, 32768, peers=VLLM),
     "generate-128-128": Workload(
         1024, 128, 128, peers=ALL_PEERS, variants=(*TARGETS, "top-p", "eager", "fp8")
     ),
-    "generate-1024-512": Workload(256, 1024, 512, peers=("limit", "compiled"), variants=("eager",)),
+    "generate-1024-512": Workload(
+        256, 1024, 512, peers=("limit", "compiled", "vllm"), variants=("eager",)
+    ),
+    "few-rows": Workload(16, 128, 512, peers=VLLM),
+    "uneven-answers": answers(768, 400, variants=("static",)),
+    "uneven-answers-32b": answers(320, 400, QWEN3_32B),
+    "short-cache": answers(320, 2000, cache_share=1 / 3, variants=("fp8-cache",)),
+    "short-fp8-cache": answers(320, 2000, cache_share=1 / 3, fp8_cache=True),
+    "fp8-score": Workload(512, 1024, fp8=True, peers=VLLM),
+    "fp8-generate": Workload(1024, 128, 128, fp8=True, peers=VLLM),
+    "fp8-few-rows": Workload(16, 128, 512, fp8=True, peers=VLLM),
+    "experts-score": Workload(512, 1024, shape=HALF_QWEN3_30B_A3B, peers=VLLM),
+    "experts-generate": Workload(1024, 128, 128, HALF_QWEN3_30B_A3B, peers=VLLM),
+    "experts-few-rows": Workload(16, 128, 512, HALF_QWEN3_30B_A3B, peers=VLLM),
     "mixtral-score": mixture(MIXTRAL_8X7B, 192, 1024),
     "mixtral-generate": mixture(MIXTRAL_8X7B, 512, 128, 128),
     "qwen3-moe-score": mixture(QWEN3_30B_A3B, 512, 1024),
     "qwen3-moe-generate": mixture(QWEN3_30B_A3B, 512, 128, 128),
-    "uneven-answers": Workload(
-        8000,
-        128,
-        2048,
-        shortest_answer=16,
-        options=("--refill", "--max-num-seqs=352"),  # what the cache of an 80 GB card holds
-        variants=("static",),
-    ),
     "shared-prefix": Workload(512, 128, prefix=1024, variants=("unshared",)),
     "small-from-text": Workload(4096, 1024, shape=QWEN3_06B, text=True),
     "start-up": Workload(1, 16, stored=True),

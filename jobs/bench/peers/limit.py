@@ -1,8 +1,9 @@
-"""The limit: the rate at which a device does a workload's matrix products and nothing else, except
-that generating must also read the cache once a token, at the speed of a plain copy.
+"""A reference, which `--peers` and the results call `limit`: the rate at which PyTorch does a
+workload's GEMMs and nothing else, except that generating also reads the cache once a token, at the
+speed of a plain copy. It is no bound: a tuned GEMM can beat PyTorch's, and a read a copy.
 
-A mixture of experts is held to the rate of a large dense model's products on its active FLOPs,
-however small its own products are and however long its weights take to read."""
+A mixture of experts is held to the rate of a large dense model's GEMMs on its active FLOPs,
+however small its own are and however long its weights take to read."""
 
 from functools import cache
 
@@ -41,21 +42,22 @@ def cache_read_seconds(workload: Workload) -> float:
     bytes_a_second = 2 * source.nbytes / seconds_sustained(source.clone, 0.5)
     shape, mean_length = workload.shape, workload.given + workload.generated / 2
     bytes_a_token = shape.layers * shape.layer_cache_bytes
-    return workload.tokens * mean_length * bytes_a_token / bytes_a_second
+    return workload.rows * (workload.generated - 1) * mean_length * bytes_a_token / bytes_a_second
 
 
 def dense_seconds(workload: Workload) -> float:
     whole = dense_matrices(workload.shape)
-    pass_tokens = workload.rows_a_pass * workload.given
-    passes = workload.rows / workload.rows_a_pass
+    passes = workload.rows * workload.given / PASS_TOKENS
     if not workload.generated:
-        return passes * product_seconds(pass_tokens, whole)
-    prefill = passes * product_seconds(pass_tokens, whole[:-1])
-    return prefill + workload.generated * product_seconds(workload.rows, whole)
+        return passes * product_seconds(PASS_TOKENS, whole)
+    # The prompt's own pass gives the first token, and lacks only the head.
+    prefill = passes * product_seconds(PASS_TOKENS, whole[:-1])
+    first = product_seconds(workload.rows, whole[-1:])
+    return prefill + first + (workload.generated - 1) * product_seconds(workload.rows, whole)
 
 
 def mixture_seconds(workload: Workload) -> float:
-    shape, fed = workload.shape, workload.rows * (workload.given + workload.generated)
+    shape, fed = workload.shape, workload.rows * (workload.given + max(workload.generated - 1, 0))
     body, head = (
         shape.layers * shape.layer_weights(shape.active_experts),
         shape.vocab * shape.hidden,

@@ -1,0 +1,120 @@
+"""vLLM's settings and its share of a benchmark. One start of it runs all workloads of a Setup.
+
+It runs in a process of its own (vllm_process.py), perhaps of another Python, and gives the card
+back when that ends. The settings are chosen for vLLM 0.26.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from common.job_files import stop_tokens, token_records
+from common.results import Report, Run
+from common.workloads import MOST_ROWS, PASS_TOKENS, TOP_COUNT, Setup, Workload
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # It serves only top-k and top-p, which no workload here has, and compiles at its first use.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+DEFAULT_UTILIZATION = 0.92
+# For each logit of a prompt: itself, its logprob in float32, and the work of ranking it.
+BYTES_A_LOGIT = 12
+WARM_UP_SEED, WARM_UP_ANSWER = -1, 16
+
+
+def is_installed(python: str) -> bool:
+    probe = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
+    return subprocess.run([python, "-c", probe], check=False).returncode == 0
+
+
+def settings(setup: Setup, workloads: list[Workload], card_bytes: int) -> dict[str, Any]:
+    """For LLM(). Compilation, async scheduling and prefix caching are on by default."""
+    utilization = DEFAULT_UTILIZATION
+    # With experts it takes its older model runner, which holds a whole span's logits for
+    # prompt_logprobs and has not set that memory aside.
+    scored = [workload.given for workload in workloads if not workload.generated]
+    if setup.shape.experts and scored:
+        logits = min(max(scored), PASS_TOKENS) * setup.shape.vocab
+        utilization -= BYTES_A_LOGIT * logits / card_bytes
+    chosen: dict[str, Any] = {
+        "skip_tokenizer_init": True,
+        "max_logprobs": TOP_COUNT,
+        "max_model_len": max(workload.positions for workload in workloads),
+        "max_num_batched_tokens": PASS_TOKENS,
+        "max_num_seqs": MOST_ROWS,
+        # By default its CUDA graphs end at 512 rows, and Python launches a larger step's kernels.
+        "max_cudagraph_capture_size": MOST_ROWS,
+        "gpu_memory_utilization": round(utilization, 2),
+    }
+    if setup.fp8:
+        chosen["quantization"] = "fp8"
+    if setup.fp8_cache:
+        chosen["kv_cache_dtype"] = "fp8"
+    if setup.cache_bytes:
+        chosen["kv_cache_memory_bytes"] = setup.cache_bytes
+    return chosen
+
+
+def task(workload: Workload, seed: int, logprobs: int | None) -> dict[str, Any]:
+    """The rows that llmbatch gets with that seed."""
+    records = (record for record, _ in token_records(workload, Random(seed)))
+    return {
+        "rows": [record.get("input_ids") or record["prompt_token_ids"] for record in records],
+        "generated": workload.generated,
+        "stop_tokens": stop_tokens(workload.shape, workload.mean_answer),
+        "logprobs": logprobs,
+    }
+
+
+def tasks(workloads: dict[str, Workload], repeats: range) -> Iterator[dict[str, Any]]:
+    """Triton compiles a kernel when a step first has its size, so the warm-up, which has no label,
+    is the whole workload. For long answers it is short ones, whose batch shrinks likewise."""
+    for name, workload in workloads.items():
+        sides: dict[str, int | None] = {"vllm": TOP_COUNT}
+        if workload.mean_answer:
+            yield task(replace(workload, mean_answer=WARM_UP_ANSWER), WARM_UP_SEED, TOP_COUNT)
+        else:
+            yield task(workload, WARM_UP_SEED, TOP_COUNT)
+            sides["vllm-bare"] = None
+        for repeat in repeats:
+            for side, logprobs in sides.items():
+                yield task(workload, repeat, logprobs) | {"label": [name, side, repeat]}
+
+
+def measure(
+    python: str,
+    chosen: dict[str, Any],
+    workloads: dict[str, Workload],
+    repeats: range,
+    report: Report,
+) -> None:
+    """Adds to the report what it finished, also if it then failed. `chosen` has its "model"."""
+    with tempfile.TemporaryDirectory(prefix="llmbatch-bench-") as folder:
+        orders, answers = Path(folder, "orders.jsonl"), Path(folder, "answers.jsonl")
+        with orders.open("w") as file:
+            print(json.dumps(chosen), file=file)
+            file.writelines(json.dumps(one) + "\n" for one in tasks(workloads, repeats))
+        answers.touch()
+        script = Path(__file__).with_name("vllm_process.py")
+        # What is set for the PyTorch peers is not for it.
+        own = {key: value for key, value in os.environ.items() if key != "PYTORCH_ALLOC_CONF"}
+        status = subprocess.run(
+            [python, script, orders, answers], env=ENVIRONMENT | own, check=False
+        ).returncode
+        lines = [json.loads(line) for line in answers.read_text().splitlines()]
+    report.vllm += [{"workloads": list(workloads)} | start for start in lines[:1]]
+    for line in lines[1:]:
+        workload, side, repeat = line["label"]
+        report.runs.append(Run(workload, side, repeat, line["figures"]))
+    if status != 0:
+        report.failed.append(f"{', '.join(workloads)}, vllm")
