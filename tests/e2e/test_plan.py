@@ -176,6 +176,19 @@ def test_the_scan_goes_by_the_whole_input_and_not_by_its_start():
     assert second == pytest.approx(first, rel=0.15)
 
 
+def test_parts_shrink_soon_after_a_file_turns_to_long_answers():
+    Path("config.json").write_text(json.dumps(published_config("Llama-8B")))
+    long = [{"prompt_token_ids": [1] * 8, "max_tokens": 16384}] * 1000
+    sizes = {}
+    for name, records in {"alone": long, "late": [{"input_ids": [1] * 8}] * 5000 + long}.items():
+        rows = write_jsonl("in.jsonl", records)
+        llmbatch("prepare", "--model", ".", "--load-format=dummy", rows, "-o", name)
+        parts = json.loads(Path(name, "manifest.json").read_text())["parts"]
+        sizes[name] = [part["record_end"] - part["record_start"] for part in parts]
+    assert sizes["late"][0] < 5000 + 251 + max(sizes["alone"])
+    assert max(sizes["late"][1:]) <= max(sizes["alone"]) + 1
+
+
 def test_an_arrays_tasks_choose_alike_and_a_resume_keeps_the_size():
     """One stand-in GPU has cache for one such row at a time, and two together for more. Every
     token stops its answer, which no plan can know."""

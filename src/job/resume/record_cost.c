@@ -15,6 +15,9 @@ static const double decode_slowdown = 3;
  * limit, so sizing for all of that time would leave a job with crumbs. A part whose answers do run
  * to the limit takes up to twice its plan. */
 static const double share_of_longest_time = 0.5;
+/* A record whose answers cost this many times the mean may begin a stretch of its kind. The mean
+ * would take thousands of records to follow, and meanwhile make parts of hours. */
+static const double surprising_cost = 4;
 /* Counting time for the output too keeps a small teacher's parts to a few GiB. */
 static const double output_bytes_per_second = 32 * MIB;
 
@@ -67,10 +70,17 @@ RecordCost cost_model_price(const CostModel *model, RowGroup rows, double bytes)
 
 static void take_into_mean(CostModel *model, const Record *record, const Example *example) {
     model->latest = row_group_of(example);
-    workload_add(record->at.record < PARSED_AT_FILE_START ? &model->early_sample
-                                                          : &model->later_sample,
-                 model->latest);
     RecordCost cost = cost_model_price(model, model->latest, (double)record->json.size);
+    int64_t index = record->at.record;
+    if (index < PARSED_AT_FILE_START) {
+        workload_add(&model->early_sample, model->latest);
+    } else if (index % PARSED_ONE_IN == 0) {
+        workload_add(&model->later_sample, model->latest);
+        if (cost.generated_seconds > surprising_cost * model->mean.generated_seconds) {
+            model->learnt = 0;
+            model->close_look_end = index + PARSED_AT_FILE_START;
+        }
+    }
     double weight = 1 / fmin((double)++model->learnt, MEAN_SPAN);
     RecordCost *mean = &model->mean;
     mean->bytes += weight * (cost.bytes - mean->bytes);
@@ -81,6 +91,7 @@ static void take_into_mean(CostModel *model, const Record *record, const Example
 void cost_model_begin_file(CostModel *model, RecordCost guess) {
     model->learnt = 0;
     model->mean = guess;
+    model->close_look_end = PARSED_AT_FILE_START;
     model->early_sample.count = model->later_sample.count = 0;
 }
 
@@ -99,7 +110,7 @@ void cost_model_learn(CostModel *model, const Record *record) {
 }
 
 double cost_model_estimate(CostModel *model, const Record *record) {
-    if (record->at.record < PARSED_AT_FILE_START || record->at.record % PARSED_ONE_IN == 0) {
+    if (record->at.record < model->close_look_end || record->at.record % PARSED_ONE_IN == 0) {
         cost_model_learn(model, record);
     }
     const RecordCost *mean = &model->mean;

@@ -31,9 +31,10 @@ typedef struct {
     const PartSizing *sizing;
     ModelFlops flops;
     InputTrial trial;
-    int64_t learnt;  /* usable records of this file */
-    RecordCost mean; /* of the latest of those */
-    RowGroup latest; /* the very last */
+    int64_t learnt;         /* usable records since the mean began */
+    RecordCost mean;        /* of the latest of those */
+    int64_t close_look_end; /* every record before it is parsed */
+    RowGroup latest;        /* the very last */
     Workload early_sample, later_sample;
 } CostModel;
 
