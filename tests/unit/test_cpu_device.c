@@ -111,7 +111,12 @@ START_TEST(a_step_takes_a_drawn_token_before_the_host_has_seen_it) {
     int32_t token = 1;
     StepSpan span = {.token_count = 1};
     StepTarget target = {.token = NO_TOKEN, .slot = 3};
-    Step step = {1, 1, 0, 0, 1, &token, &span, NULL, &target};
+    Step step = {.token_count = 1,
+                 .span_count = 1,
+                 .target_count = 1,
+                 .tokens = &token,
+                 .spans = &span,
+                 .targets = &target};
     cpu->submit(device, &step, count_up, &counter);
     step.decode_count = _i; /* a prefill span may start with it too */
     token = slot_reference(target.slot);

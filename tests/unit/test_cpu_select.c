@@ -64,9 +64,12 @@ static void select_as_member(Group *group, void *context) {
                                         .slots = trial->target_count}});
     Call call = make_logits(trial, device);
     StepSpan span = {.token_count = trial->rows};
-    Step step = {
-        trial->rows,   1, 0, 0, trial->target_count, NEW_ARRAY(int32_t, trial->rows), &span, NULL,
-        trial->targets};
+    Step step = {.token_count = trial->rows,
+                 .span_count = 1,
+                 .target_count = trial->target_count,
+                 .tokens = NEW_ARRAY(int32_t, trial->rows),
+                 .spans = &span,
+                 .targets = trial->targets};
     memset(device->work.slots, 0xff, targets * sizeof(int32_t));
     StepResults results = rig_run(device, &step, call_select, &call);
     if (group_index(group) == 0) {

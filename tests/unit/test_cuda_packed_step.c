@@ -34,9 +34,15 @@ static Step step_of(int32_t rows, int32_t count, int32_t length) {
         spans[row] = (StepSpan){row * count, count, length - row - count, row * ROW_BLOCKS, row};
         targets[row] = (StepTarget){.source = row * count, .token = NO_TOKEN, .slot = row};
     }
-    return (Step){
-        rows * count, rows,   count == 1 ? rows : 0, rows * ROW_BLOCKS, rows, tokens, spans,
-        blocks,       targets};
+    return (Step){.token_count = rows * count,
+                  .span_count = rows,
+                  .decode_count = count == 1 ? rows : 0,
+                  .block_count = rows * ROW_BLOCKS,
+                  .target_count = rows,
+                  .tokens = tokens,
+                  .spans = spans,
+                  .blocks = blocks,
+                  .targets = targets};
 }
 
 static char *pack(const Step *step, const StepShape *shape) {

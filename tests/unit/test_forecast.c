@@ -50,6 +50,7 @@ static void run_step(Job *job, const ScheduledStep *scheduled) {
     forecast_count_step(job->forecast, scheduled);
     for (int32_t i = 0; i < step->target_count; i++) {
         Row *row = (Row *)scheduled->owners[i].sequence;
+        scheduler_note_drawn(job->scheduler, &row->sequence, 0);
         bool is_cut = ++row->generated.count == (size_t)row->sequence.max_new_tokens;
         if (is_cut || row->generated.count == job->lengths[row - job->rows]) {
             row->sequence.state = is_cut ? SEQUENCE_COMPLETE : SEQUENCE_STOPPED;
@@ -91,7 +92,8 @@ START_TEST(the_length_foreseen_is_near_the_truth_from_the_first_line_on) {
         job->rows[i] = (Row){.sequence = {.tokens = tokens,
                                           .is_target = is_target,
                                           .token_count = PROMPT,
-                                          .max_new_tokens = max_tokens},
+                                          .max_new_tokens = max_tokens,
+                                          .can_stop = true},
                              .ticket = &ticket};
         double more = -answers[law].more * log((i * SHUFFLING_STRIDE % SLOTS + 0.5) / SLOTS);
         job->lengths[i] = (size_t)(answers[law].least + 1 + more);
@@ -101,7 +103,7 @@ START_TEST(the_length_foreseen_is_near_the_truth_from_the_first_line_on) {
     job->forecast = forecast_create(config, true, &options);
     job->scheduler = scheduler_create(&options, supply, job);
     ScheduledStep scheduled;
-    scheduled_step_init(&scheduled, &options.limits);
+    scheduled_step_init(&scheduled, &options);
 
     double shortest = INFINITY;
     double longest = 0;
