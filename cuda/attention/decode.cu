@@ -1,26 +1,23 @@
 /* Flash decoding (split-KV) over the paged KV cache. Reading the cache is all of its time.
  *
  * A block takes one DecodeSplit of one KV head. The rows of its MMAs are up to 16 query heads of
- * the GQA group, so the group reads each key once. The warps take pieces of 16 keys round robin,
+ * the GQA group, so the group reads each key once. The warps take pieces of the keys round robin,
  * each with its own double buffer and its own online softmax, and need no barrier until the end.
  * Their partial results are merged in shared memory, and a second kernel merges a token's splits.
  *
  * Batch invariance: the splits depend on the token's position alone, and merge in their order. */
 #include "attend.h"
-#include "warp_attention.cuh"
+#include "decode_piece.cuh"
 
 namespace gpu {
 
-constexpr int PIECE_KEYS = 16;
 constexpr int MERGE_THREADS = 256;
 
-template <int HEAD_SIZE> struct Decode {
+template <int HEAD_SIZE, class Piece> struct Decode {
     static constexpr int WARPS = HEAD_SIZE <= 128 ? 4 : 2; /* what 99 KB of shared memory holds */
     static constexpr int THREADS = WARPS * WARP;
     static constexpr int QUERY_BYTES = MMA_ROWS * SharedRows<HEAD_SIZE>::ROW_BYTES;
-    static constexpr int KEY_BYTES = PIECE_KEYS * SharedRows<HEAD_SIZE>::ROW_BYTES;
-    static constexpr int PIECE_BYTES = 2 * KEY_BYTES;
-    static constexpr int WARP_BYTES = 2 * PIECE_BYTES;
+    static constexpr int WARP_BYTES = 2 * Piece::BYTES;
     static constexpr int SHARED_BYTES = QUERY_BYTES + WARPS * WARP_BYTES;
 };
 
@@ -62,9 +59,9 @@ template <class T> DEVICE_INLINE void store_pair(T *head, int pair, const Merged
 }
 
 /* One for each of the warp's first `head_count` rows. */
-template <class T, int HEAD_SIZE>
-DEVICE_INLINE void store_partials(const WarpAttention<T, HEAD_SIZE, 1, PIECE_KEYS> &warp,
-                                  int head_count, Partial<HEAD_SIZE> *partials) {
+template <class T, int HEAD_SIZE, int KEYS>
+DEVICE_INLINE void store_partials(const WarpAttention<T, HEAD_SIZE, 1, KEYS> &warp, int head_count,
+                                  Partial<HEAD_SIZE> *partials) {
 #pragma unroll
     for (int r = 0; r < warp.LANE_ROWS; r++) {
         auto *own = partials + warp.row(r);
@@ -82,13 +79,13 @@ DEVICE_INLINE void store_partials(const WarpAttention<T, HEAD_SIZE, 1, PIECE_KEY
     }
 }
 
-template <class T, int HEAD_SIZE>
-static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
+template <class T, int HEAD_SIZE, class Piece>
+static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
     flash_decode(Heads<T, HEAD_SIZE> heads, const DecodeSplit *splits, ScoreScale scale, int window,
                  T *output, Partial<HEAD_SIZE> *partials) {
     using Rows = SharedRows<HEAD_SIZE>;
-    using Sizes = Decode<HEAD_SIZE>;
-    constexpr int ROUND_KEYS = Sizes::WARPS * PIECE_KEYS;
+    using Sizes = Decode<HEAD_SIZE, Piece>;
+    constexpr int ROUND_KEYS = Sizes::WARPS * Piece::KEYS;
     extern __shared__ __align__(128) char shared[];
 
     const int64_t split_number = blockIdx.x / heads.kv_heads;
@@ -114,39 +111,37 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE>::THREADS)
 
     const int warp_offset = Sizes::QUERY_BYTES + threadIdx.x / WARP * Sizes::WARP_BYTES;
     const uint32_t buffers = queries + warp_offset;
-    WarpAttention<T, HEAD_SIZE, 1, PIECE_KEYS> warp;
+    typename Piece::Warp warp;
     auto block_of = [&](int start) {
         return heads.block(split.first_block + min(start, split.position) / BLOCK_TOKENS);
     };
     auto fetch = [&](uint32_t to, int32_t block, int start) {
         if (start < end) {
-            const T *from = heads.keys(block, kv_head) + start % BLOCK_TOKENS * HEAD_SIZE;
-            Rows::template copy_async<PIECE_KEYS, WARP>(to, from, end - start, warp.lane);
-            Rows::template copy_async<PIECE_KEYS, WARP>(
-                to + Sizes::KEY_BYTES, from + heads.VALUES_OFFSET, end - start, warp.lane);
+            Piece::copy_async(to, heads, block, kv_head, start % BLOCK_TOKENS, end - start,
+                              warp.lane);
         }
         commit_copies();
     };
 
     /* Prologue: start both of the warp's buffers, and wait for the block's queries alone. */
-    int start = begin + threadIdx.x / WARP * PIECE_KEYS;
+    int start = begin + threadIdx.x / WARP * Piece::KEYS;
     int32_t block = block_of(start);
     int32_t next_block = block_of(start + ROUND_KEYS);
     fetch(buffers, block, start);
-    fetch(buffers + Sizes::PIECE_BYTES, next_block, start + ROUND_KEYS);
+    fetch(buffers + Piece::BYTES, next_block, start + ROUND_KEYS);
     await_copies<2>();
     __syncthreads();
     /* Main loop. The block table is read two pieces ahead, which hides its latency. */
     for (int buffer = 0; start < end; start += ROUND_KEYS, buffer ^= 1) {
-        uint32_t piece = buffers + buffer * Sizes::PIECE_BYTES;
+        uint32_t piece = buffers + buffer * Piece::BYTES;
         next_block = block_of(start + 2 * ROUND_KEYS);
         await_copies<1>();
         __syncwarp();
-        warp.score(queries, piece, scale);
+        Piece::score(warp, queries, piece, scale);
         warp.mask(0, first - start, split.position - start);
         warp.mask(1, first - start, split.position - start);
         warp.softmax(scale);
-        warp.accumulate_values(piece + Sizes::KEY_BYTES);
+        Piece::accumulate_values(warp, piece);
         __syncwarp();
         fetch(piece, next_block, start + 2 * ROUND_KEYS);
     }
@@ -194,17 +189,17 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
     }
 }
 
-template <class T, int HEAD_SIZE>
+template <template <class, int> class Piece, class T, int HEAD_SIZE>
 static void run(Device *device, const DeviceStep &step, const Attention *attention,
                 Heads<T, HEAD_SIZE> heads, void *output) {
-    using Sizes = Decode<HEAD_SIZE>;
+    using Sizes = Decode<HEAD_SIZE, Piece<T, HEAD_SIZE>>;
     int64_t splits = step.shape.splits;
     int head_tiles = int(divide_up(heads.query_heads / heads.kv_heads, MMA_ROWS));
     static_assert(sizeof(Partial<HEAD_SIZE>) == (HEAD_SIZE + 2) * sizeof(float));
     Arena scratch = device->work.scratch;
     auto *partials = reinterpret_cast<Partial<HEAD_SIZE> *>(
         take_split_partials(&scratch, &device->blueprint, &attention->shape));
-    launch(device, flash_decode<T, HEAD_SIZE>,
+    launch(device, flash_decode<T, HEAD_SIZE, Piece<T, HEAD_SIZE>>,
            {splits * heads.kv_heads, Sizes::THREADS, Sizes::SHARED_BYTES, head_tiles}, heads,
            step.splits, ScoreScale(attention->shape), attention->shape.window,
            static_cast<T *>(output), partials);
@@ -216,8 +211,13 @@ static void run(Device *device, const DeviceStep &step, const Attention *attenti
 
 void attend_decode(Device *device, const DeviceStep &step, const Attention *attention,
                    void *output) {
-    with_heads(device, step, attention,
-               [&](auto heads) { run(device, step, attention, heads, output); });
+    with_heads(device, step, attention, [&](auto heads) {
+        if (attention->shape.has_fp8_cache) {
+            run<Fp8Piece>(device, step, attention, heads, output);
+        } else {
+            run<PlainPiece>(device, step, attention, heads, output);
+        }
+    });
 }
 
 } // namespace gpu

@@ -1,11 +1,14 @@
 /* A layer's paged KV cache is [block][KV head][keys, values][BLOCK_TOKENS][head size], so what
- * attention reads of one head in one block is a single run of memory. */
+ * attention reads of one head in one block is a single run of memory. So it is in FP8, whose order
+ * within that run is in fp8_cache.cuh. */
 #ifndef LLMBATCH_CUDA_ATTENTION_KV_CACHE_CUH
 #define LLMBATCH_CUDA_ATTENTION_KV_CACHE_CUH
 
 #include "../common/kernel.cuh"
 
 namespace gpu {
+
+enum CachePart { CACHED_KEYS, CACHED_VALUES };
 
 /* Where a kernel finds a layer's heads: in qkv, and through its block table in the KV cache. */
 template <class T, int HEAD_SIZE> struct Heads {

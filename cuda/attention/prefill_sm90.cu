@@ -9,9 +9,11 @@
  *     tensor cores   Q K'(n+1) | P(n) V(n)      | Q K'(n+2) | P(n+1) V(n+1)
  *     other units              | softmax(n+1)   |           | softmax(n+2)
  *
- * The other warpgroup fills the gaps. Scores and probabilities never leave the registers. */
+ * The other warpgroup fills the gaps. Scores and probabilities never leave the registers.
+ * From an FP8 cache the producer widens K and V on their way, so the consumers are the same. */
 #include "../common/mma_sm90.cuh"
 #include "attend.h"
+#include "fp8_cache.cuh"
 #include "prefill_tile.cuh"
 
 namespace gpu {
@@ -23,6 +25,12 @@ constexpr int PANEL_BYTES = ROWS * Panel::ROW_BYTES;
 constexpr int CHUNKS = SharedRows<HEAD_SIZE>::CHUNKS;
 
 enum Operand { QUERIES, KEYS, VALUES, OPERANDS };
+
+/* WGMMA reads shared memory through the async proxy, and the producer wrote it through the generic.
+ */
+DEVICE_INLINE void fence_async_proxy() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 /* Each operand is double-buffered. `use` counts its loads, and picks the buffer by its parity. */
 struct Shared {
@@ -38,6 +46,14 @@ struct Shared {
     /* This thread arrives at the `full` barrier once its copies so far have landed. */
     DEVICE_INLINE void publish(Operand operand, uint32_t use) {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(
+                         shared_address(&barriers[operand][use % 2].full))
+                     : "memory");
+    }
+
+    /* The same after ordinary stores, which WGMMA is to read. */
+    DEVICE_INLINE void publish_stores(Operand operand, uint32_t use) {
+        fence_async_proxy();
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(
                          shared_address(&barriers[operand][use % 2].full))
                      : "memory");
     }
@@ -77,7 +93,36 @@ template <class T> struct Job {
     }
 };
 
-template <class T> DEVICE_INLINE void produce(Shared &shared, const Job<T> &job) {
+/* A thread takes one token of the run. Its bytes come to registers while the buffer is still in
+ * use. Rows that must be zeros, as in produce(), get a multiplier of 0. */
+template <class T>
+DEVICE_INLINE void fetch_fp8(Shared &shared, const Job<T> &job, const TileRows &tile,
+                             Operand operand, uint32_t use, int start) {
+    using Block = Fp8Block<HEAD_SIZE>;
+    const int row = threadIdx.x % WARPGROUP_THREADS;
+    const int32_t block = tile.block_of(job.heads, start + row);
+    const Block cached(job.heads, block, tile.kv_head);
+    const CachePart part = operand == KEYS ? CACHED_KEYS : CACHED_VALUES;
+    const bool is_valid = block != NO_BLOCK && start + row <= tile.last_position;
+    uint32_t multiplier = is_valid ? __ldg(cached.multiplier(part, row % BLOCK_TOKENS)) : 0;
+    uint4 bytes[Block::CHUNKS];
+#pragma unroll
+    for (int chunk = 0; chunk < Block::CHUNKS; chunk++) {
+        asm volatile(
+            "ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+            : "=r"(bytes[chunk].x), "=r"(bytes[chunk].y), "=r"(bytes[chunk].z), "=r"(bytes[chunk].w)
+            : "l"(cached.chunk(part, row % BLOCK_TOKENS, 0) + chunk * Block::MATRIX_BYTES));
+    }
+    const uint32_t first = shared.await_empty(operand, use) + Panel::offset(row, 0);
+#pragma unroll
+    for (int chunk = 0; chunk < Block::CHUNKS; chunk++) {
+        uint32_t to = first ^ chunk * CHUNK_BYTES;
+        widen_chunk<T>(bytes[chunk], multiplier, to, to + PANEL_BYTES);
+    }
+    shared.publish_stores(operand, use);
+}
+
+template <class T, bool IS_FP8> DEVICE_INLINE void produce(Shared &shared, const Job<T> &job) {
     constexpr int STRIDE = WARPGROUP_THREADS / CHUNKS;
     const uint32_t thread = threadIdx.x % WARPGROUP_THREADS;
     const int first_row = thread / CHUNKS;
@@ -86,7 +131,7 @@ template <class T> DEVICE_INLINE void produce(Shared &shared, const Job<T> &job)
         chunk / Panel::CHUNKS * PANEL_BYTES + Panel::offset(first_row, chunk % Panel::CHUNKS);
     uint32_t run = 0;
     job.for_each_tile([&](const TileRows &tile, uint32_t round) {
-        auto fetch = [&](Operand operand, uint32_t use, int start) {
+        auto fetch_plain = [&](Operand operand, uint32_t use, int start) {
             const int32_t blocks[] = {tile.block_of(job.heads, start),
                                       tile.block_of(job.heads, start + BLOCK_TOKENS)};
             /* Zeros come past the row's end, and for a block that a window hides, which can only
@@ -103,6 +148,13 @@ template <class T> DEVICE_INLINE void produce(Shared &shared, const Job<T> &job)
                                  row <= last_rows[row / BLOCK_TOKENS]);
             }
             shared.publish(operand, use);
+        };
+        auto fetch = [&](Operand operand, uint32_t use, int start) {
+            if (IS_FP8) {
+                fetch_fp8(shared, job, tile, operand, use, start);
+            } else {
+                fetch_plain(operand, use, start);
+            }
         };
         /* Gather Q. */
         uint32_t to = shared.await_empty(QUERIES, round) + offset;
@@ -123,11 +175,6 @@ template <class T> DEVICE_INLINE void produce(Shared &shared, const Job<T> &job)
         }
     });
     asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
-/* WGMMA reads shared memory through the async proxy, and cp.async wrote it through the generic. */
-DEVICE_INLINE void fence_async_proxy() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 /* WarpAttention with its two GEMMs as WGMMAs, which are issued here and awaited by the caller. */
@@ -228,7 +275,7 @@ DEVICE_INLINE void consume(Shared &shared, const Job<T> &job, int warp) {
     });
 }
 
-template <class T, bool HAS_CAP>
+template <class T, bool HAS_CAP, bool IS_FP8>
 __global__ void __launch_bounds__(THREADS, 1)
     flash_prefill_sm90(const __grid_constant__ Job<T> job) {
     Shared &shared = aligned_shared<Shared>();
@@ -236,8 +283,13 @@ __global__ void __launch_bounds__(THREADS, 1)
         shared.barriers[threadIdx.x / 2][threadIdx.x % 2].set_up(WARPGROUP_THREADS, CONSUMER_WARPS);
     }
     __syncthreads();
-    specialize_warps([&] { produce(shared, job); },
+    specialize_warps([&] { produce<T, IS_FP8>(shared, job); },
                      [&](int warp) { consume<T, HAS_CAP>(shared, job, warp); });
+}
+
+template <class T, bool IS_FP8> auto kernel_for(const ScoreScale &scale) {
+    return scale.before_cap != 0 ? flash_prefill_sm90<T, true, IS_FP8>
+                                 : flash_prefill_sm90<T, false, IS_FP8>;
 }
 
 } // namespace
@@ -252,8 +304,8 @@ void attend_prefill_sm90(Device *device, const DeviceStep &step, const Attention
                       attention->shape.window, static_cast<T *>(output)};
         int blocks = MIN(job.list.count * job.heads.kv_heads, device->multiprocessors);
         launch(device,
-               job.scale.before_cap != 0 ? flash_prefill_sm90<T, true>
-                                         : flash_prefill_sm90<T, false>,
+               attention->shape.has_fp8_cache ? kernel_for<T, true>(job.scale)
+                                              : kernel_for<T, false>(job.scale),
                {blocks, THREADS, sizeof(Shared) + PANEL_ALIGNMENT}, job);
     });
 }

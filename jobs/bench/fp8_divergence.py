@@ -1,4 +1,4 @@
-"""Measures how far `--quantization fp8` moves a model's distributions, on the CPU.
+"""Measures how far FP8 weights and an FP8 KV cache move a model's distributions, on the CPU.
 
 The unrounded model answers some prompts, and the rounded one scores those answers. For scale, so
 does Transformers in bfloat16. Hopper also rounds each token's input to every product, which
@@ -20,6 +20,10 @@ from common.chat_prompts import TEACHER
 from common.stored_rows import rows
 
 FP8_MAXIMUM = 448
+ROUNDINGS = {
+    "--kv-cache-dtype fp8": ["--kv-cache-dtype=fp8"],
+    "--quantization fp8, weights alone rounded": ["--quantization=fp8"],
+}
 PROMPTS = [
     "Explain why the sky is blue to a child of ten.",
     "Write a Python function that merges two sorted lists.",
@@ -111,14 +115,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         prompts = ({"prompt": prompt, "n": 2, "max_tokens": 128} for prompt in PROMPTS)
         answers = run_job([*command, "--chat"], prompts, Path(scratch, "prompts.jsonl"))
-        rounded = run_job(
-            [*command, "--quantization=fp8"], map(to_score, answers), Path(scratch, "answers.jsonl")
-        )
-    report(
-        "--quantization fp8, weights alone rounded",
-        answers,
-        (answer.logprobs for answer in rounded),
-    )
+        for index, (label, options) in enumerate(ROUNDINGS.items()):
+            path = Path(scratch, f"answers-{index}.jsonl")
+            rounded = run_job([*command, *options], map(to_score, answers), path)
+            report(label, answers, (answer.logprobs for answer in rounded))
     with torch.no_grad():
         report("Transformers in bfloat16", answers, peer_logprobs(peer, answers))
         if any(name.endswith(".experts") for name, _ in peer.named_modules()):

@@ -18,14 +18,16 @@ typedef struct {
     int32_t layers, hidden, kv_heads, mlp, vocab;
     int32_t fp8_side; /* of its tiles; 1 for a scale a row, and 0 for bfloat16 */
     int32_t experts, experts_per_token;
+    bool has_fp8_cache;
 } Shape;
 
 static const Shape shapes[] = {
-    {"llama-3-8b", 32, 4096, 8, 14336, 128256, 0, 0, 0},
-    {"fp8", 32, 4096, 8, 14336, 128256, 1, 0, 0},
-    {"fp8-blocks", 32, 4096, 8, 14336, 128256, 128, 0, 0},
-    {"mixtral", 8, 4096, 8, 14336, 32000, 0, 8, 2},
-    {"qwen3-30b-a3b", 24, 2048, 4, 768, 151936, 0, 128, 8},
+    {"llama-3-8b", 32, 4096, 8, 14336, 128256, 0, 0, 0, false},
+    {"fp8-cache", 32, 4096, 8, 14336, 128256, 0, 0, 0, true},
+    {"fp8", 32, 4096, 8, 14336, 128256, 1, 0, 0, false},
+    {"fp8-blocks", 32, 4096, 8, 14336, 128256, 128, 0, 0, false},
+    {"mixtral", 8, 4096, 8, 14336, 32000, 0, 8, 2, false},
+    {"qwen3-30b-a3b", 24, 2048, 4, 768, 151936, 0, 128, 8, false},
 };
 
 typedef enum {
@@ -79,7 +81,12 @@ static bool has_operation(const Shape *shape, Operation operation) {
 }
 
 static AttentionShape attention_shape(const Shape *shape) {
-    return (AttentionShape){HEADS, shape->kv_heads, HEAD, HEAD, .score_scale = 1 / sqrtf(HEAD)};
+    return (AttentionShape){HEADS,
+                            shape->kv_heads,
+                            HEAD,
+                            HEAD,
+                            .score_scale = 1 / sqrtf(HEAD),
+                            .has_fp8_cache = shape->has_fp8_cache};
 }
 
 static MoeShape moe_shape(const Shape *shape) {
@@ -194,8 +201,8 @@ static void build(Bench *bench) {
                            .rope_scale = 1};
     for (Layer *layer = bench->layers; layer < bench->layers + shape->layers; layer++) {
         layer->attention = attention;
-        layer->attention.kv_cache =
-            take(device, BLOCKS * attention_block_values(&attention.shape) * 2);
+        layer->attention.kv_cache = take(device, BLOCKS * attention_block_values(&attention.shape) *
+                                                     (shape->has_fp8_cache ? 1 : 2));
         layer->qkv = random_matrix(bench, USE_LINEAR, key++, qkv, hidden, side);
         layer->out = random_matrix(bench, USE_ADDEND, key++, hidden, HEADS * HEAD, side);
         layer->gate_up = random_matrix(bench, shape->experts ? USE_EXPERT_GATE_UP : USE_GATED,
@@ -364,7 +371,7 @@ static const Shape *find_shape(const char *name) {
             return shape;
         }
     }
-    die("'%s' is none of llama-3-8b, fp8, fp8-blocks, mixtral and qwen3-30b-a3b", name);
+    die("'%s' is none of llama-3-8b, fp8-cache, fp8, fp8-blocks, mixtral and qwen3-30b-a3b", name);
 }
 
 int main(int count, char **arguments) {

@@ -77,6 +77,8 @@ const Option option_table[] = {
      "on a GPU; the CPU computes in float32", .fallback = "auto"},
     {"quantization", "auto|fp8", VALUE_CHOICE, AT(quantization),
      "'fp8' rounds 16-bit weights as they are loaded", .fallback = "auto"},
+    {"kv-cache-dtype", "auto|fp8", VALUE_CHOICE, AT(kv_cache_dtype),
+     "'fp8' rounds keys and values to a byte each", .fallback = "auto"},
     {"load-format", "auto|dummy", VALUE_CHOICE, AT(load_format),
      "'dummy' makes seeded random weights, for benchmarks", .fallback = "auto"},
     {"tensor-parallel-size", "N", VALUE_INTEGER, AT(tensor_parallel_size),

@@ -198,6 +198,8 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
     json_put(report, "architecture", json_string(teacher->config->architecture));
     json_put(report, "quantization",
              teacher->config->has_fp8_weights ? json_string("fp8") : json_null());
+    json_put(report, "kv_cache_dtype",
+             teacher->config->has_fp8_cache ? json_string("fp8") : json_null());
     json_put(report, "gpu_obstacle",
              plan->has_kernels ? json_null() : json_string(plan->obstacle.message));
     for (size_t i = 0; i < COUNT_OF(figures); i++) {
@@ -261,8 +263,7 @@ static void print_model(const Teacher *teacher, const Plan *plan) {
     if (moe) {
         printf(", %d of %d experts a token", moe->experts_per_token, moe->expert_count);
     }
-    printf(", in %s%s\n", number_type_name(teacher->gpu_type),
-           config->has_fp8_weights ? " with FP8 weights" : "");
+    printf(", in %s%s\n", number_type_name(teacher->gpu_type), model_config_fp8_note(config));
     if (!plan->has_kernels) {
         printf("         It cannot run on a GPU: %s\n", plan->obstacle.message);
     }

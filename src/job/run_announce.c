@@ -62,7 +62,7 @@ void run_announce(const Run *run) {
         "model: %s (%s%s), in %s%s", run->teacher->directory, run->teacher->config->architecture,
         run->teacher->checkpoint ? "" : ", random weights",
         number_type_name(run->site.layout.rules.on_gpu ? run->teacher->gpu_type : TYPE_FLOAT32),
-        run->teacher->config->has_fp8_weights ? " with FP8 weights" : "");
+        model_config_fp8_note(run->teacher->config));
     Buffer advice = {0};
     site_announce(&run->site, claim->shards, &advice);
     buffer_free(&advice);

@@ -146,6 +146,9 @@ Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error) {
     if (teacher->config && options->quantization == QUANTIZATION_FP8) {
         model_config_quantize(teacher->config);
     }
+    if (teacher->config && options->kv_cache_dtype == KV_CACHE_FP8) {
+        model_config_quantize_cache(teacher->config);
+    }
     return teacher;
 }
 

@@ -57,6 +57,22 @@ void model_config_free(ModelConfig *config) {
     }
 }
 
+void model_config_quantize_cache(ModelConfig *config) {
+    config->has_fp8_cache = true;
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        if (config->sublayers.items[i].type == &attention_type) {
+            config->sublayers.items[i].shape.attention.has_fp8_cache = true;
+        }
+    }
+}
+
+const char *model_config_fp8_note(const ModelConfig *config) {
+    if (config->has_fp8_weights) {
+        return config->has_fp8_cache ? " with FP8 weights and KV cache" : " with FP8 weights";
+    }
+    return config->has_fp8_cache ? " with an FP8 KV cache" : "";
+}
+
 const MoeShape *model_config_moe(const ModelConfig *config) {
     for (size_t i = 0; i < config->sublayers.count; i++) {
         if (config->sublayers.items[i].type == &moe_type) {

@@ -32,7 +32,8 @@ static bool shapes_are_equal(const SublayerShape *a, const SublayerShape *b) {
                a->attention.rotary_size == b->attention.rotary_size &&
                a->attention.window == b->attention.window &&
                a->attention.score_scale == b->attention.score_scale &&
-               a->attention.score_cap == b->attention.score_cap;
+               a->attention.score_cap == b->attention.score_cap &&
+               a->attention.has_fp8_cache == b->attention.has_fp8_cache;
     case SUBLAYER_MLP:
         return mlps_are_equal(&a->mlp, &b->mlp);
     case SUBLAYER_MOE:

@@ -114,7 +114,8 @@ StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType typ
     }
     for (size_t i = 0; i < config->sublayers.count; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
-        int64_t bytes = slice.state_values * number_type_size(type);
+        int64_t bytes =
+            slice.state_values * number_type_size(slice.is_state_fp8 ? TYPE_FLOAT8 : type);
         StatePlace *place = &map.places[i];
         place->array = NO_STATE;
         if (keeps_blocks(slice.pool)) {

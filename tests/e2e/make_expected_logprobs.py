@@ -38,6 +38,8 @@ def models(folder):
         yield name, oracle.load(made)
     for name in test_accuracy.ROUNDED:
         yield f"{name}.fp8", oracle.load(oracle.rounded(folder / name, folder / f"{name}.fp8"))
+    for name in test_accuracy.ROUNDED_CACHE:
+        yield f"{name}.fp8-cache", oracle.round_cache(oracle.load(folder / name))
 
 
 def main(folder):

@@ -15,6 +15,9 @@ EXPECTED = Path(__file__).with_name("expected") / "logprobs.npz"
 SCORED, PROMPT, GENERATED = random_tokens(210), random_tokens(122, seed=1), 12
 # The variants that also run with --quantization fp8.
 ROUNDED = ["llama-biases", "mixtral-fused", "gemma2"]
+# And with --kv-cache-dtype fp8.
+ROUNDED_CACHE = ["qwen2-window", "gemma2"]
+SUFFIXES = {"--quantization=fp8": ".fp8", "--kv-cache-dtype=fp8": ".fp8-cache"}
 
 
 def expected_rows(variant):
@@ -30,7 +33,7 @@ def run_rows(variant, *options, ranks=None):
         write_jsonl("rows.jsonl", records),
         ranks=ranks,
     )
-    expected = expected_rows(f"{variant}.fp8" if "--quantization=fp8" in options else variant)
+    expected = expected_rows(variant + "".join(SUFFIXES.get(option, "") for option in options))
     return zip(read_rows("rows.logprobs"), expected, strict=True)
 
 
@@ -59,6 +62,20 @@ def test_weights_rounded_at_load_match_those_that_pytorch_rounded_whole(variant,
     layout = [f"--tp={shards}", f"--workers-per-device={shards}"]
     for row, expected in run_rows(variant, "--store=float32", "--quantization=fp8", *layout):
         assert_accurate(row, expected)
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+@pytest.mark.parametrize("variant", ROUNDED_CACHE)
+def test_an_fp8_cache_matches_keys_and_values_that_pytorch_rounded(variant, shards):
+    """A number at a tie may round the other way after another order of summation, and move a few
+    values by more than TOLERANCE. So the mean error is held against what the rounding changes."""
+    rounded, exact = (expected_rows(name)[0].logprob for name in (f"{variant}.fp8-cache", variant))
+    effect = np.abs(rounded - exact).mean()
+    layout = [f"--tp={shards}", f"--workers-per-device={shards}"]
+    for row, expected in run_rows(variant, "--store=float32", "--kv-cache-dtype=fp8", *layout):
+        np.testing.assert_array_equal(row.tokens, expected.tokens)
+        for name in ("logprob", "entropy"):
+            assert np.abs(row.targets[name] - getattr(expected, name)).mean() < effect / 50
 
 
 @pytest.mark.parametrize("count", [1, 100, 260])

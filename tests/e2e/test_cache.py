@@ -28,19 +28,21 @@ def cap(variant, **keywords):
 
 
 @pytest.mark.parametrize(
-    ("variant", "shards", "policy"),
+    ("variant", "shards", "policy", "cache_type"),
     [
-        ("llama3", 1, "--refill=false"),
-        ("llama3", 1, "--refill"),
-        ("gemma3", 1, "--refill"),
-        pytest.param("qwen2-window", 2, "--refill=false", marks=pytest.mark.threads),
+        ("llama3", 1, "--refill=false", "auto"),
+        ("llama3", 1, "--refill", "auto"),
+        ("gemma3", 1, "--refill", "auto"),
+        ("gemma3", 1, "--refill", "fp8"),
+        pytest.param("qwen2-window", 2, "--refill=false", "auto", marks=pytest.mark.threads),
     ],
 )
-def test_rows_that_are_evicted_again_and_again_keep_their_bits(variant, shards, policy):
+def test_rows_that_are_evicted_again_and_again_keep_their_bits(variant, shards, policy, cache_type):
     words = job(variant, *eviction.OPTIONS, f"--tp={shards}", f"--workers-per-device={shards}")
+    words.append(f"--kv-cache-dtype={cache_type}")
     roomy = llmbatch(*words, "-o", "roomy").stderr
     assert "no row waited" in roomy
-    words += [policy, cap(variant, shards=shards)]
+    words += [policy, cap(variant, shards=shards, fp8=cache_type == "fp8")]
 
     def run_restless(*options):
         found = eviction.evictions(run(command(*words, *options, program=tool("restless"))).stderr)

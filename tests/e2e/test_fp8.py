@@ -27,6 +27,32 @@ def test_a_folder_never_mixes_rounded_and_exact_parts():
     assert '--quantization is off and was "fp8"' in only_error(job("-o", "out", status=2).stderr)
 
 
+def test_a_folder_never_mixes_two_types_of_cache():
+    def settings(folder):
+        return json.loads(Path(folder, "manifest.json").read_text())["settings"]
+
+    write_checkpoint("model")
+    assert "with an FP8 KV cache" in job("--kv-cache-dtype=fp8", "-o", "out").stderr
+    assert '--kv-cache-dtype is off and was "fp8"' in only_error(job("-o", "out", status=2).stderr)
+    job("--kv-cache-dtype=auto", "-o", "plain")
+    assert "kv-cache-dtype" not in settings("plain")
+    assert settings("out") == settings("plain") | {"kv-cache-dtype": "fp8"}
+
+
+def test_a_plan_counts_a_byte_for_each_number_in_the_cache_and_two_for_each_scale():
+    def plan(cache_type):
+        words = ["plan", "--json", "--model=model", "--gpus=1", "--kv-cache-memory-bytes=1000000"]
+        return json.loads(llmbatch(*words, f"--kv-cache-dtype={cache_type}", "in.jsonl").stdout)
+
+    write_checkpoint("model", head_size=64)
+    plain, rounded = plan("auto"), plan("fp8")
+    assert (plain["kv_cache_dtype"], rounded["kv_cache_dtype"]) == (None, "fp8")
+    plain_block, rounded_block = (
+        found["cache_bytes"] / (found["cache_tokens"] / 64 + 1) for found in (plain, rounded)
+    )
+    assert rounded_block / plain_block == (64 + 2) / (64 * 2)
+
+
 def test_the_option_leaves_an_fp8_checkpoint_as_it_is():
     write_checkpoint("model", "fp8-modelopt")  # one of its MLPs is 16-bit
     job("-o", "plain")

@@ -43,17 +43,22 @@ def _tasks(rows):
 
 
 def _chance(theirs):
-    """FP8's rounding of inputs drowns all other error, and falls afresh for the job and the peer.
+    """Rounding to FP8 drowns all other error, and falls afresh for the job and the peer.
     Their means then differ by chance, which this allows for: six standard errors, since tokens
     that attend to the same keys share their errors, and the divergences have a long tail."""
     return 6 * np.sqrt(2 * theirs.var() / len(theirs))
 
 
-def assert_as_close(label, rows, reference, peer, fp8_scheme=None, *, pooled=False):
+def assert_as_close(
+    label, rows, reference, peer, fp8_scheme=None, *, pooled=False, fp8_cache=False
+):
     """Both models have the job's weights, widened if they are FP8. Where the device rounds inputs,
-    the peer is changed to do so too. `pooled` judges scored and generated tokens together, where a
-    few tokens would decide for either alone; each is still printed."""
+    the peer is changed to do so too, and likewise for an FP8 cache. `pooled` judges scored and
+    generated tokens together, where a few tokens would decide for either alone; each is still
+    printed."""
     rounds = fp8_scheme and ROUNDS_INPUTS and oracle.round_inputs(peer, fp8_scheme)
+    if fp8_cache:
+        rounds = oracle.round_cache(peer)
     if has_experts := oracle.routers(reference):
         exact, rough, ties, upset = routing.follow(reference, peer, rows)
     else:
@@ -75,7 +80,7 @@ def assert_as_close(label, rows, reference, peer, fp8_scheme=None, *, pooled=Fal
         ratio = report(task, which)
         bound = 1 + _chance(theirs[which]) / theirs[which].mean() if rounds else 1
         verdicts.append(ratio <= bound)
-        print(f"(inputs rounded: at most {bound:.2f}) " * bool(rounds), end="")
+        print(f"(rounded to FP8: at most {bound:.2f}) " * bool(rounds), end="")
         print("TOO FAR " * (not verdicts[-1]), end="")
     if has_experts and ties.any():
         report(f"of them near ties, {upset.sum()} upset", ties)

@@ -8,28 +8,37 @@ typedef struct {
     bool has_bias, has_norms;
     int32_t longest;
     float cap;
+    bool has_fp8_cache;
+    float fault; /* unless 0, put among the keys and values of the longest row's token FAULTY */
+    int32_t faulty_column;
 } Case;
 
 static const Case cases[] = {
-    {TYPE_BFLOAT16, 4, 1, 128, 128, 0, false, false, 600, 0},
-    {TYPE_FLOAT16, 6, 2, 64, 64, 100, true, true, 600, 0},
-    {TYPE_FLOAT16, 4, 2, 256, 256, 100, false, true, 600, 2},
-    {TYPE_FLOAT16, 4, 2, 128, 96, 150, true, true, 600, 0},
-    {TYPE_BFLOAT16, 3, 1, 256, 256, 0, true, false, 1300, 0},
-    {TYPE_FLOAT16, 4, 2, 128, 128, 0, false, false, 600, 1.5F},
-    {TYPE_FLOAT16, 2, 2, 64, 64, 0, false, false, 600, 50},
-    {TYPE_FLOAT16, 8, 2, 128, 128, 0, false, true, 1300, 0},
-    {TYPE_BFLOAT16, 3, 3, 64, 64, 0, true, false, 1300, 0},
-    {TYPE_FLOAT16, 7, 1, 128, 128, 700, true, false, 1700, 0},
-    {TYPE_FLOAT16, 16, 1, 64, 64, 1, false, false, 600, 0},
-    {TYPE_FLOAT16, 42, 2, 128, 128, 64, false, false, 600, 0},
-    {TYPE_FLOAT16, 2, 1, 64, 64, 0, false, false, 8300, 0},
-    {TYPE_BFLOAT16, 2, 1, 256, 16, 0, true, false, 600, 0},
-    {TYPE_FLOAT16, 3, 1, 64, 0, 0, false, true, 600, 0},
+    {TYPE_BFLOAT16, 4, 1, 128, 128, 0, false, false, 600, .cap = 0},
+    {TYPE_FLOAT16, 6, 2, 64, 64, 100, true, true, 600, .cap = 0},
+    {TYPE_FLOAT16, 4, 2, 256, 256, 100, false, true, 600, .cap = 2},
+    {TYPE_FLOAT16, 4, 2, 128, 96, 150, true, true, 600, .cap = 0},
+    {TYPE_BFLOAT16, 4, 1, 128, 128, 0, false, false, 1300, .has_fp8_cache = true},
+    {TYPE_BFLOAT16, 6, 2, 64, 32, 100, true, true, 600, .has_fp8_cache = true},
+    {TYPE_BFLOAT16, 4, 2, 256, 256, 100, false, true, 600, 2, .has_fp8_cache = true},
+    {TYPE_FLOAT16, 42, 2, 128, 0, 70, true, false, 600, 1.5F, .has_fp8_cache = true},
+    {TYPE_FLOAT16, 2, 1, 64, 0, 0, false, false, 1300, .has_fp8_cache = true},
+    {TYPE_FLOAT16, 2, 1, 256, 0, 0, false, false, 600, .has_fp8_cache = true},
+    {TYPE_BFLOAT16, 3, 1, 256, 256, 0, true, false, 1300, .cap = 0},
+    {TYPE_FLOAT16, 4, 2, 128, 128, 0, false, false, 600, .cap = 1.5F},
+    {TYPE_FLOAT16, 2, 2, 64, 64, 0, false, false, 600, .cap = 50},
+    {TYPE_FLOAT16, 8, 2, 128, 128, 0, false, true, 1300, .cap = 0},
+    {TYPE_BFLOAT16, 3, 3, 64, 64, 0, true, false, 1300, .cap = 0},
+    {TYPE_FLOAT16, 7, 1, 128, 128, 700, true, false, 1700, .cap = 0},
+    {TYPE_FLOAT16, 16, 1, 64, 64, 1, false, false, 600, .cap = 0},
+    {TYPE_FLOAT16, 42, 2, 128, 128, 64, false, false, 600, .cap = 0},
+    {TYPE_FLOAT16, 2, 1, 64, 64, 0, false, false, 8300, .cap = 0},
+    {TYPE_BFLOAT16, 2, 1, 256, 16, 0, true, false, 600, .cap = 0},
+    {TYPE_FLOAT16, 3, 1, 64, 0, 0, false, true, 600, .cap = 0},
 };
 
 /* Each row's last DECODED tokens are generated ones. */
-enum { ROWS = 8, DECODED = 3, MOST_LAYERS = 2 };
+enum { ROWS = 8, DECODED = 3, MOST_LAYERS = 2, FAULTY = 130 };
 static const int32_t short_lengths[ROWS - 1] = {4, 19, 65, 66, 67, 130, 514};
 
 /* How the rows are put into steps. */
@@ -87,9 +96,9 @@ static void place_rows(Run *run, int32_t longest, Schedule schedule) {
 }
 
 static AttentionShape shape_of(const Case *one) {
-    return (AttentionShape){one->query_heads, one->kv_heads, one->head_size,
-                            one->rotary_size, one->window,   1 / sqrtf((float)one->head_size),
-                            one->cap};
+    return (AttentionShape){one->query_heads, one->kv_heads,     one->head_size,
+                            one->rotary_size, one->window,       1 / sqrtf((float)one->head_size),
+                            one->cap,         one->has_fp8_cache};
 }
 
 static Layer layer_create(const Run *run, const Case *one, int32_t table) {
@@ -101,8 +110,8 @@ static Layer layer_create(const Run *run, const Case *one, int32_t table) {
     }
     Layer layer = {.qkv_width = attention_qkv_width(&shape),
                    .width = attention_output_width(&shape)};
-    layer.cache =
-        rig_tensor(rig, rig->type, run->cache_blocks * attention_block_values(&shape), NULL);
+    layer.cache = rig_tensor(rig, one->has_fp8_cache ? TYPE_FLOAT8 : rig->type,
+                             run->cache_blocks * attention_block_values(&shape), NULL);
     layer.attention = (Attention){
         .shape = shape,
         .kv_cache = layer.cache.data,
@@ -120,6 +129,16 @@ static Layer layer_create(const Run *run, const Case *one, int32_t table) {
         layer.attention.key_norm = rig_random_tensor(rig, TYPE_FLOAT32, 4, one->head_size, 1).data;
     }
     layer.inputs = rig_random(1, run->total * layer.qkv_width, 1);
+    for (int64_t i = 0; one->has_fp8_cache && i < run->total * layer.qkv_width; i++) {
+        /* So that neighbouring tokens and heads have different scales. */
+        bool is_query = i % layer.qkv_width < layer.width;
+        layer.inputs[i] /=
+            is_query ? 1 : (float)(1 << (i / one->head_size + i / layer.qkv_width * 5) % 7 % 4);
+    }
+    if (one->fault != 0) {
+        layer.inputs[(run->total - one->longest + FAULTY) * layer.qkv_width + layer.width +
+                     one->faulty_column] = one->fault;
+    }
     layer.queries = NEW_ARRAY(float, (run->total * layer.width));
     layer.outputs = NEW_ARRAY(float, (run->total * layer.width));
     return layer;
@@ -302,11 +321,33 @@ START_TEST(two_shapes_with_two_block_tables_share_a_step) {
 }
 END_TEST
 
+/* In a key or a value, of an FP8 cache for each head size. */
+START_TEST(a_number_that_does_not_fit_reaches_exactly_those_that_see_it) {
+    Case one = {TYPE_BFLOAT16, 2, 1, 64 << _i % 3, .longest = 520, .has_fp8_cache = true};
+    Run clean = compute(TESTED, &one, 1, whole);
+    one.fault = _i % 2 ? NAN : 1e5F;
+    one.faulty_column = _i / 3 * one.head_size + 9;
+    Run broken = compute(TESTED, &one, 1, whole);
+    int64_t before = (broken.total - one.longest + FAULTY) * broken.layers->width;
+    expect_same_bits("outputs before the fault", broken.layers->outputs, clean.layers->outputs,
+                     before);
+    int64_t numbers = 0;
+    for (int64_t i = before; i < broken.total * broken.layers->width; i++) {
+        numbers += !isnan(broken.layers->outputs[i]);
+    }
+    expect(numbers == 0, "%ld outputs after the fault are not NaN", numbers);
+    run_free(&broken);
+    run_free(&clean);
+}
+END_TEST
+
 const char *rig_suite(TCase *tests) {
     tcase_add_loop_test(tests, attention_matches_the_cpu_however_it_is_cut, 0,
-                        rig_runs_all() ? COUNT_OF(cases) : 4);
+                        rig_runs_all() ? COUNT_OF(cases) : 7);
     if (rig_runs_all()) {
         tcase_add_loop_test(tests, two_shapes_with_two_block_tables_share_a_step, 0, 2);
+        tcase_add_loop_test(tests, a_number_that_does_not_fit_reaches_exactly_those_that_see_it, 0,
+                            6);
     }
     return "attention";
 }

@@ -30,6 +30,8 @@ CASES = [
     Case("Llama-3-8B"),
     Case("Llama-3-8B", options="--quantization=fp8"),
     Case("qwen2-window", shards=2),
+    Case("gemma3", options="--kv-cache-dtype=fp8 --refill"),
+    Case("qwen2-window", 64, 2, "--kv-cache-dtype=fp8"),
 ]
 SWAP_SPACES = ["--swap-space=0", "--swap-space=0.5"]
 
@@ -48,7 +50,8 @@ def jobs(request, tmp_path_factory):
         config = json.loads(Path(folder, "config.json").read_text())
         # Ranks that share a GPU take turns, so they get few steps.
         records = eviction.records(200 if case.shards == 1 else 12)
-        cap = eviction.cache_bytes(config, 4 if DRY_RUN else 2, case.shards)
+        is_fp8 = "--kv-cache-dtype=fp8" in options
+        cap = eviction.cache_bytes(config, 4 if DRY_RUN else 2, case.shards, fp8=is_fp8)
         roomy[case] = (folder, records, *options)
         for swap in SWAP_SPACES:
             tight[case, swap] = (*roomy[case], swap, f"--kv-cache-memory-bytes={cap}")

@@ -18,9 +18,10 @@ class Case(NamedTuple):
     head_size: int
     dtype: str = "bfloat16"
     ranks: int = 1
+    cache: str = "auto"
 
     def __str__(self):
-        return f"{self.variant}-h{self.head_size}-{self.dtype}-tp{self.ranks}"
+        return f"{self.variant}-h{self.head_size}-{self.dtype}-tp{self.ranks}-{self.cache}"
 
 
 SHARDED = {"mistral": 64, "qwen2": 64, "qwen3": 128, "mixtral": 128, "qwen3-moe": 64}
@@ -32,6 +33,8 @@ CASES += [Case("gemma2", 256), Case("gemma3", 256)]
 CASES += [Case("gemma2", 128, "float16"), Case("mixtral-fused", 64, "float16")]
 CASES += [Case("fp8-blocks", 128, "float16")]
 CASES += [Case(name, size, ranks=ranks) for ranks in (2, 4) for name, size in SHARDED.items()]
+CASES += [Case("qwen2", 128, cache="fp8"), Case("gemma2", 256, cache="fp8")]
+CASES += [Case("phi4-mini", 128, "float16", cache="fp8"), Case("mistral", 64, ranks=2, cache="fp8")]
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +46,7 @@ def jobs(request, tmp_path_factory):
             tmp_path_factory.mktemp("model"), case.variant, case.head_size
         )
         options = [f"--dtype={case.dtype}", f"--tp={case.ranks}", "--targets=all", "--ignore-eos"]
+        options.append(f"--kv-cache-dtype={case.cache}")
         records = random_records(64 if case.ranks == 1 else 4)
         arguments[case] = (folders[case], records, "--logprobs=all", *options)
     return folders, run_jobs(arguments)
@@ -54,4 +58,11 @@ def test_family(jobs, case):
     if scheme := VARIANTS[case.variant].scheme:
         folder = oracle.widened(folder, "widened", scheme)
     models = [oracle.load(folder, getattr(torch, name), DEVICE) for name in ("float32", case.dtype)]
-    assert_as_close(case, job.result(), *models, fp8.SCHEMES.get(scheme), pooled=case.ranks > 1)
+    assert_as_close(
+        case,
+        job.result(),
+        *models,
+        fp8.SCHEMES.get(scheme),
+        pooled=case.ranks > 1,
+        fp8_cache=case.cache == "fp8",
+    )

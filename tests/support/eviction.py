@@ -27,10 +27,11 @@ def evictions(stderr):
     return Evictions(*(int(n.replace(",", "")) for n in said.groups()) if said else (0, 0, 0))
 
 
-def cache_bytes(config, value_bytes, shards=1, tokens=LONGEST_ROW):
+def cache_bytes(config, value_bytes, shards=1, tokens=LONGEST_ROW, *, fp8=False):
     """Room for one row of that length in every layer, and for the block that no row gets."""
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim", config["hidden_size"] // heads)
     kv_heads = -(-config["num_key_value_heads"] // shards)
-    block = 2 * 64 * kv_heads * head_size * value_bytes * config["num_hidden_layers"]
+    head_bytes = head_size + 2 if fp8 else head_size * value_bytes
+    block = 2 * 64 * kv_heads * head_bytes * config["num_hidden_layers"]
     return (-(-tokens // 64) + 1) * block

@@ -124,6 +124,32 @@ def _call_within(scale, forward, *arguments, **keywords):
         return forward(*arguments, **keywords)
 
 
+class _Fp8Cache:
+    """Keeps nothing, and gives keys and values back as an FP8 KV cache would."""
+
+    def update(self, keys, values, *_arguments, **_keywords):
+        return self.round(keys), self.round(values)
+
+    @staticmethod
+    def round(heads):
+        greatest = heads.double().abs().amax(-1, keepdim=True)
+        scales = 2 ** (greatest / fp8.MAXIMUM).log2().ceil().clamp(min=-15)
+        narrow = (heads / scales).float().to(torch.float8_e4m3fn)
+        return (narrow.float() * scales).to(heads.dtype)
+
+
+def round_cache(model):
+    """Makes the model attend to what `--kv-cache-dtype fp8` stores, and returns it."""
+
+    def swap_cache(_, arguments, keywords):
+        return arguments, keywords | {"past_key_values": _Fp8Cache()}
+
+    for name, module in model.named_modules():
+        if name.endswith(".self_attn"):
+            module.register_forward_pre_hook(swap_cache, with_kwargs=True)
+    return model
+
+
 def routers(model):
     return [part for part in model.modules() if type(part).__name__.endswith("TopKRouter")]
 

@@ -7,14 +7,23 @@ typedef struct {
     int32_t query_heads, kv_heads, head_size, rotary_size, window;
     bool has_bias, has_norms;
     float cap;
+    bool has_fp8_cache;
 } Heads;
 
 static const Heads cases[] = {
-    {1, 1, 2, 2, 0, false, false, 0},    {6, 2, 64, 64, 0, false, true, 0},
-    {7, 1, 10, 10, 1, true, false, 0},   {2, 2, 38, 38, 70, true, true, 0},
-    {4, 2, 16, 16, 5, false, false, 0},  {1, 1, 262, 262, 64, false, false, 0},
-    {2, 1, 16, 16, 0, false, false, 50}, {2, 1, 32, 32, 21, false, true, 1.5F},
-    {3, 1, 24, 6, 0, true, true, 0},     {2, 2, 9, 0, 30, false, false, 0},
+    {1, 1, 2, 2, 0, false, false, .cap = 0},
+    {6, 2, 64, 64, 0, false, true, .cap = 0},
+    {7, 1, 10, 10, 1, true, false, .cap = 0},
+    {2, 2, 38, 38, 70, true, true, .cap = 0},
+    {4, 2, 16, 16, 5, false, false, .cap = 0},
+    {1, 1, 262, 262, 64, false, false, .cap = 0},
+    {2, 1, 16, 16, 0, false, false, .cap = 50},
+    {2, 1, 32, 32, 21, false, true, .cap = 1.5F},
+    {3, 1, 24, 6, 0, true, true, .cap = 0},
+    {2, 2, 9, 0, 30, false, false, .cap = 0},
+    /* Nothing is computed before these are rounded, so no tie can fall either way. */
+    {4, 2, 64, 0, 0, false, false, .has_fp8_cache = true},
+    {2, 2, 9, 0, 70, false, false, 1.5F, true},
 };
 
 typedef struct {
@@ -30,12 +39,21 @@ static Row row_create(Heads heads) {
                .qkv_size = (heads.query_heads + 2 * heads.kv_heads) * heads.head_size,
                .output_size = heads.query_heads * heads.head_size};
     row.qkv = rig_random(1, LENGTH * row.qkv_size, 2, TYPE_FLOAT32);
+    for (int64_t at = 0; heads.has_fp8_cache && at < LENGTH * row.qkv_size; at++) {
+        /* Keys far above FLOAT8_MAX, and scales that differ by token. */
+        int64_t head = at % row.qkv_size / heads.head_size;
+        int exponent = head < heads.query_heads                    ? -12
+                       : head < heads.query_heads + heads.kv_heads ? 12
+                                                                   : 0;
+        row.qkv[at] = ldexpf(row.qkv[at], exponent - (int)(at / row.qkv_size % 3));
+    }
     row.bias = rig_random(2, row.qkv_size, 1, TYPE_FLOAT32);
     row.norms = rig_random(3, 2 * heads.head_size, 2, TYPE_FLOAT32);
     row.frequencies = rig_random(4, heads.head_size / 2, 1, TYPE_FLOAT32);
-    AttentionShape shape = {heads.query_heads, heads.kv_heads, heads.head_size,
-                            heads.rotary_size, heads.window,   1 / sqrtf((float)heads.head_size),
-                            heads.cap};
+    AttentionShape shape = {heads.query_heads, heads.kv_heads,
+                            heads.head_size,   heads.rotary_size,
+                            heads.window,      1 / sqrtf((float)heads.head_size),
+                            heads.cap,         heads.has_fp8_cache};
     row.attention = (Attention){.shape = shape,
                                 .cache_blocks = CACHE_BLOCKS,
                                 .bias = heads.has_bias ? row.bias : NULL,
@@ -49,6 +67,20 @@ static Row row_create(Heads heads) {
 
 static void row_free(Row *row) {
     free(row->qkv), free(row->bias), free(row->norms), free(row->frequencies);
+}
+
+/* E4M3 has four significant bits, and no step under 2^-9. */
+static void round_to_fp8(double *head, int size) {
+    double scale = 0x1p-15;
+    for (int i = 0; i < size; i++) {
+        while (fabs(head[i]) > 448 * scale) {
+            scale *= 2;
+        }
+    }
+    for (int i = 0; i < size; i++) {
+        double step = fmax(exp2(logb(head[i]) - 3), scale * 0x1p-9);
+        head[i] = rint(head[i] / step) * step;
+    }
 }
 
 /* q, k and v as attention must see them. */
@@ -75,6 +107,10 @@ static double *expected_qkv(const Row *row) {
                 head[i] = x * cos(angle) - y * sin(angle);
                 head[i + half] = x * sin(angle) + y * cos(angle);
             }
+        }
+        for (int64_t at = row->output_size; row->heads.has_fp8_cache && at < row->qkv_size;
+             at += size) {
+            round_to_fp8(qkv + position * row->qkv_size + at, size);
         }
     }
     return qkv;
@@ -305,7 +341,8 @@ START_TEST(a_broken_token_reaches_exactly_those_that_see_it) {
     for (int64_t i = row.output_size; i < row.qkv_size; i++) {
         bool is_key = i < row.output_size + row.heads.kv_heads * row.heads.head_size;
         float *value = &row.qkv[broken * row.qkv_size + i];
-        *value = is_key || _i % 2 ? NAN : *value;
+        float fault = row.heads.has_fp8_cache && _i % 2 ? 1e5F : NAN;
+        *value = is_key || _i % 2 ? fault : *value;
     }
     float *output = attend_row(&row, 0, 1, LENGTH);
     for (int64_t at = 0; at < LENGTH * row.output_size; at++) {

@@ -102,8 +102,8 @@ typedef struct {
 typedef struct {
     AttentionShape shape;
     void *qkv; /* [tokens, attention_qkv_width()], activation type */
-    /* [cache_blocks, attention_block_values()], activation type; the order within a block is the
-     * back end's. Layers with different block tables may have the same array. */
+    /* [cache_blocks, attention_block_values()], activation type or FP8; the order within a block
+     * is the back end's. Layers with different block tables may have the same array. */
     void *kv_cache;
     int32_t cache_blocks;
     int32_t block_table;                /* its column of Step.blocks */

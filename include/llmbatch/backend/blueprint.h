@@ -3,6 +3,7 @@
 #ifndef LLMBATCH_BACKEND_BLUEPRINT_H
 #define LLMBATCH_BACKEND_BLUEPRINT_H
 
+#include "llmbatch/backend/fp8_cache.h"
 #include "llmbatch/backend/step.h"
 
 /* The first two are the depth of one tensor-core instruction. */
@@ -22,7 +23,8 @@ typedef struct {
     int32_t rotary_size; /* RoPE rotates this many of a head's first values; even, and may be 0 */
     int32_t window;      /* position p sees those above p - window; 0: all up to p */
     float score_scale;
-    float score_cap; /* a soft cap, after score_scale */
+    float score_cap;    /* a soft cap, after score_scale */
+    bool has_fp8_cache; /* see fp8_cache.h; otherwise the cache has the activation type */
 } AttentionShape;
 
 /* A shard's width is a multiple of MLP_ALIGNMENT, and in a model with FP8 weights of
@@ -81,9 +83,12 @@ PORTABLE int64_t attention_output_width(const AttentionShape *shape) {
     return (int64_t)shape->query_heads * shape->head_size;
 }
 
-/* Values in one layer's part of a block of the KV cache. */
+/* Values in one layer's part of a block of the KV cache. Those of an FP8 cache are bytes, with the
+ * scales among them, padded so that a block can be swapped. */
 PORTABLE int64_t attention_block_values(const AttentionShape *shape) {
-    return (int64_t)2 * BLOCK_TOKENS * shape->kv_heads * shape->head_size;
+    int64_t entry = shape->has_fp8_cache ? round_up(shape->head_size, 2) + FP8_CACHE_SCALE_BYTES
+                                         : shape->head_size;
+    return (int64_t)2 * BLOCK_TOKENS * shape->kv_heads * entry;
 }
 
 /* Logprobs that a step reports for each target. */

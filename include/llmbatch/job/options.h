@@ -9,6 +9,7 @@
 typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_CPU } DeviceChoice;
 typedef enum { DTYPE_AUTO, DTYPE_BFLOAT16, DTYPE_FLOAT16 } DtypeChoice;
 typedef enum { QUANTIZATION_AUTO, QUANTIZATION_FP8 } QuantizationChoice;
+typedef enum { KV_CACHE_AUTO, KV_CACHE_FP8 } KvCacheChoice;
 typedef enum { STORE_FLOAT16, STORE_FLOAT32 } StoreChoice;
 typedef enum { TARGETS_RESPONSE, TARGETS_ALL } TargetsChoice;
 typedef enum { LOAD_AUTO, LOAD_DUMMY } LoadChoice;
@@ -49,7 +50,7 @@ typedef struct {
     json_t *stop_token_ids;
     bool ignore_eos;
 
-    int device, dtype, quantization, load_format;
+    int device, dtype, quantization, kv_cache_dtype, load_format;
     int64_t tensor_parallel_size, max_num_seqs, max_num_batched_tokens;
     double gpu_memory_utilization;
     int64_t kv_cache_memory_bytes;

@@ -30,7 +30,7 @@ typedef struct {
     const char *body_prefix, *head_prefix;
     NumberType weight_type; /* as declared, of the weights that are not FP8 */
     bool overflows_float16; /* its activations are known to */
-    bool has_fp8_weights;
+    bool has_fp8_weights, has_fp8_cache;
     /* The FP8 weights that share a scale; both 0 where whole rows or tensors do. */
     int32_t block_rows, block_columns;
 
@@ -46,6 +46,12 @@ void model_config_free(ModelConfig *config); /* accepts NULL */
 /* Has the layers' matrices, but for routers, rounded to FP8 as they are loaded, with a scale for
  * each row. A model that has FP8 weights stays as it is. Comes after model_match_checkpoint(). */
 void model_config_quantize(ModelConfig *config);
+
+/* Has every attention layer keep its KV cache in FP8. */
+void model_config_quantize_cache(ModelConfig *config);
+
+/* What is in FP8, to follow the name of the activation type; empty if nothing is. */
+const char *model_config_fp8_note(const ModelConfig *config);
 
 /* The shape of its first mixture of experts, or NULL if it has none. */
 const MoeShape *model_config_moe(const ModelConfig *config);

@@ -3,7 +3,8 @@
  * A task takes up to PIECE_TOKENS tokens of one span and one KV head. Its rows are the query heads
  * of the GQA group for each token, so the group reads each key once. It walks the cache a block at
  * a time: S = Q K' and O += P V on the GEMM's microkernel, with an online softmax between them. So
- * only one block's scores ever exist, and they stay in the first-level cache.
+ * only one block's scores ever exist, and they stay in the first-level cache. A block of an
+ * FP8 cache is first widened to floats.
  *
  * Batch invariance: a query takes from a block only the positions that it sees. Its bits do not
  * depend on the task's other queries, and a NaN elsewhere in the block cannot reach it. */
@@ -31,6 +32,7 @@ typedef struct {
     float *outputs; /* [rows, padded_size], not yet divided by the softmax's sum */
     OnlineSoftmax *softmaxes;
     CachedHead block, next_block; /* the next is for prefetching; the last block is its own next */
+    float *widened;               /* one head's part of a block, if the cache is FP8 */
 } Tile;
 
 /* Places in a block. */
@@ -48,6 +50,9 @@ static Tile take_tile(Arena *arena, const AttentionShape *shape) {
     tile.scores = ARENA_ARRAY(arena, float, (rows * PACK_STRIDE));
     tile.outputs = ARENA_ARRAY(arena, float, (rows * tile.padded_size));
     tile.softmaxes = ARENA_ARRAY(arena, OnlineSoftmax, rows);
+    if (shape->has_fp8_cache) {
+        tile.widened = ARENA_ARRAY(arena, float, (tile.head_size * 2 * BLOCK_TOKENS));
+    }
     return tile;
 }
 
@@ -119,6 +124,25 @@ static void accumulate_values(const Tile *tile, int32_t first_token, int32_t tok
     }
 }
 
+static CachedHead widen_block(const Tile *tile, Fp8Head cached) {
+    int64_t size = tile->head_size;
+    CachedHead wide = {tile->widened, tile->widened + size * BLOCK_TOKENS};
+    numbers_to_float(wide.values, cached.values, TYPE_FLOAT8, (size_t)size * BLOCK_TOKENS);
+    numbers_to_float(wide.keys, cached.keys, TYPE_FLOAT8, (size_t)size * BLOCK_TOKENS);
+    for (int64_t place = 0; place < BLOCK_TOKENS; place++) {
+        float scale = bfloat16_to_float(cached.value_scales[place]);
+        for (int64_t i = 0; i < size; i++) {
+            wide.values[place * size + i] *= scale;
+        }
+    }
+    for (int64_t i = 0; i < size; i++) {
+        for (int64_t place = 0; place < BLOCK_TOKENS; place++) {
+            wide.keys[i * BLOCK_TOKENS + place] *= bfloat16_to_float(cached.key_scales[place]);
+        }
+    }
+    return wide;
+}
+
 static void attend_block(const Tile *tile, int32_t block) {
     int32_t tokens = tile->piece->token_count;
     Range earliest = range_seen(tile, 0, block);
@@ -182,8 +206,14 @@ static void attend_tile(void *context, int64_t task, int thread) {
     int32_t last_block = (piece->first_position + piece->token_count - 1) / BLOCK_TOKENS;
     for (int32_t block = first_position_seen(&tile, 0) / BLOCK_TOKENS; block <= last_block;
          block++) {
-        tile.block = cached_head(device, attention, piece, block, head);
-        tile.next_block = cached_head(device, attention, piece, MIN(block + 1, last_block), head);
+        int64_t offset = cached_head_offset(device, attention, piece, block, head);
+        if (shape->has_fp8_cache) {
+            tile.block = tile.next_block = widen_block(&tile, fp8_head(attention, offset));
+        } else {
+            tile.block = cached_head(attention, offset);
+            offset = cached_head_offset(device, attention, piece, MIN(block + 1, last_block), head);
+            tile.next_block = cached_head(attention, offset);
+        }
         attend_block(&tile, block);
     }
     stride = attention_output_width(shape);

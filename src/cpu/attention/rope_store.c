@@ -33,6 +33,39 @@ static void rotate_heads(float *heads, int64_t count, int64_t size, const Attent
     }
 }
 
+/* Rounds a key or a value to bytes that lie `stride` apart. Returns its scale. */
+static uint16_t narrow_head(uint8_t *to, int64_t stride, const float *head, int64_t size) {
+    float greatest = 0;
+    for (int64_t i = 0; i < size; i++) {
+        if (!fp8_cache_fits(head[i])) {
+            return bfloat16_from_float(NAN);
+        }
+        greatest = fmaxf(greatest, fabsf(head[i]));
+    }
+    float scale = fp8_cache_scale(greatest);
+    for (int64_t i = 0; i < size; i++) {
+        float scaled = head[i] / scale;
+        numbers_from_float(to + i * stride, TYPE_FLOAT8, &scaled, 1);
+    }
+    return bfloat16_from_float(scale);
+}
+
+static void store_head(const Attention *attention, int64_t offset, int64_t place, const float *key,
+                       const float *value) {
+    int64_t size = attention->shape.head_size;
+    if (attention->shape.has_fp8_cache) {
+        Fp8Head cached = fp8_head(attention, offset);
+        cached.value_scales[place] = narrow_head(cached.values + place * size, 1, value, size);
+        cached.key_scales[place] = narrow_head(cached.keys + place, BLOCK_TOKENS, key, size);
+        return;
+    }
+    CachedHead cached = cached_head(attention, offset);
+    memcpy(cached.values + place * size, value, (size_t)size * sizeof *value);
+    for (int64_t i = 0; i < size; i++) {
+        cached.keys[i * BLOCK_TOKENS + place] = key[i];
+    }
+}
+
 static void store_token(const Storing *storing, const StepSpan *piece, int32_t token) {
     const Attention *attention = storing->attention;
     const AttentionShape *shape = &attention->shape;
@@ -48,14 +81,11 @@ static void store_token(const Storing *storing, const StepSpan *piece, int32_t t
     norm_heads(keys, shape->kv_heads, size, attention->key_norm, attention->epsilon);
     rotate_heads(queries, shape->query_heads + shape->kv_heads, size, attention, position);
 
-    int64_t place = position % BLOCK_TOKENS;
     for (int64_t head = 0; head < shape->kv_heads; head++) {
-        CachedHead cached =
-            cached_head(storing->device, attention, piece, position / BLOCK_TOKENS, head);
-        memcpy(cached.values + place * size, values + head * size, (size_t)size * sizeof *values);
-        for (int64_t i = 0; i < size; i++) {
-            cached.keys[i * BLOCK_TOKENS + place] = keys[head * size + i];
-        }
+        int64_t offset =
+            cached_head_offset(storing->device, attention, piece, position / BLOCK_TOKENS, head);
+        store_head(attention, offset, position % BLOCK_TOKENS, keys + head * size,
+                   values + head * size);
     }
 }
 

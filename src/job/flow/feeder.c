@@ -38,13 +38,16 @@ NO_RETURN static void fail(const Feeder *feeder, const Error *error) {
 
 NO_RETURN static void blame_model(const Feeder *feeder) {
     const Flow *flow = feeder->flow;
-    bool may_overflow = flow->on_gpu && flow->teacher->gpu_type == TYPE_FLOAT16;
+    const char *advice = "check the weights and the device";
+    if (flow->on_gpu && flow->teacher->gpu_type == TYPE_FLOAT16) {
+        advice = "float16 may have overflowed; try --dtype bfloat16";
+    } else if (flow->teacher->config->has_fp8_cache) {
+        advice = "the FP8 KV cache may have overflowed; try --kv-cache-dtype auto";
+    }
     Error error;
     error_set(&error,
               "%d records in a row have NaN or infinite logits, so the fault is not theirs: %s",
-              feeder->suspects,
-              may_overflow ? "float16 may have overflowed; try --dtype bfloat16"
-                           : "check the weights and the device");
+              feeder->suspects, advice);
     fail(feeder, &error);
 }
 

@@ -87,6 +87,9 @@ static json_t *describe_settings(const Teacher *teacher, const Options *options,
     json_put(settings, "dtype", json_string(number_type_name(teacher->gpu_type)));
     json_put(settings, "quantization",
              teacher->config->has_fp8_weights ? json_string("fp8") : json_null());
+    if (teacher->config->has_fp8_cache) { /* absent otherwise, or older job_ids would change */
+        json_put(settings, "kv-cache-dtype", json_string("fp8"));
+    }
     json_put(settings, "task", json_string(tasks[options->task]));
     json_put(settings, "targets",
              json_string(options->targets == TARGETS_ALL ? "all" : "response"));

@@ -48,14 +48,16 @@ static void slice_attention(const ModelConfig *config, Shard shard, SublayerSlic
     slice->scratch_widths[1] = attention_output_width(shape);
     slice->pool = (StatePool){shape->window > 0 ? STATE_WINDOW : STATE_PAGED, shape->window};
     slice->state_values = attention_block_values(shape);
+    slice->is_state_fp8 = shape->has_fp8_cache;
 }
 
 static SublayerCost cost(const ModelConfig *config, const Sublayer *sublayer, double tokens) {
     (void)config, (void)tokens;
     const AttentionShape *shape = &sublayer->shape.attention;
+    double values = (double)attention_block_values(shape) / BLOCK_TOKENS;
     /* A multiplication and an addition for each value of q, and again for each of the output. */
     return (SublayerCost){.pair_flops = 4 * (double)attention_output_width(shape),
-                          .pair_values = (double)attention_block_values(shape) / BLOCK_TOKENS};
+                          .pair_values = shape->has_fp8_cache ? values / 2 : values};
 }
 
 static void forward(const LoadedSublayer *sublayer, const Pass *pass) {

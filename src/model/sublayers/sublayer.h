@@ -52,6 +52,7 @@ typedef struct {
     int64_t scratch_widths[MAX_SCRATCH_ARRAYS]; /* the activations a token that it needs in each */
     StatePool pool;
     int64_t state_values; /* in a block, or for STATE_PER_ROW in a row */
+    bool is_state_fp8;    /* and not of the activation type */
 } SublayerSlice;
 
 typedef enum { WEIGHT_MATRIX, WEIGHT_VECTOR, WEIGHT_NORM } WeightForm;
@@ -74,7 +75,7 @@ typedef struct {
 /* The work that the sizes of its matrices do not tell, in a step of some tokens. */
 typedef struct {
     double pair_flops;     /* for each token that a token attends to */
-    double pair_values;    /* read of the KV cache for each */
+    double pair_values;    /* read of the KV cache for each; one in FP8 counts as half */
     double chosen_experts; /* by a token */
     double busy_experts;   /* in the step */
     double copied_bytes;
