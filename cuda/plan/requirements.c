@@ -22,10 +22,24 @@ static bool supports_attention(const AttentionShape *shape, Error *error) {
                 shape->rotary_size, unit);
 }
 
+static const char *lacking_kernels(const SublayerShape *shape) {
+    if (shape->kind == SUBLAYER_DELTA_NET) {
+        return "Gated DeltaNet";
+    }
+    if (shape->kind == SUBLAYER_ATTENTION && shape->attention.has_output_gate) {
+        return "attention with an output gate";
+    }
+    return shape->kind == SUBLAYER_MOE && shape->moe.shared_width > 0 ? "a shared expert" : NULL;
+}
+
 bool cuda_supports(const Blueprint *blueprint, Error *error) {
     int32_t unit = VECTOR_VALUES;
     for (int32_t i = 0; i < blueprint->shape_count; i++) {
         const SublayerShape *shape = &blueprint->shapes[i];
+        if (lacking_kernels(shape)) {
+            return FAIL(error, "the GPU back end has no kernels for %s" USE_THE_CPU,
+                        lacking_kernels(shape));
+        }
         if (shape->kind == SUBLAYER_ATTENTION && !supports_attention(&shape->attention, error)) {
             return false;
         }

@@ -23,6 +23,8 @@ static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *s
         gemm_rows *= shape->moe.experts_per_token;
         experts = shape->moe.expert_count;
         break;
+    case SUBLAYER_DELTA_NET:
+        break; /* cuda_supports() refuses it */
     }
     Arena fp8_input = {0};
     if (shape->fp8_columns > 0) {

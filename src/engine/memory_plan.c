@@ -14,11 +14,22 @@ static const int64_t step_result_bytes = 256 * MIB;
 static const int64_t listed_blocks_limit = 1 << 20;
 static const int64_t roomy_cache_tokens = 65536;
 
-static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state) {
+/* States kept once a row get up to half of the memory that the KV cache would otherwise have. */
+static int64_t plan_rows(const PlanRequest *request, const StatePlan *state, int64_t free_bytes) {
+    if (request->max_rows > 0) {
+        return request->max_rows;
+    }
+    int64_t rows = request->on_gpu ? GPU_ROWS : CPU_ROWS;
+    if (state->row_bytes == 0) {
+        return rows;
+    }
+    return MAX(MIN(rows, free_bytes / (request->on_gpu ? 2 : 4) / state->row_bytes), 1);
+}
+
+static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state,
+                              int64_t free_bytes) {
     const Report *report = &request->report;
-    int64_t rows = request->max_rows > 0 ? request->max_rows
-                   : request->on_gpu     ? GPU_ROWS
-                                         : CPU_ROWS;
+    int64_t rows = plan_rows(request, state, free_bytes);
     int64_t tokens = request->max_step_tokens > 0
                          ? request->max_step_tokens
                          : MAX(rows, request->on_gpu ? GPU_STEP_TOKENS : CPU_STEP_TOKENS);
@@ -50,7 +61,7 @@ MemoryPlan memory_plan(const PlanRequest *request, Shard shard, int64_t budget) 
     MemoryPlan plan = {
         .state = model_state_plan(config, shard, request->activation_type, request->max_length),
         .weight_bytes = model_weight_bytes(config, shard, request->weight_type)};
-    StepLimits limits = plan_limits(request, &plan.state);
+    StepLimits limits = plan_limits(request, &plan.state, budget - plan.weight_bytes);
     plan.blueprint = model_blueprint(config, shard, &request->report, &limits);
     plan.working_bytes =
         model_activation_bytes(config, shard, request->activation_type, limits.max_tokens) +

@@ -33,6 +33,7 @@ static bool shapes_are_equal(const SublayerShape *a, const SublayerShape *b) {
                a->attention.window == b->attention.window &&
                a->attention.score_scale == b->attention.score_scale &&
                a->attention.score_cap == b->attention.score_cap &&
+               a->attention.has_output_gate == b->attention.has_output_gate &&
                a->attention.has_fp8_cache == b->attention.has_fp8_cache;
     case SUBLAYER_MLP:
         return mlps_are_equal(&a->mlp, &b->mlp);
@@ -40,7 +41,10 @@ static bool shapes_are_equal(const SublayerShape *a, const SublayerShape *b) {
         return mlps_are_equal(&a->moe.expert, &b->moe.expert) &&
                a->moe.expert_count == b->moe.expert_count &&
                a->moe.experts_per_token == b->moe.experts_per_token &&
-               a->moe.renormalises == b->moe.renormalises;
+               a->moe.renormalises == b->moe.renormalises &&
+               a->moe.shared_width == b->moe.shared_width;
+    case SUBLAYER_DELTA_NET:
+        return memcmp(&a->delta_net, &b->delta_net, sizeof a->delta_net) == 0;
     }
     return false;
 }

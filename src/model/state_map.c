@@ -103,6 +103,13 @@ static void list_tables(Pools *pools, int32_t layers_a_table, StatePlan *plan) {
     }
 }
 
+static NumberType state_type(const SublayerSlice *slice, NumberType activation_type) {
+    if (slice->pool.kind == STATE_PER_ROW) {
+        return TYPE_FLOAT32; /* a recurrent state adds up a whole row */
+    }
+    return slice->is_state_fp8 ? TYPE_FLOAT8 : activation_type;
+}
+
 StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType type,
                           int32_t max_length) {
     StateMap map = {.places = NEW_ARRAY(StatePlace, config->sublayers.count)};
@@ -114,8 +121,7 @@ StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType typ
     }
     for (size_t i = 0; i < config->sublayers.count; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
-        int64_t bytes =
-            slice.state_values * number_type_size(slice.is_state_fp8 ? TYPE_FLOAT8 : type);
+        int64_t bytes = slice.state_values * number_type_size(state_type(&slice, type));
         StatePlace *place = &map.places[i];
         place->array = NO_STATE;
         if (keeps_blocks(slice.pool)) {

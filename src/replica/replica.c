@@ -18,12 +18,17 @@ static Shard own_shard(const Worker *worker) {
     return (Shard){group_index(worker->group), group_size(worker->group)};
 }
 
+/* Collective, over the replica. */
 static bool plan_memory(const Worker *worker, const PlanRequest *request, MemoryPlan *plan,
                         Error *error) {
     const Backend *backend = worker->options->backend;
     int64_t free_bytes = backend->free_bytes(worker->device);
-    *plan = memory_plan(request, own_shard(worker),
-                        sharding_budget(request, worker->place, free_bytes));
+    int64_t budget = sharding_budget(request, worker->place, free_bytes);
+    /* The rows at once may depend on a shard's memory, and all shards must have as many. */
+    PlanRequest agreed = *request;
+    int32_t own_rows = memory_plan(request, own_shard(worker), budget).blueprint.limits.slots;
+    agreed.max_rows = (int32_t)group_minimum(worker->group, own_rows);
+    *plan = memory_plan(&agreed, own_shard(worker), budget);
     if (!backend->supports(&plan->blueprint, error)) {
         return false;
     }

@@ -55,10 +55,11 @@ def test_batching_changes_no_bit_at_four_shards(job):
         pytest.param("qwen3-moe", "--tp=2 --workers-per-device=2", marks=pytest.mark.threads),
         ("gemma2", "--tp=2 --workers-per-device=2"),
         ("gemma3", ""),
+        pytest.param("qwen3.5", "", marks=pytest.mark.threads),
         ("fp8-uneven-blocks", "--tp=4 --workers-per-device=4"),
     ],
 )
-def test_batching_changes_no_bit_with_experts_gemma_or_fp8(variant, settings):
+def test_batching_changes_no_bit_in_other_kinds_of_layer(variant, settings):
     job = ["--model", write_checkpoint("model", variant), "--device=cpu", "--store=float32"]
     job += [*settings.split(), write_jsonl("in.jsonl", rows_with_shared_prefixes())]
     llmbatch(*job, *ALONE, "--threads=1", "-o", "alone")

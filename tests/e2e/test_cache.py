@@ -34,6 +34,7 @@ def cap(variant, **keywords):
         ("llama3", 1, "--refill", "auto"),
         ("gemma3", 1, "--refill", "auto"),
         ("gemma3", 1, "--refill", "fp8"),
+        ("qwen3.5-moe", 2, "--refill", "auto"),
         pytest.param("qwen2-window", 2, "--refill=false", "auto", marks=pytest.mark.threads),
     ],
 )

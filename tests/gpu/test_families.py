@@ -10,7 +10,7 @@ from gpu_jobs import DEVICE, chosen, run_jobs
 from records import random_records
 from shapes import write_variant
 from support import fp8, oracle
-from support.checkpoints import VARIANTS
+from support.checkpoints import GPU_VARIANTS, VARIANTS
 
 
 class Case(NamedTuple):
@@ -28,7 +28,7 @@ SHARDED = {"mistral": 64, "qwen2": 64, "qwen3": 128, "mixtral": 128, "qwen3-moe"
 SHARDED |= {"gemma2": 256, "gemma3": 256, "smollm3": 128, "granite": 64, "phi4-mini": 128}
 SHARDED |= {"fp8-blocks": 64, "fp8-channels": 128, "fp8-tensors": 64, "fp8-modelopt": 128}
 # The variants take the head sizes in turn, which gives each family both.
-CASES = [Case(name, [64, 128][index % 2]) for index, name in enumerate(VARIANTS)]
+CASES = [Case(name, [64, 128][index % 2]) for index, name in enumerate(GPU_VARIANTS)]
 CASES += [Case("gemma2", 256), Case("gemma3", 256)]
 CASES += [Case("gemma2", 128, "float16"), Case("mixtral-fused", 64, "float16")]
 CASES += [Case("fp8-blocks", 128, "float16")]

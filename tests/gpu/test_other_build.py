@@ -11,7 +11,7 @@ import pytest
 from gpu_jobs import chosen, run_jobs
 from records import random_records
 from shapes import DUMMY, write_shape, write_variant
-from support.checkpoints import VARIANTS
+from support.checkpoints import GPU_VARIANTS, VARIANTS
 from support.harness import assert_same_rows
 
 OTHER = os.environ.get("TEST_OTHER_PROGRAM")
@@ -30,7 +30,7 @@ class Case(NamedTuple):
 # The head sizes of the tiny variants, and published widths with random weights.
 HEAD_SIZES = {name: [64, 128][index % 2] for index, name in enumerate(VARIANTS)} | {"gemma3": 256}
 WIDE = ["Llama-3-8B", "Qwen3-30B-A3B", "Gemma-2-9B"]
-CASES = [Case(name, shards) for name in [*VARIANTS, *WIDE] for shards in (1, 2)]
+CASES = [Case(name, shards) for name in [*GPU_VARIANTS, *WIDE] for shards in (1, 2)]
 CASES += [Case(name, 1, "--quantization=fp8") for name in WIDE]
 OPTIONS = ["--targets=all", "--ignore-eos", "--top-p=0.9", "--draws=4", "--kd-temperatures=2"]
 

@@ -56,6 +56,23 @@ def test_checkpoints_that_transformers_saved(name):
         print(f"greatest error: {error:.1e}")
 
 
+def test_a_recurrent_state_stays_accurate_over_16384_tokens():
+    def remember_for_long(tensors):
+        for name in tensors:
+            tensors[name] -= 4 * name.endswith("A_log")
+
+    # With one head, the reference's attention takes a gigabyte.
+    settings = {
+        "max_position_embeddings": 16384,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+    }
+    folder = write_checkpoint("model", "qwen3.5", edit=remember_for_long, **settings)
+    tokens = random_tokens(16384)
+    expected = [expect(oracle.load(folder), tokens, 1)]
+    print(f"greatest error: {greatest_error(folder, [{'input_ids': tokens}], expected, 1):.1e}")
+
+
 def test_fp8_blocks_as_transformers_itself_widens_them():
     tokens = random_tokens(100)
     expected = [expect(oracle.load(write_checkpoint("model", "fp8-blocks")), tokens, 1)]

@@ -119,3 +119,15 @@ def test_every_character_is_normalized_alike(form):
     texts += [unicodedata.normalize("NFD", text) for text in assigned_planes("@")]
     normalize = Oracle(folder).backend.normalizer.normalize_str
     cases.assert_answers(folder, texts, [{"text": normalize(text)} for text in texts])
+
+
+def test_qwen3_5_keeps_marks_in_words_whatever_class_its_files_name():
+    """Its folders name Qwen2Tokenizer, which Transformers 5.17 obeys, and later ones overrule."""
+    folder = changed_copy("smollm2", cases.configured("qwen3_5", "Qwen3_5Tokenizer"))
+    texts = varied_text.strings(10_000, seed=4)
+    expected = Oracle(folder).encode(texts)
+    cases.assert_answers(folder, texts, expected)
+    config = Path(folder, "tokenizer_config.json")
+    config.write_text(config.read_text().replace("Qwen3_5Tokenizer", "Qwen2Tokenizer"))
+    cases.assert_answers(folder, texts, expected)
+    assert Oracle(folder).encode(texts) != expected, "the texts must tell the two classes apart"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import fp8
+from support import fp8, hybrids
 from support.harness import TEACHER
 
 # Three special tokens, then the 256 bytes. The ids after them have no token.
@@ -28,6 +28,9 @@ ARCHITECTURES = {
     "smollm3": "SmolLM3ForCausalLM",
     "granite": "GraniteForCausalLM",
     "phi3": "Phi3ForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_next": "Qwen3NextForCausalLM",
 }
 
 
@@ -197,7 +200,22 @@ VARIANTS = {
         2,
     ),
     "fp8-phi4": Variant("phi3", _NO_PADDING, scheme="uneven-blocks"),
+    "qwen3.5": Variant("qwen3_5_text", hybrids.SETTINGS | hybrids.MROPE, multimodal=True),
+    "qwen3.5-moe": Variant(
+        "qwen3_5_moe_text",
+        hybrids.SETTINGS | hybrids.MROPE | hybrids.EXPERTS | {"attention_bias": True},
+        6,
+        1,
+        fused=True,
+    ),
+    "fp8-qwen3-next": Variant(
+        "qwen3_next",
+        hybrids.SETTINGS | hybrids.EXPERTS | {"rope_theta": 1e5, "mlp_only_layers": [0]},
+        scheme="uneven-blocks",
+    ),
 }
+# The GPU back end has no kernels for the others.
+GPU_VARIANTS = [name for name in VARIANTS if VARIANTS[name].family not in hybrids.FAMILIES]
 
 
 def make_config(name, head_size=16):
@@ -225,7 +243,7 @@ def make_config(name, head_size=16):
     if variant.family.startswith("gemma"):
         del config["hidden_act"]
         config["hidden_activation"] = "gelu_pytorch_tanh"
-    if "partial_rotary_factor" in variant.settings:
+    if variant.family == "phi3" and "partial_rotary_factor" in variant.settings:
         pairs = int(head_size * variant.settings["partial_rotary_factor"]) // 2
         factors = {"short_factor": [1 + i / 8 for i in range(pairs)], "long_factor": [9.0] * pairs}
         config |= _old_rope(1e4, type="longrope", **factors)
@@ -275,7 +293,7 @@ def _layer_shapes(config, layer, fused):
     attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
     qkv_bias = attention_bias or family == "qwen2"
     has_experts = (
-        family in ("mixtral", "qwen3_moe")
+        family in ("mixtral", "qwen3_moe", "qwen3_5_moe_text", "qwen3_next")
         and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
         and layer not in config.get("mlp_only_layers", [])
     )
@@ -291,6 +309,14 @@ def _layer_shapes(config, layer, fused):
     if family == "phi3":
         projections[4:6] = [("mlp.gate_up_proj", (2 * mlp, hidden), False)]
         projections[:3] = [("self_attn.qkv_proj", (queries + 2 * keys, hidden), False)]
+    is_linear = family in hybrids.FAMILIES and hybrids.is_linear(config, layer)
+    if is_linear:
+        del projections[:4]
+        yield from hybrids.linear_layer_shapes(config)
+    elif family in hybrids.FAMILIES:
+        projections[0] = ("self_attn.q_proj", (2 * queries, hidden), qkv_bias)
+    if has_experts and family in hybrids.FAMILIES:
+        yield from hybrids.shared_expert_shapes(config)
     for name, shape, has_bias in projections:
         yield f"{name}.weight", shape
         if has_bias:
@@ -302,7 +328,7 @@ def _layer_shapes(config, layer, fused):
     if family.startswith("gemma"):
         yield "pre_feedforward_layernorm.weight", (hidden,)
         yield "post_feedforward_layernorm.weight", (hidden,)
-    if family.startswith(("qwen3", "gemma3")):
+    if family.startswith(("qwen3", "gemma3")) and not is_linear:
         yield "self_attn.q_norm.weight", (head,)
         yield "self_attn.k_norm.weight", (head,)
 
@@ -318,10 +344,14 @@ def _shapes(config, fused):
         yield "lm_head.weight", table
 
 
-def _weight(name, shape, seed, is_gemma):
+def _weight(name, shape, seed, family):
     # NumPy promises that RandomState's numbers never change, which its newer generators do not.
     noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
-    if name.endswith("norm.weight") and is_gemma:
+    if name.endswith("A_log"):
+        return noise - 3  # so that a head remembers some tens of tokens
+    if name.endswith("norm.weight") and family in hybrids.FAMILIES and "linear_attn" not in name:
+        return 0.3 * noise
+    if name.endswith("norm.weight") and family.startswith("gemma"):
         # Unless the layers outweigh its scaled, tied embeddings, it only repeats the last token.
         return 3 + noise if ".post_" in name else 0.3 * noise
     if name.endswith("norm.weight"):
@@ -333,9 +363,8 @@ def _weight(name, shape, seed, is_gemma):
 
 
 def make_tensors(config, seed=0, fused=False):
-    is_gemma = config["model_type"].startswith("gemma")
     return {
-        name: _weight(name, shape, seed, is_gemma).astype(np.float32)
+        name: _weight(name, shape, seed, config["model_type"]).astype(np.float32)
         for name, shape in _shapes(config, fused)
     }
 
@@ -395,7 +424,9 @@ def write_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     config = make_config(name, head_size) | settings
     tensors = make_tensors(config, seed, variant.fused)
-    if variant.multimodal:
+    if variant.multimodal and variant.family in hybrids.FAMILIES:
+        config, tensors = hybrids.as_published(config, tensors)
+    elif variant.multimodal:
         config = _as_multimodal(config)
         tensors = {f"language_model.{key}": values for key, values in tensors.items()}
         tensors["multi_modal_projector.mm_soft_emb_norm.weight"] = np.ones(8)

@@ -33,5 +33,6 @@ def cache_bytes(config, value_bytes, shards=1, tokens=LONGEST_ROW, *, fp8=False)
     head_size = config.get("head_dim", config["hidden_size"] // heads)
     kv_heads = -(-config["num_key_value_heads"] // shards)
     head_bytes = head_size + 2 if fp8 else head_size * value_bytes
-    block = 2 * 64 * kv_heads * head_bytes * config["num_hidden_layers"]
+    layers = config["num_hidden_layers"] - config.get("layer_types", []).count("linear_attention")
+    block = 2 * 64 * kv_heads * head_bytes * layers
     return (-(-tokens // 64) + 1) * block

@@ -116,6 +116,26 @@ typedef struct {
     float rope_scale;
 } Attention;
 
+/* Gated DeltaNet. q, k and v pass through a causal convolution by channel, and SiLU. Each head of q
+ * and k is divided by sqrt(its sum of squares + 1e-6), and q also by sqrt(key_size). A value head
+ * has a matrix S, which starts at zero. With its key head's q and k, each token does:
+ *
+ *     S *= exp(-exp(log_decay_rate) * softplus(a + step_bias))
+ *     S += k * (sigmoid(b) * (v - S' * k))'
+ *     output = RMS norm(S' * q) .* SiLU(z) */
+typedef struct {
+    DeltaNetShape shape;
+    const void *qkvz;  /* [tokens, delta_net_input_width()], activation type */
+    const void *gates; /* [tokens, 2, value_heads], activation type: b, then a */
+    const float *conv; /* [delta_net_channels(), conv_taps]; the last tap is the token's own */
+    const float *log_decay_rates, *step_bias; /* [value_heads] */
+    const float *norm_weight;                 /* [value_size] */
+    float epsilon;
+    /* [slots + 1, delta_net_state_values()], in the back end's order. A span that starts at
+     * position 0 ignores what is there. */
+    float *state;
+} DeltaNet;
+
 /* The first half of a gated MLP. */
 typedef struct {
     MlpShape shape;
@@ -130,7 +150,8 @@ typedef struct {
  * experts_per_token greatest, ties by lower index, and all shards must get the same bits for them.
  * An expert's routing weight is the softmax of its logit. The shard's addend is the float32 sum, by
  * ascending index, of each chosen expert's routing weight times
- * down * (gate function(gate * normed) .* (up * normed)).
+ * down * (gate function(gate * normed) .* (up * normed)). A shared expert is added last, with the
+ * weight sigmoid(normed * shared_router').
  *
  * No expert has a capacity: a step has exactly tokens * experts_per_token pairs, which bounds
  * every buffer and launch. A token whose logits are NaN takes any experts and gets NaN. */
@@ -141,6 +162,8 @@ typedef struct {
     const Matrix *gate_up;
     /* For each expert in turn: hidden_size rows, padded to EXPERT_ROW_ALIGNMENT. */
     const Matrix *down;
+    /* With a shared_width; their uses are USE_ROUTER, USE_GATED and USE_LINEAR. */
+    const Matrix *shared_router, *shared_gate_up, *shared_down;
 } Moe;
 
 /* Copies between one array of the KV cache and its swap space. */
@@ -224,6 +247,9 @@ typedef struct {
     /* Causal, over the KV cache. `output` is [tokens, attention_output_width()]. */
     void (*attend)(Device *device, const DeviceStep *step, const Attention *attention,
                    void *output);
+    /* Moves the rows' states on. `output` is [tokens, delta_net_output_width()]. A row's spans must
+     * stand together, in order. NULL in a back end that supports() no such sublayer. */
+    void (*delta_rule)(Device *device, const DeviceStep *step, const DeltaNet *layer, void *output);
     /* output = gate function(input * gate') .* (input * up') */
     void (*gated_linear)(Device *device, const DeviceStep *step, const void *input,
                          const GatedLinear *gated, void *output);

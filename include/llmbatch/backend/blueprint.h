@@ -23,9 +23,18 @@ typedef struct {
     int32_t rotary_size; /* RoPE rotates this many of a head's first values; even, and may be 0 */
     int32_t window;      /* position p sees those above p - window; 0: all up to p */
     float score_scale;
-    float score_cap;    /* a soft cap, after score_scale */
-    bool has_fp8_cache; /* see fp8_cache.h; otherwise the cache has the activation type */
+    float score_cap;      /* a soft cap, after score_scale */
+    bool has_fp8_cache;   /* see fp8_cache.h; otherwise the cache has the activation type */
+    bool has_output_gate; /* the output is multiplied by the sigmoid of a gate that follows v */
 } AttentionShape;
+
+enum { MAX_DELTA_HEAD_SIZE = 256 };
+
+/* Gated DeltaNet: value_heads is a multiple of key_heads. */
+typedef struct {
+    int32_t key_heads, value_heads, key_size, value_size;
+    int32_t conv_taps;
+} DeltaNetShape;
 
 /* A shard's width is a multiple of MLP_ALIGNMENT, and in a model with FP8 weights of
  * FP8_ALIGNMENT. */
@@ -38,10 +47,11 @@ typedef struct {
 typedef struct {
     MlpShape expert;
     int32_t expert_count, experts_per_token;
-    bool renormalises; /* routing weights are a softmax over the chosen experts, not over all */
+    bool renormalises;    /* routing weights are a softmax over the chosen experts, not over all */
+    int32_t shared_width; /* of an expert that every token has; 0: none */
 } MoeShape;
 
-typedef enum { SUBLAYER_ATTENTION, SUBLAYER_MLP, SUBLAYER_MOE } SublayerKind;
+typedef enum { SUBLAYER_ATTENTION, SUBLAYER_MLP, SUBLAYER_MOE, SUBLAYER_DELTA_NET } SublayerKind;
 
 typedef struct {
     SublayerKind kind;
@@ -49,6 +59,7 @@ typedef struct {
         AttentionShape attention;
         MlpShape mlp;
         MoeShape moe;
+        DeltaNetShape delta_net;
     };
     int32_t fp8_columns; /* of the widest FP8 matrix in any sublayer of this shape; 0: none */
 } SublayerShape;
@@ -74,9 +85,10 @@ typedef struct {
     StepLimits limits;
 } Blueprint;
 
-/* Values in a token's row of qkv: its queries, then its keys, then its values. */
+/* Values in a token's row of qkv: its queries, its keys, its values, and any output gates. */
 PORTABLE int64_t attention_qkv_width(const AttentionShape *shape) {
-    return (int64_t)(shape->query_heads + 2 * shape->kv_heads) * shape->head_size;
+    int32_t gates = shape->has_output_gate ? shape->query_heads : 0;
+    return (int64_t)(shape->query_heads + 2 * shape->kv_heads + gates) * shape->head_size;
 }
 
 PORTABLE int64_t attention_output_width(const AttentionShape *shape) {
@@ -89,6 +101,30 @@ PORTABLE int64_t attention_block_values(const AttentionShape *shape) {
     int64_t entry = shape->has_fp8_cache ? round_up(shape->head_size, 2) + FP8_CACHE_SCALE_BYTES
                                          : shape->head_size;
     return (int64_t)2 * BLOCK_TOKENS * shape->kv_heads * entry;
+}
+
+PORTABLE int64_t delta_net_key_width(const DeltaNetShape *shape) {
+    return (int64_t)shape->key_heads * shape->key_size;
+}
+
+PORTABLE int64_t delta_net_output_width(const DeltaNetShape *shape) {
+    return (int64_t)shape->value_heads * shape->value_size;
+}
+
+/* Those that pass through the convolution: q, k and v. */
+PORTABLE int64_t delta_net_channels(const DeltaNetShape *shape) {
+    return 2 * delta_net_key_width(shape) + delta_net_output_width(shape);
+}
+
+/* Values in a token's row of qkvz. */
+PORTABLE int64_t delta_net_input_width(const DeltaNetShape *shape) {
+    return delta_net_channels(shape) + delta_net_output_width(shape);
+}
+
+/* Floats in a row's state: a matrix for each value head, and the convolution's last inputs. */
+PORTABLE int64_t delta_net_state_values(const DeltaNetShape *shape) {
+    return delta_net_output_width(shape) * shape->key_size +
+           delta_net_channels(shape) * (shape->conv_taps - 1);
 }
 
 /* Logprobs that a step reports for each target. */

@@ -185,6 +185,18 @@ static void finish_tile(const Tile *tile, float *outputs, int64_t stride) {
     }
 }
 
+/* Both have the piece's first token at the tile's first column. */
+static void gate_outputs(const Tile *tile, const float *gates, float *outputs) {
+    const AttentionShape *shape = &tile->attention->shape;
+    for (int64_t token = 0; token < tile->piece->token_count; token++) {
+        const float *gate = gates + token * attention_qkv_width(shape);
+        float *output = outputs + token * attention_output_width(shape);
+        for (int64_t i = 0; i < tile->group * tile->head_size; i++) {
+            output[i] /= 1 + expf(-gate[i]);
+        }
+    }
+}
+
 static void attend_tile(void *context, int64_t task, int thread) {
     const Attending *attending = context;
     const Device *device = attending->device;
@@ -217,7 +229,13 @@ static void attend_tile(void *context, int64_t task, int thread) {
         attend_block(&tile, block);
     }
     stride = attention_output_width(shape);
-    finish_tile(&tile, attending->output + piece->first_token * stride + column, stride);
+    float *outputs = attending->output + piece->first_token * stride + column;
+    finish_tile(&tile, outputs, stride);
+    if (shape->has_output_gate) {
+        /* The gates end a token's row. */
+        int64_t row_end = (piece->first_token + 1) * attention_qkv_width(shape);
+        gate_outputs(&tile, (const float *)attention->qkv + row_end - stride + column, outputs);
+    }
 }
 
 void cpu_attend(Device *device, const DeviceStep *step, const Attention *attention, void *output) {

@@ -14,10 +14,20 @@ typedef struct {
     /* [tokens, expert_count]: the router's logits, and then the routing weights. */
     float *routing_weights;
     bool *chosen;
+    float *shared_weights; /* [tokens] */
     /* For one ExpertBatch: */
     int32_t *tokens;
     float *gate_and_up, *outputs;
 } MoeScratch;
+
+/* The rows of two matrices that are one expert's, and a column of routing weights. */
+typedef struct {
+    MlpShape shape;
+    const Matrix *gate_up, *down;
+    int64_t index;
+    const float *routing_weights;
+    int64_t routing_stride;
+} Expert;
 
 /* One expert, and `count` of the tokens that chose it. */
 typedef struct {
@@ -25,7 +35,8 @@ typedef struct {
     const Moe *moe;
     MoeScratch scratch;
     const float *input;
-    int64_t expert, count;
+    Expert expert;
+    int64_t count;
 } ExpertBatch;
 
 static MoeScratch take_scratch(Arena *arena, const Blueprint *blueprint, const MoeShape *shape) {
@@ -35,8 +46,10 @@ static MoeScratch take_scratch(Arena *arena, const Blueprint *blueprint, const M
     scratch.addend = ARENA_ARRAY(arena, float, (tokens * blueprint->hidden_size));
     scratch.routing_weights = ARENA_ARRAY(arena, float, (tokens * shape->expert_count));
     scratch.chosen = ARENA_ARRAY(arena, bool, (tokens * shape->expert_count));
+    scratch.shared_weights = ARENA_ARRAY(arena, float, tokens);
     scratch.tokens = ARENA_ARRAY(arena, int32_t, rows);
-    scratch.gate_and_up = ARENA_ARRAY(arena, float, (rows * 2 * shape->expert.width));
+    scratch.gate_and_up =
+        ARENA_ARRAY(arena, float, (rows * 2 * MAX(shape->expert.width, shape->shared_width)));
     scratch.outputs = ARENA_ARRAY(arena, float, (rows * blueprint->hidden_size));
     return scratch;
 }
@@ -90,7 +103,7 @@ static void pack_input(void *context, int64_t row, int thread) {
 static void gate_and_pack(void *context, int64_t row, int thread) {
     (void)thread;
     const ExpertBatch *batch = context;
-    const MlpShape *shape = &batch->moe->shape.expert;
+    const MlpShape *shape = &batch->expert.shape;
     float *gate = batch->scratch.gate_and_up + row * 2 * shape->width;
     batch->device->kernels->gate(gate, gate, gate + shape->width, shape->width, shape->gate);
     cpu_pack_row(batch->device->work.packed, batch->count, row, gate, shape->width);
@@ -102,7 +115,7 @@ static void add_weighted_output(void *context, int64_t row, int thread) {
     const MoeScratch *scratch = &batch->scratch;
     int64_t size = batch->device->blueprint.hidden_size;
     int64_t token = scratch->tokens[row];
-    float weight = scratch->routing_weights[token * batch->moe->shape.expert_count + batch->expert];
+    float weight = batch->expert.routing_weights[token * batch->expert.routing_stride];
     float *sum = scratch->addend + token * size;
     for (int64_t i = 0; i < size; i++) {
         sum[i] += weight * scratch->outputs[row * size + i];
@@ -111,17 +124,45 @@ static void add_weighted_output(void *context, int64_t row, int thread) {
 
 static void run_expert(ExpertBatch *batch) {
     Device *device = batch->device;
-    const Moe *moe = batch->moe;
-    int64_t both = 2 * (int64_t)moe->shape.expert.width;
+    const Expert *expert = &batch->expert;
+    int64_t both = 2 * (int64_t)expert->shape.width;
     int64_t hidden = device->blueprint.hidden_size;
     thread_pool_run(device->pool, batch->count, pack_input, batch);
-    cpu_gemm_packed_part(device, batch->count, moe->gate_up, batch->expert * both, both,
+    cpu_gemm_packed_part(device, batch->count, expert->gate_up, expert->index * both, both,
                          batch->scratch.gate_and_up, both);
     thread_pool_run(device->pool, batch->count, gate_and_pack, batch);
-    cpu_gemm_packed_part(device, batch->count, moe->down,
-                         batch->expert * round_up(hidden, EXPERT_ROW_ALIGNMENT), hidden,
+    cpu_gemm_packed_part(device, batch->count, expert->down,
+                         expert->index * round_up(hidden, EXPERT_ROW_ALIGNMENT), hidden,
                          batch->scratch.outputs, hidden);
     thread_pool_run(device->pool, batch->count, add_weighted_output, batch);
+}
+
+/* `chosen` has the stride of the routing weights; NULL stands for all tokens. */
+static void run_on_tokens(ExpertBatch *batch, int64_t tokens, const bool *chosen) {
+    for (int32_t token = 0; token < tokens; token++) {
+        if (!chosen || chosen[token * batch->expert.routing_stride]) {
+            batch->scratch.tokens[batch->count++] = token;
+        }
+        if (batch->count == CHUNK_ROWS || (token == tokens - 1 && batch->count > 0)) {
+            run_expert(batch);
+            batch->count = 0;
+        }
+    }
+}
+
+static void run_shared_expert(ExpertBatch *batch, int64_t tokens) {
+    const Moe *moe = batch->moe;
+    float *weights = batch->scratch.shared_weights;
+    cpu_gemm(batch->device, batch->input, tokens, moe->shared_router, weights);
+    for (int64_t token = 0; token < tokens; token++) {
+        weights[token] = 1 / (1 + expf(-weights[token]));
+    }
+    batch->expert = (Expert){.shape = {moe->shape.shared_width, moe->shape.expert.gate},
+                             .gate_up = moe->shared_gate_up,
+                             .down = moe->shared_down,
+                             .routing_weights = weights,
+                             .routing_stride = 1};
+    run_on_tokens(batch, tokens, NULL);
 }
 
 void cpu_moe_add_norm(Device *device, const DeviceStep *step, const Moe *moe,
@@ -138,16 +179,17 @@ void cpu_moe_add_norm(Device *device, const DeviceStep *step, const Moe *moe,
     thread_pool_run(device->pool, tokens, route_token, &batch);
 
     memset(scratch.addend, 0, (size_t)(tokens * device->blueprint.hidden_size) * sizeof(float));
-    for (batch.expert = 0; batch.expert < experts; batch.expert++) {
-        for (int32_t token = 0; token < tokens; token++) {
-            if (scratch.chosen[token * experts + batch.expert]) {
-                scratch.tokens[batch.count++] = token;
-            }
-            if (batch.count == CHUNK_ROWS || (token == tokens - 1 && batch.count > 0)) {
-                run_expert(&batch);
-                batch.count = 0;
-            }
-        }
+    for (int64_t index = 0; index < experts; index++) {
+        batch.expert = (Expert){.shape = moe->shape.expert,
+                                .gate_up = moe->gate_up,
+                                .down = moe->down,
+                                .index = index,
+                                .routing_weights = scratch.routing_weights + index,
+                                .routing_stride = experts};
+        run_on_tokens(&batch, tokens, scratch.chosen + index);
+    }
+    if (moe->shape.shared_width > 0) {
+        run_shared_expert(&batch, tokens);
     }
     cpu_add_norm(device, tokens, scratch.addend, NULL, stream);
 }

@@ -29,7 +29,10 @@ static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *s
     case SUBLAYER_MLP:
         return (Demand){shape->mlp.width, cpu_gated_linear_bytes(blueprint, &shape->mlp), 0};
     case SUBLAYER_MOE:
-        return (Demand){shape->moe.expert.width, cpu_moe_bytes(blueprint, &shape->moe), 0};
+        return (Demand){MAX(shape->moe.expert.width, shape->moe.shared_width),
+                        cpu_moe_bytes(blueprint, &shape->moe), 0};
+    case SUBLAYER_DELTA_NET:
+        return (Demand){delta_net_output_width(&shape->delta_net), 0, 0};
     }
     die("internal error: a sublayer of kind %d", shape->kind);
 }

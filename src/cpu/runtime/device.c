@@ -162,6 +162,7 @@ const Backend *cpu_backend(void) {
         .linear = cpu_linear,
         .rope_store = cpu_rope_store,
         .attend = cpu_attend,
+        .delta_rule = cpu_delta_rule,
         .gated_linear = cpu_gated_linear,
         .linear_add_norm = cpu_linear_add_norm,
         .moe_add_norm = cpu_moe_add_norm,

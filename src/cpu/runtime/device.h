@@ -78,6 +78,7 @@ void cpu_linear(Device *device, const DeviceStep *step, const void *input, const
                 void *output);
 void cpu_rope_store(Device *device, const DeviceStep *step, const Attention *attention);
 void cpu_attend(Device *device, const DeviceStep *step, const Attention *attention, void *output);
+void cpu_delta_rule(Device *device, const DeviceStep *step, const DeltaNet *layer, void *output);
 void cpu_gated_linear(Device *device, const DeviceStep *step, const void *input,
                       const GatedLinear *gated, void *output);
 void cpu_linear_add_norm(Device *device, const DeviceStep *step, const void *input,

@@ -51,10 +51,25 @@ static void describe_shape(Buffer *text, const int64_t *shape, int32_t rank) {
     }
 }
 
+/* Returns the rank. */
+static int32_t stored_shape(const Piece *piece, int64_t *shape) {
+    int32_t rank = 0;
+    if (piece->planes > 0) {
+        shape[rank++] = piece->planes;
+    }
+    shape[rank++] = piece->plane_rows;
+    if (piece->form == WEIGHT_FILTERS) {
+        shape[rank++] = 1;
+    }
+    if (piece->form == WEIGHT_MATRIX || piece->form == WEIGHT_FILTERS) {
+        shape[rank++] = piece->columns.size;
+    }
+    return rank;
+}
+
 static bool check_shape(const Piece *piece, const Tensor *tensor, Error *error) {
-    const int64_t axes[] = {piece->planes, piece->plane_rows, piece->columns.size};
-    const int64_t *shape = axes + (piece->planes == 0);
-    int32_t rank = 1 + (piece->planes > 0) + !piece->is_vector;
+    int64_t shape[MAX_TENSOR_RANK];
+    int32_t rank = stored_shape(piece, shape);
     if (tensor->rank == rank && memcmp(tensor->shape, shape, (size_t)rank * sizeof *shape) == 0) {
         return true;
     }
@@ -73,7 +88,7 @@ static bool match_piece(const Matching *matching, const Piece *piece, Error *err
     if (!tensor) {
         return FAIL(error, "the tensor %s is missing", piece->name);
     }
-    if (!tensor->is_float || (tensor->type == TYPE_FLOAT8 && piece->is_vector)) {
+    if (!tensor->is_float || (tensor->type == TYPE_FLOAT8 && piece->form != WEIGHT_MATRIX)) {
         return FAIL(error,
                     "the tensor %s is of type %s; only BF16, F16, F32 and, for a matrix, F8_E4M3 "
                     "are supported",

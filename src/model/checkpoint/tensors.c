@@ -18,22 +18,44 @@ static void place_in_tensor(const Sublayer *sublayer, const SublayerSlice *slice
     }
 }
 
+static void push_piece(Stack *stack, Piece piece, const char *name) {
+    piece.name = string_copy(name);
+    piece.stack_row = stack->rows;
+    ARRAY_PUSH(&stack->pieces, piece);
+    stack->rows += piece.rows.padded;
+    stack->columns = piece.columns.padded;
+}
+
+/* A piece for each of the shard's heads. `whole` is placed as if each part were one run of rows. */
+static void push_heads(Stack *stack, Piece whole, const char *name, int64_t heads) {
+    int64_t head_rows = whole.rows.size / heads;
+    for (int64_t row = whole.rows.start; row < whole.rows.start + whole.rows.count;
+         row += head_rows) {
+        Piece piece = whole;
+        piece.rows = extent_whole(head_rows);
+        piece.plane_row = (row / head_rows * whole.plane_rows + whole.plane_row) / heads;
+        push_piece(stack, piece, name);
+    }
+}
+
 Stack stack_describe(const ModelConfig *config, const Sublayer *sublayer, int weight, Shard shard) {
     const WeightKind *kind = &sublayer->type->weights[weight];
     SublayerSlice slice = sublayer_slice(config, sublayer, shard);
     Stack stack = {0};
     for (int32_t expert = 0; expert < (kind->is_per_expert ? slice.experts : 1); expert++) {
         for (int part = 0; part < MAX_WEIGHT_PARTS && sublayer->names[weight][part]; part++) {
-            Piece piece = {.name = sublayer_tensor_name(config, sublayer, weight, part, expert),
-                           .rows = slice.axes[kind->parts[part].rows],
+            Piece piece = {.rows = slice.axes[kind->parts[part].rows],
                            .columns = slice.axes[kind->parts[part].columns],
-                           .is_vector = kind->form != WEIGHT_MATRIX,
-                           .expert = expert,
-                           .stack_row = stack.rows};
+                           .form = kind->form,
+                           .expert = expert};
             place_in_tensor(sublayer, &slice, weight, part, &piece);
-            ARRAY_PUSH(&stack.pieces, piece);
-            stack.rows += piece.rows.padded;
-            stack.columns = piece.columns.padded;
+            char *name = sublayer_tensor_name(config, sublayer, weight, part, expert);
+            if (sublayer->is_interleaved[weight] && piece.plane_rows > piece.rows.size) {
+                push_heads(&stack, piece, name, slice.interleaved_heads);
+            } else {
+                push_piece(&stack, piece, name);
+            }
+            free(name);
         }
     }
     return stack;
@@ -48,8 +70,8 @@ void stack_free(Stack *stack) {
 
 /* Rounding the others would cost much accuracy and save little. */
 static bool may_be_fp8(const WeightKind *kind) {
-    return kind->form == WEIGHT_MATRIX && kind->use != USE_EMBEDDING && kind->use != USE_HEAD &&
-           kind->use != USE_ROUTER;
+    return kind->form == WEIGHT_MATRIX && !kind->is_never_fp8 && kind->use != USE_EMBEDDING &&
+           kind->use != USE_HEAD && kind->use != USE_ROUTER;
 }
 
 void tensors_mark_fp8(ModelConfig *config, bool (*is_fp8)(const Piece *piece, const void *context),

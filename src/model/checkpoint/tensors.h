@@ -8,7 +8,7 @@
 typedef struct {
     char *name;           /* of the tensor that holds it */
     Extent rows, columns; /* a vector has one column */
-    bool is_vector;
+    WeightForm form;
     int32_t expert;    /* 0 outside a mixture */
     int64_t stack_row; /* where the shard's rows go */
     /* The tensor is [planes, plane_rows, columns.size], and this starts at row `plane_row` of

@@ -32,28 +32,34 @@ const float *weight_upload(const ModelSetup *setup, const float *values, int64_t
     return on_device;
 }
 
-static const float *load_vector(const ModelSetup *setup, const Stack *stack, bool is_norm,
-                                float gain) {
-    /* Random weights lie about 0, so a random norm gets the 1 too. */
-    bool adds_one = is_norm && (!setup->checkpoint || setup->config->norms_add_one);
-    float *values = NEW_ARRAY(float, stack->rows);
+static bool adds_one(const ModelSetup *setup, WeightForm form) {
+    if (!setup->checkpoint) {
+        return form == WEIGHT_NORM || form == WEIGHT_PLAIN_NORM; /* random weights lie about 0 */
+    }
+    return form == WEIGHT_NORM && setup->config->norms_add_one;
+}
+
+/* No shard divides the columns of these, so a piece is one run of values. */
+static const float *load_floats(const ModelSetup *setup, const Stack *stack, float gain) {
+    float *values = NEW_ARRAY(float, stack->rows * stack->columns);
     for (size_t i = 0; i < stack->pieces.count; i++) {
         const Piece *piece = &stack->pieces.items[i];
         WeightSlice slice = own_slice(setup, piece);
-        float *to = values + piece->stack_row;
+        int64_t count = slice.rows * slice.columns;
+        float *to = values + piece->stack_row * stack->columns;
         if (slice.data) {
-            numbers_to_float(to, slice.data, slice.type, (size_t)slice.rows);
+            numbers_to_float(to, slice.data, slice.type, (size_t)count);
         }
-        for (int64_t row = 0; !slice.data && row < slice.rows; row++) {
-            to[row] = random_weight(slice.random_key, slice.random_start + (uint64_t)row);
+        for (int64_t at = 0; !slice.data && at < count; at++) {
+            to[at] = random_weight(slice.random_key, slice.random_start + (uint64_t)at);
         }
-        for (int64_t row = 0; row < slice.rows; row++) {
-            to[row] = (adds_one ? to[row] + 1 : to[row]) * gain;
+        for (int64_t at = 0; at < count; at++) {
+            to[at] = (adds_one(setup, piece->form) ? to[at] + 1 : to[at]) * gain;
         }
     }
-    const float *vector = weight_upload(setup, values, stack->rows);
+    const float *on_device = weight_upload(setup, values, stack->rows * stack->columns);
     free(values);
-    return vector;
+    return on_device;
 }
 
 /* One that holds every piece exactly. */
@@ -139,8 +145,7 @@ Weight weight_load(const ModelSetup *setup, const Sublayer *sublayer, int weight
         loaded.matrix = load_matrix(setup, &stack, matrix_use(setup->config, sublayer, weight),
                                     sublayer->is_fp8[weight]);
     } else {
-        loaded.vector = load_vector(setup, &stack, form == WEIGHT_NORM,
-                                    weight == INPUT_NORM ? sublayer->input_gain : 1);
+        loaded.vector = load_floats(setup, &stack, weight == INPUT_NORM ? sublayer->input_gain : 1);
     }
     stack_free(&stack);
     return loaded;

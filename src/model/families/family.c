@@ -4,9 +4,11 @@
 #include "usual_keys.h"
 
 static const Family *const families[] = {
-    &llama_family,  &mistral_family,   &mixtral_family, &qwen2_family,
-    &qwen3_family,  &qwen3_moe_family, &gemma2_family,  &gemma3_text_family,
-    &gemma3_family, &smollm3_family,   &granite_family, &phi3_family,
+    &llama_family,      &mistral_family,      &mixtral_family,     &qwen2_family,
+    &qwen3_family,      &qwen3_moe_family,    &gemma2_family,      &gemma3_text_family,
+    &gemma3_family,     &smollm3_family,      &granite_family,     &phi3_family,
+    &qwen3_5_family,    &qwen3_5_text_family, &qwen3_5_moe_family, &qwen3_5_moe_text_family,
+    &qwen3_next_family,
 };
 
 /* clang-format off */

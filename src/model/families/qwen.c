@@ -8,27 +8,13 @@ static int32_t layer_window(const Description *model, int32_t layer) {
     return read_layer_slides(model, layer, layer >= first) && is_used ? read_window(model) : 0;
 }
 
-static bool layer_has_experts(const Description *model, int32_t layer) {
-    const json_t *dense = json_member(model->settings, "mlp_only_layers");
-    bool is_list = !dense || json_is_array(dense);
-    bool is_dense = false;
-    for (size_t i = 0; i < json_array_size(dense); i++) {
-        is_list &= json_is_number(json_array_get(dense, i));
-        is_dense |= json_number_value(json_array_get(dense, i)) == layer;
-    }
-    if (!is_list) {
-        CONFIG_REFUSE(model->reader, "'mlp_only_layers' must be a list of layers' numbers");
-    }
-    int32_t period = config_count(model->reader, model->settings, "decoder_sparse_step", 1, 1);
-    return !is_dense && (layer + 1) % period == 0;
-}
-
 /* `moe` may be NULL. */
 static void add_qwen_layers(const Description *model, Sublayer attention, const Sublayer *moe) {
     Sublayer mlp = read_mlp(model);
     for (int32_t layer = 0; layer < model->config->layer_count; layer++) {
         attention.shape.attention.window = layer_window(model, layer);
-        add_layer(model, layer, attention, moe && layer_has_experts(model, layer) ? *moe : mlp);
+        add_layer(model, layer, attention,
+                  moe && read_layer_has_experts(model, layer) ? *moe : mlp);
     }
 }
 

@@ -138,11 +138,36 @@ Sublayer read_moe(const Description *model) {
     return moe;
 }
 
+void read_shared_expert(const Description *model, Sublayer *moe) {
+    int32_t width = count_of(model, "shared_expert_intermediate_size", REQUIRED);
+    refuse_sizes_unless(model, width <= MAX_WIDTH);
+    moe->shape.moe.shared_width = width;
+    sublayer_enable(moe, MOE_SHARED_ROUTER);
+    sublayer_enable(moe, MOE_SHARED_GATE_UP);
+    sublayer_enable(moe, MOE_SHARED_DOWN);
+}
+
+bool read_layer_has_experts(const Description *model, int32_t layer) {
+    const json_t *dense = json_member(model->settings, "mlp_only_layers");
+    bool is_list = !dense || json_is_array(dense);
+    bool is_dense = false;
+    for (size_t i = 0; i < json_array_size(dense); i++) {
+        is_list &= json_is_number(json_array_get(dense, i));
+        is_dense |= json_number_value(json_array_get(dense, i)) == layer;
+    }
+    if (!is_list) {
+        CONFIG_REFUSE(model->reader, "'mlp_only_layers' must be a list of layers' numbers");
+    }
+    int32_t period = config_count(model->reader, model->settings, "decoder_sparse_step", 1, 1);
+    return !is_dense && (layer + 1) % period == 0;
+}
+
 int32_t read_window(const Description *model) {
     return count_of(model, "sliding_window", 0);
 }
 
-bool read_layer_slides(const Description *model, int32_t layer, bool by_default) {
+bool read_layer_is(const Description *model, int32_t layer, const char *other_type,
+                   bool by_default) {
     const json_t *types = json_member(model->settings, "layer_types");
     if (!types) {
         return by_default;
@@ -152,11 +177,15 @@ bool read_layer_slides(const Description *model, int32_t layer, bool by_default)
                       model->config->layer_count);
     }
     Text type = json_text(json_array_get(types, (size_t)layer));
-    bool slides = text_equal(type, text_of("sliding_attention"));
-    if (!slides && !text_equal(type, text_of("full_attention"))) {
+    bool is_other = text_equal(type, text_of(other_type));
+    if (!is_other && !text_equal(type, text_of("full_attention"))) {
         CONFIG_REFUSE(model->reader, "the layer type '%s' is not supported", type.data);
     }
-    return slides;
+    return is_other;
+}
+
+bool read_layer_slides(const Description *model, int32_t layer, bool by_default) {
+    return read_layer_is(model, layer, "sliding_attention", by_default);
 }
 
 void add_layer(const Description *model, int32_t layer, Sublayer mixer, Sublayer feed_forward) {

@@ -16,10 +16,18 @@ Sublayer read_mlp(const Description *model);
 /* With an expert_count of 0 for a config that has none. */
 Sublayer read_moe(const Description *model);
 
+void read_shared_expert(const Description *model, Sublayer *moe);
+
+/* By decoder_sparse_step and mlp_only_layers. */
+bool read_layer_has_experts(const Description *model, int32_t layer);
+
 /* sliding_window, or 0. */
 int32_t read_window(const Description *model);
 
-/* Whether a layer has the window: as layer_types says, or else `by_default`. */
+/* Whether a layer is of the family's one type beside full attention, or has the window: as
+ * layer_types says, or else `by_default`. */
+bool read_layer_is(const Description *model, int32_t layer, const char *other_type,
+                   bool by_default);
 bool read_layer_slides(const Description *model, int32_t layer, bool by_default);
 
 void add_layer(const Description *model, int32_t layer, Sublayer mixer, Sublayer feed_forward);

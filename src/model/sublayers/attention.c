@@ -2,6 +2,15 @@
 #include "kinds.h"
 
 enum { QUERY_AXIS = FIRST_OWN_AXIS, KV_AXIS, HEAD_AXIS };
+enum { QUERY_PART = 0, GATE_PART = 3 };
+
+void attention_add_output_gate(Sublayer *attention) {
+    attention->shape.attention.has_output_gate = true;
+    for (int weight = ATTENTION_QKV; weight <= ATTENTION_QKV_BIAS; weight++) {
+        attention->names[weight][GATE_PART] = attention->names[weight][QUERY_PART];
+        attention->is_interleaved[weight] = true;
+    }
+}
 
 static bool can_be_split(const ModelConfig *config, const Sublayer *sublayer, int32_t count,
                          Error *error) {
@@ -39,6 +48,7 @@ static void slice_attention(const ModelConfig *config, Shard shard, SublayerSlic
     Extent queries;
     Extent kv;
     split_heads(shape, shard, &queries, &kv);
+    slice->interleaved_heads = shape->query_heads;
     shape->query_heads = (int32_t)queries.count;
     shape->kv_heads = (int32_t)kv.count;
     slice->axes[QUERY_AXIS] = extent_times(queries, shape->head_size);
@@ -92,11 +102,13 @@ const SublayerType attention_type = {
                          .is_optional = true},
         [ATTENTION_QKV] = {WEIGHT_MATRIX, {{"self_attn.q_proj.weight", QUERY_AXIS, HIDDEN_AXIS},
                                            {"self_attn.k_proj.weight", KV_AXIS, HIDDEN_AXIS},
-                                           {"self_attn.v_proj.weight", KV_AXIS, HIDDEN_AXIS}},
+                                           {"self_attn.v_proj.weight", KV_AXIS, HIDDEN_AXIS},
+                                           [GATE_PART] = {NULL, QUERY_AXIS, HIDDEN_AXIS}},
                            .use = USE_LINEAR},
         [ATTENTION_QKV_BIAS] = {WEIGHT_VECTOR, {{"self_attn.q_proj.bias", QUERY_AXIS, NO_AXIS},
                                                 {"self_attn.k_proj.bias", KV_AXIS, NO_AXIS},
-                                                {"self_attn.v_proj.bias", KV_AXIS, NO_AXIS}},
+                                                {"self_attn.v_proj.bias", KV_AXIS, NO_AXIS},
+                                                [GATE_PART] = {NULL, QUERY_AXIS, NO_AXIS}},
                                 .is_optional = true},
         [ATTENTION_QUERY_NORM] = {WEIGHT_NORM, {{"self_attn.q_norm.weight", HEAD_AXIS, NO_AXIS}},
                                   .is_optional = true},

@@ -4,7 +4,8 @@
 
 #include "sublayer.h"
 
-extern const SublayerType embedding_type, attention_type, mlp_type, moe_type, head_type;
+extern const SublayerType embedding_type, attention_type, delta_net_type, mlp_type, moe_type,
+    head_type;
 
 /* Of the embedding and of the head. A head that lacks it is tied to the embedding. */
 enum { VOCAB_MATRIX = FIRST_OWN_WEIGHT };
@@ -18,9 +19,32 @@ enum {
     ATTENTION_OUTPUT_BIAS,
 };
 
+/* Its gates lie in q_proj, after each head's queries. Comes after any bias is enabled. */
+void attention_add_output_gate(Sublayer *attention);
+
+enum {
+    DELTA_NET_QKVZ = FIRST_OWN_WEIGHT,
+    DELTA_NET_GATES,
+    DELTA_NET_CONV,
+    DELTA_NET_DECAY,
+    DELTA_NET_STEP_BIAS,
+    DELTA_NET_NORM,
+    DELTA_NET_OUTPUT,
+};
+
+/* Its input projections are two tensors, each ordered by key head. */
+void delta_net_name_as_qwen3_next(Sublayer *delta_net);
+
 enum { MLP_GATE_UP = FIRST_OWN_WEIGHT, MLP_GATE_UP_BIAS, MLP_DOWN, MLP_DOWN_BIAS };
 
-enum { MOE_ROUTER = FIRST_OWN_WEIGHT, MOE_GATE_UP, MOE_DOWN };
+enum {
+    MOE_ROUTER = FIRST_OWN_WEIGHT,
+    MOE_GATE_UP,
+    MOE_DOWN,
+    MOE_SHARED_ROUTER,
+    MOE_SHARED_GATE_UP,
+    MOE_SHARED_DOWN
+};
 
 /* Names its tensors block_sparse_moe.experts.N.w1 and so on. */
 void moe_name_as_mixtral(Sublayer *moe);

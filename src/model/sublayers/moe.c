@@ -1,10 +1,10 @@
 /* A mixture of experts (MoE), each a gated MLP. Every shard has the whole router, and its own
- * middle columns of every expert. */
+ * middle columns of every expert, a shared one too. */
 #include <math.h>
 
 #include "kinds.h"
 
-enum { EXPERTS_AXIS = FIRST_OWN_AXIS, MIDDLE_AXIS, OUTPUT_AXIS };
+enum { EXPERTS_AXIS = FIRST_OWN_AXIS, MIDDLE_AXIS, OUTPUT_AXIS, SHARED_AXIS };
 
 typedef struct {
     const char *router, *gate, *up, *down;
@@ -59,7 +59,9 @@ static void learn_names(const ModelConfig *config, const Checkpoint *checkpoint,
 
 static bool can_be_split(const ModelConfig *config, const Sublayer *sublayer, int32_t count,
                          Error *error) {
-    int32_t width = sublayer->shape.moe.expert.width;
+    const MoeShape *shape = &sublayer->shape.moe;
+    int32_t width =
+        MIN(shape->expert.width, shape->shared_width > 0 ? shape->shared_width : INT32_MAX);
     return extent_of_mlp(config, width, (Shard){count - 1, count}).count > 0 ||
            FAIL(error, "the model's experts of %d are too small to split %d ways", width, count);
 }
@@ -70,6 +72,8 @@ static void slice_moe(const ModelConfig *config, Shard shard, SublayerSlice *sli
     slice->axes[MIDDLE_AXIS] = extent_of_mlp(config, shape->expert.width, shard);
     slice->axes[OUTPUT_AXIS] = extent_whole(config->hidden_size);
     slice->axes[OUTPUT_AXIS].padded = round_up(config->hidden_size, EXPERT_ROW_ALIGNMENT);
+    slice->axes[SHARED_AXIS] = extent_of_mlp(config, shape->shared_width, shard);
+    shape->shared_width = (int32_t)slice->axes[SHARED_AXIS].padded;
     slice->experts = shape->expert_count;
     shape->expert.width = (int32_t)slice->axes[MIDDLE_AXIS].padded;
 }
@@ -87,7 +91,10 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
     Moe moe = {.shape = sublayer->shape.moe,
                .router = sublayer->weights[MOE_ROUTER].matrix,
                .gate_up = sublayer->weights[MOE_GATE_UP].matrix,
-               .down = sublayer->weights[MOE_DOWN].matrix};
+               .down = sublayer->weights[MOE_DOWN].matrix,
+               .shared_router = sublayer->weights[MOE_SHARED_ROUTER].matrix,
+               .shared_gate_up = sublayer->weights[MOE_SHARED_GATE_UP].matrix,
+               .shared_down = sublayer->weights[MOE_SHARED_DOWN].matrix};
     pass->backend->moe_add_norm(pass->device, pass->step, &moe, &pass->stream);
 }
 
@@ -104,6 +111,16 @@ const SublayerType moe_type = {
                          .use = USE_EXPERT_GATE_UP, .is_per_expert = true},
         [MOE_DOWN] = {WEIGHT_MATRIX, {{"mlp.experts.#.down_proj.weight", OUTPUT_AXIS, MIDDLE_AXIS}},
                       .use = USE_EXPERT_DOWN, .is_per_expert = true},
+        [MOE_SHARED_ROUTER] = {WEIGHT_MATRIX,
+                               {{"mlp.shared_expert_gate.weight", NO_AXIS, HIDDEN_AXIS}},
+                               .use = USE_ROUTER, .is_optional = true},
+        [MOE_SHARED_GATE_UP] = {WEIGHT_MATRIX,
+                                {{"mlp.shared_expert.gate_proj.weight", SHARED_AXIS, HIDDEN_AXIS},
+                                 {"mlp.shared_expert.up_proj.weight", SHARED_AXIS, HIDDEN_AXIS}},
+                                .use = USE_GATED, .is_optional = true},
+        [MOE_SHARED_DOWN] = {WEIGHT_MATRIX,
+                             {{"mlp.shared_expert.down_proj.weight", HIDDEN_AXIS, SHARED_AXIS}},
+                             .use = USE_LINEAR, .is_optional = true},
     },
     .can_be_split = can_be_split, .slice = slice_moe, .forward = forward, .cost = cost,
     .learn_names = learn_names,

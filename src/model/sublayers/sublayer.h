@@ -15,7 +15,7 @@ typedef struct SublayerType SublayerType;
 /* Each kind numbers its weights and its tensors' axes, after those that all kinds have. */
 enum { INPUT_NORM, ADDEND_NORM, FIRST_OWN_WEIGHT, MAX_WEIGHTS = 12 };
 enum { NO_AXIS, HIDDEN_AXIS, FIRST_OWN_AXIS, MAX_AXES = 8 };
-enum { MAX_WEIGHT_PARTS = 4, MAX_SCRATCH_ARRAYS = 2, NO_LAYER = -1 };
+enum { MAX_WEIGHT_PARTS = 4, MAX_SCRATCH_ARRAYS = 3, NO_LAYER = -1 };
 
 /* Rotary position embedding. */
 struct Rope {
@@ -36,6 +36,8 @@ struct Sublayer {
      * are stacked in one tensor. A `#` stands for an expert's number; without it, the tensor has
      * an axis for the experts. The strings are static. */
     const char *names[MAX_WEIGHTS][MAX_WEIGHT_PARTS];
+    /* The parts that share a tensor take turns in it, head by head. */
+    bool is_interleaved[MAX_WEIGHTS];
     bool is_fp8[MAX_WEIGHTS];
 };
 
@@ -50,12 +52,20 @@ typedef struct {
     Extent axes[MAX_AXES];
     int32_t experts;                            /* the copies of a weight that is_per_expert */
     int64_t scratch_widths[MAX_SCRATCH_ARRAYS]; /* the activations a token that it needs in each */
+    int32_t interleaved_heads; /* of the whole model, by which a tensor is_interleaved */
     StatePool pool;
-    int64_t state_values; /* in a block, or for STATE_PER_ROW in a row */
+    int64_t state_values; /* in a block; or for STATE_PER_ROW, floats in a row */
     bool is_state_fp8;    /* and not of the activation type */
 } SublayerSlice;
 
-typedef enum { WEIGHT_MATRIX, WEIGHT_VECTOR, WEIGHT_NORM } WeightForm;
+/* A device keeps all but a matrix as float32. */
+typedef enum {
+    WEIGHT_MATRIX,
+    WEIGHT_VECTOR,
+    WEIGHT_NORM,
+    WEIGHT_PLAIN_NORM, /* even where the model's norms_add_one */
+    WEIGHT_FILTERS,    /* of a convolution by channel, stored as [rows, 1, columns] */
+} WeightForm;
 
 typedef struct {
     const char *name; /* as Llama and most families have it */
@@ -69,6 +79,7 @@ typedef struct {
     MatrixUse use;
     bool is_optional; /* there only after sublayer_enable() */
     bool is_per_expert;
+    bool is_never_fp8;    /* though its use allows it */
     bool has_head_prefix; /* in place of the body's */
 } WeightKind;
 

@@ -54,11 +54,19 @@ static void rebuild_gpt2(json_t *root, const json_t *config) {
     set_model(root, false, NULL);
 }
 
-static void rebuild_qwen2(json_t *root, const json_t *config) {
+static void rebuild_qwen(json_t *root, const json_t *config, const char *words) {
     json_t *pre_tokenizer = json_pack("{ss s[oo]}", "type", "Sequence", "pretokenizers",
-                                      split_step(WORDS_OF_QWEN2), byte_level_step(config, false));
+                                      split_step(words), byte_level_step(config, false));
     set_steps(root, plain_step("NFC"), pre_tokenizer, plain_step("ByteLevel"));
     set_model(root, false, NULL);
+}
+
+static void rebuild_qwen2(json_t *root, const json_t *config) {
+    rebuild_qwen(root, config, WORDS_OF_QWEN2);
+}
+
+static void rebuild_qwen3_5(json_t *root, const json_t *config) {
+    rebuild_qwen(root, config, WORDS_OF_QWEN3_5);
 }
 
 static void rebuild_llama(json_t *root, const json_t *config) {
@@ -90,6 +98,11 @@ static const TokenizerClass qwen2 = {
     .rebuild = rebuild_qwen2,
     .resets_special_tokens = true,
 };
+static const TokenizerClass qwen3_5 = {
+    "Qwen3_5Tokenizer",
+    {[ROLE_EOS] = END_OF_TEXT, [ROLE_UNK] = END_OF_TEXT, [ROLE_PAD] = END_OF_TEXT},
+    .rebuild = rebuild_qwen3_5,
+};
 static const TokenizerClass llama = {
     "LlamaTokenizer",
     {[ROLE_BOS] = "<s>", [ROLE_EOS] = "</s>", [ROLE_UNK] = "<unk>"},
@@ -115,7 +128,8 @@ json_t *tokenizer_class_defaults(const TokenizerClass *chosen) {
 }
 
 static const TokenizerClass *class_named(Text name) {
-    static const TokenizerClass *const classes[] = {&plain, &gpt2, &qwen2, &llama, &gemma};
+    static const TokenizerClass *const classes[] = {&plain,   &gpt2,  &qwen2,
+                                                    &qwen3_5, &llama, &gemma};
     if (name.size > 4 && strcmp(name.data + name.size - 4, "Fast") == 0) {
         name.size -= 4;
     }
@@ -135,11 +149,16 @@ typedef struct {
 
 static ModelClass class_of_model(const char *model_type) {
     static const ModelClass models[] = {
-        {"mistral", &plain, true},    {"mixtral", &plain, true},      {"ministral", &plain, true},
-        {"ministral3", &plain, true}, {"mistral3", &plain, true},     {"phi3", &plain, true},
-        {"qwen2", &qwen2, true},      {"qwen2_moe", &qwen2, false},   {"qwen3", &qwen2, false},
-        {"qwen3_moe", &qwen2, false}, {"gemma", &gemma, false},       {"gemma2", &gemma, false},
-        {"gemma3", &gemma, false},    {"gemma3_text", &gemma, false}, {"gpt2", &gpt2, false},
+        {"mistral", &plain, true},       {"mixtral", &plain, true},
+        {"ministral", &plain, true},     {"ministral3", &plain, true},
+        {"mistral3", &plain, true},      {"phi3", &plain, true},
+        {"qwen2", &qwen2, true},         {"qwen2_moe", &qwen2, false},
+        {"qwen3", &qwen2, false},        {"qwen3_moe", &qwen2, false},
+        {"gemma", &gemma, false},        {"gemma2", &gemma, false},
+        {"gemma3", &gemma, false},       {"gemma3_text", &gemma, false},
+        {"gpt2", &gpt2, false},          {"qwen3_next", &qwen2, false},
+        {"qwen3_5", &qwen3_5, true},     {"qwen3_5_text", &qwen3_5, true},
+        {"qwen3_5_moe", &qwen3_5, true}, {"qwen3_5_moe_text", &qwen3_5, true},
         {"granite", &plain, true},
     };
     for (size_t i = 0; i < COUNT_OF(models); i++) {

@@ -14,6 +14,11 @@
 #define WORDS_OF_LLAMA3 WORDS_WITH_NUMBERS("\\p{N}{1,3}")
 #define WORDS_OF_QWEN2 WORDS_WITH_NUMBERS("\\p{N}")
 
+/* Qwen2's, with combining marks kept in their words. */
+#define WORDS_OF_QWEN3_5                                                                           \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|"                   \
+    " ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
 #define WORDS_OF_TEKKEN                                                                            \
     "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]*[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]+|"   \
     "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]+[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]*|"   \

@@ -1,0 +1,164 @@
+/* Gated DeltaNet in its recurrent form, fused with the causal convolution before it and the gated
+ * norm after it. A task takes one key head of one row through all of the row's tokens in the step,
+ * so the head's state stays in the processor's cache. Given and generated tokens take this one
+ * form, so it does not matter where a row is cut. */
+#include <math.h>
+
+#include "../common/rows.h"
+#include "../runtime/device.h"
+
+typedef struct {
+    const Step *step;
+    const DeltaNet *layer;
+    float *output;
+} Scanning;
+
+/* One token, as one row's task sees it. */
+typedef struct {
+    const DeltaNet *layer;
+    const float *inputs, *gates;
+    float *memories; /* [value_heads, key_size, value_size] */
+    float *history;  /* [channels, conv_taps - 1], oldest first */
+} Token;
+
+static float sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
+static float softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x)); /* past 20 they are equal in float32 */
+}
+
+/* SiLU of the convolution of `count` channels, whose history it moves on by this token. */
+static void convolve(const Token *token, int64_t first, int64_t count, float *output) {
+    int32_t past = token->layer->shape.conv_taps - 1;
+    for (int64_t channel = first; channel < first + count; channel++) {
+        const float *taps = token->layer->conv + channel * (past + 1);
+        float *history = token->history + channel * past;
+        float sum = 0;
+        for (int32_t i = 0; i < past; i++) {
+            sum += taps[i] * history[i];
+            history[i] = i + 1 < past ? history[i + 1] : token->inputs[channel];
+        }
+        sum += taps[past] * token->inputs[channel];
+        output[channel - first] = sum * sigmoid(sum);
+    }
+}
+
+static void scale_to_length(float *vector, int32_t size, float length) {
+    float squares = 0;
+    for (int32_t i = 0; i < size; i++) {
+        squares += vector[i] * vector[i];
+    }
+    float factor = length / sqrtf(squares + 1e-6F);
+    for (int32_t i = 0; i < size; i++) {
+        vector[i] *= factor;
+    }
+}
+
+/* Decays the head's memory, corrects what it recalls for `key` towards `value`, and reads it. */
+static void update_and_read(const Token *token, int64_t head, const float *query, const float *key,
+                            const float *value, float *restrict read) {
+    const DeltaNet *layer = token->layer;
+    int32_t size = layer->shape.value_size;
+    float *restrict memory = token->memories + head * layer->shape.key_size * size;
+    float strength = sigmoid(token->gates[head]);
+    float step = softplus(token->gates[layer->shape.value_heads + head] + layer->step_bias[head]);
+    float decay = expf(-expf(layer->log_decay_rates[head]) * step);
+
+    float correction[MAX_DELTA_HEAD_SIZE] = {0};
+    for (int64_t i = 0; i < layer->shape.key_size; i++) {
+        for (int32_t j = 0; j < size; j++) {
+            memory[i * size + j] *= decay;
+            correction[j] += key[i] * memory[i * size + j];
+        }
+    }
+    for (int32_t j = 0; j < size; j++) {
+        correction[j] = strength * (value[j] - correction[j]);
+        read[j] = 0;
+    }
+    for (int64_t i = 0; i < layer->shape.key_size; i++) {
+        for (int32_t j = 0; j < size; j++) {
+            memory[i * size + j] += key[i] * correction[j];
+            read[j] += query[i] * memory[i * size + j];
+        }
+    }
+}
+
+static void run_key_head(const Token *token, int64_t key_head, float *outputs) {
+    const DeltaNet *layer = token->layer;
+    const DeltaNetShape *shape = &layer->shape;
+    int64_t keys = delta_net_key_width(shape);
+    float query[MAX_DELTA_HEAD_SIZE] = {0};
+    float key[MAX_DELTA_HEAD_SIZE] = {0};
+    convolve(token, key_head * shape->key_size, shape->key_size, query);
+    convolve(token, keys + key_head * shape->key_size, shape->key_size, key);
+    scale_to_length(query, shape->key_size, 1 / sqrtf((float)shape->key_size));
+    scale_to_length(key, shape->key_size, 1);
+
+    int64_t group = shape->value_heads / shape->key_heads;
+    for (int64_t head = key_head * group; head < (key_head + 1) * group; head++) {
+        int64_t column = head * shape->value_size;
+        float value[MAX_DELTA_HEAD_SIZE] = {0};
+        convolve(token, 2 * keys + column, shape->value_size, value);
+        float *output = outputs + column;
+        update_and_read(token, head, query, key, value, output);
+        row_norm(output, output, layer->norm_weight, shape->value_size, layer->epsilon);
+        const float *z = token->inputs + delta_net_channels(shape) + column;
+        for (int32_t j = 0; j < shape->value_size; j++) {
+            output[j] *= z[j] * sigmoid(z[j]);
+        }
+    }
+}
+
+static void clear(float *values, int64_t first, int64_t count) {
+    memset(values + first, 0, (size_t)count * sizeof *values);
+}
+
+/* A slot still holds the state of the row before. */
+static void clear_key_head(const Token *token, int64_t key_head) {
+    const DeltaNetShape *shape = &token->layer->shape;
+    int64_t past = shape->conv_taps - 1;
+    int64_t keys = delta_net_key_width(shape);
+    int64_t values = delta_net_output_width(shape) / shape->key_heads;
+    clear(token->memories, key_head * values * shape->key_size, values * shape->key_size);
+    clear(token->history, key_head * shape->key_size * past, shape->key_size * past);
+    clear(token->history, (keys + key_head * shape->key_size) * past, shape->key_size * past);
+    clear(token->history, (2 * keys + key_head * values) * past, values * past);
+}
+
+/* Only the task of a row's first span has work: the spans of a row depend on each other. */
+static void scan_row(void *context, int64_t task, int thread) {
+    (void)thread;
+    const Scanning *scanning = context;
+    const Step *step = scanning->step;
+    const DeltaNet *layer = scanning->layer;
+    const DeltaNetShape *shape = &layer->shape;
+    int64_t key_head = task % shape->key_heads;
+    const StepSpan *first = &step->spans[task / shape->key_heads];
+    if (first > step->spans && first[-1].slot == first->slot) {
+        return;
+    }
+    const StepSpan *last = first;
+    while (last + 1 < step->spans + step->span_count && last[1].slot == first->slot) {
+        last++;
+    }
+    Token token = {.layer = layer,
+                   .memories = layer->state + first->slot * delta_net_state_values(shape)};
+    token.history = token.memories + delta_net_output_width(shape) * shape->key_size;
+    if (first->first_position == 0) {
+        clear_key_head(&token, key_head);
+    }
+    for (int64_t index = first->first_token; index < last->first_token + last->token_count;
+         index++) {
+        token.inputs = (const float *)layer->qkvz + index * delta_net_input_width(shape);
+        token.gates = (const float *)layer->gates + index * 2 * shape->value_heads;
+        run_key_head(&token, key_head, scanning->output + index * delta_net_output_width(shape));
+    }
+}
+
+void cpu_delta_rule(Device *device, const DeviceStep *step, const DeltaNet *layer, void *output) {
+    Scanning scanning = {step->host, layer, output};
+    thread_pool_run(device->pool, (int64_t)step->host->span_count * layer->shape.key_heads,
+                    scan_row, &scanning);
+}
