@@ -1,4 +1,4 @@
-"""collate and kd_loss, against torch's kl_div on whole distributions."""
+"""The collators and the losses, against torch's kl_div on whole distributions."""
 
 import math
 import weakref
@@ -6,11 +6,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import kl_div
+from torch.nn.functional import kl_div, linear
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening
 
-from llmbatch import Dataset, _loss, collate, kd_loss
+from llmbatch import Dataset, _loss, collate, collate_packed, kd_linear_loss, kd_loss
 from support import harness
 
 DIVERGENCES = ["forward", "reverse", "jsd"]
@@ -338,9 +338,9 @@ def test_a_batch_without_targets_gives_zero(rows_of, job, count):
 class Allocations(TorchDispatchMode):
     """The most bytes that the operations' results hold at once."""
 
-    def __init__(self, existing):
+    def __init__(self, *existing):
         super().__init__()
-        self.sizes, self.peak = {existing.untyped_storage().data_ptr(): 0}, 0
+        self.sizes, self.peak = {given.untyped_storage().data_ptr(): 0 for given in existing}, 0
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **keywords or {})
@@ -378,6 +378,8 @@ def test_chunks_change_nothing_and_bound_the_memory(batch_of, logits, monkeypatc
         ("plain", {"tail": "draws"}, "run the job with --draws"),
         ("one", {"tail": "renormalize"}, "would give 0 for any student"),
         ("plain", {"temperature": 0}, "must be above 0"),
+        ("plain", {"reduction": "max"}, "not one of mean, sum, none"),
+        ("plain", {"reduction": "none", "target_count": 3}, "target_count divides a mean"),
         ("plain", {"tail": "drop"}, "not one of bucket, renormalize, draws"),
         ("plain", {"divergence": "kl"}, "not one of forward, reverse, jsd"),
     ],
@@ -405,3 +407,196 @@ def test_refused_logits_and_rows(rows_of, batch_of, logits):
         collate([row | {"input_ids": row["input_ids"][1:], "position": row["position"] - 1}])
     with pytest.raises(ValueError, match="only some of the rows have draw_ids"):
         collate([row, rows_of("top")[0]])
+    with pytest.raises(ValueError, match="has 2 labels for"):
+        collate([row | {"labels": [5, 5]}])
+
+
+def test_per_token_values_stand_where_their_labels_do(rows_of, batch_of, logits):
+    batch = batch_of("dense")
+    values = kd_loss(logits, batch, reduction="none")
+    expected = torch.zeros(batch["labels"].shape)
+    for r, row in enumerate(rows_of("dense")):
+        at = torch.tensor(row["position"]).long()
+        student, teacher = logits[r, at - 1].log_softmax(1), torch.tensor(row["logprobs"])
+        expected[r, at] = kl_div(student, teacher, reduction="none", log_target=True).sum(1)
+    torch.testing.assert_close(values, expected, rtol=1e-4, atol=1e-5)
+    assert kd_loss(logits, batch, reduction="sum").item() == pytest.approx(values.sum().item())
+    weights = torch.rand(values.shape)
+    assert_same_loss((weights * values).mean(), (weights * expected).mean().double(), logits)
+
+
+def test_labels_mask_targets(rows_of, batch_of, logits):
+    dense = rows_of("dense")
+    odd = [
+        row | {name: row[name][row["position"] % 2 == 1] for name in ("position", "logprobs")}
+        for row in dense
+    ]
+    in_batch = batch_of("whole")
+    in_batch["labels"][:, ::2] = -100
+    masks = (
+        np.where(np.arange(len(row["input_ids"])) % 2, row["input_ids"], -100) for row in dense
+    )
+    in_rows = collate([row | {"labels": next(masks)} for row in rows_of("whole")])
+    assert torch.equal(in_rows["labels"], in_batch["labels"])
+    assert_same_loss(kd_loss(logits, in_batch), expected_loss(odd, logits, "forward"), logits)
+
+
+def test_labels_that_are_no_mask_leave_every_target(rows_of, batch_of, logits):
+    batch = batch_of("top")
+    expected, labels = kd_loss(logits, batch), batch.pop("labels")
+    assert kd_loss(logits, batch) == expected
+    assert kd_loss(logits, batch | {"labels": batch["input_ids"]}) == expected
+    for shifted in labels.roll(-1, 1), labels[:, 1:]:
+        with pytest.warns(UserWarning, match="do not line up"):
+            assert kd_loss(logits, batch | {"labels": shifted}) == expected
+    with pytest.warns(UserWarning, match="do not line up"):
+        batch = collate([row | {"labels": np.roll(row["input_ids"], -1)} for row in rows_of("top")])
+    assert torch.equal(batch["labels"], labels)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_packed_rows_train_as_padded_ones_do(rows_of, attention):
+    rows = rows_of("top")[:2] + rows_of("mass")[2:]
+    padded, packed = collate(rows), collate_packed(rows)
+    model = AutoModelForCausalLM.from_pretrained(
+        harness.TEACHER, dtype=torch.float32, attn_implementation=attention
+    )
+    model.model.norm.weight.data *= 0.7  # so that it has something to learn
+    apart = model(padded["input_ids"], padded["attention_mask"]).logits
+    joined = model(packed["input_ids"], position_ids=packed["position_ids"], use_cache=False).logits
+    torch.testing.assert_close(joined[0], apart[padded["attention_mask"] == 1], rtol=0, atol=1e-3)
+    options = {"tail": "draws", "temperature": 2}
+    loss, expected = kd_loss(joined, packed, **options), kd_loss(apart, padded, **options)
+    assert_same_loss(loss, expected.double(), model.model.norm.weight)
+
+
+def test_packed_rows_are_marked_as_transformers_marks_them(rows_of):
+    rows = rows_of("plain")
+    flatten = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    features = [
+        {name: collate([row])[name][0].tolist() for name in ("input_ids", "labels")} for row in rows
+    ]
+    packed = collate_packed(rows)
+    for name, expected in flatten(features).items():
+        torch.testing.assert_close(packed[name], expected, rtol=0, atol=0)
+    assert "attention_mask" not in packed
+    assert packed["record"].tolist() == [row["record"] for row in rows]
+
+
+@pytest.mark.parametrize("collator", [collate, collate_packed])
+def test_a_row_of_lists_may_have_no_targets(rows_of, collator):
+    row = rows_of("plain")[0]
+    empty = {name: [] if np.ndim(values) else values for name, values in row.items()}
+    batch = collator([empty | {"input_ids": [7, 8]}, row])
+    np.testing.assert_array_equal(batch["top_ids"][-1], row["top_ids"])
+    assert (batch["labels"] != -100).sum() == len(row["position"])
+
+
+def random_head(batch, dtype=torch.float32, vocab=VOCAB):
+    """Hidden states, a weight and a bias."""
+    torch.manual_seed(0)
+    shapes = (*batch["input_ids"].shape, 8), (vocab, 8), (vocab,)
+    return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+
+
+def assert_same_through_head(values, expected, inputs, tolerance):
+    """Each gradient's error is measured against its own length."""
+    torch.testing.assert_close(values, expected, rtol=tolerance, atol=1e-5)
+    weights = 64 * (1 + torch.rand(values.shape))
+    gradients = (torch.autograd.grad(own, inputs, weights) for own in (values, expected))
+    for found, wanted in zip(*gradients, strict=True):
+        assert (found - wanted).float().norm() < tolerance * wanted.float().norm()
+
+
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+@pytest.mark.parametrize(("job", "tail"), [("dense", "bucket"), *(("mass", t) for t in TAILS)])
+@pytest.mark.parametrize(
+    ("collator", "vocab", "options"),
+    [
+        (collate, VOCAB, {}),
+        (collate, 600, {"temperature": 2, "reduction": "none"}),
+        (collate_packed, 1024, {"temperature": 0.7, "target_count": 100}),
+        (collate_packed, VOCAB, {"reduction": "sum"}),
+    ],
+)
+def test_linear_loss_equals_kd_loss(rows_of, job, tail, divergence, collator, vocab, options):
+    batch = collator(rows_of(job))
+    batch["labels"][:, ::3] = -100
+    hidden, weight, bias = inputs = random_head(batch, vocab=vocab)
+    options = options | {"tail": tail, "divergence": divergence}
+    values = kd_linear_loss(hidden, weight, batch, bias=bias, chunk_size=7, **options)
+    assert_same_through_head(values, kd_loss(linear(*inputs), batch, **options), inputs, 1e-4)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_linear_loss_in_16_bits(rows_of, dtype, autocast):
+    """With so many chunks, a sum in 16 bits would be off by more than one rounding."""
+    batch = collate(rows_of("half") * 4)
+    hidden, weight, bias = inputs = random_head(batch, torch.float32 if autocast else dtype)
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        loss = kd_linear_loss(hidden, weight, batch, bias=bias, chunk_size=1)
+        expected = kd_loss(linear(*inputs), batch)
+    assert_same_through_head(loss, expected, inputs, torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "options"),
+    [
+        ("gemma2", {"final_logit_softcapping": 2.0, "head_dim": 8}, {"logit_softcap": 2.0}),
+        ("cohere", {"logit_scale": 0.25}, {"logit_scale": 0.25}),
+        ("granite", {"logits_scaling": 8.0}, {"logit_scale": 1 / 8}),
+        ("phi", {}, {}),
+    ],
+)
+def test_linear_loss_of_real_heads(batch_of, family, settings, options):
+    """The first two share their weight with the embedding, and Phi's has a bias."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.5}
+    config = AutoConfig.for_model(family, vocab_size=VOCAB, eos_token_id=1, **sizes, **settings)
+    torch.manual_seed(0)
+    model, batch = AutoModelForCausalLM.from_config(config), batch_of("top")
+    inputs, head = (batch["input_ids"], batch["attention_mask"]), model.lm_head
+    hidden = model(*inputs, output_hidden_states=True, logits_to_keep=1).hidden_states[-1]
+    loss = kd_linear_loss(hidden, head.weight, batch, bias=head.bias, **options)
+    watched = [model.get_input_embeddings().weight, *head.parameters()]
+    assert_same_through_head(loss, kd_loss(model(*inputs).logits, batch), watched, 1e-4)
+
+
+def test_linear_loss_holds_a_chunk_however_many_tokens_there_are(rows_of):
+    def peak(copies, is_frozen=False):
+        batch = collate(rows_of("top") * copies)
+        hidden, weight, _ = random_head(batch, vocab=10_000)
+        weight.requires_grad_(not is_frozen)
+        with Allocations(hidden, weight) as allocations:
+            kd_linear_loss(hidden, weight, batch, chunk_size=8).backward()
+        return allocations.peak
+
+    assert peak(1, is_frozen=True) < peak(1) < 10 * 8 * 10_000 * 4
+    assert peak(4) < 1.05 * peak(1)
+
+
+def test_linear_loss_with_every_target_masked(batch_of):
+    batch = batch_of("top")
+    batch["labels"][:] = -100
+    hidden, weight, bias = inputs = random_head(batch)
+    loss = kd_linear_loss(hidden, weight, batch, bias=bias)
+    assert loss == 0
+    assert not any(gradient.any() for gradient in torch.autograd.grad(loss, inputs))
+
+
+def test_refused_heads(batch_of):
+    batch = batch_of("plain")
+    hidden, weight, bias = random_head(batch)
+    for wrong, message in [
+        ({"hidden": hidden[:, 1:]}, "not shifted"),
+        ({"hidden": (hidden,)}, "the last hidden state"),
+        ({"weight": weight.T}, r"as \[vocabulary, width\]"),
+        ({"weight": torch.nn.Linear(8, VOCAB)}, "the head's .weight"),
+        ({"weight": weight.to(torch.int8)}, "quantised"),
+        ({"bias": bias[:1]}, "for 958 logits"),
+        ({"logit_softcap": 0}, "must be above 0"),
+        ({"chunk_size": 0}, "at least 1"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            kd_linear_loss(**{"hidden": hidden, "weight": weight, "batch": batch} | wrong)

@@ -1,12 +1,15 @@
-"""jobs/train_student.py against one step of plain PyTorch on the teacher's whole distribution."""
+"""jobs/train_student.py and the stock trainers, against plain PyTorch on whole distributions."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from trl import SFTConfig, SFTTrainer
 
+from llmbatch import Dataset, trainer_collate, trainer_loss
 from support.harness import ROOT, TEACHER, llmbatch, read_rows, run, write_jsonl
 
 sys.path.insert(0, str(ROOT / "jobs"))
@@ -79,4 +82,31 @@ def test_and_on_two_ranks(folder):
     split = ["--per_device_train_batch_size=1", "--gradient_accumulation_steps=2"]
     env = {"PYTHONPATH": ROOT / "src/python", "GLOO_SOCKET_IFNAME": "lo"}
     run([*launch, *arguments(folder, *split)], env=env)
+    assert_one_exact_step(folder)
+
+
+@pytest.mark.filterwarnings("ignore:`compute_loss_func` is deprecated")
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("kind", [SFTTrainer, Trainer])
+def test_and_in_a_stock_trainer(folder, kind, packed):
+    rows = Dataset(folder / "data")
+    settings = {"max_steps": 1, "optim": "sgd", "learning_rate": 1, "max_grad_norm": 0}
+    settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    settings |= {"use_cpu": True, "bf16": False, "remove_unused_columns": False}
+    if kind is SFTTrainer:
+        rows = rows.as_hf_dataset()
+        config = SFTConfig("trained", dataset_kwargs={"skip_prepare_dataset": True}, **settings)
+    else:
+        config = TrainingArguments("trained", **settings)
+    trainer = kind(
+        load(folder / "student"),
+        config,
+        train_dataset=rows,
+        eval_dataset=rows,
+        data_collator=partial(trainer_collate, packed=packed),
+        compute_loss_func=trainer_loss,
+    )
+    before = trainer.evaluate()["eval_loss"]
+    assert trainer.train().training_loss == pytest.approx(before, rel=1e-4)
+    trainer.save_model()
     assert_one_exact_step(folder)

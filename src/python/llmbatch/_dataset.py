@@ -17,6 +17,8 @@ from ._table import Table
 from ._vocabulary import Tokenizer, check_student
 
 if TYPE_CHECKING:
+    import datasets  # type: ignore[import-untyped]
+
     from ._stream import Stream
 
 StrPath = str | os.PathLike[str]
@@ -160,9 +162,23 @@ class Dataset:
             buffer_bytes=buffer_bytes,
         )
 
+    def as_hf_dataset(self) -> "datasets.Dataset":
+        """These rows as a `datasets.Dataset`, the only kind that TRL's trainers accept.
+
+        Nothing is copied: its table has the rows' indices, and its transform reads them.
+        """
+        import datasets
+
+        indices = datasets.Dataset.from_dict({"index": np.arange(len(self))})
+        return indices.with_transform(self._columns_at)
+
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Raises DataError unless it has each of the teacher's tokens, at the same id."""
         check_student(self._table.folders[0], tokenizer)
+
+    def _columns_at(self, table: dict[str, list[int]]) -> dict[str, list[Any]]:
+        rows = self.__getitems__(table["index"])
+        return {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
 
     def _with_rows(self, numbers: Integers) -> "Dataset":
         subset = copy.copy(self)
