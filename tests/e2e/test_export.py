@@ -55,6 +55,8 @@ def test_parquet_has_every_stored_value(job):
         assert (record["record"], record["sample"]) == (row.record, row.sample)
         assert record["prompt_length"] == row.prompt_length
         assert record["input_ids"] == row.tokens.tolist()
+        targets = row.targets["position"]
+        assert record["labels"] == [t if p in targets else -100 for p, t in enumerate(row.tokens)]
         for name, values in row.targets.items():
             assert record[name] == values.tolist(), name
         for name in ("file", "line", "finish", "text"):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from llmbatch import Dataset, collate, collate_packed, kd_loss
 from support.exports import export, teacher_job
 from support.harness import TEACHER, read_rows
 
@@ -116,6 +117,23 @@ def test_nor_from_plain_parquet(kind, jobs, student):
     assert abs(right) < 1e-3  # logprobs rounded to float16 no longer add up to 1
     assert late > 1
     assert early > 1
+
+
+@pytest.mark.parametrize("collator", [collate, collate_packed])
+def test_plain_parquet_passes_through_collate(collator):
+    teacher_job("out", "--logprobs", 8, "--mass", 0.99, "--draws", 3, "--kd-temperatures", "0.7,2")
+    export("parquet", "out")
+    expected = collator(list(Dataset("out")))
+    logits = torch.randn(*expected["input_ids"].shape, 958)
+    table = load("parquet")
+    readings = [list(table.with_format(kind)) for kind in (None, "numpy", "torch")]
+    for rows in [*readings, table.to_pandas().to_dict("records")]:
+        batch = collator(rows)
+        for name, values in expected.items():
+            torch.testing.assert_close(batch[name], values, rtol=0, atol=0, check_dtype=False)
+        assert batch["finish"] == list(table["finish"])
+        options = {"tail": "draws", "temperature": 2}
+        assert kd_loss(logits, batch, **options) == kd_loss(logits, expected, **options)
 
 
 def test_axolotl_at_a_temperature(jobs, student):

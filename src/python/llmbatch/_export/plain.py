@@ -44,12 +44,15 @@ class Parquet(Form):
             **{key: json_text(details[key]) if key in details else None for key in CHAT_KEYS},
             "extra": json_text(details["extra"]),
             "prompt_length": details["prompt_length"],
+            "vocab_size": int(row["vocab_size"]),
         }
         for name, values in row.items():
-            if isinstance(values, np.ndarray) and name != "kd_temperatures":
+            if isinstance(values, np.ndarray):
                 # Few readers of Parquet know float16.
                 record[name] = values.astype(np.float32) if values.dtype == np.float16 else values
-        return record
+        labels = np.full_like(row["input_ids"], -100)
+        labels[row["position"]] = row["input_ids"][row["position"]]
+        return record | {"labels": labels}
 
 
 class Chat(Form):
