@@ -23,6 +23,8 @@ from common.workloads import LLAMA_3_8B, QWEN3_32B, Shape
 # An H200's.
 CARD_GIB, FLOPS, MEMORY_SPEED, SWAP_SPEED = 140, 660e12, 4200e9, 25e9
 PROMPT_TOKENS = 256
+# The clock runs fast, so a real disk's pause of a quarter second would count as minutes.
+RAM_DISK = "/dev/shm"
 
 
 class Case(NamedTuple):
@@ -76,7 +78,7 @@ def simulate(program: Path, case: Case, options: list[str], speedup: float) -> s
             raise RuntimeError(done.stderr)
         return done.stdout
 
-    with tempfile.TemporaryDirectory(prefix="llmbatch-bench-") as name:
+    with tempfile.TemporaryDirectory(prefix="llmbatch-bench-", dir=RAM_DISK) as name:
         job, output = [*write_job(case, Path(name)), *options], Path(name, "out")
         seconds, moments, made = np.loadtxt(run(*job, f"--output={output}").splitlines()).T
         parts = json.loads((output / "_SUCCESS").read_text())["parts"]
