@@ -219,7 +219,7 @@ static void attend_tile(void *context, int64_t task, int thread) {
     for (int32_t block = first_position_seen(&tile, 0) / BLOCK_TOKENS; block <= last_block;
          block++) {
         int64_t offset = cached_head_offset(device, attention, piece, block, head);
-        if (shape->has_fp8_cache) {
+        if (tile.widened) {
             tile.block = tile.next_block = widen_block(&tile, fp8_head(attention, offset));
         } else {
             tile.block = cached_head(attention, offset);
