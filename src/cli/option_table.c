@@ -12,6 +12,8 @@ const Option option_table[] = {
     {"model", "DIR|REPO", VALUE_PATH, AT(model),
      "a Hugging Face folder, or a repo id in the local hub cache",
      .commands = JOB_COMMANDS | COMMAND_SHOW, .heading = "Files"},
+    {"lora", "DIR", VALUE_PATH, AT(lora),
+     .help = "a LoRA adapter that PEFT saved, merged as the weights load"},
     {"output", "DIR", VALUE_PATH, AT(output),
      "the output folder; ./NAME.logprobs for a first input NAME.jsonl", .alias = "o"},
     {"config", "FILE", VALUE_PATH, AT(config), "a JSON object of options, by their long names",

@@ -141,6 +141,8 @@ static void describe_progress(const Status *status, Buffer *text) {
     }
     buffer_printf(text, "model     ");
     buffer_append_visible(text, json_text(json_object_get(manifest->model, "path")));
+    buffer_printf(text, "%s",
+                  json_member(manifest->model, "adapter") ? " with a LoRA adapter" : "");
     buffer_printf(text, "%s\nstarted   %s\nparts     %s of %s\n",
                   json_is_true(json_object_get(manifest->model, "dummy")) ? " (dummy weights)" : "",
                   manifest->date, readable_count(status->counts.parts).text,

@@ -11,6 +11,7 @@ static Replica *create_replica(const Run *run, Worker *worker) {
     ReplicaOptions options = {
         .request = sizing_request(run->teacher, run->options, run->site.layout.rules.on_gpu),
         .checkpoint = run->teacher->checkpoint,
+        .adapter = run->teacher->adapter,
         .refill = run->options->refill,
         .share_prefixes = !run->options->no_prefix_sharing,
         .swap_bytes =

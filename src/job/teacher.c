@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <sys/stat.h>
 
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
@@ -12,33 +13,82 @@
 /* Stands in for the model's length where there is no config to give one. */
 enum { ANY_LENGTH = 1 << 29 };
 
-#define ADAPTER_CONFIG "adapter_config.json"
-
 bool teacher_check_adapter(const Teacher *teacher, Error *error) {
-    return !teacher->has_adapter ||
-           FAIL(
-               error,
-               "%s holds a LoRA adapter (" ADAPTER_CONFIG "), which llmbatch cannot apply. Merge "
-               "it with PEFT's merge_and_unload(), and save that model in a new folder; or, if the "
-               "weights there are the ones to run, move the adapter's files out",
-               teacher->directory);
+    return !teacher->skips_adapter ||
+           FAIL(error,
+                "%s holds a LoRA adapter (" ADAPTER_CONFIG "), which the output folder was begun "
+                "without. To apply it, give a new output folder; or, if the weights there are the "
+                "ones to run, move the adapter's files out",
+                teacher->directory);
 }
 
-/* Transformers applies an adapter wherever it finds this file. */
-static bool look_for_adapter(Teacher *teacher, const Options *options, TeacherNeed need,
-                             Error *error) {
-    if (need != NEED_TOKENIZER && options->load_format != LOAD_DUMMY &&
-        !directory_has(teacher->directory, ADAPTER_CONFIG, &teacher->has_adapter, error)) {
+static bool refuse_lone_adapter(const char *directory, Error *error) {
+    json_t *settings = json_read_model_file(directory, ADAPTER_CONFIG, true, error);
+    if (settings) {
+        Text base = json_text(json_member(settings, "base_model_name_or_path"));
+        error_set(error, "%s holds only a LoRA adapter; give --model %s --lora %s", directory,
+                  base.size > 0 ? base.data : "BASE", directory);
+    }
+    json_decref(settings);
+    return false;
+}
+
+static bool is_same_folder(const char *path, const char *other) {
+    struct stat a;
+    struct stat b;
+    return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
+           a.st_ino == b.st_ino;
+}
+
+/* Transformers applies an adapter that lies in the model's folder. Version 0.1.0 did not, and its
+ * folders go on without. */
+static bool take_own_adapter(Teacher *teacher, const Options *options, Error *error) {
+    bool has_config = false;
+    if (!directory_has(teacher->directory, "config.json", &has_config, error)) {
         return false;
+    }
+    if (!has_config) {
+        return refuse_lone_adapter(teacher->directory, error);
+    }
+    if (options->lora) {
+        return is_same_folder(options->lora, teacher->directory) ||
+               FAIL(error,
+                    "%s holds a LoRA adapter (" ADAPTER_CONFIG "), and --lora names another. Only "
+                    "one can be applied: drop --lora, or move that adapter's files out",
+                    teacher->directory);
     }
     Manifest *manifest = NULL;
-    if (teacher->has_adapter && options->output &&
-        !manifest_read(options->output, &manifest, error)) {
+    if (options->output && !manifest_read(options->output, &manifest, error)) {
         return false;
     }
-    bool was_allowed = manifest && manifest->input_revision < INPUT_REVISION;
+    teacher->skips_adapter = manifest && manifest->input_revision == 0;
+    teacher->adapter_directory = teacher->skips_adapter ? NULL : teacher->directory;
     manifest_free(manifest);
-    return was_allowed || teacher_check_adapter(teacher, error);
+    return true;
+}
+
+static bool choose_adapter(Teacher *teacher, const Options *options, TeacherNeed need,
+                           Error *error) {
+    if (need == NEED_TOKENIZER) {
+        return true;
+    }
+    if (options->load_format == LOAD_DUMMY) {
+        return !options->lora ||
+               FAIL(error,
+                    "--lora needs the model's weights, which --load-format dummy leaves out");
+    }
+    teacher->adapter_directory = options->lora;
+    bool has_own = false;
+    return directory_has(teacher->directory, ADAPTER_CONFIG, &has_own, error) &&
+           (!has_own || take_own_adapter(teacher, options, error));
+}
+
+static bool load_adapter(Teacher *teacher, Error *error) {
+    if (teacher->adapter_directory) {
+        teacher->adapter =
+            adapter_open(teacher->adapter_directory, teacher->config, teacher->checkpoint, error);
+    }
+    return teacher->adapter || !teacher->adapter_directory;
 }
 
 static bool load_config(Teacher *teacher, TeacherNeed need, Error *error) {
@@ -136,10 +186,10 @@ static bool settle_stop_tokens(Teacher *teacher, const Options *options, Error *
 Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error) {
     Teacher *teacher = NEW(Teacher);
     teacher->directory = teacher_locate(options->model, error);
-    if (!teacher->directory || !look_for_adapter(teacher, options, need, error) ||
+    if (!teacher->directory || !choose_adapter(teacher, options, need, error) ||
         !load_config(teacher, need, error) || !load_checkpoint(teacher, options, need, error) ||
-        !load_text(teacher, options, need, error) || !settle_sizes(teacher, options, error) ||
-        !settle_stop_tokens(teacher, options, error)) {
+        !load_adapter(teacher, error) || !load_text(teacher, options, need, error) ||
+        !settle_sizes(teacher, options, error) || !settle_stop_tokens(teacher, options, error)) {
         teacher_free(teacher);
         return NULL;
     }
@@ -158,6 +208,7 @@ void teacher_free(Teacher *teacher) {
         model_config_free(teacher->config);
         tokenizer_free(teacher->tokenizer);
         chat_template_free(teacher->chat);
+        adapter_close(teacher->adapter);
         checkpoint_close(teacher->checkpoint);
         free(teacher->stop_tokens.items);
         free(teacher);

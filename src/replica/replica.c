@@ -96,16 +96,20 @@ int64_t replica_longest_row(const Replica *replica) {
 bool replica_load(Replica *replica, Error *error) {
     pulse_activity("loading weights");
     Worker *worker = replica->worker;
+    const Adapter *adapter = replica->options.adapter;
     ModelSetup setup = {.backend = worker->options->backend,
                         .device = worker->device,
                         .config = replica->options.request.config,
                         .checkpoint = replica->options.checkpoint,
+                        .adapter = adapter,
+                        .pool = adapter ? thread_pool_create(worker->threads) : NULL,
                         .shard = own_shard(worker),
                         .blueprint = &replica->plan.blueprint,
                         .activation_type = replica->options.request.activation_type,
                         .cache_blocks = replica->plan.cache_blocks,
                         .swap_blocks = replica->engine.options.swap_blocks};
     replica->engine.model = model_load(&setup, error);
+    thread_pool_free(setup.pool);
     if (!replica->engine.model) {
         return false;
     }

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.harness import TEACHER, assert_same_output, llmbatch, write_jsonl
-from support.model_folders import add_adapter, copy_teacher, edit_json
+from support.model_folders import copy_teacher, edit_json
 from support.small_jobs import only_error
 
 
@@ -46,19 +46,3 @@ def test_they_do_not_hide_that_an_architecture_is_not_supported(rows):
     edit_json(Path("model/config.json"), architectures=["MambaForCausalLM"], limit=[0, math.inf])
     refusal = llmbatch("plan", "--model", "model", rows, status=2).stderr
     assert "MambaForCausalLM" in refusal and "not supported" in refusal
-
-
-def test_an_adapter_is_refused_wherever_weights_matter(rows):
-    model = copy_teacher("model")
-    job(model, rows, "-o", "begun")
-    add_adapter(model)
-    Path("alone").mkdir()
-    for arguments in (
-        ["--model", model, "-o", "new"],
-        ["--model", model, "-o", "begun"],
-        ["plan", "--model", model],
-        ["--model", add_adapter(Path("alone")), "-o", "new"],
-    ):
-        assert "merge_and_unload" in only_error(llmbatch(*arguments, rows, status=2).stderr)
-    assert not Path("new").exists()
-    assert llmbatch("tokenize", "--model", model, rows).stdout

@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     ARRAY(char *) operands; /* the inputs, with each @LIST expanded, or the output folder */
     char *model;
+    char *lora;
     char *output; /* for a job, never NULL */
     char *config;
     /* The text of each option that all ranks must have alike, by its name. */

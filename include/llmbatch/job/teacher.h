@@ -4,6 +4,7 @@
 #define LLMBATCH_JOB_TEACHER_H
 
 #include "llmbatch/job/options.h"
+#include "llmbatch/model/adapter.h"
 #include "llmbatch/model/checkpoint.h"
 #include "llmbatch/model/config.h"
 
@@ -13,15 +14,17 @@ typedef enum { NEED_TOKENIZER, NEED_CONFIG, NEED_WEIGHTS } TeacherNeed;
 typedef struct {
     char *directory;
     ModelConfig *config;
-    Tokenizer *tokenizer;   /* NULL: only rows of token ids can be used */
-    ChatTemplate *chat;     /* or NULL */
-    Checkpoint *checkpoint; /* NULL with --load-format dummy */
+    Tokenizer *tokenizer;          /* NULL: only rows of token ids can be used */
+    ChatTemplate *chat;            /* or NULL */
+    Checkpoint *checkpoint;        /* NULL with --load-format dummy */
+    Adapter *adapter;              /* or NULL */
+    const char *adapter_directory; /* with an adapter: `directory`, or the options' --lora */
     int32_t vocab_size;
     int32_t max_length;     /* after --max-model-len */
     TokenList stop_tokens;  /* ascending; after --ignore-eos and --stop-token-ids */
     int32_t tokenizer_stop; /* the one among them that only the tokenizer names, or -1 */
     NumberType gpu_type;    /* after --dtype */
-    bool has_adapter;       /* a PEFT adapter, which is not applied; see teacher_check_adapter() */
+    bool skips_adapter;     /* see teacher_check_adapter() */
 } Teacher;
 
 /* The folder for a path, or for a repo id in the local hub cache. The caller frees it. */
@@ -30,8 +33,8 @@ char *teacher_locate(const char *model, Error *error);
 Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error);
 void teacher_free(Teacher *teacher); /* accepts NULL */
 
-/* Fails if the folder holds an adapter. teacher_load() has checked this, unless the output folder
- * was begun before adapters were refused. */
+/* Fails if the model's folder holds an adapter that is not applied, because version 0.1.0 began the
+ * output folder without it. */
 MUST_CHECK bool teacher_check_adapter(const Teacher *teacher, Error *error);
 
 /* The rules borrow from both arguments. `date` is what templates take for now. */

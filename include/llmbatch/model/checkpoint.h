@@ -32,6 +32,7 @@ MUST_CHECK bool checkpoint_exists(const char *directory, bool *exists, Error *er
 
 /* model.safetensors, or else the files that model.safetensors.index.json names. */
 Checkpoint *checkpoint_open(const char *directory, Error *error);
+Checkpoint *checkpoint_open_file(const char *directory, const char *name, Error *error);
 void checkpoint_close(Checkpoint *checkpoint); /* accepts NULL */
 
 /* In the order of their names. */

@@ -3,6 +3,8 @@
 #define LLMBATCH_MODEL_MODEL_H
 
 #include "llmbatch/backend/backend.h"
+#include "llmbatch/base/thread_pool.h"
+#include "llmbatch/model/adapter.h"
 #include "llmbatch/model/checkpoint.h"
 #include "llmbatch/model/shard.h"
 
@@ -14,6 +16,8 @@ typedef struct {
     Device *device;
     const ModelConfig *config;
     const Checkpoint *checkpoint; /* NULL: seeded random weights */
+    const Adapter *adapter;       /* or NULL */
+    ThreadPool *pool;             /* that merges the adapter; may be NULL */
     Shard shard;
     const Blueprint *blueprint;
     NumberType activation_type;

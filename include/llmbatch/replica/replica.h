@@ -6,6 +6,7 @@
 
 #include "llmbatch/engine/engine.h"
 #include "llmbatch/engine/memory_plan.h"
+#include "llmbatch/model/adapter.h"
 #include "llmbatch/model/checkpoint.h"
 #include "llmbatch/replica/crew.h"
 
@@ -17,6 +18,7 @@ enum { PLANNED_SWAP = -1 };
 typedef struct {
     PlanRequest request;
     const Checkpoint *checkpoint; /* NULL: seeded random weights */
+    const Adapter *adapter;       /* or NULL */
     bool refill, share_prefixes;
     int64_t swap_bytes;     /* of each worker, or PLANNED_SWAP */
     int64_t longest_answer; /* that most rows are allowed; it only guides that plan */

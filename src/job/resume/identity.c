@@ -30,6 +30,9 @@ static json_t *describe_model(const Teacher *teacher, Error *error) {
     json_put(model, "weights",
              teacher->checkpoint ? hash_as_text(checkpoint_hash(teacher->checkpoint))
                                  : json_null());
+    if (teacher->adapter) { /* absent otherwise, or older job_ids would change */
+        json_put(model, "adapter", hash_as_text(adapter_hash(teacher->adapter)));
+    }
     return model;
 }
 
@@ -199,6 +202,7 @@ bool identity_matches(const Manifest *ours, const Manifest *theirs, Error *diffe
     } hashes[] = {
         {ours->model, theirs->model, "config", "config.json differs"},
         {ours->model, theirs->model, "weights", "weights differ"},
+        {ours->model, theirs->model, "adapter", "LoRA adapter differs"},
         {ours->tokenizer, theirs->tokenizer, "files", "tokenizer differs"},
         {ours->tokenizer, theirs->tokenizer, "chat_template", "chat template differs"},
     };

@@ -119,6 +119,18 @@ static bool sort_by_name(TensorList *tensors, const char *directory, Error *erro
     return true;
 }
 
+/* `name` is a file of tensors, or the index. */
+Checkpoint *checkpoint_open_file(const char *directory, const char *name, Error *error) {
+    Checkpoint *checkpoint = NEW(Checkpoint);
+    bool ok = strcmp(name, index_name) == 0 ? add_indexed_files(checkpoint, directory, error)
+                                            : add_file(checkpoint, directory, name, error);
+    if (!ok || !sort_by_name(&checkpoint->tensors, directory, error)) {
+        checkpoint_close(checkpoint);
+        return NULL;
+    }
+    return checkpoint;
+}
+
 Checkpoint *checkpoint_open(const char *directory, Error *error) {
     const char *first = NULL;
     if (!find_first_file(directory, &first, error)) {
@@ -130,14 +142,7 @@ Checkpoint *checkpoint_open(const char *directory, Error *error) {
                   directory, single_name, index_name);
         return NULL;
     }
-    Checkpoint *checkpoint = NEW(Checkpoint);
-    bool ok = first == single_name ? add_file(checkpoint, directory, single_name, error)
-                                   : add_indexed_files(checkpoint, directory, error);
-    if (!ok || !sort_by_name(&checkpoint->tensors, directory, error)) {
-        checkpoint_close(checkpoint);
-        return NULL;
-    }
-    return checkpoint;
+    return checkpoint_open_file(directory, first, error);
 }
 
 void checkpoint_close(Checkpoint *checkpoint) {

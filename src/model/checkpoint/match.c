@@ -1,4 +1,6 @@
 /* A checkpoint against the model that its config describes. */
+#include "match.h"
+
 #include <inttypes.h>
 
 #include "../sublayers/kinds.h"
@@ -67,7 +69,7 @@ static int32_t stored_shape(const Piece *piece, int64_t *shape) {
     return rank;
 }
 
-static bool check_shape(const Piece *piece, const Tensor *tensor, Error *error) {
+bool piece_check_shape(const Piece *piece, const Tensor *tensor, Error *error) {
     int64_t shape[MAX_TENSOR_RANK];
     int32_t rank = stored_shape(piece, shape);
     if (tensor->rank == rank && memcmp(tensor->shape, shape, (size_t)rank * sizeof *shape) == 0) {
@@ -94,7 +96,7 @@ static bool match_piece(const Matching *matching, const Piece *piece, Error *err
                     "are supported",
                     tensor->name, tensor->type_name);
     }
-    if (!check_shape(piece, tensor, error)) {
+    if (!piece_check_shape(piece, tensor, error)) {
         return false;
     }
     matching->used[tensor - all] = true;

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "llmbatch/base/pulse.h"
+#include "merge.h"
 
 /* Above every random_weight(), so that dummy weights need not be made twice. */
 static const float greatest_random_weight = 0.07F;
@@ -127,16 +128,15 @@ static void fit_tiles(const ModelConfig *config, const Piece *piece, const Store
     }
 }
 
-static float row_scale(const Tensor *tensor, const Piece *piece, int64_t row) {
+/* For `columns` values of `data` from the one at `first` on. */
+static float row_scale(const char *data, NumberType type, int64_t first, int64_t columns) {
     enum { RUN = 1024 };
-    int64_t first = piece_row_start(piece, row);
     uint32_t greatest = 0; /* as bits, which order alike and vectorise */
-    for (int64_t column = 0; column < piece->columns.size; column += RUN) {
+    for (int64_t column = 0; column < columns; column += RUN) {
         float values[RUN];
-        int64_t count = MIN(RUN, piece->columns.size - column);
-        numbers_to_float(values,
-                         tensor->bytes.data + (first + column) * number_type_size(tensor->type),
-                         tensor->type, (size_t)count);
+        int64_t count = MIN(RUN, columns - column);
+        numbers_to_float(values, data + (first + column) * number_type_size(type), type,
+                         (size_t)count);
         for (int64_t i = 0; i < count; i++) {
             uint32_t magnitude = float_to_bits(fabsf(values[i]));
             greatest = MAX(greatest, magnitude);
@@ -146,8 +146,29 @@ static float row_scale(const Tensor *tensor, const Piece *piece, int64_t row) {
     return scale == 0 ? 1 : scale;
 }
 
+static float stored_row_scale(const Tensor *tensor, const Piece *piece, int64_t row) {
+    return row_scale(tensor->bytes.data, tensor->type, piece_row_start(piece, row),
+                     piece->columns.size);
+}
+
+static void scale_band(void *scales, int64_t first_row, const WeightSlice *band) {
+    for (int64_t row = 0; row < band->rows; row++) {
+        ((float *)scales)[first_row + row] =
+            row_scale(band->data, band->type, row * band->row_stride, band->columns);
+    }
+}
+
 static void fill_tiles(const ModelSetup *setup, const Piece *piece, const Fp8Scales *grid,
                        int64_t across, float *scales) {
+    const Change *change = adapter_change(setup->adapter, piece);
+    if (change) {
+        /* The rows are merged again to be written, which spares holding a whole stack. */
+        REQUIRE(grid->tile_rows == 1 && across == 1);
+        Piece whole_rows = *piece;
+        whole_rows.columns = extent_whole(piece->columns.size);
+        merge_piece(setup->pool, change, &whole_rows, scale_band, scales + piece->stack_row);
+        return;
+    }
     StoredScales stored = stored_scales(setup, piece);
     const Tensor *weights =
         setup->checkpoint ? checkpoint_find(setup->checkpoint, piece->name) : NULL;
@@ -156,7 +177,7 @@ static void fill_tiles(const ModelSetup *setup, const Piece *piece, const Fp8Sca
         for (int64_t column = 0; column < piece->columns.count; column += grid->tile_columns) {
             tiles[column / grid->tile_columns] = stored.tensor
                                                      ? scale_at(&stored, piece, row, column)
-                                                 : weights ? row_scale(weights, piece, row)
+                                                 : weights ? stored_row_scale(weights, piece, row)
                                                            : greatest_random_weight / FLOAT8_MAX;
         }
     }

@@ -4,17 +4,21 @@
 #include "llmbatch/base/hash.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/base/random.h"
+#include "merge.h"
 #include "scales.h"
 
 enum { WIDENED_ROWS = 256 };
 
+/* As the checkpoint has it, before any adapter. */
 static WeightSlice own_slice(const ModelSetup *setup, const Piece *piece) {
     int64_t start = piece_row_start(piece, 0) + piece->columns.start;
     WeightSlice slice = {.rows = piece->rows.count,
                          .columns = piece->columns.count,
                          .row_stride = piece->columns.size};
     if (setup->checkpoint) {
-        const Tensor *tensor = checkpoint_find(setup->checkpoint, piece->name);
+        const Change *change = adapter_change(setup->adapter, piece);
+        const Tensor *tensor =
+            change ? change->base : checkpoint_find(setup->checkpoint, piece->name);
         slice.type = tensor->type;
         slice.data = tensor->bytes.data + start * number_type_size(tensor->type);
     } else {
@@ -23,6 +27,11 @@ static WeightSlice own_slice(const ModelSetup *setup, const Piece *piece) {
         slice.random_start = (uint64_t)start;
     }
     return slice;
+}
+
+static void widen_band(void *values, int64_t first_row, const WeightSlice *band) {
+    numbers_to_float((float *)values + first_row * band->columns, band->data, band->type,
+                     (size_t)(band->rows * band->columns));
 }
 
 const float *weight_upload(const ModelSetup *setup, const float *values, int64_t count) {
@@ -47,7 +56,10 @@ static const float *load_floats(const ModelSetup *setup, const Stack *stack, flo
         WeightSlice slice = own_slice(setup, piece);
         int64_t count = slice.rows * slice.columns;
         float *to = values + piece->stack_row * stack->columns;
-        if (slice.data) {
+        const Change *change = adapter_change(setup->adapter, piece);
+        if (change) {
+            merge_piece(NULL, change, piece, widen_band, to);
+        } else if (slice.data) {
             numbers_to_float(to, slice.data, slice.type, (size_t)count);
         }
         for (int64_t at = 0; !slice.data && at < count; at++) {
@@ -118,13 +130,29 @@ static void write_widened(const ModelSetup *setup, Matrix *matrix, const Piece *
     free(values);
 }
 
+typedef struct {
+    const ModelSetup *setup;
+    Matrix *matrix;
+    int64_t stack_row;
+} Destination;
+
+static void write_band(void *context, int64_t first_row, const WeightSlice *band) {
+    const Destination *to = context;
+    to->setup->backend->matrix_write(to->setup->device, to->matrix, to->stack_row + first_row,
+                                     band);
+}
+
 static const Matrix *load_matrix(const ModelSetup *setup, const Stack *stack, MatrixUse use,
                                  bool is_fp8) {
     Matrix *matrix = create_matrix(setup, stack, use, is_fp8);
     for (size_t i = 0; i < stack->pieces.count; i++) {
         const Piece *piece = &stack->pieces.items[i];
         WeightSlice slice = own_slice(setup, piece);
-        if (slice.type == TYPE_FLOAT8 && !is_fp8) {
+        const Change *change = adapter_change(setup->adapter, piece);
+        if (change) {
+            merge_piece(setup->pool, change, piece, write_band,
+                        &(Destination){setup, matrix, piece->stack_row});
+        } else if (slice.type == TYPE_FLOAT8 && !is_fp8) {
             write_widened(setup, matrix, piece, &slice);
         } else {
             setup->backend->matrix_write(setup->device, matrix, piece->stack_row, &slice);

@@ -227,6 +227,9 @@ def _job(found: Figures) -> Markup:
     first, *others = [entry["path"] for entry in manifest["inputs"]] or [""]
     facts = {
         "model": manifest["model"]["path"],
+        **(
+            {"LoRA adapter": manifest["model"]["adapter"]} if "adapter" in manifest["model"] else {}
+        ),
         "architecture": manifest["model"].get("architecture"),
         "input": first + (f" and {len(others):,} more" if others else ""),
         **{name: manifest.get(name) for name in ("job_id", "version", "device", "vocab_size")},
