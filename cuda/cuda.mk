@@ -15,6 +15,10 @@ newest_arch := $(lastword $(cuda_archs))
 nvcc_release := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
 has_wgmma := $(shell printf '%s\n' 12.4 $(nvcc_release) | sort -CV && echo 1)
 HOPPER_KERNELS ?= $(if $(and $(filter 90,$(cuda_archs)),$(has_wgmma)),1,0)
+# Beside them, other kernels start early, and only code for Hopper can wait for its turn.
+ifeq ($(HOPPER_KERNELS)$(filter 90,$(cuda_archs)),1)
+$(error HOPPER_KERNELS=1 needs 90 in CUDA_ARCHS)
+endif
 
 nvcc_flags := -std=c++17 -O3 -Iinclude $(NCCL_HOME:%=-I%/include) \
               -DOLDEST_CUDA_ARCH=$(firstword $(cuda_archs)) -DNEWEST_CUDA_ARCH=$(newest_arch) \

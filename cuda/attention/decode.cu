@@ -90,6 +90,7 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
 
     const int64_t split_number = blockIdx.x / heads.kv_heads;
     const DecodeSplit split = splits[split_number];
+    take_turn();
     if (split.count == 0) {
         return;
     }
@@ -176,6 +177,7 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
     merge_splits(const DecodeSplit *splits, const Partial<HEAD_SIZE> *partials, int query_heads,
                  T *output) {
     const DecodeSplit split = splits[blockIdx.x];
+    take_turn();
     if (split.count <= 1) {
         return;
     }
@@ -199,13 +201,13 @@ static void run(Device *device, const DeviceStep &step, const Attention *attenti
     Arena scratch = device->work.scratch;
     auto *partials = reinterpret_cast<Partial<HEAD_SIZE> *>(
         take_split_partials(&scratch, &device->blueprint, &attention->shape));
-    launch(device, flash_decode<T, HEAD_SIZE, Piece<T, HEAD_SIZE>>,
-           {splits * heads.kv_heads, Sizes::THREADS, Sizes::SHARED_BYTES, head_tiles}, heads,
-           step.splits, ScoreScale(attention->shape), attention->shape.window,
-           static_cast<T *>(output), partials);
+    launch_early(device, flash_decode<T, HEAD_SIZE, Piece<T, HEAD_SIZE>>,
+                 {splits * heads.kv_heads, Sizes::THREADS, Sizes::SHARED_BYTES, head_tiles}, heads,
+                 step.splits, ScoreScale(attention->shape), attention->shape.window,
+                 static_cast<T *>(output), partials);
     if (splits > step.shape.decode_tokens) {
-        launch(device, merge_splits<T, HEAD_SIZE>, {splits, MERGE_THREADS}, step.splits, partials,
-               heads.query_heads, static_cast<T *>(output));
+        launch_early(device, merge_splits<T, HEAD_SIZE>, {splits, MERGE_THREADS}, step.splits,
+                     partials, heads.query_heads, static_cast<T *>(output));
     }
 }
 

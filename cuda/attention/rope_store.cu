@@ -5,6 +5,7 @@
  * HEAD_SIZE / 16 neighbouring lanes, which sum its norm with shuffles. */
 #include <cuda_fp8.h>
 
+#include "../common/prefetch.cuh"
 #include "../runtime/operations.h"
 #include "fp8_cache.cuh"
 
@@ -90,6 +91,9 @@ static __global__ void __launch_bounds__(THREADS)
     constexpr float GREATEST = IS_BFLOAT16<T> ? 3.389e38F : 65504.0F;
     static_assert(HALF <= THREADS && LANES <= WARP);
     __shared__ __align__(16) float cosines[HALF], sines[HALF];
+    prefetch_small_weight(attention.query_norm, HEAD_SIZE);
+    prefetch_small_weight(attention.key_norm, HEAD_SIZE);
+    prefetch_small_weight(attention.bias, (heads.query_heads + 2 * heads.kv_heads) * HEAD_SIZE);
     const int rotary_half = IS_PARTIAL ? attention.shape.rotary_size / 2 : HALF;
     const TokenPlace place = places[blockIdx.x];
     const int32_t block = heads.block(place.block_row);
@@ -100,6 +104,9 @@ static __global__ void __launch_bounds__(THREADS)
         sines[threadIdx.x] = sine * attention.rope_scale;
     }
     __syncthreads();
+    /* Admitted sooner, attention's blocks would crowd onto what the GEMM leaves idle. */
+    await_earlier_kernels();
+    admit_next_kernel();
 
     const Columns columns = own_columns<IS_PARTIAL>(threadIdx.x % LANES, rotary_half);
     Vector cosine = {}, sine = {};
@@ -191,10 +198,10 @@ static void run(Device *device, const DeviceStep &step, const Attention *attenti
                 Heads<T, HEAD_SIZE> heads) {
     const int32_t rotary_size = attention->shape.rotary_size;
     REQUIRE(rotary_size <= HEAD_SIZE && rotary_size % (2 * VECTOR_VALUES) == 0);
-    launch(device,
-           rotary_size < HEAD_SIZE ? rope_and_store<T, HEAD_SIZE, true, IS_FP8>
-                                   : rope_and_store<T, HEAD_SIZE, false, IS_FP8>,
-           {step.shape.tokens, THREADS}, heads, *attention, step.places);
+    launch_early(device,
+                 rotary_size < HEAD_SIZE ? rope_and_store<T, HEAD_SIZE, true, IS_FP8>
+                                         : rope_and_store<T, HEAD_SIZE, false, IS_FP8>,
+                 {step.shape.tokens, THREADS}, heads, *attention, step.places);
 }
 
 void rope_store(Device *device, const DeviceStep &step, const Attention *attention) {

@@ -25,7 +25,8 @@ struct Launch {
     int threads;
     int shared_bytes = 0;
     int blocks_y = 1;
-    int cluster = 1; /* blocks in a thread block cluster; more than one needs Hopper */
+    int cluster = 1;           /* blocks in a thread block cluster; more than one needs Hopper */
+    bool starts_early = false; /* launch_early() sets it */
 };
 
 template <class... Parameters, class... Arguments>
@@ -48,12 +49,49 @@ void launch(Device *device, void (*kernel)(Parameters...), Launch shape, Argumen
     config.blockDim = shape.threads;
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = device->stream;
-    cudaLaunchAttribute cluster = {};
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {unsigned(shape.cluster), 1, 1};
-    config.attrs = &cluster;
-    config.numAttrs = shape.cluster > 1;
+    cudaLaunchAttribute attributes[2] = {};
+    config.attrs = attributes;
+    if (shape.cluster > 1) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
+    }
+    if (shape.starts_early) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
     check(device, cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+/* Programmatic dependent launch. Where the device overlaps_launches, the kernel may start while
+ * earlier ones still run, which hides its launch. Until await_earlier_kernels(), it must write no
+ * global memory, and read only what no kernel of the step writes: the weights and the step. */
+template <class... Parameters, class... Arguments>
+void launch_early(Device *device, void (*kernel)(Parameters...), Launch shape,
+                  Arguments... arguments) {
+    shape.starts_early = device->overlaps_launches;
+    launch(device, kernel, shape, arguments...);
+}
+
+/* Returns when all earlier kernels have ended and their writes are visible. The next kernel waits
+ * for this one alone, so even a launch with nothing to do must call it. */
+DEVICE_INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* Once every block has called it, a next kernel from launch_early() may start. */
+DEVICE_INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/* The first line of a kernel that has nothing to do early. It admits the next before it waits, so
+ * that a GEMM several launches ahead can already load its weights. */
+DEVICE_INLINE void take_turn() {
+    admit_next_kernel();
+    await_earlier_kernels();
 }
 
 /* Calls `use` with a value of the device's activation type. */

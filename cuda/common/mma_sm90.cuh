@@ -48,6 +48,14 @@ struct BufferBarriers {
         await(&empty, (use + 1) % 2);
     }
 
+    /* The arrival of a producer whose TMA loads will bring that many bytes. */
+    DEVICE_INLINE void expect_bytes(int bytes) {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&full)),
+            "r"(bytes)
+            : "memory");
+    }
+
   private:
     static DEVICE_INLINE void await(uint64_t *barrier, uint32_t parity) {
         asm volatile("{ .reg .pred done;\n"
@@ -111,9 +119,10 @@ template <int CHUNKS> DEVICE_INLINE void fence_registers(float (&sums)[CHUNKS][4
 #define SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 1), SUMS_4(i + 2), SUMS_4(i + 3)
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 4), SUMS_16(i + 8), SUMS_16(i + 12)
-#define FIRST_32                                                                                   \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                       \
-    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_24 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FIRST_32 FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define FIRST_64                                                                                   \
     FIRST_32 ", "                                                                                  \
              "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "    \
@@ -152,7 +161,13 @@ constexpr int WGMMA_DEPTH_BYTES = 2 * CHUNK_BYTES;
  * memory. Each warp has 16 rows of the sums, as the fragments that mma.cuh draws. */
 template <class T, int CHUNKS>
 DEVICE_INLINE void wgmma_from_shared(float (&sums)[CHUNKS][4], uint64_t a, uint64_t b, bool adds) {
-    if constexpr (CHUNKS == 8) {
+    if constexpr (CHUNKS == 2) {
+        WGMMA_SHARED("16", "%10", "{" FIRST_8 "}, %8, %9", SUMS_4(0), SUMS_4(1))
+    } else if constexpr (CHUNKS == 4) {
+        WGMMA_SHARED("32", "%18", "{" FIRST_16 "}, %16, %17", SUMS_16(0))
+    } else if constexpr (CHUNKS == 6) {
+        WGMMA_SHARED("48", "%26", "{" FIRST_24 "}, %24, %25", SUMS_16(0), SUMS_4(4), SUMS_4(5))
+    } else if constexpr (CHUNKS == 8) {
         WGMMA_SHARED("64", "%34", "{" FIRST_32 "}, %32, %33", SUMS_16(0), SUMS_16(4))
     } else if constexpr (CHUNKS == 16) {
         WGMMA_SHARED("128", "%66", "{" FIRST_64 "}, %64, %65", SUMS_64(0))
@@ -176,6 +191,9 @@ DEVICE_INLINE void wgmma_from_registers(float (&sums)[16][4], const uint32_t (&a
 #undef SECOND_64
 #undef FIRST_64
 #undef FIRST_32
+#undef FIRST_24
+#undef FIRST_16
+#undef FIRST_8
 #undef SUMS_64
 #undef SUMS_16
 #undef SUMS_4

@@ -3,7 +3,8 @@
  *
  *     router GEMM      float32 logits
  *     route_top_k      a warp a token: its experts, their routing weights, and each expert's count
- *     plan_groups      one warp: a prefix sum of the counts, and the grouped GEMMs' row tiles
+ *     plan_groups      one block: a prefix sum of the counts, and the grouped GEMMs' row tiles
+ *     route_and_plan   both of those in one block, for a step of up to 32 tokens
  *     dispatch         a block a token: copies it to its pairs' rows, which are sorted by expert
  *     grouped GEMMs    gate and up with the gate as epilogue, then down; one launch each
  *     combine          a block a token: the weighted sum of its pairs' outputs, by ascending expert
@@ -18,6 +19,7 @@
 namespace gpu {
 
 constexpr int THREADS = 256;
+constexpr int ONE_BLOCK_TOKENS = 32;
 
 struct Routes {
     int experts, per_token;
@@ -34,14 +36,18 @@ struct Routes {
     }
 };
 
-/* Sort keys are all different, even for logits that tie or are NaN, so there are always enough. */
-static __global__ void __launch_bounds__(THREADS)
-    route_top_k(const float *all_logits, int tokens, bool renormalises, Routes routes) {
-    const int64_t token = (int64_t(blockIdx.x) * THREADS + threadIdx.x) / WARP;
+/* The greatest of a warp's keys, in two instructions where shuffles would take ten. */
+static DEVICE_INLINE uint64_t greatest_key(uint64_t key) {
+    uint32_t high = __reduce_max_sync(ALL_LANES, uint32_t(key >> 32));
+    uint32_t low = __reduce_max_sync(ALL_LANES, key >> 32 == high ? uint32_t(key) : 0);
+    return uint64_t(high) << 32 | low;
+}
+
+/* By a warp. Sort keys are all different, even for logits that tie or are NaN, so there are always
+ * enough. */
+static DEVICE_INLINE void route_token(const float *all_logits, int64_t token, bool renormalises,
+                                      const Routes &routes) {
     const int lane = threadIdx.x % WARP;
-    if (token >= tokens) {
-        return;
-    }
     const float *logits = all_logits + token * round_up(routes.experts, VECTOR_VALUES);
     /* Top-k: each round finds the greatest key below the last. */
     float greatest = 0;
@@ -53,7 +59,7 @@ static __global__ void __launch_bounds__(THREADS)
             bool is_unchosen = i == 0 || key < last;
             best = is_unchosen && key > best ? key : best;
         }
-        last = lanes_reduce(best, Maximum());
+        last = greatest_key(best);
         greatest = i == 0 ? key_value(last) : greatest;
     }
     auto is_chosen = [&](int expert) {
@@ -80,33 +86,45 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-/* An exclusive prefix sum over the warp, from `total`, which then gains all lanes' values. */
+/* An exclusive prefix sum over the block, from `total`, which then gains all threads' values. */
 static DEVICE_INLINE int exclusive_scan(int value, int &total) {
+    __shared__ int of_warp[WARP];
+    const int lane = threadIdx.x % WARP;
+    const int warp = threadIdx.x / WARP;
     int through = inclusive_scan(value);
-    int first = total + through - value;
-    total += __shfl_sync(ALL_LANES, through, WARP - 1);
+    __syncthreads();
+    if (lane == WARP - 1) {
+        of_warp[warp] = through;
+    }
+    __syncthreads();
+    int warp_total = lane < int(blockDim.x) / WARP ? of_warp[lane] : 0;
+    int first =
+        total + __reduce_add_sync(ALL_LANES, lane < warp ? warp_total : 0) + through - value;
+    total += __reduce_add_sync(ALL_LANES, warp_total);
     return first;
 }
 
-/* The two GEMMs' tiles differ in where an expert's weights start. */
+/* Where the plan goes. The two GEMMs' tiles differ in where an expert's weights start. */
 struct Tiling {
-    RowTile *tiles;
-    int expert_rows;
+    int tile_rows;
+    RowTile *gate_up_tiles, *down_tiles;
+    int gate_up_rows, down_rows; /* of an expert's weights */
+    int32_t *tile_count;
 };
 
-/* Also clears the counts for the next layer. */
-static __global__ void plan_groups(Routes routes, Tiling gate_up, Tiling down,
-                                   int32_t *tile_count) {
+/* By a block. Also clears the counts for the next layer. */
+static DEVICE_INLINE void plan_tiles(const Routes &routes, const Tiling &tiling) {
     int pairs = 0;
     int tiles = 0;
-    for (int expert = threadIdx.x; expert - int(threadIdx.x) < routes.experts; expert += WARP) {
+    for (int expert = threadIdx.x; expert - int(threadIdx.x) < routes.experts;
+         expert += blockDim.x) {
         int count = expert < routes.experts ? routes.counts[expert] : 0;
         int start = exclusive_scan(count, pairs);
-        int tile = exclusive_scan(int(divide_up(count, TILE_ROWS)), tiles);
-        for (int done = 0; done < count; done += TILE_ROWS, tile++) {
-            int rows = min(count - done, TILE_ROWS);
-            gate_up.tiles[tile] = {start + done, rows, expert * gate_up.expert_rows};
-            down.tiles[tile] = {start + done, rows, expert * down.expert_rows};
+        int tile = exclusive_scan((count + tiling.tile_rows - 1) / tiling.tile_rows, tiles);
+        for (int done = 0; done < count; done += tiling.tile_rows, tile++) {
+            int rows = min(count - done, tiling.tile_rows);
+            tiling.gate_up_tiles[tile] = {start + done, rows, expert * tiling.gate_up_rows};
+            tiling.down_tiles[tile] = {start + done, rows, expert * tiling.down_rows};
         }
         if (count > 0) {
             routes.first_pairs[expert] = start;
@@ -114,15 +132,49 @@ static __global__ void plan_groups(Routes routes, Tiling gate_up, Tiling down,
         }
     }
     if (threadIdx.x == 0) {
-        *tile_count = tiles;
+        *tiling.tile_count = tiles;
     }
 }
 
 static __global__ void __launch_bounds__(THREADS)
+    route_top_k(const float *logits, int tokens, bool renormalises, Routes routes) {
+    take_turn();
+    const int64_t token = (int64_t(blockIdx.x) * THREADS + threadIdx.x) / WARP;
+    if (token < tokens) {
+        route_token(logits, token, renormalises, routes);
+    }
+}
+
+static __global__ void plan_groups(Routes routes, Tiling tiling) {
+    take_turn();
+    plan_tiles(routes, tiling);
+}
+
+/* One block, with a warp for each token. It counts in shared memory. */
+static __global__ void __launch_bounds__(ONE_BLOCK_TOKENS *WARP)
+    route_and_plan(const float *logits, int tokens, bool renormalises, Routes routes,
+                   Tiling tiling) {
+    extern __shared__ int32_t counts[];
+    routes.counts = counts;
+    for (int expert = threadIdx.x; expert < routes.experts; expert += blockDim.x) {
+        counts[expert] = 0;
+    }
+    __syncthreads();
+    take_turn();
+    if (int(threadIdx.x) / WARP < tokens) {
+        route_token(logits, threadIdx.x / WARP, renormalises, routes);
+    }
+    __syncthreads();
+    plan_tiles(routes, tiling);
+}
+
+static __global__ void __launch_bounds__(THREADS)
     dispatch(Routes routes, const uint4 *normed, int vectors, uint4 *inputs) {
+    await_earlier_kernels(); /* first, as RowGroups asks */
+    admit_next_kernel();
     for (int at = threadIdx.x; at < vectors; at += THREADS) {
         uint4 values = normed[int64_t(blockIdx.x) * vectors + at];
-#pragma unroll 4
+#pragma unroll 8
         for (int i = 0; i < routes.per_token; i++) {
             inputs[routes.pair_of(routes.choice(blockIdx.x, i)) * vectors + at] = values;
         }
@@ -132,15 +184,29 @@ static __global__ void __launch_bounds__(THREADS)
 template <class T>
 static __global__ void __launch_bounds__(THREADS)
     combine(Routes routes, int64_t first_token, const T *outputs, int width, T *addend) {
+    take_turn();
     for (int at = threadIdx.x * VECTOR_VALUES; at < width; at += THREADS * VECTOR_VALUES) {
         [[maybe_unused]] Vector sum = {}; /* CUDA 12.0 overlooks its uses, and warns */
-#pragma unroll 4
+#pragma unroll 8
         for (int i = 0; i < routes.per_token; i++) {
             Choice choice = routes.choice(first_token + blockIdx.x, i);
             sum.add(outputs + routes.pair_of(choice) * width + at, choice.routing_weight);
         }
         sum.store(addend + int64_t(blockIdx.x) * width + at);
     }
+}
+
+/* Where experts get few pairs, low tiles suit the skinny GEMM. Three times the mean holds nearly
+ * every expert's pairs in one tile, and loads few rows in vain. */
+static int choose_tile_rows(const Device *device, int64_t tokens, const Moe *moe) {
+    constexpr int FEWEST_ROWS = 16;
+    int64_t mean = divide_up(tokens * moe->shape.experts_per_token, moe->shape.expert_count);
+    if (mean > SKINNY_TILE_ROWS / 2 || !has_skinny_gemm(device, *moe->gate_up) ||
+        !has_skinny_gemm(device, *moe->down)) {
+        return TILE_ROWS;
+    }
+    int64_t wanted = MIN(MAX(3 * mean, FEWEST_ROWS), SKINNY_TILE_ROWS);
+    return int(MIN(wanted, tokens));
 }
 
 /* Leaves the pairs' outputs in `pair_rows`, where their inputs were. */
@@ -150,25 +216,36 @@ static void run_experts(Device *device, int64_t tokens, const void *normed, cons
     const int64_t pairs = tokens * routes.per_token;
     tiled_gemm(device,
                TiledGemm(tokens, normed, moe->router, Epilogue::FLOATS, scratch.router_logits));
-    launch(device, route_top_k, {divide_up(tokens, THREADS / WARP), THREADS}, scratch.router_logits,
-           tokens, moe->shape.renormalises, routes);
+    const Tiling tiling = {choose_tile_rows(device, tokens, moe),
+                           scratch.gate_up_tiles,
+                           scratch.down_tiles,
+                           int(moe->gate_up->rows / routes.experts),
+                           int(moe->down->rows / routes.experts),
+                           scratch.tile_count};
+    if (tokens <= ONE_BLOCK_TOKENS) {
+        launch_early(device, route_and_plan,
+                     {1, MAX(int(tokens) * WARP, THREADS), int(routes.experts * sizeof(int32_t))},
+                     scratch.router_logits, tokens, moe->shape.renormalises, routes, tiling);
+    }
+    if (tokens > ONE_BLOCK_TOKENS || device->is_rehearsing) {
+        launch_early(device, route_top_k, {divide_up(tokens, THREADS / WARP), THREADS},
+                     scratch.router_logits, tokens, moe->shape.renormalises, routes);
+        launch_early(device, plan_groups, {1, THREADS}, routes, tiling);
+    }
+    launch_early(device, dispatch, {tokens, THREADS}, routes, static_cast<const uint4 *>(normed),
+                 hidden_size / VECTOR_VALUES, static_cast<uint4 *>(scratch.pair_rows));
 
-    Tiling gate_up = {scratch.gate_up_tiles, int(moe->gate_up->rows / routes.experts)};
-    Tiling down = {scratch.down_tiles, int(moe->down->rows / routes.experts)};
-    launch(device, plan_groups, {1, WARP}, routes, gate_up, down, scratch.tile_count);
-    launch(device, dispatch, {tokens, THREADS}, routes, static_cast<const uint4 *>(normed),
-           hidden_size / VECTOR_VALUES, static_cast<uint4 *>(scratch.pair_rows));
-
-    auto grouped_gemm = [&](TiledGemm gemm, Tiling tiling, int32_t outputs) {
+    auto grouped_gemm = [&](TiledGemm gemm, const RowTile *tiles, int32_t outputs) {
         gemm.outputs = outputs;
         gemm.gate = moe->shape.expert.gate;
-        gemm.groups = {routes.experts, tiling.tiles, scratch.tile_count};
+        gemm.groups = {routes.experts, tiles, tiling.tile_count};
+        gemm.tile_rows = tiling.tile_rows;
         tiled_gemm(device, gemm);
     };
     grouped_gemm({pairs, scratch.pair_rows, moe->gate_up, Epilogue::GATED, scratch.pair_gated},
-                 gate_up, moe->shape.expert.width);
+                 tiling.gate_up_tiles, moe->shape.expert.width);
     grouped_gemm({pairs, scratch.pair_gated, moe->down, Epilogue::ACTIVATIONS, scratch.pair_rows},
-                 down, hidden_size);
+                 tiling.down_tiles, hidden_size);
 }
 
 /* It takes the whole step: in halves, the experts would read their weights twice. */
@@ -188,9 +265,9 @@ void moe_add_norm(Device *device, const DeviceStep &step, const Moe *moe,
     auto produce = [&](Rows rows, void *addend) {
         with_activation_type(device, [&](auto type) {
             using T = decltype(type);
-            launch(device, combine<T>, {rows.count, THREADS}, routes, rows.first,
-                   static_cast<T *>(scratch.pair_rows), device->blueprint.hidden_size,
-                   static_cast<T *>(addend));
+            launch_early(device, combine<T>, {rows.count, THREADS}, routes, rows.first,
+                         static_cast<T *>(scratch.pair_rows), device->blueprint.hidden_size,
+                         static_cast<T *>(addend));
         });
     };
     produce_add_norm(device, step, produce, nullptr, stream);

@@ -16,6 +16,7 @@ template <class T>
 static __global__ void __launch_bounds__(THREADS)
     gate_rows(const T *gate_and_up, Gate gate, const float *bias, int width, int column_blocks,
               T *output) {
+    take_turn();
     int64_t token = blockIdx.x / column_blocks;
     int column = (blockIdx.x % column_blocks * THREADS + threadIdx.x) * VECTOR_VALUES;
     if (column >= width) {
@@ -44,8 +45,9 @@ static void unfused_gate(Device *device, int64_t rows, const void *input, const 
     matrix_gemm(device, rows, input, gated.gate_up, gate_and_up);
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        launch(device, gate_rows<T>, {rows * column_blocks, THREADS}, static_cast<T *>(gate_and_up),
-               Gate(gated.shape.gate), gated.bias, width, column_blocks, static_cast<T *>(output));
+        launch_early(device, gate_rows<T>, {rows * column_blocks, THREADS},
+                     static_cast<T *>(gate_and_up), Gate(gated.shape.gate), gated.bias, width,
+                     column_blocks, static_cast<T *>(output));
     });
 }
 
@@ -79,9 +81,13 @@ bool probe_fused_gate(Device *device, int64_t width, int64_t hidden_size) {
 }
 
 /* Wave quantisation: cuBLASLt has tiles of many sizes, and wins where ours would leave much of the
- * last wave idle. */
-static bool fusing_pays(const Device *device, int64_t rows, int64_t width) {
+ * last wave idle, unless the rows are few enough for the skinny kernel. */
+static bool fusing_pays(const Device *device, int64_t rows, const Matrix &weights) {
     constexpr double LEAST_USE = 0.9;
+    const int64_t width = weights.rows / 2;
+    if (rows <= SKINNY_TILE_ROWS && has_skinny_gemm(device, weights)) {
+        return true;
+    }
     int64_t tiles = round_up(divide_up(rows, TILE_ROWS), 2) * divide_up(width, TILE_ROWS);
     return double(rows * width) >=
            LEAST_USE * double(round_up(tiles, device->multiprocessors) * TILE_ROWS * TILE_ROWS);
@@ -96,7 +102,7 @@ void gated_linear(Device *device, Rows rows, const void *input, const GatedLinea
     const void *from = rows.in(input, weights->columns);
     void *to = rows.in(output, width);
     /* A rehearsal must load the fused kernel; the probe has loaded the other. */
-    bool prefers_fused = device->is_rehearsing || fusing_pays(device, rows.count, width);
+    bool prefers_fused = device->is_rehearsing || fusing_pays(device, rows.count, *weights);
     if (weights->scales || (weights->may_fuse_gate && prefers_fused)) {
         fused_gate(device, rows.count, from, *gated, to);
     } else {

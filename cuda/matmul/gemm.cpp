@@ -5,7 +5,7 @@
  * library and the shape alone, and defines the bits. Split-K is ruled out for it and for all
  * others. Another algorithm takes over a bucket of row counts only if it is faster there and a
  * probe shows the reference's bits in every row, at both ends of the bucket. Timing decides speed,
- * never results. */
+ * never results. Our own GEMM takes the fewest rows on Hopper, if it passes the same probe. */
 #include "gemm.h"
 
 #include <cublasLt.h>
@@ -31,6 +31,7 @@ using Algorithm = cublasLtMatmulAlgo_t;
 struct Plan {
     GemmShape shape;
     Algorithm algorithms[BUCKETS];
+    bool may_use_own; /* for up to SKINNY_TILE_ROWS */
 };
 
 struct Cublas {
@@ -118,6 +119,26 @@ static cublasStatus_t run(Device *device, const GemmShape &shape, const Algorith
                           device->work.cublas_workspace, CUBLAS_WORKSPACE_BYTES, device->stream);
 }
 
+static Matrix as_matrix(const GemmShape &shape, const void *weights) {
+    return {const_cast<void *>(weights), shape.outputs, shape.inputs, USE_LINEAR};
+}
+
+/* Our own GEMM writes whole vectors, and rows with no gap between them. */
+static bool suits_own(const Device *device, const GemmShape &shape) {
+    return shape.outputs % VECTOR_VALUES == 0 && shape.output_stride == shape.outputs &&
+           has_skinny_gemm(device, as_matrix(shape, nullptr));
+}
+
+static void run_own(Device *device, const GemmShape &shape, int64_t rows, const void *input,
+                    const void *weights, void *output) {
+    Matrix matrix = as_matrix(shape, weights);
+    Epilogue epilogue = Epilogue::ACTIVATIONS;
+    if (shape.kind != Output::ACTIVATIONS) {
+        epilogue = shape.kind == Output::FLOATS ? Epilogue::FLOATS : Epilogue::ADDED_TO_FLOATS;
+    }
+    tiled_gemm(device, TiledGemm(rows, input, &matrix, epilogue, output));
+}
+
 static bool splits_sums(const Algorithm &algorithm) {
     int32_t splits = 0;
     size_t written = 0;
@@ -166,6 +187,12 @@ class Trial {
     bool agrees(const Algorithm &algorithm, int64_t rows) {
         probe.reset_output(rows);
         return launch(algorithm, rows) && probe.matches(rows);
+    }
+
+    bool own_agrees(int64_t rows) {
+        probe.reset_output(rows);
+        run_own(device, shape, rows, probe.input, probe.weights, probe.output);
+        return probe.matches(rows);
     }
 
     float milliseconds(const Algorithm &algorithm, int64_t rows) {
@@ -252,6 +279,9 @@ static void plan_gemm(Device *device, const GemmShape &shape, int64_t max_rows) 
     for (int bucket = 0; plan && (bucket == 0 || BUCKET_ROWS[bucket - 1] < max_rows); bucket++) {
         tune_bucket(device, trial, *plan, bucket, max_rows);
     }
+    if (plan && suits_own(device, shape)) {
+        plan->may_use_own = trial.own_agrees(1) && trial.own_agrees(SKINNY_TILE_ROWS);
+    }
 }
 
 /* Layers repeat their shapes, and one probe speaks for them all. */
@@ -310,6 +340,10 @@ void cublas_gemm(Device *device, const GemmShape &shape, int64_t rows, const voi
     const Plan *plan = find_plan(device, shape);
     if (!plan) {
         fail_unregistered(device, shape.outputs, shape.inputs);
+        return;
+    }
+    if (plan->may_use_own && rows <= SKINNY_TILE_ROWS) {
+        run_own(device, shape, rows, input, weights, output);
         return;
     }
     if (device->failed || device->is_rehearsing) {

@@ -45,11 +45,12 @@ void expect_use(Device *device, const Matrix *matrix, MatrixUse use);
  * and the gate's own kernel, so that a step may take whichever is faster. */
 bool probe_fused_gate(Device *device, int64_t width, int64_t hidden_size);
 
-/* Fails the device if no matrix has registered the shape. */
+/* Few rows may go to tiled_gemm(), for the same bits. Fails the device if no matrix has registered
+ * the shape. */
 void cublas_gemm(Device *device, const GemmShape &shape, int64_t rows, const void *input,
                  const void *weights, void *output);
 
-/* The output is activations. An FP8 matrix goes to tiled_gemm(), and any other to cuBLASLt. */
+/* The output is activations. An FP8 matrix goes to tiled_gemm(), and any other to cublas_gemm(). */
 void matrix_gemm(Device *device, int64_t rows, const void *input, const Matrix *weights,
                  void *output);
 

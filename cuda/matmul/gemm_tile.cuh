@@ -25,10 +25,21 @@ DEVICE_INLINE TilePlace rasterize(int index, int tiles_down, int tiles_across, i
 }
 
 DEVICE_INLINE int row_tile_count(const TiledGemm &gemm) {
-    return gemm.groups.tiles ? *gemm.groups.tile_count : int(divide_up(gemm.rows, TILE_ROWS));
+    return gemm.groups.tiles ? __ldcg(gemm.groups.tile_count)
+                             : (gemm.rows + gemm.tile_rows - 1) / gemm.tile_rows;
 }
 
-/* TILE_ROWS rows of the input against WIDTH rows of the weights, which come in two halves. With a
+/* Groups are read from L2, as a kernel that starts early may find an earlier layer's in L1. */
+DEVICE_INLINE RowTile row_tile(const TiledGemm &gemm, int down) {
+    if (gemm.groups.tiles) {
+        const RowTile &tile = gemm.groups.tiles[down];
+        return {__ldcg(&tile.first), __ldcg(&tile.count), __ldcg(&tile.first_weight_row)};
+    }
+    int first = down * gemm.tile_rows;
+    return {first, min(gemm.tile_rows, gemm.rows - first), 0};
+}
+
+/* A RowTile of the input against WIDTH rows of the weights, which come in two halves. With a
  * gated epilogue they are the gate and the up rows of the same outputs, so that one thread has both
  * sums; otherwise they are neighbours. */
 template <int WIDTH> struct GemmTile {
@@ -47,10 +58,7 @@ template <int WIDTH> struct GemmTile {
     }
 
     DEVICE_INLINE GemmTile(const TiledGemm &gemm, TilePlace place)
-        : gemm(gemm),
-          rows(gemm.groups.tiles ? gemm.groups.tiles[place.down]
-                                 : RowTile{place.down * TILE_ROWS,
-                                           min(TILE_ROWS, gemm.rows - place.down * TILE_ROWS), 0}),
+        : gemm(gemm), rows(row_tile(gemm, place.down)),
           first_column(place.across * (is_gated() ? HALF : WIDTH)) {
     }
 
@@ -69,7 +77,7 @@ template <int WIDTH> struct GemmTile {
     /* `staging` is the warp's own STAGING_BYTES of shared memory. */
     template <class T>
     DEVICE_INLINE void run_epilogue(Sums &sums, Gate gate, int warp_row, char *staging) const {
-        if (gemm.epilogue == Epilogue::FLOATS) {
+        if (gemm.epilogue == Epilogue::FLOATS || gemm.epilogue == Epilogue::ADDED_TO_FLOATS) {
             store_floats(sums, warp_row);
             return;
         }
@@ -86,17 +94,30 @@ template <int WIDTH> struct GemmTile {
         return static_cast<T *>(gemm.output) + int64_t(rows.first + row) * gemm.outputs + at;
     }
 
-    DEVICE_INLINE void store_floats(const Sums &sums, int warp_row) const {
+    /* Calls `use` with each pair of neighbouring sums that exists, and its place in the output. */
+    template <class Use> DEVICE_INLINE void for_each_pair(Sums &sums, int warp_row, Use use) const {
         const uint32_t lane = threadIdx.x % WARP;
 #pragma unroll
         for (int i = 0; i < WIDTH / 4; i++) {
             int row = warp_row + i % 2 * 8 + lane / 4;
             int at = first_column + i / 2 * 8 + lane % 4 * 2;
             if (row < rows.count && at < gemm.outputs) {
-                *reinterpret_cast<float2 *>(output<float>(row, at)) = {sums[i / 2][i % 2 * 2],
-                                                                       sums[i / 2][i % 2 * 2 + 1]};
+                use(&sums[i / 2][i % 2 * 2], reinterpret_cast<float2 *>(output<float>(row, at)));
             }
         }
+    }
+
+    DEVICE_INLINE void store_floats(Sums &sums, int warp_row) const {
+        if (gemm.epilogue == Epilogue::ADDED_TO_FLOATS) {
+            for_each_pair(sums, warp_row, [](float *two, const float2 *place) {
+                float2 earlier = *place;
+                two[0] += earlier.x;
+                two[1] += earlier.y;
+            });
+        }
+        for_each_pair(sums, warp_row, [](const float *two, float2 *place) {
+            *place = {two[0], two[1]};
+        });
     }
 
     /* Leaves gate function(gate) * up in the first half. */
@@ -142,7 +163,7 @@ template <int WIDTH> struct GemmTile {
 #pragma unroll
         for (int first = 0; first < MMA_ROWS; first += WARP / CHUNKS) {
             int row = first + lane / CHUNKS;
-            if (warp_row + row < rows.count && at < gemm.outputs) {
+            if (row < MMA_ROWS && warp_row + row < rows.count && at < gemm.outputs) {
                 __stcs(reinterpret_cast<uint4 *>(output<T>(warp_row + row, at)),
                        *reinterpret_cast<const uint4 *>(staging +
                                                         Staging::offset(row, lane % CHUNKS)));

@@ -24,6 +24,7 @@ static __global__ void __launch_bounds__(THREADS)
             use(at);
         }
     };
+    take_turn();
     for_own_chunks(
         [&](int at) { copy_chunk_async(shared_address(row + at), input + start + at, true); });
     commit_copies();
@@ -56,7 +57,7 @@ static __global__ void __launch_bounds__(THREADS)
     });
 }
 
-Fp8Input quantize_input_sm90(Device *device, const TiledGemm &gemm) {
+TensorInput quantize_input_sm90(Device *device, const TiledGemm &gemm) {
     int width = int(gemm.weights.columns);
 
     /* A rehearsal touches no memory, and may have more tokens than any real step. */
@@ -64,11 +65,11 @@ Fp8Input quantize_input_sm90(Device *device, const TiledGemm &gemm) {
     Fp8Input input = take_fp8_input(&arena, device->is_rehearsing ? 1 : gemm.rows, width);
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        launch(device, quantize_row<T>, {gemm.rows, THREADS, int(width * sizeof(T))},
-               static_cast<const T *>(gemm.input), width, gemm.weights.input_scale, input.values,
-               input.scales);
+        launch_early(device, quantize_row<T>, {gemm.rows, THREADS, int(width * sizeof(T))},
+                     static_cast<const T *>(gemm.input), width, gemm.weights.input_scale,
+                     input.values, input.scales);
     });
-    return input;
+    return {input.values, input.scales};
 }
 
 } // namespace gpu

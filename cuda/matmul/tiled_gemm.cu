@@ -185,6 +185,15 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
+/* Of FP8 weights, Hopper's kernels take those whose scales change only between WGMMAs. */
+static bool sm90_takes(const Matrix &weights) {
+    constexpr int WGMMA_COLUMNS = 32;
+    constexpr int PANEL_COLUMNS = 128;
+    return !weights.scales || is_scaled_by_rows(weights) ||
+           (weights.tile_rows % FP8_ALIGNMENT == 0 && weights.tile_columns % WGMMA_COLUMNS == 0 &&
+            PANEL_COLUMNS % weights.tile_columns == 0);
+}
+
 void tiled_gemm(Device *device, const TiledGemm &gemm) {
 #if HOPPER_KERNELS
     if (device->is_hopper && sm90_takes(gemm.weights)) {
@@ -192,12 +201,18 @@ void tiled_gemm(Device *device, const TiledGemm &gemm) {
         return;
     }
 #endif
-    int64_t tiles = most_row_tiles(gemm.rows, gemm.groups.count) * Tile::tiles_across(gemm);
+    int64_t tiles =
+        most_row_tiles(gemm.rows, gemm.groups.count, gemm.tile_rows) * Tile::tiles_across(gemm);
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
         launch(device, gemm.weights.scales ? gemm_tile<T, true> : gemm_tile<T, false>,
                {tiles, THREADS, 2 * STAGE_BYTES}, gemm, Gate(gemm.gate));
     });
+}
+
+bool has_skinny_gemm(const Device *device, const Matrix &weights) {
+    constexpr int PANEL_BYTES = Operand::ROW_BYTES;
+    return device->is_hopper && sm90_takes(weights) && row_bytes(weights) % PANEL_BYTES == 0;
 }
 
 } // namespace gpu

@@ -1,6 +1,7 @@
-/* Our own GEMM, for what cuBLASLt lacks: FP8 weights, the gate as an epilogue, and the grouped GEMM
- * of an MoE. It has no split-K, and each output is one accumulator that runs through the depth in
- * order. So it is batch-invariant by design: neither the other rows nor the tile's size matter. */
+/* Our own GEMM, for what cuBLASLt lacks: FP8 weights, the gate as an epilogue, the grouped GEMM
+ * of an MoE, and few rows at the speed of memory. It has no split-K, and each output is one
+ * accumulator that runs through the depth in order. So it is batch-invariant by design: neither the
+ * other rows nor the tile's size matter. */
 #ifndef LLMBATCH_CUDA_MATMUL_TILED_GEMM_H
 #define LLMBATCH_CUDA_MATMUL_TILED_GEMM_H
 
@@ -12,10 +13,14 @@ enum class Epilogue {
     ACTIVATIONS,
     GATED, /* SwiGLU or GeGLU; the sums are first rounded to 16 bits, as an unfused GEMM's are */
     FLOATS,
+    ADDED_TO_FLOATS,
 };
 
 /* For a grouped GEMM: runs of input rows, each of which meets its own equal part of the matrix's
- * rows. Only the device knows where they lie. Without `tiles`, all rows are one group. */
+ * rows. Only the device knows where they lie. Without `tiles`, all rows are one group.
+ *
+ * The GEMM reads them early (see launch_early()), so a kernel between their writer and it must
+ * await the one before it admits the other. */
 struct RowGroups {
     int32_t count;
     const RowTile *tiles;
@@ -34,6 +39,7 @@ struct TiledGemm {
     GateFunction gate = GATE_SILU;
     const float *bias = nullptr;
     RowGroups groups = {1, nullptr, nullptr};
+    int32_t tile_rows = TILE_ROWS; /* at most, in a tile */
 
     TiledGemm(int64_t rows, const void *input, const Matrix *weights, Epilogue epilogue,
               void *output)
@@ -44,15 +50,34 @@ struct TiledGemm {
     }
 };
 
+inline bool is_scaled_by_rows(const Matrix &weights) {
+    return weights.tile_rows == 1 && weights.tiles_across == 1;
+}
+
+inline int64_t row_bytes(const Matrix &weights) {
+    return weights.columns * (weights.scales ? 1 : ACTIVATION_BYTES);
+}
+
 void tiled_gemm(Device *device, const TiledGemm &gemm);
 
-/* For a device that is_hopper. Of FP8 weights, it takes those whose scales change only between
- * WGMMAs. */
-bool sm90_takes(const Matrix &weights);
+/* Whether tiled_gemm() has a kernel for few rows against these weights, with tiles of this many. */
+bool has_skinny_gemm(const Device *device, const Matrix &weights);
+constexpr int SKINNY_TILE_ROWS = 64;
+
+/* The rest is for a device that is_hopper. */
+
 void tiled_gemm_sm90(Device *device, const TiledGemm &gemm);
 
+/* An input as the tensor cores read it. Only FP8 has scales. */
+struct TensorInput {
+    const void *values;
+    const float *scales;
+};
+
 /* Leaves the input as FP8 in the workspace. */
-Fp8Input quantize_input_sm90(Device *device, const TiledGemm &gemm);
+TensorInput quantize_input_sm90(Device *device, const TiledGemm &gemm);
+
+void skinny_gemm_sm90(Device *device, TiledGemm gemm, TensorInput input);
 
 } // namespace gpu
 

@@ -8,13 +8,14 @@
 #include <optional>
 
 #include "../collectives/communicator.h"
-#include "../common/kernel.cuh"
+#include "../common/prefetch.cuh"
 #include "../matmul/gemm.h"
 #include "../runtime/operations.h"
 
 namespace gpu {
 
 constexpr int THREADS = 256;
+constexpr int BATCH = 4; /* loads that a thread has in flight */
 using Quad = Floats<4>;
 
 /* What goes into a token's residual. Without values or a bias, the residual is only read. */
@@ -33,20 +34,25 @@ template <class T> struct Addend {
     }
 };
 
+/* Calls `use` with each of a thread's batch from `first` on, and its column. */
+template <class Use>
+static DEVICE_INLINE void for_each_quad(Quad (&batch)[BATCH], int first, int width, Use use) {
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+        if (first + i * THREADS * 4 < width) {
+            use(batch[i], first + i * THREADS * 4);
+        }
+    }
+}
+
 /* These two return the thread's part of the new residual's sum of squares. */
 template <class T>
 static DEVICE_INLINE float add(float *residual, Addend<T> addend, int64_t start, int width) {
-    constexpr int BATCH = 4; /* loads that a thread has in flight */
     float squares = 0;
     for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
         Quad sums[BATCH] = {};
         auto for_batch = [&](auto use) {
-#pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                if (first + i * THREADS * 4 < width) {
-                    use(sums[i], first + i * THREADS * 4);
-                }
-            }
+            for_each_quad(sums, first, width, use);
         };
         if (addend.is_embedding) {
             for_batch([&](Quad &sum, int at) {
@@ -93,15 +99,24 @@ static DEVICE_INLINE float add_normed(const ResidualNorm &stream, Addend<T> adde
 template <class T>
 static __global__ void __launch_bounds__(THREADS)
     add_and_norm(ResidualNorm stream, int width, Addend<T> addend) {
+    prefetch_small_weight(stream.norm_weight, width);
+    prefetch_small_weight(stream.addend_weight, width);
+    prefetch_small_weight(addend.bias, width);
+    take_turn();
     int64_t start = int64_t(blockIdx.x) * width;
     float *residual = stream.residual + start;
     float squares = stream.addend_weight ? add_normed(stream, addend, start, width)
                                          : add(residual, addend, start, width);
     float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, stream.epsilon);
-    for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
-        Quad values = Quad::load(residual + at); /* still in cache */
-        values.scale(factor, stream.norm_weight + at);
-        values.store(static_cast<T *>(stream.normed) + start + at);
+    for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
+        Quad batch[BATCH] = {};
+        for_each_quad(batch, first, width, [&](Quad &values, int at) {
+            values = Quad::load(residual + at); /* still in cache */
+            values.scale(factor, stream.norm_weight + at);
+        });
+        for_each_quad(batch, first, width, [&](Quad &values, int at) {
+            values.store(static_cast<T *>(stream.normed) + start + at);
+        });
     }
 }
 
@@ -133,9 +148,9 @@ static void finish(Device *device, Rows rows, ResidualNorm stream, void *addend,
     }
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        launch(device, add_and_norm<T>, {rows.count, THREADS}, stream, width,
-               Addend<T>{static_cast<const T *>(addend), bias, embedding_scale.has_value(),
-                         embedding_scale.value_or(0)});
+        launch_early(device, add_and_norm<T>, {rows.count, THREADS}, stream, width,
+                     Addend<T>{static_cast<const T *>(addend), bias, embedding_scale.has_value(),
+                               embedding_scale.value_or(0)});
     });
 }
 

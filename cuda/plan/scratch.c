@@ -28,12 +28,14 @@ MoeScratch take_moe_scratch(Arena *arena, const Blueprint *blueprint, const MoeS
     int64_t tokens = blueprint->limits.max_tokens;
     int64_t experts = shape->expert_count;
     int64_t pairs = tokens * shape->experts_per_token;
+    /* A short step has lower tiles, but never lower than an expert's mean number of pairs. */
+    int64_t tiles = MAX(most_row_tiles(pairs, experts, TILE_ROWS), 2 * experts);
     MoeScratch scratch;
     scratch.router_logits = ARENA_ARRAY(arena, float, (tokens * round_up(experts, VECTOR_VALUES)));
     scratch.choices = ARENA_ARRAY(arena, Choice, pairs);
     scratch.first_pairs = ARENA_ARRAY(arena, int32_t, experts);
-    scratch.gate_up_tiles = ARENA_ARRAY(arena, RowTile, most_row_tiles(pairs, experts));
-    scratch.down_tiles = ARENA_ARRAY(arena, RowTile, most_row_tiles(pairs, experts));
+    scratch.gate_up_tiles = ARENA_ARRAY(arena, RowTile, tiles);
+    scratch.down_tiles = ARENA_ARRAY(arena, RowTile, tiles);
     scratch.tile_count = ARENA_ARRAY(arena, int32_t, 1);
     scratch.pair_rows = arena_take(arena, pairs * blueprint->hidden_size, ACTIVATION_BYTES);
     scratch.pair_gated = arena_take(arena, pairs * shape->expert.width, ACTIVATION_BYTES);

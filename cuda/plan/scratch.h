@@ -11,7 +11,7 @@
 enum {
     VECTOR_VALUES = 8, /* activations in one 16-byte access */
     FP8_VECTOR_VALUES = 16,
-    TILE_ROWS = 128, /* of the input, in a tile of our own GEMMs */
+    TILE_ROWS = 128, /* of the input, at most, in a tile of our own GEMMs */
     HISTOGRAM_BITS = 11,
     HISTOGRAM_BINS = 1 << HISTOGRAM_BITS,
     RUN_LOGITS = 128, /* a stored draw reads only the run that its point falls in */
@@ -39,8 +39,8 @@ typedef struct {
 } RowTile;
 
 /* However the rows fall into the groups, each of which may end in a partial tile. */
-PORTABLE int64_t most_row_tiles(int64_t rows, int64_t groups) {
-    return (rows + MIN(groups, rows) * (TILE_ROWS - 1)) / TILE_ROWS;
+PORTABLE int64_t most_row_tiles(int64_t rows, int64_t groups, int64_t tile_rows) {
+    return (rows + MIN(groups, rows) * (tile_rows - 1)) / tile_rows;
 }
 
 /* One of a token's experts. `rank` is the token's place among those that chose it. */

@@ -37,7 +37,8 @@ struct Device {
     std::vector<cudaEvent_t> events;
     std::vector<Matrix *> matrices;
 
-    bool is_rehearsing; /* see rehearse() */
+    bool is_rehearsing;     /* see rehearse() */
+    bool overlaps_launches; /* within a short step on Hopper; see launch_early() */
 
     Group *group;
     int32_t shard;

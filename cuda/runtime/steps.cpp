@@ -11,6 +11,8 @@ namespace gpu {
 
 /* Each graph holds some of the driver's memory, so the least recently used is evicted. */
 constexpr int MAX_GRAPHS = 48;
+/* In a longer step, the gaps between kernels are too small a share to matter. */
+constexpr int MOST_OVERLAPPED_TOKENS = 512;
 
 struct Flight {
     void *packed;
@@ -192,12 +194,14 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
                           device->stream),
           "copy a step");
     DeviceStep on_device = device_step(device, shape);
+    device->overlaps_launches = device->is_hopper && shape.tokens <= MOST_OVERLAPPED_TOKENS;
     if (as_graph) {
         replay(device, on_device, pass, context);
     } else {
         pass(context, &on_device);
         await_finished(device);
     }
+    device->overlaps_launches = false;
     return_results(device, flight, step->target_count);
 }
 
