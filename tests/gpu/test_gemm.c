@@ -26,7 +26,19 @@ static const Case cases[] = {
     {TYPE_FLOAT16, 2100, 328, 208, 130, 8, 0, 0, false},
     {TYPE_BFLOAT16, 1000, 528, 416, 40, 4, 1, 0, false},
     {TYPE_BFLOAT16, 2803, 512, 384, 8, 2, 128, 128, false},
+    /* Rows of whole 128 bytes, as Hopper's skinny kernel wants, in widths for each of its tiles. */
+    {TYPE_BFLOAT16, 2100, 640, 1152, 0, 0, 1, 0, false},
+    {TYPE_FLOAT16, 700, 4224, 256, 0, 0, 128, 128, false},
+    {TYPE_BFLOAT16, 400, 384, 4096, 0, 0, 32, 32, true},
+    {TYPE_FLOAT16, 400, 128, 17024, 0, 0, 1, 0, false},
+    {TYPE_BFLOAT16, 400, 8320, 128, 0, 0, 64, 64, false},
+    {TYPE_FLOAT16, 700, 1088, 2112, 0, 0, 0, 0, false},
+    {TYPE_BFLOAT16, 2100, 576, 192, 130, 8, 0, 0, false},
+    {TYPE_FLOAT16, 700, 256, 384, 40, 4, 1, 0, false},
 };
+
+/* On both sides of each number of rows at which a GPU changes kernels. */
+static const int32_t step_sizes[] = {1, 7, 16, 33, 64, 32, 65, 128, 129, 256, 257, 512, 513};
 
 enum { LINEAR_WIDTH = 200, POISONED_TOKEN = 1 };
 enum { LINEAR, GATED, ADDED, OUTPUTS };
@@ -174,8 +186,9 @@ static Run load_run(Rig rig, const Case *one) {
     return run;
 }
 
-/* The steps start with `first_count` tokens and grow, and one input value gains `poison`. */
-static void compute(Run *run, int32_t first_count, float poison, float *values[OUTPUTS]) {
+/* In one step, or in steps of step_sizes and then one of the rest. One input value gains `poison`.
+ */
+static void compute(Run *run, bool is_one_step, float poison, float *values[OUTPUTS]) {
     const Rig *rig = &run->rig;
     const Case *one = run->one;
     run->input = exact_input(run, 7, one->hidden_size, poison);
@@ -188,7 +201,8 @@ static void compute(Run *run, int32_t first_count, float poison, float *values[O
     }
     Step step = step_create(&rig->blueprint);
     run->first = 0;
-    for (int32_t count = first_count; run->first < one->tokens; count *= 7) {
+    for (size_t i = 0; run->first < one->tokens; i++) {
+        int32_t count = is_one_step || i == COUNT_OF(step_sizes) ? one->tokens : step_sizes[i];
         step_clear(&step);
         step_add_span(&step, 0, (int32_t)MIN(count, one->tokens - run->first), NULL, NULL);
         rig_run(rig, &step, run_operations, run);
@@ -264,11 +278,11 @@ START_TEST(gemms_match_the_cpu_in_any_steps) {
     float *found[OUTPUTS];
     float *in_steps[OUTPUTS];
     Run run = load_run(open_rig(REFERENCE, one, 1), one);
-    compute(&run, one->tokens, 0, expected);
+    compute(&run, true, 0, expected);
     rig_close(&run.rig);
     run = load_run(open_rig(TESTED, one, 1), one);
-    compute(&run, one->tokens, 0, found);
-    compute(&run, 1, _i % 2 ? INFINITY : NAN, in_steps);
+    compute(&run, true, 0, found);
+    compute(&run, false, _i % 2 ? INFINITY : NAN, in_steps);
     rig_close(&run.rig);
     if (one->experts) {
         expect_tokens_close(found[ADDED], expected[ADDED], one);
@@ -300,14 +314,14 @@ START_TEST(sublayers_of_many_shapes_give_the_bits_of_each_alone) {
     Rig rig = open_rig(TESTED, shapes, COUNT_OF(shapes));
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         Run run = load_run(rig, &shapes[i]);
-        compute(&run, shapes[i].tokens, 0, together[i]);
+        compute(&run, true, 0, together[i]);
     }
     rig_close(&rig);
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         const Case *one = &shapes[i];
         float *alone[OUTPUTS];
         Run run = load_run(open_rig(TESTED, one, 1), one);
-        compute(&run, one->tokens, 0, alone);
+        compute(&run, true, 0, alone);
         rig_close(&run.rig);
         for (int output = 0; output < OUTPUTS; output++) {
             expect_same_bits("outputs beside other shapes", together[i][output], alone[output],
