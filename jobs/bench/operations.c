@@ -57,6 +57,7 @@ static const Workload workloads[] = {
     {"score 8 x 1,024", 8, 1024, false, 1},      {"score 1 x 8,192", 1, 8192, false, 1},
     {"score 64 x 128", 64, 128, false, 1},       {"decode 1,024 at 192", 1024, 192, true, 1},
     {"  with top-p 0.9", 1024, 192, true, 0.9F}, {"decode 256 at 1,280", 256, 1280, true, 1},
+    {"decode 128 at 384", 128, 384, true, 1},    {"decode 16 at 384", 16, 384, true, 1},
     {"decode 8 at 8,192", 8, 8192, true, 1},     {"decode 1 at 8,192", 1, 8192, true, 1},
 };
 
