@@ -91,7 +91,8 @@ static AttentionShape attention_shape(const Shape *shape) {
 }
 
 static MoeShape moe_shape(const Shape *shape) {
-    return (MoeShape){{shape->mlp, GATE_SILU}, shape->experts, shape->experts_per_token, true};
+    return (MoeShape){
+        {shape->mlp, GATE_SILU}, shape->experts, shape->experts_per_token, .renormalises = true};
 }
 
 static void run_layer(const Bench *bench, const DeviceStep *step, const Layer *layer,
@@ -99,7 +100,7 @@ static void run_layer(const Bench *bench, const DeviceStep *step, const Layer *l
     const Backend *backend = bench->backend;
     Device *device = bench->device;
     const ResidualNorm *stream = &bench->stream;
-    const Moe moe = {moe_shape(bench->shape), layer->router, layer->gate_up, layer->down};
+    const Moe moe = {moe_shape(bench->shape), layer->router, layer->gate_up, .down = layer->down};
     const GatedLinear gated = {moe.shape.expert, layer->gate_up, NULL};
     switch (operation) {
     case LINEAR:

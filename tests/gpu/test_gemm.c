@@ -62,7 +62,7 @@ static int64_t output_width(const Case *one, int output) {
 
 static SublayerShape shape_of(const Case *one) {
     MlpShape mlp = {one->width, GATE_SILU};
-    MoeShape moe = {mlp, one->experts, one->per_token, one->experts % 8 == 0};
+    MoeShape moe = {mlp, one->experts, one->per_token, .renormalises = one->experts % 8 == 0};
     SublayerShape shape = one->experts ? (SublayerShape){SUBLAYER_MOE, .moe = moe}
                                        : (SublayerShape){SUBLAYER_MLP, .mlp = mlp};
     shape.fp8_columns = one->tile_rows > 0 ? MAX(one->hidden_size, one->width) : 0;
@@ -81,7 +81,7 @@ static void run_operations(void *context, const DeviceStep *step) {
     ResidualNorm stream = {rows_of(run, run->outputs[ADDED]), rows_of(run, run->normed),
                            run->norm_weight.data, 1e-5F, NULL};
     if (run->router) {
-        Moe moe = {shape_of(run->one).moe, run->router, run->gate_up, run->down};
+        Moe moe = {shape_of(run->one).moe, run->router, run->gate_up, .down = run->down};
         backend->moe_add_norm(device, step, &moe, &stream);
         return;
     }
