@@ -96,9 +96,10 @@ static void place_rows(Run *run, int32_t longest, Schedule schedule) {
 }
 
 static AttentionShape shape_of(const Case *one) {
-    return (AttentionShape){one->query_heads, one->kv_heads,     one->head_size,
-                            one->rotary_size, one->window,       1 / sqrtf((float)one->head_size),
-                            one->cap,         one->has_fp8_cache};
+    return (AttentionShape){one->query_heads, one->kv_heads,
+                            one->head_size,   one->rotary_size,
+                            one->window,      1 / sqrtf((float)one->head_size),
+                            one->cap,         .has_fp8_cache = one->has_fp8_cache};
 }
 
 static Layer layer_create(const Run *run, const Case *one, int32_t table) {
