@@ -50,10 +50,14 @@ static Row row_create(Heads heads) {
     row.bias = rig_random(2, row.qkv_size, 1, TYPE_FLOAT32);
     row.norms = rig_random(3, 2 * heads.head_size, 2, TYPE_FLOAT32);
     row.frequencies = rig_random(4, heads.head_size / 2, 1, TYPE_FLOAT32);
-    AttentionShape shape = {heads.query_heads, heads.kv_heads,
-                            heads.head_size,   heads.rotary_size,
-                            heads.window,      1 / sqrtf((float)heads.head_size),
-                            heads.cap,         heads.has_fp8_cache};
+    AttentionShape shape = {.query_heads = heads.query_heads,
+                            .kv_heads = heads.kv_heads,
+                            .head_size = heads.head_size,
+                            .rotary_size = heads.rotary_size,
+                            .window = heads.window,
+                            .score_scale = 1 / sqrtf((float)heads.head_size),
+                            .score_cap = heads.cap,
+                            .has_fp8_cache = heads.has_fp8_cache};
     row.attention = (Attention){.shape = shape,
                                 .cache_blocks = CACHE_BLOCKS,
                                 .bias = heads.has_bias ? row.bias : NULL,

@@ -37,8 +37,8 @@ static void call_experts(void *context, const DeviceStep *step) {
 /* Returns the residual, which starts as the input. */
 static float *mix(Group *group, int set, int threads, bool renormalises, const float *input,
                   int32_t tokens) {
-    MoeShape shape = {{SIZE, GATE_SILU}, EXPERTS, CHOSEN, renormalises};
-    MoeShape smaller = {{SIZE, GATE_GELU_TANH}, 2, 1, false};
+    MoeShape shape = {{SIZE, GATE_SILU}, EXPERTS, CHOSEN, .renormalises = renormalises};
+    MoeShape smaller = {{SIZE, GATE_GELU_TANH}, 2, .experts_per_token = 1};
     Blueprint blueprint = {.hidden_size = HIDDEN,
                            .shapes = {{SUBLAYER_MOE, .moe = smaller}, {SUBLAYER_MOE, .moe = shape}},
                            .shape_count = 2,
@@ -46,16 +46,17 @@ static float *mix(Group *group, int set, int threads, bool renormalises, const f
     Device *device = rig_open(set, threads, group, blueprint);
     Weights weights = weights_create(group_index(group));
     size_t bytes = (size_t)tokens * HIDDEN * sizeof *input;
-    Call call = {device,
-                 {shape,
-                  rig_matrix(device, USE_ROUTER, weights.router, EXPERTS, HIDDEN, TYPE_BFLOAT16),
-                  rig_matrix(device, USE_EXPERT_GATE_UP, weights.gate_up, EXPERTS * 2 * SIZE,
-                             HIDDEN, TYPE_BFLOAT16),
-                  rig_matrix(device, USE_EXPERT_DOWN, weights.down, EXPERTS * DOWN_ROWS, SIZE,
-                             TYPE_BFLOAT16)},
-                 {.residual = duplicate(input, bytes),
-                  .normed = duplicate(input, bytes),
-                  .norm_weight = weights.router}};
+    Call call = {
+        device,
+        {shape,
+         .router = rig_matrix(device, USE_ROUTER, weights.router, EXPERTS, HIDDEN, TYPE_BFLOAT16),
+         .gate_up = rig_matrix(device, USE_EXPERT_GATE_UP, weights.gate_up, EXPERTS * 2 * SIZE,
+                               HIDDEN, TYPE_BFLOAT16),
+         .down = rig_matrix(device, USE_EXPERT_DOWN, weights.down, EXPERTS * DOWN_ROWS, SIZE,
+                            TYPE_BFLOAT16)},
+        {.residual = duplicate(input, bytes),
+         .normed = duplicate(input, bytes),
+         .norm_weight = weights.router}};
     rig_run_tokens(device, NULL, tokens, call_experts, &call);
     cpu_backend()->close(device);
     free(call.stream.normed);
