@@ -10,15 +10,15 @@ cuda_archs := $(shell echo '$(CUDA_ARCHS)' | tr -d . | tr -s ' ,;' '\n' | sort -
 ifneq ($(shell echo '$(cuda_archs) ' | grep -xE '(([89]|1[0-9])[0-9] )+' >/dev/null || echo wrong),)
 $(error CUDA_ARCHS must be compute capabilities from 80 up, such as '80 90', not '$(CUDA_ARCHS)')
 endif
-newest_arch := $(lastword $(cuda_archs))
 # 1 adds the *_sm90.cu kernels, which are for Hopper alone and need CUDA 12.4.
 nvcc_release := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
 has_wgmma := $(shell printf '%s\n' 12.4 $(nvcc_release) | sort -CV && echo 1)
 HOPPER_KERNELS ?= $(if $(and $(filter 90,$(cuda_archs)),$(has_wgmma)),1,0)
 # Beside them, other kernels start early, and only code for Hopper can wait for its turn.
-ifeq ($(HOPPER_KERNELS)$(filter 90,$(cuda_archs)),1)
-$(error HOPPER_KERNELS=1 needs 90 in CUDA_ARCHS)
+ifeq ($(HOPPER_KERNELS),1)
+cuda_archs := $(shell printf '%s\n' $(cuda_archs) 90 | sort -nu)
 endif
+newest_arch := $(lastword $(cuda_archs))
 
 nvcc_flags := -std=c++17 -O3 -Iinclude $(NCCL_HOME:%=-I%/include) \
               -DOLDEST_CUDA_ARCH=$(firstword $(cuda_archs)) -DNEWEST_CUDA_ARCH=$(newest_arch) \

@@ -16,6 +16,7 @@ static int64_t workers_on_host(const Worker *worker) {
     for (size_t i = 0; i < layout->workers.count; i++) {
         count += strcmp(layout->workers.items[i].rank->host, worker->place->rank->host) == 0;
     }
+    REQUIRE(count > 0); /* it is one of them */
     return count;
 }
 

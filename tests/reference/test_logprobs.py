@@ -45,7 +45,11 @@ def test_checkpoints_that_transformers_saved(name):
     transformers.AutoTokenizer.from_pretrained("made").save_pretrained("saved")
 
     model = oracle.load("saved")
-    longest = random_tokens(model.config.get_text_config().max_position_embeddings)
+    config = model.config.get_text_config()
+    has_longrope = config.rope_parameters.get("rope_type") == "longrope"
+    longest = random_tokens(
+        config.original_max_position_embeddings if has_longrope else config.max_position_embeddings
+    )
     prompt = random_tokens(60, 2)
     records = [{"input_ids": longest}, {"prompt_token_ids": prompt, "max_tokens": 20}]
     generated = oracle.greedy(model, prompt, 20)
