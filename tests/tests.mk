@@ -106,7 +106,7 @@ fuzz:
 	done
 
 c_files = $(shell find include src cuda tests jobs -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
-shell_scripts = $(shell grep -rlsE '^.!.*\b(ba)?sh$$' .ci jobs slurm src/install tests)
+shell_scripts = $(shell grep -rlsIE '^.!.*\b(ba)?sh$$' .ci jobs slurm src/install tests)
 .PHONY: lint lint-quick lint-format lint-includes lint-python lint-shell lint-tidy
 
 lint: slow_linters = lint-tidy
