@@ -16,12 +16,14 @@ template <class T, int HEAD_SIZE> struct Heads {
 
     T *qkv, *cache;
     int query_heads, kv_heads;
+    int token_heads;            /* in a row of qkv, with any output gates */
     const int32_t *block_table; /* this layer's column of the step's tables */
     int table_stride;
 
     Heads(const Device *device, const DeviceStep &step, const Attention *attention)
         : qkv(static_cast<T *>(attention->qkv)), cache(static_cast<T *>(attention->kv_cache)),
           query_heads(attention->shape.query_heads), kv_heads(attention->shape.kv_heads),
+          token_heads(int(attention_qkv_width(&attention->shape) / HEAD_SIZE)),
           block_table(step.blocks + attention->block_table),
           table_stride(device->blueprint.limits.block_tables) {
         REQUIRE(attention->shape.head_size == HEAD_SIZE && attention->block_table < table_stride);
@@ -33,7 +35,7 @@ template <class T, int HEAD_SIZE> struct Heads {
 
     /* In qkv. `index` counts the query heads, then the key heads, then the value heads. */
     DEVICE_INLINE T *head(int64_t token, int index) const {
-        return qkv + (token * (query_heads + 2 * kv_heads) + index) * HEAD_SIZE;
+        return qkv + (token * token_heads + index) * HEAD_SIZE;
     }
 
     DEVICE_INLINE T *keys(int64_t block, int kv_head) const {

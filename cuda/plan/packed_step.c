@@ -39,7 +39,8 @@ static const AttentionShape *list_owner(const Blueprint *blueprint, int32_t list
 StepShape step_shape(const Blueprint *blueprint, const Step *step) {
     StepShape shape = {.tokens = step->token_count,
                        .decode_tokens = step->decode_count,
-                       .targets = step->target_count};
+                       .targets = step->target_count,
+                       .recurrent = recurrent_counts(blueprint, step)};
     for (int32_t i = 0; i < step->decode_count; i++) {
         shape.splits += decode_split_count(step->spans[i].first_position + 1);
     }
@@ -92,7 +93,10 @@ StepOffsets step_offsets(const StepShape *shape) {
         next = after(next, shape->tiles[list], sizeof(PrefillTile));
     }
     offsets.splits = next;
-    offsets.blocks = after(offsets.splits, shape->splits, sizeof(DecodeSplit));
+    offsets.runs = after(offsets.splits, shape->splits, sizeof(DecodeSplit));
+    offsets.blocks =
+        after(offsets.runs, recurrent_run_count(&shape->recurrent, shape->decode_tokens),
+              sizeof(RecurrentRun));
     return offsets;
 }
 
@@ -100,7 +104,8 @@ int64_t step_packed_capacity(const Blueprint *blueprint) {
     const StepLimits *limits = &blueprint->limits;
     StepShape most = {.tokens = limits->max_tokens,
                       .targets = limits->max_targets,
-                      .splits = limits->max_spans * MAX_SPLITS};
+                      .splits = limits->max_spans * MAX_SPLITS,
+                      .recurrent = recurrent_most_counts(blueprint)};
     for (int32_t list = 0; list < blueprint->shape_count; list++) {
         const AttentionShape *owner = list_owner(blueprint, list);
         most.tiles[list] = owner ? tile_count(owner, limits->max_tokens) + limits->max_spans : 0;
@@ -195,6 +200,10 @@ int64_t step_pack(const Blueprint *blueprint, const Step *step, const StepShape 
         }
     }
     pack_splits(step, shape, (DecodeSplit *)(bytes + offsets.splits));
+    if (shape->recurrent.is_needed) {
+        recurrent_pack(&blueprint->limits, step, shape->decode_tokens,
+                       (RecurrentRun *)(bytes + offsets.runs));
+    }
     int32_t *blocks = (int32_t *)(bytes + offsets.blocks);
     return offsets.blocks + pack_blocks(step, blueprint->limits.block_tables, blocks);
 }

@@ -3,7 +3,7 @@
 #ifndef LLMBATCH_CUDA_PLAN_PACKED_STEP_H
 #define LLMBATCH_CUDA_PLAN_PACKED_STEP_H
 
-#include "llmbatch/backend/blueprint.h"
+#include "recurrent_runs.h"
 
 enum { FILTER_TOP_K = 1, FILTER_TOP_P = 2, FILTER_MIN_P = 4 };
 
@@ -49,12 +49,13 @@ typedef struct {
     int32_t tokens, decode_tokens, targets, splits;
     int32_t tiles[MAX_SHAPES]; /* in each prefill_tile_list() */
     int32_t filters;           /* those that any target uses */
+    RecurrentCounts recurrent;
 } StepShape;
 
 /* Byte offsets. The address of the step's results stands at 0. The block tables come last, since
  * their length is no part of the shape. */
 typedef struct {
-    int64_t targets, places, tiles[MAX_SHAPES], splits, blocks;
+    int64_t targets, places, tiles[MAX_SHAPES], splits, runs, blocks;
 } StepOffsets;
 
 PORTABLE int32_t target_filters(const StepTarget *target) {

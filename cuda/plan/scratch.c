@@ -12,6 +12,18 @@ float *take_split_partials(Arena *arena, const Blueprint *blueprint, const Atten
     return ARENA_ARRAY(arena, float, (splits * shape->query_heads * (shape->head_size + 2)));
 }
 
+DeltaScratch take_delta_scratch(Arena *arena, const Blueprint *blueprint,
+                                const DeltaNetShape *shape) {
+    int64_t tokens = blueprint->limits.max_tokens;
+    int64_t heads = shape->value_heads;
+    DeltaScratch scratch;
+    scratch.queries_and_keys =
+        arena_take(arena, tokens * 2 * delta_net_key_width(shape), ACTIVATION_BYTES);
+    scratch.mixers = arena_take(arena, tokens * heads * 2 * BLOCK_TOKENS, ACTIVATION_BYTES);
+    scratch.log_decays = ARENA_ARRAY(arena, float, (heads * tokens));
+    return scratch;
+}
+
 void *take_gate_and_up(Arena *arena, const Blueprint *blueprint, const MlpShape *shape) {
     int64_t tokens = blueprint->limits.max_tokens;
     return arena_take(arena, tokens * 2 * shape->width, ACTIVATION_BYTES);

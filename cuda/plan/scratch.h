@@ -21,6 +21,18 @@ enum {
  * the sum of its softmax. */
 float *take_split_partials(Arena *arena, const Blueprint *blueprint, const AttentionShape *shape);
 
+/* The only sizes that Gated DeltaNet has kernels for. */
+enum { DELTA_HEAD_SIZE = 128, DELTA_CONV_TAPS = 4 };
+
+typedef struct {
+    void *queries_and_keys; /* [tokens, 2 * key_heads, DELTA_HEAD_SIZE] activations */
+    void *mixers;           /* [tokens, value_heads, 2, BLOCK_TOKENS] activations */
+    float *log_decays;      /* [value_heads, max_tokens] */
+} DeltaScratch;
+
+DeltaScratch take_delta_scratch(Arena *arena, const Blueprint *blueprint,
+                                const DeltaNetShape *shape);
+
 /* [tokens, 2 * width] activations, for an MLP whose gate is not fused into its GEMM. */
 void *take_gate_and_up(Arena *arena, const Blueprint *blueprint, const MlpShape *shape);
 

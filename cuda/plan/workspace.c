@@ -24,7 +24,8 @@ static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *s
         experts = shape->moe.expert_count;
         break;
     case SUBLAYER_DELTA_NET:
-        break; /* cuda_supports() refuses it */
+        (void)take_delta_scratch(&scratch, blueprint, &shape->delta_net);
+        break;
     }
     Arena fp8_input = {0};
     if (shape->fp8_columns > 0) {

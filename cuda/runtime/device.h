@@ -74,6 +74,7 @@ struct DeviceStep {
     const TokenPlace *places;
     const PrefillTile *tiles[MAX_SHAPES];
     const DecodeSplit *splits;
+    const RecurrentRun *runs;
     const int32_t *blocks;
 };
 

@@ -15,6 +15,7 @@ void embed_norm(Device *device, const DeviceStep &step, const Matrix *table, flo
                 const ResidualNorm *stream);
 void rope_store(Device *device, const DeviceStep &step, const Attention *attention);
 void attend(Device *device, const DeviceStep &step, const Attention *attention, void *output);
+void delta_rule(Device *device, const DeviceStep &step, const DeltaNet *layer, void *output);
 void linear_add_norm(Device *device, const DeviceStep &step, const void *input,
                      const Matrix *weights, const float *bias, const ResidualNorm *stream);
 void moe_add_norm(Device *device, const DeviceStep &step, const Moe *moe,

@@ -84,6 +84,7 @@ static DeviceStep device_step(const Device *device, const StepShape &shape) {
         step.tiles[list] = reinterpret_cast<const PrefillTile *>(packed + offsets.tiles[list]);
     }
     step.splits = reinterpret_cast<const DecodeSplit *>(packed + offsets.splits);
+    step.runs = reinterpret_cast<const RecurrentRun *>(packed + offsets.runs);
     step.blocks = reinterpret_cast<const int32_t *>(packed + offsets.blocks);
     return step;
 }

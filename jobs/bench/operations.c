@@ -226,7 +226,7 @@ static void describe_step(const Bench *bench, Step *step, const Workload *work,
     step->block_count = work->rows * row_blocks;
     for (int32_t row = 0; row < work->rows; row++) {
         step->spans[row] =
-            (StepSpan){row * count, count, work->length - count, row * row_blocks, row};
+            (StepSpan){row * count, count, work->length - count, row * row_blocks, .slot = row};
     }
     for (int32_t i = 0; i < step->block_count; i++) {
         step->blocks[i] = 1 + (first_block + i) % (BLOCKS - 1);

@@ -238,6 +238,12 @@ static void add_span(Batch *batch, ScheduledStep *scheduled, Slot *slot, int32_t
     }
 }
 
+/* The last place up to `end` at which the row's given tokens can be cut. */
+static int32_t cut_at_or_before(const Batch *batch, const Slot *slot, int32_t end) {
+    bool is_recurrent = batch->options.state.row_bytes > 0;
+    return is_recurrent && end < slot->given ? end - end % BLOCK_TOKENS : end;
+}
+
 /* Where the step's room for tokens or for targets ends the row's next chunk. */
 static int32_t chunk_end(const Batch *batch, const Step *step, const Slot *slot) {
     const StepLimits *limits = &batch->options.limits;
@@ -246,7 +252,7 @@ static int32_t chunk_end(const Batch *batch, const Step *step, const Slot *slot)
     for (int32_t targets = step->target_count; end < last && targets < limits->max_targets; end++) {
         targets += predicts_target(slot, end);
     }
-    return end;
+    return cut_at_or_before(batch, slot, end);
 }
 
 void batch_add_prefill(Batch *batch, ScheduledStep *scheduled) {
@@ -255,7 +261,7 @@ void batch_add_prefill(Batch *batch, ScheduledStep *scheduled) {
     /* A window holds a whole chunk until the step's end, so a shorter one may fit. */
     while (end > slot->fed && !(can_list(batch, &scheduled->step, end) &&
                                 row_state_grow(batch->states, slot->sequence->slot, end))) {
-        end = slot->fed + (end - slot->fed) / 2;
+        end = cut_at_or_before(batch, slot, slot->fed + (end - slot->fed) / 2);
     }
     if (end > slot->fed) {
         add_span(batch, scheduled, slot, end);

@@ -1,11 +1,12 @@
 /* The rows under way, and how their tokens enter a step. When they do is the policy's choice, in
  * scheduler.c. Belongs to one thread.
  *
- * A row first feeds its given tokens, cut wherever a step is full (chunked prefill), and then
- * decodes, one generated token a step. It takes cache as it grows. When there is none, the youngest
- * running row is evicted: its state is swapped to the host if there is room, and else dropped. It
- * keeps its slot, and waits. A dropped state is later rebuilt from the row's tokens, each with the
- * arithmetic that it had the first time, so no bit changes.
+ * A row first feeds its given tokens, cut wherever a step is full (chunked prefill), or with
+ * recurrent state at the block's edge before that. Then it decodes, one generated token a step. It
+ * takes cache as it grows. When there is none, the youngest running row is evicted: its state is
+ * swapped to the host if there is room, and else dropped. It keeps its slot, and waits. A dropped
+ * state is later rebuilt from the row's tokens, each with the arithmetic that it had the first
+ * time, so no bit changes.
  *
  * Three things always hold. Every waiting row is younger than every running one. Only the youngest
  * running row can be prefilling. And any row fits the cache alone, so the oldest always advances.

@@ -33,10 +33,12 @@ static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state
     int64_t tokens = request->max_step_tokens > 0
                          ? request->max_step_tokens
                          : MAX(rows, request->on_gpu ? GPU_STEP_TOKENS : CPU_STEP_TOKENS);
+    int64_t least = state->row_bytes > 0 ? BLOCK_TOKENS : 1; /* where a prompt can be cut */
+    tokens = MAX(tokens, least);
     int64_t target_bytes = report->top_count > 0 ? 8 * (int64_t)report->top_count
                                                  : 4 * (int64_t)request->config->vocab_size;
     target_bytes += 8 * (int64_t)report->draw_count;
-    int64_t targets = MIN(tokens, step_result_bytes / target_bytes);
+    int64_t targets = MIN(tokens, MAX(step_result_bytes / target_bytes, least));
     rows = MIN(rows, targets); /* a decode step has a token and a target for every row */
     int64_t spans = MIN(rows + SPARE_SPANS, tokens);
     int64_t row_blocks = divide_up(request->max_length, BLOCK_TOKENS);
@@ -65,7 +67,7 @@ MemoryPlan memory_plan(const PlanRequest *request, Shard shard, int64_t budget) 
     plan.blueprint = model_blueprint(config, shard, &request->report, &limits);
     plan.working_bytes =
         model_activation_bytes(config, shard, request->activation_type, limits.max_tokens) +
-        state_slots(limits.slots) * plan.state.row_bytes +
+        recurrent_state_count(&limits) * plan.state.row_bytes +
         (request->on_gpu ? cuda_working_bytes(&plan.blueprint)
                          : cpu_working_bytes(&plan.blueprint));
     int64_t spare = MAX(budget - plan.weight_bytes - plan.working_bytes, 0);

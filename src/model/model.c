@@ -54,8 +54,8 @@ static void allocate_state(Model *model, const ModelSetup *setup) {
     void **arrays = NEW_ARRAY(void *, map.arrays.count);
     for (size_t i = 0; i < map.arrays.count; i++) {
         const StateArray *array = &map.arrays.items[i];
-        int64_t units =
-            array->is_per_row ? state_slots(setup->blueprint->limits.slots) : setup->cache_blocks;
+        int64_t units = array->is_per_row ? recurrent_state_count(&setup->blueprint->limits)
+                                          : setup->cache_blocks;
         arrays[i] = setup->backend->allocate(setup->device, units * array->unit_bytes);
         if (!array->is_per_row && setup->swap_blocks > 0) {
             BlockSwap swap = {.cache = arrays[i], .block_bytes = array->unit_bytes};

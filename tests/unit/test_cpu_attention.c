@@ -212,7 +212,7 @@ static void add_span(Step *step, const Call *call, int32_t cut, int32_t row, int
         return;
     }
     step->spans[step->span_count++] =
-        (StepSpan){step->token_count, count, position, step->block_count, row};
+        (StepSpan){step->token_count, count, position, step->block_count, .slot = row};
     step->token_count += count;
     for (int32_t i = 0; i * BLOCK_TOKENS < position + count; i++, step->block_count++) {
         for (int32_t table = 0; table < call->layers; table++) {

@@ -31,7 +31,8 @@ static Step step_of(int32_t rows, int32_t count, int32_t length) {
         blocks[i] = i + 1;
     }
     for (int32_t row = 0; row < rows; row++) {
-        spans[row] = (StepSpan){row * count, count, length - row - count, row * ROW_BLOCKS, row};
+        spans[row] =
+            (StepSpan){row * count, count, length - row - count, row * ROW_BLOCKS, .slot = row};
         targets[row] = (StepTarget){.source = row * count, .token = NO_TOKEN, .slot = row};
     }
     return (Step){.token_count = rows * count,

@@ -84,13 +84,16 @@ static int32_t *cache_entry(Device *device, const Step *step, const StepSpan *sp
 /* `sums` gets the row's state after each token. */
 static void store_tokens(Device *device, const Step *step, uint32_t *sums) {
     for (const StepSpan *span = step->spans; span < step->spans + step->span_count; span++) {
+        bool is_decoded = span - step->spans < step->decode_count;
+        REQUIRE(device->options.state.row_bytes == 0 || is_decoded ||
+                span->first_position % BLOCK_TOKENS == 0);
         for (int32_t i = 0; i < span->token_count; i++) {
             int32_t position = span->first_position + i;
             int32_t token = step->tokens[span->first_token + i];
             token = token < 0 ? device->slots[slot_reference(token)] : token;
             for (int32_t table = 0; table < device->options.state.table_count; table++) {
                 *cache_entry(device, step, span, table, position) =
-                    entry_value(token, table, span - step->spans < step->decode_count);
+                    entry_value(token, table, is_decoded);
             }
             uint32_t *sum = &device->row_sums[span->slot];
             *sum = (position > 0 ? *sum : 0) + (uint32_t)token;
@@ -240,7 +243,8 @@ static const StatePlan state_plans[] = {
 
 static SchedulerOptions pick_options(uint64_t key, const StatePlan *state) {
     int32_t slots = pick(&key, 1, MOST_SLOTS);
-    int32_t tokens = pick(&key, slots, MOST_TARGETS);
+    int32_t least_tokens = state->row_bytes > 0 ? BLOCK_TOKENS : slots;
+    int32_t tokens = pick(&key, least_tokens, MOST_TARGETS);
     int32_t row_blocks = (int32_t)divide_up(LONGEST, BLOCK_TOKENS);
     SchedulerOptions options = {.limits = {.max_tokens = tokens,
                                            .max_length = LONGEST,
@@ -250,7 +254,7 @@ static SchedulerOptions pick_options(uint64_t key, const StatePlan *state) {
                                 .share_prefixes = true};
     options.limits.max_spans = pick(&key, slots, 3 * slots);
     options.limits.max_blocks = pick(&key, row_blocks, row_blocks * slots);
-    options.limits.max_targets = pick(&key, slots, tokens);
+    options.limits.max_targets = pick(&key, least_tokens, tokens);
     int32_t least = (int32_t)state_row_blocks(state, LONGEST) + 1;
     options.cache_blocks = least + pick(&key, 0, 1) * pick(&key, 0, 4 * least);
     options.swap_blocks = pick(&key, 0, 1) * pick(&key, 2, 3 * least);

@@ -126,13 +126,13 @@ typedef struct {
 typedef struct {
     DeltaNetShape shape;
     const void *qkvz;  /* [tokens, delta_net_input_width()], activation type */
-    const void *gates; /* [tokens, 2, value_heads], activation type: b, then a */
+    const void *gates; /* [tokens, 2, delta_net_gate_width()], activation type: b, then a */
     const float *conv; /* [delta_net_channels(), conv_taps]; the last tap is the token's own */
     const float *log_decay_rates, *step_bias; /* [value_heads] */
     const float *norm_weight;                 /* [value_size] */
     float epsilon;
-    /* [slots + 1, delta_net_state_values()], in the back end's order. A span that starts at
-     * position 0 ignores what is there. */
+    /* [recurrent_state_count(), delta_net_state_values()], in the back end's order. A span that
+     * starts at position 0 ignores what is there. */
     float *state;
 } DeltaNet;
 
@@ -247,8 +247,8 @@ typedef struct {
     /* Causal, over the KV cache. `output` is [tokens, attention_output_width()]. */
     void (*attend)(Device *device, const DeviceStep *step, const Attention *attention,
                    void *output);
-    /* Moves the rows' states on. `output` is [tokens, delta_net_output_width()]. A row's spans must
-     * stand together, in order. NULL in a back end that supports() no such sublayer. */
+    /* Moves the rows' states on. `output` is [tokens, delta_net_output_width()]. A NaN may reach
+     * the earlier tokens of its own block. */
     void (*delta_rule)(Device *device, const DeviceStep *step, const DeltaNet *layer, void *output);
     /* output = gate function(input * gate') .* (input * up') */
     void (*gated_linear)(Device *device, const DeviceStep *step, const void *input,

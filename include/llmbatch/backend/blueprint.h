@@ -28,7 +28,7 @@ typedef struct {
     bool has_output_gate; /* the output is multiplied by the sigmoid of a gate that follows v */
 } AttentionShape;
 
-enum { MAX_DELTA_HEAD_SIZE = 256 };
+enum { MAX_DELTA_HEAD_SIZE = 256, DELTA_GATE_ALIGNMENT = 4 };
 
 /* Gated DeltaNet: value_heads is a multiple of key_heads. */
 typedef struct {
@@ -119,6 +119,11 @@ PORTABLE int64_t delta_net_channels(const DeltaNetShape *shape) {
 /* Values in a token's row of qkvz. */
 PORTABLE int64_t delta_net_input_width(const DeltaNetShape *shape) {
     return delta_net_channels(shape) + delta_net_output_width(shape);
+}
+
+/* Room for each of a token's two kinds of gate, so that a GEMM writes whole vectors. */
+PORTABLE int64_t delta_net_gate_width(const DeltaNetShape *shape) {
+    return round_up(shape->value_heads, DELTA_GATE_ALIGNMENT);
 }
 
 /* Floats in a row's state: a matrix for each value head, and the convolution's last inputs. */

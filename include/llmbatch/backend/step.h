@@ -9,6 +9,9 @@ enum {
     BLOCK_TOKENS = 64,
     /* This block belongs to no row. A back end may point padding at it. */
     NO_BLOCK = 0,
+    /* Snapshots of recurrent state are numbered from 1. */
+    NO_SNAPSHOT = 0,
+    MAX_WAVES = 8,
     /* The host prepares a step while the one before it runs. */
     STEPS_IN_FLIGHT = 2,
     MAX_TOP_COUNT = 1024,
@@ -25,6 +28,9 @@ typedef struct {
     int32_t first_position; /* the cache holds the positions before it */
     int32_t first_block;    /* the row of Step.blocks that has the blocks of position 0 */
     int32_t slot;           /* the row's, for as long as it runs; indexes state kept once a row */
+    /* Recurrent state comes from the slot and goes back there, unless these name a snapshot in its
+     * place. Prefill spans may run side by side, unless one has a later wave than the other. */
+    int32_t from_snapshot, to_snapshot, wave;
 } StepSpan;
 
 /* The filters apply in this order. Each keeps the logits at or above a threshold, so tokens whose
@@ -56,7 +62,17 @@ typedef struct {
     int32_t max_length;                                     /* of a row */
     int32_t slots;
     int32_t block_tables; /* at least 1 */
+    int32_t snapshots;
 } StepLimits;
+
+/* A recurrent layer has a state for each slot, and then one for each snapshot. */
+PORTABLE int64_t recurrent_state_count(const StepLimits *limits) {
+    return (int64_t)limits->slots + limits->snapshots;
+}
+
+PORTABLE int32_t recurrent_state_index(const StepLimits *limits, int32_t slot, int32_t snapshot) {
+    return snapshot == NO_SNAPSHOT ? slot : limits->slots + snapshot - 1;
+}
 
 /* A token's weight at a temperature is this times exp((logit - best logit) / temperature), rounded
  * down. Sums of integers have no order, and that of 2^23 such weights fits in 63 bits. */
@@ -85,7 +101,11 @@ PORTABLE int32_t slot_reference(int32_t slot) {
 /* Spans tile the tokens in order. The first `decode_count` have one generated token each and take
  * the decode arithmetic; the others hold given tokens and take the prefill arithmetic, however
  * short they are. A span may read what any other span of the step writes at earlier positions, so
- * one row may have many decode spans in a step, beside a prefill span. */
+ * one row may have many decode spans in a step, beside a prefill span.
+ *
+ * Recurrent layers ask for more. A prefill span starts at a multiple of BLOCK_TOKENS, so that the
+ * chunks of a row are always the same. A row's decode spans stand together, in order, and then it
+ * has no prefill span. */
 typedef struct {
     int32_t token_count, span_count, decode_count, block_count, target_count;
     int32_t *tokens; /* each an id or a slot_reference() */

@@ -39,9 +39,4 @@ int64_t state_row_blocks(const StatePlan *plan, int64_t length);
  * windows alone it may be INT32_MAX. */
 int64_t state_longest_row(const StatePlan *plan, int32_t cache_blocks);
 
-/* The states of a STATE_PER_ROW pool: one for each slot, and one for a step's padding. */
-static inline int64_t state_slots(int32_t slots) {
-    return (int64_t)slots + 1;
-}
-
 #endif

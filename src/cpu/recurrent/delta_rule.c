@@ -9,8 +9,10 @@
 
 typedef struct {
     const Step *step;
+    const StepLimits *limits;
     const DeltaNet *layer;
     float *output;
+    int32_t wave;
 } Scanning;
 
 /* One token, as one row's task sees it. */
@@ -63,7 +65,8 @@ static void update_and_read(const Token *token, int64_t head, const float *query
     int32_t size = layer->shape.value_size;
     float *restrict memory = token->memories + head * layer->shape.key_size * size;
     float strength = sigmoid(token->gates[head]);
-    float step = softplus(token->gates[layer->shape.value_heads + head] + layer->step_bias[head]);
+    float a = token->gates[delta_net_gate_width(&layer->shape) + head];
+    float step = softplus(a + layer->step_bias[head]);
     float decay = expf(-expf(layer->log_decay_rates[head]) * step);
 
     float correction[MAX_DELTA_HEAD_SIZE] = {0};
@@ -111,54 +114,81 @@ static void run_key_head(const Token *token, int64_t key_head, float *outputs) {
     }
 }
 
-static void clear(float *values, int64_t first, int64_t count) {
-    memset(values + first, 0, (size_t)count * sizeof *values);
+/* From `source`, or zeros if that is NULL. */
+static void fill(float *state, const float *source, int64_t first, int64_t count) {
+    if (source) {
+        memcpy(state + first, source + first, (size_t)count * sizeof *state);
+    } else {
+        memset(state + first, 0, (size_t)count * sizeof *state);
+    }
 }
 
-/* A slot still holds the state of the row before. */
-static void clear_key_head(const Token *token, int64_t key_head) {
-    const DeltaNetShape *shape = &token->layer->shape;
+static void fill_key_head(const DeltaNetShape *shape, float *state, const float *source,
+                          int64_t key_head) {
     int64_t past = shape->conv_taps - 1;
     int64_t keys = delta_net_key_width(shape);
+    int64_t size = shape->key_size;
     int64_t values = delta_net_output_width(shape) / shape->key_heads;
-    clear(token->memories, key_head * values * shape->key_size, values * shape->key_size);
-    clear(token->history, key_head * shape->key_size * past, shape->key_size * past);
-    clear(token->history, (keys + key_head * shape->key_size) * past, shape->key_size * past);
-    clear(token->history, (2 * keys + key_head * values) * past, values * past);
+    int64_t history = delta_net_output_width(shape) * size;
+    fill(state, source, key_head * values * size, values * size);
+    fill(state, source, history + key_head * size * past, size * past);
+    fill(state, source, history + (keys + key_head * size) * past, size * past);
+    fill(state, source, history + (2 * keys + key_head * values) * past, values * past);
 }
 
-/* Only the task of a row's first span has work: the spans of a row depend on each other. */
-static void scan_row(void *context, int64_t task, int thread) {
+static float *state_of(const Scanning *scanning, int32_t slot, int32_t snapshot) {
+    const DeltaNet *layer = scanning->layer;
+    return layer->state + recurrent_state_index(scanning->limits, slot, snapshot) *
+                              delta_net_state_values(&layer->shape);
+}
+
+static bool continues_decoding(const Step *step, int64_t span) {
+    return span > 0 && span < step->decode_count &&
+           step->spans[span].slot == step->spans[span - 1].slot;
+}
+
+/* The task of a row's first decode span takes the others too, since they depend on each other. */
+static void scan_span(void *context, int64_t task, int thread) {
     (void)thread;
     const Scanning *scanning = context;
     const Step *step = scanning->step;
     const DeltaNet *layer = scanning->layer;
     const DeltaNetShape *shape = &layer->shape;
     int64_t key_head = task % shape->key_heads;
-    const StepSpan *first = &step->spans[task / shape->key_heads];
-    if (first > step->spans && first[-1].slot == first->slot) {
+    int64_t number = task / shape->key_heads;
+    const StepSpan *span = &step->spans[number];
+    if (span->wave != scanning->wave || continues_decoding(step, number)) {
         return;
     }
-    const StepSpan *last = first;
-    while (last + 1 < step->spans + step->span_count && last[1].slot == first->slot) {
-        last++;
+    int64_t end = span->first_token + span->token_count;
+    while (continues_decoding(step, ++number)) {
+        end++;
+    }
+    float *state = state_of(scanning, span->slot, span->to_snapshot);
+    const float *source =
+        span->first_position > 0 ? state_of(scanning, span->slot, span->from_snapshot) : NULL;
+    if (source != state) {
+        fill_key_head(shape, state, source, key_head);
     }
     Token token = {.layer = layer,
-                   .memories = layer->state + first->slot * delta_net_state_values(shape)};
-    token.history = token.memories + delta_net_output_width(shape) * shape->key_size;
-    if (first->first_position == 0) {
-        clear_key_head(&token, key_head);
-    }
-    for (int64_t index = first->first_token; index < last->first_token + last->token_count;
-         index++) {
+                   .memories = state,
+                   .history = state + delta_net_output_width(shape) * shape->key_size};
+    for (int64_t index = span->first_token; index < end; index++) {
         token.inputs = (const float *)layer->qkvz + index * delta_net_input_width(shape);
-        token.gates = (const float *)layer->gates + index * 2 * shape->value_heads;
+        token.gates = (const float *)layer->gates + index * 2 * delta_net_gate_width(shape);
         run_key_head(&token, key_head, scanning->output + index * delta_net_output_width(shape));
     }
 }
 
 void cpu_delta_rule(Device *device, const DeviceStep *step, const DeltaNet *layer, void *output) {
-    Scanning scanning = {step->host, layer, output};
-    thread_pool_run(device->pool, (int64_t)step->host->span_count * layer->shape.key_heads,
-                    scan_row, &scanning);
+    const Step *host = step->host;
+    Scanning scanning = {host, &device->blueprint.limits, layer, output, .wave = 0};
+    int32_t last_wave = 0;
+    for (int32_t i = host->decode_count; i < host->span_count; i++) {
+        last_wave = MAX(last_wave, host->spans[i].wave);
+    }
+    for (; scanning.wave <= last_wave; scanning.wave++) {
+        thread_pool_run(device->pool, (int64_t)host->span_count * layer->shape.key_heads, scan_span,
+                        &scanning);
+    }
 }

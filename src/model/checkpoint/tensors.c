@@ -36,6 +36,7 @@ static void push_heads(Stack *stack, Piece whole, const char *name, int64_t head
         piece.plane_row = (row / head_rows * whole.plane_rows + whole.plane_row) / heads;
         push_piece(stack, piece, name);
     }
+    stack->rows += whole.rows.padded - whole.rows.count;
 }
 
 Stack stack_describe(const ModelConfig *config, const Sublayer *sublayer, int weight, Shard shard) {

@@ -30,11 +30,12 @@ static void slice_delta_net(const ModelConfig *config, Shard shard, SublayerSlic
     slice->axes[KEY_AXIS] = extent_times(key_heads, shape->key_size);
     slice->axes[VALUE_AXIS] = extent_times(value_heads, shape->value_size);
     slice->axes[VALUE_HEADS_AXIS] = value_heads;
+    slice->axes[VALUE_HEADS_AXIS].padded = delta_net_gate_width(shape);
     slice->axes[HEAD_AXIS] = extent_whole(shape->value_size);
     slice->axes[TAPS_AXIS] = extent_whole(shape->conv_taps);
     slice->scratch_widths[0] = delta_net_input_width(shape);
     slice->scratch_widths[1] = delta_net_output_width(shape);
-    slice->scratch_widths[2] = 2 * value_heads.count;
+    slice->scratch_widths[2] = 2 * delta_net_gate_width(shape);
     slice->pool = (StatePool){.kind = STATE_PER_ROW};
     slice->state_values = delta_net_state_values(shape);
 }
