@@ -22,25 +22,33 @@ static void count_shape(json_t *tasks, const Example *example) {
              json_integer(json_integer_value(json_object_get(shapes, example->shape)) + 1));
 }
 
-static void count_example(Census *census, const Example *example) {
-    int64_t copies = example->generation.completions;
-    int64_t given = (int64_t)example->tokens.count;
-    RowGroup group = row_group_of(example);
+static void count_rows(Census *census, const Example *example, const ExampleRow *like,
+                       int64_t copies) {
+    int64_t given = like->length;
+    RowGroup group = row_group_of_one(example, like);
+    group.rows = (double)copies;
     int64_t generated = (int64_t)group.generated;
     int64_t targets = generated + (int64_t)group.scored;
     workload_add(&census->workload, group);
     census->rows += copies;
-    census->truncated += example->truncated;
-    input_notes_count(&census->notes, &example->notes);
     census->given_tokens += copies * given;
     census->generated_tokens += copies * generated;
     census->targets += copies * targets;
     census->longest_row = MAX(census->longest_row, given + generated);
-    Sequence row = {.is_target = example->is_target,
+    Sequence row = {.is_target = example->is_target + like->start,
                     .token_count = (int32_t)given,
                     .max_new_tokens = (int32_t)generated};
     census->most_fed_tokens = MAX(census->most_fed_tokens, sequence_fed_tokens(&row));
     census->cache_blocks += copies * divide_up(given + generated - 1, BLOCK_TOKENS);
+}
+
+static void count_example(Census *census, const Example *example) {
+    size_t copies = example->task == TASK_GENERATE ? example->rows.count : 1;
+    for (size_t i = 0; i < example->rows.count; i += copies) {
+        count_rows(census, example, &example->rows.items[i], (int64_t)copies);
+    }
+    census->truncated += example->truncated;
+    input_notes_count(&census->notes, &example->notes);
     count_shape(census->shapes, example);
 }
 

@@ -98,9 +98,9 @@ static void parse_bunch(void *context, int64_t task, int thread) {
         }
         size_t before = details.size;
         row_details_take(&item->example, &details);
-        /* Each completion repeats the line, which costs next to nothing within one chunk. */
+        /* Each row repeats the line, which costs next to nothing within one chunk. */
         double size = (double)(details.size - before);
-        double repeats = (double)item->example.generation.completions - 1;
+        double repeats = (double)item->example.rows.count - 1;
         copied_bytes += size * (1 + repeats * fmin(size / CHUNK_BYTES, 1));
     }
     double stored_bytes = (double)row_details_stored_bytes(buffer_text(&details));

@@ -16,19 +16,26 @@ typedef struct {
     Buffer line;
 } Listing;
 
-static void append_ids(Buffer *line, int64_t record, const Example *example) {
+/* Such a row is not all that its record has to score. */
+static bool shows_sample(const ExampleRow *row) {
+    return row->is_piece || row->answer;
+}
+
+static void append_ids(Buffer *line, int64_t record, const Example *example,
+                       const ExampleRow *row) {
     json_t *ids = json_array();
     json_t *targets = json_array();
-    for (size_t i = 0; i < example->tokens.count; i++) {
-        json_push(ids, json_integer(example->tokens.items[i]));
-        if (example->is_target[i]) {
+    for (int32_t i = 0; i < row->length; i++) {
+        json_push(ids, json_integer(example->tokens.items[row->start + i]));
+        if (example->is_target[row->start + i]) {
             json_push(targets, json_integer((json_int_t)i));
         }
     }
-    json_t *row = json_pack("{s:I, s:o, s:o}", "record", (json_int_t)record, "input_ids", ids,
-                            "targets", targets);
-    json_write(line, row, JSON_COMPACT);
-    json_decref(row);
+    json_t *sample = shows_sample(row) ? json_integer(row->sample) : NULL;
+    json_t *object = json_pack("{s:I, s:o*, s:o, s:o}", "record", (json_int_t)record, "sample",
+                               sample, "input_ids", ids, "targets", targets);
+    json_write(line, object, JSON_COMPACT);
+    json_decref(object);
 }
 
 /* Backslashes and our marks are escaped too, so that no text can pass for an escape or a mark. */
@@ -50,13 +57,18 @@ static void append_escaped(Buffer *line, Text text) {
 }
 
 static void append_marked_text(Buffer *line, int64_t record, const Example *example,
-                               const Tokenizer *tokenizer) {
-    buffer_printf(line, "%" PRId64 "\t", record);
+                               const ExampleRow *row, const Tokenizer *tokenizer) {
+    buffer_printf(line, "%" PRId64, record);
+    if (shows_sample(row)) {
+        buffer_printf(line, ".%d", row->sample);
+    }
+    buffer_append_text(line, text_of("\t"));
+    int64_t end = row->start + row->length;
     Buffer run = {0}; /* whole, since a character may be several tokens */
-    for (size_t i = 0; i < example->tokens.count; i++) {
+    for (int64_t i = row->start; i < end; i++) {
         buffer_append_text(&run, tokenizer_token_bytes(tokenizer, example->tokens.items[i]));
         bool is_target = example->is_target[i];
-        if (i + 1 == example->tokens.count || example->is_target[i + 1] != is_target) {
+        if (i + 1 == end || example->is_target[i + 1] != is_target) {
             buffer_append_text(line, text_of(is_target ? TARGETS_OPEN : ""));
             append_escaped(line, buffer_text(&run));
             buffer_append_text(line, text_of(is_target ? TARGETS_CLOSE : ""));
@@ -81,12 +93,16 @@ static bool list_record(void *context, InputPosition at, const Example *example,
     input_notes_count(&listing->notes, &example->notes);
     Buffer *line = &listing->line;
     buffer_truncate(line, 0);
-    if (listing->options->text) {
-        append_marked_text(line, at.record, example, listing->teacher->tokenizer);
-    } else {
-        append_ids(line, at.record, example);
+    size_t lines = example->task == TASK_GENERATE ? 1 : example->rows.count;
+    for (size_t i = 0; i < lines; i++) {
+        const ExampleRow *row = &example->rows.items[i];
+        if (listing->options->text) {
+            append_marked_text(line, at.record, example, row, listing->teacher->tokenizer);
+        } else {
+            append_ids(line, at.record, example, row);
+        }
+        buffer_append(line, "\n", 1);
     }
-    buffer_append(line, "\n", 1);
     return fwrite(line->data, 1, line->size, stdout) == line->size;
 }
 

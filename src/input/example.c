@@ -1,7 +1,10 @@
 #include "llmbatch/input/example.h"
 
+#include "decode.h"
 #include "llmbatch/base/log.h"
+#include "preference.h"
 #include "rendering.h"
+#include "row_cutting.h"
 #include "settings.h"
 #include "token_ids.h"
 #include "unused_fields.h"
@@ -19,6 +22,17 @@ struct ExampleParser {
 static bool check_rules(const ExampleRules *rules, Error *error) {
     if (rules->regenerate && rules->task == TASK_SCORE) {
         return FAIL(error, "--regenerate writes new answers, so it cannot go with --task score");
+    }
+    if (rules->preference && (rules->regenerate || rules->task == TASK_GENERATE)) {
+        return FAIL(error, "--preference scores both answers, so it cannot go with %s",
+                    rules->regenerate ? "--regenerate" : "--task generate");
+    }
+    if (rules->split_overlap > 0 && !rules->split_long) {
+        return FAIL(error, "--split-overlap is that of the windows of --split-long: give both");
+    }
+    if (rules->split_long && rules->split_overlap >= rules->max_length) {
+        return FAIL(error, "--split-overlap must be below --max-model-len, %s",
+                    readable_count(rules->max_length).text);
     }
     if (rules->prompts_are_chat && !rules->chat) {
         return FAIL(error, "--chat needs a chat template, and the model has none: give "
@@ -55,6 +69,7 @@ void example_parser_free(ExampleParser *parser) {
 void example_clear(Example *example) {
     free(example->tokens.items);
     free(example->is_target);
+    free(example->rows.items);
     json_decref(example->generation.stop);
     json_decref(example->id);
     json_decref(example->messages);
@@ -132,7 +147,7 @@ static bool read_ids(const ExampleRules *rules, Fields *fields, Example *example
     example->shape = is_prompt ? "prompt_token_ids" : "input_ids";
     return (is_prompt ? choose_task(rules, false, example, reason)
                       : choose_scoring(rules, fields, example, reason)) &&
-           token_ids_read(fields, rules->vocab_size, example, reason);
+           token_ids_read(fields, rules, example, reason);
 }
 
 static bool read_text(ExampleParser *parser, Fields *fields, Example *example, Error *reason) {
@@ -276,12 +291,13 @@ static bool fit_length(const ExampleRules *rules, Example *example, Error *reaso
     }
     if (example->tokens.count > most) {
         if (!rules->truncate) {
-            return FAIL(
-                reason,
-                "the %s has %s tokens, but --max-model-len is %s%s: raise it, or cut such "
-                "rows with --truncate",
-                generates ? "prompt" : "row", readable_count((int64_t)example->tokens.count).text,
-                readable_count(rules->max_length).text, generates ? " with the answer" : "");
+            return FAIL(reason,
+                        "the %s has %s tokens, but --max-model-len is %s%s: raise it, or cut such "
+                        "rows with --truncate%s",
+                        generates ? "prompt" : "row",
+                        readable_count((int64_t)example->tokens.count).text,
+                        readable_count(rules->max_length).text, generates ? " with the answer" : "",
+                        generates ? "" : ", or score them in windows with --split-long");
         }
         example->truncated = true;
         example->notes.cut_tokens = (int64_t)(example->tokens.count - most);
@@ -338,24 +354,82 @@ static bool settle_unused(const ExampleRules *rules, Fields *fields, Example *ex
            fields_finish(fields, &example->id, &example->extra, reason);
 }
 
+static bool read_fields(ExampleParser *parser, Fields *fields, Example *example, Error *reason) {
+    const ExampleRules *rules = parser->rules;
+    if (!read_shape(parser, fields, example, reason)) {
+        return false;
+    }
+    bool is_cut = rows_need_cutting(rules, example);
+    bool ok =
+        (is_cut ? rows_cut(rules, example, reason)
+                : fit_length(rules, example, reason) && settle_targets(rules, example, reason)) &&
+        settle_generation(rules, fields, example, reason) &&
+        settle_unused(rules, fields, example, reason);
+    if (ok && !is_cut) {
+        rows_repeat_whole(example);
+    }
+    if (fields->body) {
+        example->shape = "openai batch";
+    }
+    return ok;
+}
+
+static bool read_object(ExampleParser *parser, const FieldNames *names, json_t *record,
+                        json_t *originals, Example *example, Error *reason) {
+    Fields fields;
+    bool ok = fields_open(&fields, names, record, originals, reason) &&
+              read_fields(parser, &fields, example, reason);
+    fields_free(&fields);
+    return ok;
+}
+
+static bool read_side(ExampleParser *parser, const PairSide *side, json_t *originals,
+                      Example *example, Error *reason) {
+    if (!read_object(parser, &side->names, side->record, originals, example, reason)) {
+        return FAIL_WITHIN(reason, "the %s answer", side->answer);
+    }
+    for (size_t i = 0; i < example->rows.count; i++) {
+        example->rows.items[i].answer = side->answer;
+    }
+    return example->task == TASK_SCORE ||
+           FAIL(reason, "the record has no %s answer: --field %s=NAME names it", side->answer,
+                side->answer);
+}
+
+static bool read_pair(ExampleParser *parser, const json_t *record, json_t *originals,
+                      Example *example, Error *reason) {
+    PairSide sides[2];
+    Example rejected = {0};
+    bool ok = preference_split(parser->rules, &parser->names, record, sides, reason) &&
+              read_side(parser, &sides[0], originals, example, reason) &&
+              read_side(parser, &sides[1], originals, &rejected, reason);
+    if (ok) {
+        rows_append(example, &rejected);
+        example->notes.cut_tokens += rejected.notes.cut_tokens;
+        example->shape = "preference pair";
+    }
+    example_clear(&rejected);
+    json_decref(sides[0].record);
+    json_decref(sides[1].record);
+    return ok;
+}
+
 bool example_parse(ExampleParser *parser, const Record *record, Example *example, Error *reason) {
     *example = (Example){0};
     if (record->too_large) {
         return FAIL(reason, "the record is larger than %s: split it",
                     readable_bytes(MAX_RECORD_BYTES).text);
     }
-    const ExampleRules *rules = parser->rules;
-    Fields fields;
-    bool ok = fields_read(&fields, &parser->names, record->json, reason) &&
-              read_shape(parser, &fields, example, reason) && fit_length(rules, example, reason) &&
-              settle_targets(rules, example, reason) &&
-              settle_generation(rules, &fields, example, reason) &&
-              settle_unused(rules, &fields, example, reason);
+    json_t *originals = NULL;
+    json_t *object = record_decode(record->json, &originals, reason);
+    bool is_pair = parser->rules->preference && preference_is_pair(&parser->names, object);
+    bool ok = object &&
+              (is_pair ? read_pair(parser, object, originals, example, reason)
+                       : read_object(parser, &parser->names, object, originals, example, reason));
     if (!ok) {
         example_clear(example);
-    } else if (fields.body) {
-        example->shape = "openai batch";
     }
-    fields_free(&fields);
+    json_decref(object);
+    json_decref(originals);
     return ok;
 }

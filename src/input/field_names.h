@@ -19,6 +19,10 @@ typedef enum {
     FIELD_ATTENTION_MASK,
     FIELD_COMPLETION_MASK,
     FIELD_ASSISTANT_MASKS,
+    FIELD_POSITION_IDS, /* this and the next are read under --split-packed */
+    FIELD_SEQ_LENGTHS,
+    FIELD_CHOSEN, /* this and the next under --preference */
+    FIELD_REJECTED,
     FIELD_COMPLETION,
     FIELD_RESPONSE,
     FIELD_OUTPUT,

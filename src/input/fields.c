@@ -157,18 +157,17 @@ static bool refuse_shapeless(const Fields *fields, Error *reason) {
     advise_on_fields(fields->record, &advice);
     error_set(reason, "no known field (%s): the record has %s; say which to read, as in %s",
               buffer_text(&wanted).data, found.data, advice.data);
+    if (json_member(fields->record, "chosen") && json_member(fields->record, "rejected")) {
+        error_set(reason, "%s; --preference scores both \"chosen\" and \"rejected\"",
+                  reason->message);
+    }
     buffer_free(&advice);
     buffer_free(&found);
     buffer_free(&wanted);
     return false;
 }
 
-bool fields_read(Fields *fields, const FieldNames *names, Text text, Error *reason) {
-    *fields = (Fields){.names = names};
-    fields->record = record_decode(text, &fields->originals, reason);
-    if (!fields->record) {
-        return false;
-    }
+static bool settle_shape(Fields *fields, Error *reason) {
     if (choose_shape(fields)) {
         return true;
     }
@@ -177,6 +176,19 @@ bool fields_read(Fields *fields, const FieldNames *names, Text text, Error *reas
                             "/v1/chat/completions and /v1/completions can be run");
     }
     return refuse_shapeless(fields, reason);
+}
+
+bool fields_read(Fields *fields, const FieldNames *names, Text text, Error *reason) {
+    *fields = (Fields){.names = names};
+    fields->record = record_decode(text, &fields->originals, reason);
+    return fields->record && settle_shape(fields, reason);
+}
+
+bool fields_open(Fields *fields, const FieldNames *names, json_t *record, json_t *originals,
+                 Error *reason) {
+    *fields = (Fields){
+        .names = names, .record = json_incref(record), .originals = json_incref(originals)};
+    return settle_shape(fields, reason);
 }
 
 void fields_free(Fields *fields) {
@@ -199,6 +211,12 @@ static bool check_as_written(const Fields *fields, Field field, Error *reason) {
                 name);
 }
 
+/* A null is as good as absent. But without its option, such a field is one of the user's own. */
+static bool is_null_to_drop(const Fields *fields, Field field) {
+    bool needs_option = field >= FIELD_POSITION_IDS && field <= FIELD_REJECTED;
+    return !needs_option && !fields_peek(fields, field);
+}
+
 bool fields_finish(Fields *fields, json_t **id, json_t **extra, Error *reason) {
     *id = json_incref(fields_take(fields, fields_prefer(fields, FIELD_ID, FIELD_CUSTOM_ID)));
     for (Field field = 0; field < FIELD_COUNT; field++) {
@@ -210,7 +228,7 @@ bool fields_finish(Fields *fields, json_t **id, json_t **extra, Error *reason) {
         const char *name = fields_name(fields, field);
         if (field == fields->shape && fields->set_aside) {
             json_put(holder_of(fields, field), name, json_incref(fields->set_aside));
-        } else if (name && (fields->fate[field] == FATE_USED || !fields_peek(fields, field))) {
+        } else if (name && (fields->fate[field] == FATE_USED || is_null_to_drop(fields, field))) {
             (void)json_object_del(holder_of(fields, field), name); /* it may be absent */
         }
     }

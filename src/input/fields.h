@@ -24,6 +24,9 @@ typedef struct {
 
 /* Decodes a record and finds its shape. Call fields_free() whatever the result. */
 MUST_CHECK bool fields_read(Fields *fields, const FieldNames *names, Text text, Error *reason);
+/* The same for what record_decode() gave, to which it takes references of its own. */
+MUST_CHECK bool fields_open(Fields *fields, const FieldNames *names, json_t *record,
+                            json_t *originals, Error *reason);
 void fields_free(Fields *fields);
 
 /* The value, borrowed, or NULL where it is absent or null. Taking marks the field as used. */

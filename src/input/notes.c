@@ -10,7 +10,7 @@ static const char for_answers[] =
     "it needs an assistant's message, and a --chat-template that shows it";
 static const char unconstrained[] = "no option constrains an answer";
 static const char unpenalised[] = "no option applies it in sampling";
-static const char packed[] = "a packed row is scored as one sequence; give each its own record";
+static const char packed[] = "--split-packed scores the sequences that it marks in input_ids";
 static const char only_text[] = "only text reaches the model";
 
 static const struct {
@@ -32,10 +32,12 @@ static const struct {
     {"response", "--field completion=response scores it"},
     {"output", "--field completion=output scores it"},
     {"answer", "--field completion=answer scores it"},
-    {"chosen", "--field completion=chosen scores it"},
-    {"rejected", "--field completion=rejected scores it"},
-    {"rejected_response", "--field completion=rejected_response scores it"},
-    {"rejected_messages", "--field completion=rejected_messages scores it"},
+    {"chosen", "--field completion=chosen scores it, and --preference both answers"},
+    {"rejected", "--field completion=rejected scores it, and --preference both answers"},
+    {"rejected_response", "--field completion=rejected_response scores it, and --preference "
+                          "--field rejected=rejected_response both answers"},
+    {"rejected_messages", "--field completion=rejected_messages scores it, and --preference "
+                          "--field rejected=rejected_messages both answers"},
 
     /* What goes into a prompt. */
     {"system", "--field system=system starts a chat that has no system turn with it"},

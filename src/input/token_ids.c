@@ -39,11 +39,12 @@ static bool drop_padding(Fields *fields, IndexRange *kept, Error *reason) {
     }
     for (size_t i = kept->start; mask && i < kept->end; i++) {
         if (!mask_is(mask, i, 1)) {
-            return FAIL(reason,
-                        "%s[%zu] is %s, but the mask must be 1, with 0 only for padding at the "
-                        "ends; give packed sequences a record each",
-                        fields_name(fields, FIELD_ATTENTION_MASK), i,
-                        record_excerpt(json_array_get(mask, i)).text);
+            return FAIL(
+                reason,
+                "%s[%zu] is %s, but the mask must be 1, with 0 only for padding at the "
+                "ends; give packed sequences a record each, or position_ids and --split-packed",
+                fields_name(fields, FIELD_ATTENTION_MASK), i,
+                record_excerpt(json_array_get(mask, i)).text);
         }
     }
     bool is_padded = kept->end - kept->start < json_array_size(mask);
@@ -95,7 +96,56 @@ static bool mark_targets(Fields *fields, size_t count, IndexRange kept, Example 
            apply_mask(fields, FIELD_ASSISTANT_MASKS, kept, example, reason);
 }
 
-bool token_ids_read(Fields *fields, int32_t vocab_size, Example *example, Error *reason) {
+/* As in Transformers, a sequence ends wherever the next position is not one more. */
+static bool find_sequences_by_position(Fields *fields, IndexRange kept, Example *example,
+                                       Error *reason) {
+    const json_t *positions = fields_take(fields, FIELD_POSITION_IDS);
+    int64_t expected = -1;
+    for (size_t i = kept.start; i < kept.end; i++) {
+        int64_t position = 0;
+        if (!json_whole_number(json_array_get(positions, i), 0, INT32_MAX, &position)) {
+            return FAIL(reason, "%s[%zu] is %s, but positions are whole numbers from 0",
+                        fields_name(fields, FIELD_POSITION_IDS), i,
+                        record_excerpt(json_array_get(positions, i)).text);
+        }
+        if (position != expected) {
+            ARRAY_PUSH(&example->rows, (ExampleRow){.start = (int64_t)(i - kept.start)});
+        }
+        example->rows.items[example->rows.count - 1].length++;
+        expected = position + 1;
+    }
+    return true;
+}
+
+/* TRL's packing stores these, and makes the positions of them. */
+static bool find_sequences_by_length(Fields *fields, Example *example, Error *reason) {
+    const json_t *lengths = fields_take(fields, FIELD_SEQ_LENGTHS);
+    int64_t count = (int64_t)example->tokens.count;
+    int64_t start = 0;
+    int64_t length = 0;
+    size_t i = 0;
+    for (; json_whole_number(json_array_get(lengths, i), 1, count - start, &length); i++) {
+        ARRAY_PUSH(&example->rows, (ExampleRow){.start = start, .length = (int32_t)length});
+        start += length;
+    }
+    return (i == json_array_size(lengths) && start == count) ||
+           fields_refuse(fields, FIELD_SEQ_LENGTHS, "a list of lengths that add up to the tokens",
+                         reason);
+}
+
+static bool find_sequences(Fields *fields, size_t count, IndexRange kept, Example *example,
+                           Error *reason) {
+    if (fields_prefer(fields, FIELD_POSITION_IDS, FIELD_SEQ_LENGTHS) == FIELD_SEQ_LENGTHS) {
+        return find_sequences_by_length(fields, example, reason);
+    }
+    fields->fate[FIELD_SEQ_LENGTHS] = FATE_KEPT;
+    return !fields_peek(fields, FIELD_POSITION_IDS) ||
+           (check_one_for_each_id(fields, FIELD_POSITION_IDS, count, reason) &&
+            find_sequences_by_position(fields, kept, example, reason));
+}
+
+bool token_ids_read(Fields *fields, const ExampleRules *rules, Example *example, Error *reason) {
+    const int32_t vocab_size = rules->vocab_size;
     const json_t *ids = fields_take(fields, fields->shape);
     if (!json_is_array(ids)) {
         return fields_refuse(fields, fields->shape, "a list of token ids", reason);
@@ -116,5 +166,7 @@ bool token_ids_read(Fields *fields, int32_t vocab_size, Example *example, Error 
     }
     example->is_target = NEW_ARRAY(bool, example->tokens.count);
     return fields->shape != FIELD_INPUT_IDS ||
-           mark_targets(fields, json_array_size(ids), kept, example, reason);
+           (mark_targets(fields, json_array_size(ids), kept, example, reason) &&
+            (!rules->split_packed ||
+             find_sequences(fields, json_array_size(ids), kept, example, reason)));
 }

@@ -6,7 +6,9 @@
 #include "llmbatch/input/example.h"
 
 /* Sets the example's tokens, less any padding, and `is_target`: for input_ids by their labels and
- * masks, for a prompt to none. */
-MUST_CHECK bool token_ids_read(Fields *fields, int32_t vocab_size, Example *example, Error *reason);
+ * masks, for a prompt to none. Under --split-packed, its rows become the sequences that are marked.
+ */
+MUST_CHECK bool token_ids_read(Fields *fields, const ExampleRules *rules, Example *example,
+                               Error *reason);
 
 #endif

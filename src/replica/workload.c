@@ -2,16 +2,24 @@
 
 #include <math.h>
 
-RowGroup row_group_of(const Example *example) {
-    RowGroup group = {
-        .rows = (double)example->generation.completions,
-        .given = (double)example->tokens.count,
+RowGroup row_group_of_one(const Example *example, const ExampleRow *row) {
+    return (RowGroup){
+        .rows = 1,
+        .given = row->length,
+        .scored = example_given_targets(example, row),
         .generated = example->task == TASK_GENERATE ? (double)example->generation.max_tokens : 0};
-    int64_t scored = 0;
-    for (size_t i = 0; i < example->tokens.count; i++) {
-        scored += example->is_target[i];
+}
+
+RowGroup row_group_of(const Example *example) {
+    RowGroup group = row_group_of_one(example, &example->rows.items[0]);
+    group.rows = (double)example->rows.count;
+    if (example->task == TASK_SCORE) {
+        for (size_t i = 1; i < example->rows.count; i++) {
+            group.scored += example_given_targets(example, &example->rows.items[i]);
+        }
+        group.scored /= group.rows;
+        group.given = (double)example->tokens.count / group.rows;
     }
-    group.scored = (double)scored;
     return group;
 }
 

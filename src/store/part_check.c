@@ -54,7 +54,11 @@ static bool check_details(const Check *check, const json_t *details, Finish *fin
     const json_t *messages = json_member(details, "messages");
     const json_t *tools = json_member(details, "tools");
     const json_t *variables = json_member(details, "chat_template_kwargs");
+    const json_t *offset = json_member(details, "token_offset");
+    const json_t *answer = json_member(details, "answer");
     return expect_member(*finish < FINISH_COUNT, "finish", error) &&
+           expect_member(!offset || json_is_integer(offset), "token_offset", error) &&
+           expect_member(!answer || json_is_string(answer), "answer", error) &&
            expect_member(json_object_get(details, "id"), "id", error) &&
            check_source(check, check->row.record, details, error) &&
            expect_member(!text || json_is_string(text), "text", error) &&
@@ -97,7 +101,8 @@ static bool check_row(Check *check, const json_t *details, Error *error) {
     if (!check_details(check, details, &finish, error)) {
         return false;
     }
-    if (row->sample < 0 || (row->sample > 0 && finish == FINISH_SCORED)) {
+    bool has_siblings = json_member(details, "token_offset") || json_member(details, "answer");
+    if (row->sample < 0 || (row->sample > 0 && finish == FINISH_SCORED && !has_siblings)) {
         return FAIL(error, "its sample is %d, and its finish %s", row->sample, finish_name(finish));
     }
     if (row->prompt_length < 0 || (size_t)row->prompt_length > row->tokens.count) {

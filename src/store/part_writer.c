@@ -78,9 +78,11 @@ PartWriter *part_writer_open(const char *folder, const Manifest *manifest, int64
 
 /* Two objects, each a line, become one: the first loses its end and the second its start. */
 static bool append_row_line(PartWriter *writer, const StoredRow *row) {
+    json_t *offset = row->token_offset ? json_integer(*row->token_offset) : NULL;
     json_t *head =
-        json_pack("{sO? so sI ss sO*}", "id", row->id, "file", input_path(writer, row->at), "line",
-                  (json_int_t)row->at.line, "finish", finish_name(row->finish), "text", row->text);
+        json_pack("{sO? so sI ss ss* so* sO*}", "id", row->id, "file", input_path(writer, row->at),
+                  "line", (json_int_t)row->at.line, "finish", finish_name(row->finish), "answer",
+                  row->answer, "token_offset", offset, "text", row->text);
     REQUIRE(head);
     Buffer *line = &writer->line;
     buffer_truncate(line, 0);

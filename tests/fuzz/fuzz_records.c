@@ -7,7 +7,7 @@
 #include "llmbatch/base/file.h"
 #include "llmbatch/input/example.h"
 
-enum { OPTION_SETS = 128, MOST_RECORDS = 64 };
+enum { OPTION_SETS = 256, MOST_RECORDS = 64 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
@@ -34,6 +34,10 @@ static void set_up(void) {
             .target_all = bits & 4,
             .prompts_are_chat = bits & 8,
             .truncate = bits & 16,
+            .split_long = bits & 128,
+            .split_overlap = bits & 128 ? 3 : 0,
+            .split_packed = bits & 128,
+            .preference = bits & 128 && (bits & 3) <= TASK_SCORE,
             .max_length = bits & 32 ? 8 : 512,
             .vocab_size = tokenizer_size(tokenizer),
             .generation = {.max_tokens = 16, .temperature = 1, .top_p = 1, .completions = 1},
@@ -45,18 +49,26 @@ static void set_up(void) {
 }
 
 /* What example.h promises. */
-static void check_example(const Example *example, const ExampleRules *given) {
-    int64_t length = (int64_t)example->tokens.count;
-    REQUIRE(length >= 1 && length <= given->max_length && !example->is_target[0]);
-    REQUIRE(example->prompt_length >= 0 && example->prompt_length <= length);
-    for (int64_t i = 0; i < length; i++) {
+static void check_row(const Example *example, const ExampleRow *row, const ExampleRules *given) {
+    int64_t length = row->length;
+    REQUIRE(length >= 1 && length <= given->max_length && !example->is_target[row->start]);
+    REQUIRE(row->prompt_length >= 0 && row->prompt_length <= length);
+    REQUIRE(row->start + length <= (int64_t)example->tokens.count);
+    for (int64_t i = row->start; i < row->start + length; i++) {
         REQUIRE(example->tokens.items[i] >= 0 && example->tokens.items[i] < given->vocab_size);
     }
     const GenerationSettings *settings = &example->generation;
     if (example->task == TASK_SCORE) {
-        REQUIRE(memchr(example->is_target, true, (size_t)length) && settings->completions == 1);
+        REQUIRE(example_given_targets(example, row) > 0 && settings->completions == 1);
     } else {
         REQUIRE(settings->max_tokens >= 1 && length + settings->max_tokens <= given->max_length);
+    }
+}
+
+static void check_example(const Example *example, const ExampleRules *given) {
+    REQUIRE(example->rows.count > 0);
+    for (size_t i = 0; i < example->rows.count; i++) {
+        check_row(example, &example->rows.items[i], given);
     }
     json_t *kept = json_pack("[O?, O?, O]", example->id, example->messages, example->extra);
     Buffer text = {0};

@@ -86,7 +86,7 @@ START_TEST(the_length_foreseen_is_near_the_truth_from_the_first_line_on) {
     static const bool is_target[PROMPT];
     int law = _i / 2;
     int32_t max_tokens = answers[law].max_tokens;
-    Ticket ticket = {.work = 1, .row_count = 1, .target_count = max_tokens};
+    Ticket ticket = {.work = 1, .row_count = 1};
     Job *job = NEW(Job);
     for (uint32_t i = 0; i < ROWS; i++) {
         job->rows[i] = (Row){.sequence = {.tokens = tokens,
@@ -94,7 +94,8 @@ START_TEST(the_length_foreseen_is_near_the_truth_from_the_first_line_on) {
                                           .token_count = PROMPT,
                                           .max_new_tokens = max_tokens,
                                           .can_stop = true},
-                             .ticket = &ticket};
+                             .ticket = &ticket,
+                             .target_count = max_tokens};
         double more = -answers[law].more * log((i * SHUFFLING_STRIDE % SLOTS + 0.5) / SLOTS);
         job->lengths[i] = (size_t)(answers[law].least + 1 + more);
     }

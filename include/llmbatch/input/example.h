@@ -39,6 +39,8 @@ typedef struct {
     struct tm date;
     Task task;
     bool target_all, prompts_are_chat, regenerate, truncate;
+    bool split_long, split_packed, preference;
+    int32_t split_overlap;
     /* For a folder that was begun without these checks: a --field that cannot be obeyed is only
      * noted, and stop strings have no limit. */
     bool is_lenient;
@@ -47,18 +49,35 @@ typedef struct {
     GenerationSettings generation;
 } ExampleRules;
 
+/* One sequence for the model: a completion of the example's prompt, or a stretch of its tokens. */
+typedef struct {
+    int64_t start; /* in the example's tokens */
+    int32_t length, prompt_length;
+    int32_t sample;
+    bool truncated;
+    /* A window or a packed sequence began this far into the tokens that it was cut from. */
+    bool is_piece;
+    int64_t token_offset;
+    const char *answer; /* of a preference pair, "chosen" or "rejected"; else NULL */
+} ExampleRow;
+
+typedef ARRAY(ExampleRow) ExampleRowList;
+
 /* Owns all that it points to, and shares none of it, so it may move to another thread. */
 typedef struct {
     Task task;         /* score or generate */
     const char *shape; /* a static name for counting, such as "prompt+completion" */
     TokenList tokens;  /* at least one, each below vocab_size */
-    /* For each token, whether its distribution is stored; never the first. A row to score has at
-     * least one. */
+    /* For each token, whether its distribution is stored; never a row's first. A row to score has
+     * at least one. */
     bool *is_target;
-    int32_t prompt_length;
-    bool truncated;
-    bool raw_prompt;     /* a string prompt to generate from, which met no chat template */
-    bool continues_turn; /* the last of `messages` is left open, and the answer goes on in it */
+    /* At least one, by sample. Those that generate all have all the tokens, and those to score lie
+     * one after another. */
+    ExampleRowList rows;
+    int32_t prompt_length; /* before it was cut into rows */
+    bool truncated;        /* any of them */
+    bool raw_prompt;       /* a string prompt to generate from, which met no chat template */
+    bool continues_turn;   /* the last of `messages` is left open, and the answer goes on in it */
     /* To generate: max_tokens is at least 1 and fits in max_length. To score: one completion. */
     GenerationSettings generation;
     json_t *id; /* or NULL */
@@ -67,6 +86,14 @@ typedef struct {
     json_t *extra; /* an object of the fields not used */
     RecordNotes notes;
 } Example;
+
+static inline int32_t example_given_targets(const Example *example, const ExampleRow *row) {
+    int32_t count = 0;
+    for (int32_t i = 0; i < row->length; i++) {
+        count += example->is_target[row->start + i];
+    }
+    return count;
+}
 
 typedef struct ExampleParser ExampleParser;
 

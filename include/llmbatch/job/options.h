@@ -42,6 +42,8 @@ typedef struct {
 
     int task, targets;
     bool chat, regenerate, truncate;
+    bool split_long, split_packed, preference;
+    int64_t split_overlap;
     char *chat_template;
     json_t *chat_template_kwargs;
     json_t *fields;

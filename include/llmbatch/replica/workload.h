@@ -15,7 +15,9 @@ typedef struct {
 /* All zeros is empty. The owner frees `items`. */
 typedef ARRAY(RowGroup) Workload;
 
+/* Of all the example's rows, and of one. */
 RowGroup row_group_of(const Example *example);
+RowGroup row_group_of_one(const Example *example, const ExampleRow *row);
 
 /* Merges it into the group whose lengths are in the same half octaves, if there is one. */
 void workload_add(Workload *workload, RowGroup group);

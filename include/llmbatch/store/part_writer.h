@@ -21,6 +21,8 @@ typedef struct {
     InputPosition at;
     int32_t sample, sample_count; /* which of the rows that its record asked for, and of how many */
     int32_t prompt_length;
+    const int64_t *token_offset; /* NULL unless it was cut from a longer row */
+    const char *answer;          /* which of a preference pair, or NULL */
     const int32_t *tokens;
     int64_t token_count;
     Finish finish;

@@ -154,7 +154,10 @@ static void end_ticket(Feeder *feeder, Ticket *ticket) {
 /* Such a row is no reject, since a replica with more memory could do it. */
 static void check_fit(Feeder *feeder, Ticket *ticket) {
     int64_t longest = replica_longest_row(feeder->replica);
-    int64_t length = ticket->reject ? 0 : sequence_fed_tokens(&ticket->rows[0].sequence) + 1;
+    int64_t length = 0;
+    for (int32_t i = 0; i < ticket->row_count; i++) {
+        length = MAX(length, sequence_fed_tokens(&ticket->rows[i].sequence) + 1);
+    }
     if (length > longest) {
         ticket->length = length;
         ticket->cache_length = longest;
@@ -232,7 +235,7 @@ static bool take_target(void *context, Sequence *sequence, const Target *target)
     const Flow *flow = feeder->flow;
     Row *row = (Row *)sequence;
     Error error;
-    char *packed = spool_append(flow->spool, &row->targets, row->ticket->target_count, &error);
+    char *packed = spool_append(flow->spool, &row->targets, row->target_count, &error);
     if (!packed) {
         fail(feeder, &error);
     }

@@ -18,10 +18,12 @@
 
 typedef struct Ticket Ticket;
 
-/* A record's row, or one of its completions. */
+/* One of a record's rows. */
 typedef struct {
     Sequence sequence; /* first, so that the engine's pointer leads here */
     Ticket *ticket;
+    const ExampleRow *given; /* in the ticket's example */
+    int32_t target_count;    /* the most that it can have */
     TargetLog targets;
     TokenList generated;
     Buffer recent_bytes; /* of the generated text, where a stop string may have begun */
@@ -44,7 +46,6 @@ struct Ticket {
     Example example;              /* less its `details` */
     Buffer details;               /* see row_details.h */
     bool starts_turn;             /* its answer is a chat's new turn, and continues no text */
-    int32_t target_count;         /* the most that each row can have */
     Row *rows;
     int32_t row_count, rows_begun, rows_ended;
     bool overtakes;

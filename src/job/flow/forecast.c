@@ -51,7 +51,7 @@ void forecast_begin_row(Forecast *forecast, Row *row) {
     ARRAY_PUSH(&forecast->rows, row);
     forecast->planned_work += row->ticket->work / row->ticket->row_count;
     double given = MIN(sequence->token_count, sequence_fed_tokens(sequence));
-    double targets = row->ticket->target_count - sequence->max_new_tokens;
+    double targets = row->target_count - sequence->max_new_tokens;
     forecast->given_tokens_left += given;
     forecast->given_token_work = forecast->token_work + forecast->given_pair_work * given / 2 +
                                  forecast->target_work * targets / given;

@@ -14,26 +14,33 @@ static void make_rows(Ticket *ticket) {
     const Example *example = &ticket->example;
     const GenerationSettings *settings = &example->generation;
     Sequence sequence = {
-        .tokens = example->tokens.items,
-        .is_target = example->is_target,
-        .token_count = (int32_t)example->tokens.count,
         .max_new_tokens = example->task == TASK_GENERATE ? (int32_t)settings->max_tokens : 0,
         .sampling = {.temperature = (float)settings->temperature,
                      .top_k = (int32_t)MIN(settings->top_k, INT32_MAX),
                      .top_p = (float)settings->top_p,
                      .min_p = (float)settings->min_p},
     };
-    ticket->target_count = sequence.max_new_tokens;
-    for (int32_t i = 0; i < sequence.token_count; i++) {
-        ticket->target_count += example->is_target[i];
-    }
-    ticket->row_count = (int32_t)settings->completions;
+    ticket->row_count = (int32_t)example->rows.count;
     ticket->rows = NEW_ARRAY(Row, ticket->row_count);
     uint64_t key = random_key(random_key(0, (uint64_t)settings->seed), (uint64_t)ticket->at.record);
-    for (int32_t sample = 0; sample < ticket->row_count; sample++) {
-        sequence.key = random_key(key, (uint64_t)sample);
-        ticket->rows[sample] = (Row){.sequence = sequence, .ticket = ticket};
+    for (int32_t i = 0; i < ticket->row_count; i++) {
+        const ExampleRow *given = &example->rows.items[i];
+        sequence.tokens = example->tokens.items + given->start;
+        sequence.is_target = example->is_target + given->start;
+        sequence.token_count = given->length;
+        sequence.key = random_key(key, (uint64_t)given->sample);
+        int32_t targets = sequence.max_new_tokens + example_given_targets(example, given);
+        ticket->rows[i] =
+            (Row){.sequence = sequence, .ticket = ticket, .given = given, .target_count = targets};
     }
+}
+
+static int64_t queue_weight(const Ticket *ticket) {
+    int64_t tokens = 0;
+    for (int32_t i = 0; i < ticket->row_count; i++) {
+        tokens += MAX(ticket->rows[i].given->length, ticket->rows[i].target_count);
+    }
+    return MAX(tokens, ticket->bytes / BYTES_PER_QUEUED_TOKEN);
 }
 
 /* Takes it from `work_left`, of which a part's last record gets all. Scoring takes about as long as
@@ -60,7 +67,7 @@ static Ticket *make_ticket(ExampleParser *parser, PartFeed *feed) {
         ticket->starts_turn = ticket->example.messages && !ticket->example.continues_turn;
         row_details_take(&ticket->example, &ticket->details);
         ticket->bytes += (int64_t)(record.json.size + ticket->details.capacity) +
-                         ticket->row_count * (int64_t)sizeof(Row);
+                         ticket->row_count * (int64_t)(sizeof(Row) + sizeof(ExampleRow));
     } else {
         ticket->reject = string_copy(reason.message);
     }
@@ -84,9 +91,7 @@ void *flow_read(void *argument) {
             Ticket *ticket = make_ticket(parser, &feed);
             double share = (double)(feed.cursor - start) / (double)(feed.parcel.size - start);
             ticket->work = take_work(ticket, part, share, &work_left);
-            int64_t tokens = ticket->row_count *
-                             MAX((int64_t)ticket->example.tokens.count, ticket->target_count);
-            queue_push(flow->parsed, ticket, MAX(tokens, ticket->bytes / BYTES_PER_QUEUED_TOKEN));
+            queue_push(flow->parsed, ticket, queue_weight(ticket));
             pulse_beat();
         }
     }

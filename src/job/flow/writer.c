@@ -58,7 +58,7 @@ static json_t *generated_text(Writer *writer, const Row *row) {
 
 static Finish finish_of(const Row *row) {
     const Example *example = &row->ticket->example;
-    if (example->truncated) {
+    if (row->given->truncated) {
         return FINISH_TRUNCATED;
     }
     if (example->task == TASK_SCORE) {
@@ -81,19 +81,21 @@ static void count_row(Writer *writer, const Row *row, Finish finish) {
     tally[TALLY_TAIL_MASS] += row->tail_mass;
 }
 
-static bool write_row(Writer *writer, Ticket *ticket, int32_t sample, Error *error) {
+static bool write_row(Writer *writer, Ticket *ticket, Row *row, Error *error) {
     const Example *example = &ticket->example;
-    Row *row = &ticket->rows[sample];
-    size_t length = example->tokens.count + row->generated.count;
+    size_t given = (size_t)row->given->length;
+    size_t length = given + row->generated.count;
     ARRAY_RESERVE(&writer->tokens, length);
-    memcpy(writer->tokens.items, example->tokens.items, example->tokens.count * sizeof(int32_t));
+    memcpy(writer->tokens.items, row->sequence.tokens, given * sizeof(int32_t));
     for (size_t i = 0; i < row->generated.count; i++) {
-        writer->tokens.items[example->tokens.count + i] = row->generated.items[i];
+        writer->tokens.items[given + i] = row->generated.items[i];
     }
     StoredRow stored = {.at = ticket->at,
-                        .sample = sample,
+                        .sample = row->given->sample,
                         .sample_count = ticket->row_count,
-                        .prompt_length = example->prompt_length,
+                        .prompt_length = row->given->prompt_length,
+                        .token_offset = row->given->is_piece ? &row->given->token_offset : NULL,
+                        .answer = row->given->answer,
                         .tokens = writer->tokens.items,
                         .token_count = (int64_t)length,
                         .finish = finish_of(row),
@@ -142,7 +144,7 @@ static bool write_ticket(Writer *writer, Ticket *ticket, Error *error) {
     for (int32_t sample = 0; ok && sample < ticket->row_count; sample++) {
         ok = ticket->reject
                  ? spool_drain(flow->spool, &ticket->rows[sample].targets, NULL, NULL, error)
-                 : write_row(writer, ticket, sample, error);
+                 : write_row(writer, ticket, &ticket->rows[sample], error);
     }
     if (!ticket->reject) {
         input_notes_count(&writer->tally.notes, &ticket->example.notes);

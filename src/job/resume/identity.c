@@ -68,6 +68,20 @@ static json_t *describe_tokenizer(const Teacher *teacher, Error *error) {
     return tokenizer;
 }
 
+/* Each is absent while it is off, or older job_ids would change. */
+static void describe_splitting(const Options *options, json_t *settings) {
+    if (options->split_long) {
+        json_put(settings, "split-long", json_true());
+        json_put(settings, "split-overlap", json_integer(options->split_overlap));
+    }
+    if (options->split_packed) {
+        json_put(settings, "split-packed", json_true());
+    }
+    if (options->preference) {
+        json_put(settings, "preference", json_true());
+    }
+}
+
 /* The keys are the options' names. */
 static json_t *describe_settings(const Teacher *teacher, const Options *options,
                                  const TargetFormat *format) {
@@ -102,6 +116,7 @@ static json_t *describe_settings(const Teacher *teacher, const Options *options,
     json_put(settings, "field", copy_or_null(options->fields));
     json_put(settings, "max-model-len", json_integer(teacher->max_length));
     json_put(settings, "truncate", json_boolean(options->truncate));
+    describe_splitting(options, settings);
     json_put(settings, "limit", options->limit > 0 ? json_integer(options->limit) : json_null());
     json_put(settings, "max-tokens", json_integer(generation->max_tokens));
     json_put(settings, "temperature", json_real(generation->temperature));
