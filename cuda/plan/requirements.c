@@ -29,6 +29,12 @@ static const char *lacking_kernels(const SublayerShape *shape) {
     if (shape->kind == SUBLAYER_ATTENTION && shape->attention.has_output_gate) {
         return "attention with an output gate";
     }
+    const AttentionShape *attention = &shape->attention;
+    if (shape->kind == SUBLAYER_ATTENTION &&
+        (attention->has_value_norm || attention->across_heads.query_heads > 0 ||
+         attention->query_growth.rate != 0)) {
+        return "a norm on v, a norm across heads or a scale of q by position";
+    }
     return shape->kind == SUBLAYER_MOE && shape->moe.shared_width > 0 ? "a shared expert" : NULL;
 }
 

@@ -66,8 +66,9 @@ static void allocate_state(Model *model, const ModelSetup *setup) {
         }
     }
     for (size_t i = 0; i < model->count; i++) {
-        if (map.places[i].array != NO_STATE) {
-            model->sublayers[i].state = arrays[map.places[i].array];
+        if (map.places[i].array != NO_STATE && arrays[map.places[i].array]) {
+            model->sublayers[i].state = (char *)arrays[map.places[i].array] + map.places[i].offset;
+            model->sublayers[i].block_gap = map.places[i].gap_values;
             model->sublayers[i].block_table = map.places[i].block_table;
         }
     }
@@ -128,6 +129,9 @@ void model_forward(void *context, const DeviceStep *step) {
     pass.step = step;
     for (const LoadedSublayer *sublayer = model->sublayers; sublayer <= last; sublayer++) {
         pass.stream.addend_weight = sublayer->weights[ADDEND_NORM].vector;
+        pass.stream.residual_scale = sublayer->weights[RESIDUAL_SCALE].vector;
+        pass.stream.sum_weight = sublayer->weights[SUM_NORM].vector;
+        pass.stream.branch = sublayer->described->is_branch ? pass.scratch[BRANCH_ADDEND] : NULL;
         pass.stream.norm_weight = sublayer < last ? sublayer[1].weights[INPUT_NORM].vector : NULL;
         sublayer->described->type->forward(sublayer, &pass);
     }

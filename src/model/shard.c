@@ -34,6 +34,10 @@ static bool shapes_are_equal(const SublayerShape *a, const SublayerShape *b) {
                a->attention.score_scale == b->attention.score_scale &&
                a->attention.score_cap == b->attention.score_cap &&
                a->attention.has_output_gate == b->attention.has_output_gate &&
+               a->attention.has_value_norm == b->attention.has_value_norm &&
+               a->attention.values_are_keys == b->attention.values_are_keys &&
+               a->attention.across_heads.query_heads == b->attention.across_heads.query_heads &&
+               a->attention.query_growth.rate == b->attention.query_growth.rate &&
                a->attention.has_fp8_cache == b->attention.has_fp8_cache;
     case SUBLAYER_MLP:
         return mlps_are_equal(&a->mlp, &b->mlp);

@@ -1,6 +1,9 @@
 /* Layers that keep their state alike are dealt into block tables, the same number to each. The nth
  * layer of every table uses the nth array. So a block is as large in one table as in any other, and
- * a block that a window gives up can serve any table next. */
+ * a block that a window gives up can serve any table next.
+ *
+ * Where one pool's layers have smaller blocks than another's, as in Gemma 4, several of them lie
+ * side by side in each unit of one array. A *place* is an array in a table. */
 #include "state_map.h"
 
 #include "sublayers/sublayer.h"
@@ -8,8 +11,9 @@
 /* The layers that have one pool. */
 typedef struct {
     StatePool pool;
-    int32_t layers;
+    int32_t layers, layers_a_place;
     int32_t first_table, placed;
+    int64_t place_bytes; /* taken of its last place */
 } PoolGroup;
 
 typedef struct {
@@ -32,23 +36,32 @@ static PoolGroup *find_or_add_group(Pools *pools, StatePool pool) {
         }
     }
     REQUIRE(pools->count < MAX_SHAPES);
-    pools->groups[pools->count] = (PoolGroup){.pool = pool};
+    pools->groups[pools->count] = (PoolGroup){.pool = pool, .layers_a_place = INT32_MAX};
     return &pools->groups[pools->count++];
 }
 
-/* Layers can share arrays only if their blocks are of one size on every shard. */
-static bool blocks_are_alike(const ModelConfig *config, int32_t shards) {
+static int64_t largest_block_values(const ModelConfig *config, Shard shard) {
+    int64_t values = 0;
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
+        values = MAX(values, keeps_blocks(slice.pool) ? slice.state_values : 0);
+    }
+    return values;
+}
+
+/* The tables are the same on every shard, so a place takes as many layers as fit on all. */
+static void fit_layers_into_places(Pools *pools, const ModelConfig *config, int32_t shards) {
     for (Shard shard = {0, shards}; shard.index < shards; shard.index++) {
-        int64_t values = 0;
+        int64_t room = largest_block_values(config, shard);
         for (size_t i = 0; i < config->sublayers.count; i++) {
             SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
-            if (keeps_blocks(slice.pool) && values != 0 && values != slice.state_values) {
-                return false;
+            if (keeps_blocks(slice.pool)) {
+                PoolGroup *group = find_or_add_group(pools, slice.pool);
+                int64_t fitting = pools->has_windows ? room / slice.state_values : 1;
+                group->layers_a_place = (int32_t)MIN(group->layers_a_place, fitting);
             }
-            values = keeps_blocks(slice.pool) ? slice.state_values : values;
         }
     }
-    return true;
 }
 
 /* Whether rows can grow so long that some window would give up a block. */
@@ -63,41 +76,54 @@ static bool windows_pay(const ModelConfig *config, int32_t max_length) {
 }
 
 static Pools gather_pools(const ModelConfig *config, int32_t shards, int32_t max_length) {
-    Pools pools = {.has_windows =
-                       windows_pay(config, max_length) && blocks_are_alike(config, shards)};
+    Pools pools = {.has_windows = windows_pay(config, max_length)};
     for (size_t i = 0; i < config->sublayers.count; i++) {
         StatePool pool = sublayer_slice(config, &config->sublayers.items[i], WHOLE_MODEL).pool;
         if (keeps_blocks(pool)) {
             find_or_add_group(&pools, pool)->layers++;
         }
     }
+    fit_layers_into_places(&pools, config, shards);
     return pools;
 }
 
-static int64_t count_tables(const Pools *pools, int32_t layers_a_table) {
-    int64_t tables = 0;
-    for (int32_t i = 0; i < pools->count; i++) {
-        tables += divide_up(pools->groups[i].layers, layers_a_table);
-    }
-    return tables;
+static int64_t count_group_tables(const PoolGroup *group, int32_t arrays) {
+    return divide_up(group->layers, (int64_t)group->layers_a_place * arrays);
 }
 
-/* The number that leaves the least room unused in groups' last tables; of those, the greatest. */
-static int32_t choose_layers_a_table(const Pools *pools, int32_t most) {
+typedef struct {
+    int64_t tables, places, paged_places;
+} Room;
+
+static Room count_room(const Pools *pools, int32_t arrays) {
+    Room room = {0};
+    for (const PoolGroup *group = pools->groups; group < pools->groups + pools->count; group++) {
+        int64_t tables = count_group_tables(group, arrays);
+        room.tables += tables;
+        room.places += tables * arrays;
+        room.paged_places += group->pool.kind == STATE_PAGED ? tables * arrays : 0;
+    }
+    return room;
+}
+
+/* The number that leaves the fewest places unused in groups' last tables; then the fewest of those
+ * that grow with a row; then the greatest. */
+static int32_t choose_array_count(const Pools *pools, int32_t most) {
     int32_t best = most;
-    for (int32_t layers = most; layers > 0 && count_tables(pools, layers) <= MAX_BLOCK_TABLES;
-         layers--) {
-        if (layers * count_tables(pools, layers) < best * count_tables(pools, best)) {
-            best = layers;
-        }
+    for (int32_t arrays = most; arrays > 0; arrays--) {
+        Room room = count_room(pools, arrays);
+        Room least = count_room(pools, best);
+        bool is_less = room.places < least.places ||
+                       (room.places == least.places && room.paged_places < least.paged_places);
+        best = is_less && room.tables <= MAX_BLOCK_TABLES ? arrays : best;
     }
     return best;
 }
 
-static void list_tables(Pools *pools, int32_t layers_a_table, StatePlan *plan) {
+static void list_tables(Pools *pools, int32_t arrays, StatePlan *plan) {
     for (PoolGroup *group = pools->groups; group < pools->groups + pools->count; group++) {
         group->first_table = plan->table_count;
-        for (int32_t layer = 0; layer < group->layers; layer += layers_a_table) {
+        for (int64_t table = 0; table < count_group_tables(group, arrays); table++) {
             plan->tables[plan->table_count++] = group->pool;
         }
     }
@@ -110,13 +136,35 @@ static NumberType state_type(const SublayerSlice *slice, NumberType activation_t
     return slice->is_state_fp8 ? TYPE_FLOAT8 : activation_type;
 }
 
+/* Gives a layer the group's next place, or the next part of its last. */
+static StatePlace place_layer(PoolGroup *group, int32_t arrays, int64_t bytes) {
+    int32_t place = group->placed / group->layers_a_place;
+    group->place_bytes = group->placed++ % group->layers_a_place == 0 ? 0 : group->place_bytes;
+    StatePlace placed = {.array = place % arrays,
+                         .block_table = group->first_table + place / arrays,
+                         .offset = group->place_bytes};
+    group->place_bytes += bytes;
+    return placed;
+}
+
+static void measure_gaps(StateMap *map, const ModelConfig *config, Shard shard, NumberType type) {
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
+        if (keeps_blocks(slice.pool)) {
+            int64_t unit_bytes = map->arrays.items[map->places[i].array].unit_bytes;
+            map->places[i].gap_values =
+                unit_bytes / number_type_size(state_type(&slice, type)) - slice.state_values;
+        }
+    }
+}
+
 StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType type,
                           int32_t max_length) {
     StateMap map = {.places = NEW_ARRAY(StatePlace, config->sublayers.count)};
     Pools pools = gather_pools(config, shard.count, max_length);
-    int32_t layers_a_table = choose_layers_a_table(&pools, (int32_t)config->sublayers.count);
-    list_tables(&pools, layers_a_table, &map.plan);
-    for (int32_t i = 0; i < layers_a_table; i++) {
+    int32_t arrays = choose_array_count(&pools, (int32_t)config->sublayers.count);
+    list_tables(&pools, arrays, &map.plan);
+    for (int32_t i = 0; i < arrays; i++) {
         ARRAY_PUSH(&map.arrays, (StateArray){0});
     }
     for (size_t i = 0; i < config->sublayers.count; i++) {
@@ -125,19 +173,19 @@ StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType typ
         StatePlace *place = &map.places[i];
         place->array = NO_STATE;
         if (keeps_blocks(slice.pool)) {
-            PoolGroup *group = find_or_add_group(&pools, slice.pool);
-            place->array = group->placed % layers_a_table;
-            place->block_table = group->first_table + group->placed++ / layers_a_table;
-            map.arrays.items[place->array].unit_bytes = bytes;
+            *place = place_layer(find_or_add_group(&pools, slice.pool), arrays, bytes);
+            StateArray *array = &map.arrays.items[place->array];
+            array->unit_bytes = MAX(array->unit_bytes, place->offset + bytes);
         } else if (slice.pool.kind == STATE_PER_ROW) {
             place->array = (int32_t)map.arrays.count;
             ARRAY_PUSH(&map.arrays, (StateArray){.unit_bytes = bytes, .is_per_row = true});
             map.plan.row_bytes += bytes;
         }
     }
-    for (int32_t i = 0; i < layers_a_table; i++) {
+    for (int32_t i = 0; i < arrays; i++) {
         map.plan.block_bytes += map.arrays.items[i].unit_bytes;
     }
+    measure_gaps(&map, config, shard, type);
     return map;
 }
 

@@ -15,6 +15,8 @@ enum { NO_STATE = -1 };
 typedef struct {
     int32_t array; /* or NO_STATE */
     int32_t block_table;
+    /* Of a layer that fills only a part of each unit: its start in bytes, and the rest. */
+    int64_t offset, gap_values;
 } StatePlace;
 
 typedef struct {

@@ -88,13 +88,20 @@ typedef struct {
 
 /* The residual stream, and the RMS norm of it that the next GEMM reads. */
 typedef struct {
-    float *residual; /* [tokens, hidden_size] */
-    void *normed;    /* [tokens, hidden_size], activation type */
-    const float *norm_weight;
+    float *residual;          /* [tokens, hidden_size] */
+    void *normed;             /* [tokens, hidden_size], activation type */
+    const float *norm_weight; /* NULL: `normed` is the residual itself */
     float epsilon;
     /* Unless NULL, what is added to the residual, with all shards and the bias in it, first gets
      * an RMS norm of its own with these weights. embed_norm() ignores it. */
     const float *addend_weight;
+    /* The rest needs an addend_weight, and each may be NULL. */
+    const float *residual_scale; /* [1]; multiplies the residual after the addition */
+    /* For two sublayers that read the same residual. The first, without a sum_weight, leaves its
+     * normed addend here and the residual as it was. The second adds that to its own normed addend,
+     * and the residual gets the RMS norm of their sum. */
+    void *branch; /* [tokens, hidden_size], activation type */
+    const float *sum_weight;
 } ResidualNorm;
 
 /* Each `shape` below is one of the Blueprint's. */
@@ -102,19 +109,26 @@ typedef struct {
 typedef struct {
     AttentionShape shape;
     void *qkv; /* [tokens, attention_qkv_width()], activation type */
-    /* [cache_blocks, attention_block_values()], activation type or FP8; the order within a block
+    /* [cache_blocks, attention_block_stride()], activation type or FP8; the order within a block
      * is the back end's. Layers with different block tables may have the same array. */
     void *kv_cache;
     int32_t cache_blocks;
-    int32_t block_table;                /* its column of Step.blocks */
-    const float *bias;                  /* over a whole row of qkv, or NULL */
-    const float *query_norm, *key_norm; /* [head_size] RMS norm weights, or both NULL */
+    int32_t block_table; /* its column of Step.blocks */
+    const float *bias;   /* over a whole row of qkv, or NULL */
+    /* RMS norm weights, or both NULL: [head_size], or across_heads, those of the shard's heads. */
+    const float *query_norm, *key_norm;
     float epsilon;
     /* [rotary_size / 2]. Element i rotates with element i + rotary_size / 2 by the float32 product
      * of position and frequency, and both are multiplied by rope_scale. */
     const float *rope_frequencies;
     float rope_scale;
+    int64_t block_gap; /* values between its blocks in kv_cache, which are other layers' */
 } Attention;
+
+/* In values, from one of the layer's blocks to the next. */
+PORTABLE int64_t attention_block_stride(const Attention *attention) {
+    return attention_block_values(&attention->shape) + attention->block_gap;
+}
 
 /* Gated DeltaNet. q, k and v pass through a causal convolution by channel, and SiLU. Each head of q
  * and k is divided by sqrt(its sum of squares + 1e-6), and q also by sqrt(key_size). A value head
@@ -164,6 +178,8 @@ typedef struct {
     const Matrix *down;
     /* With a shared_width; their uses are USE_ROUTER, USE_GATED and USE_LINEAR. */
     const Matrix *shared_router, *shared_gate_up, *shared_down;
+    const void *expert_input;   /* unless NULL, the experts read it, and only the router `normed` */
+    const float *expert_scales; /* [expert_count], which multiply the routing weights; or NULL */
 } Moe;
 
 /* Copies between one array of the KV cache and its swap space. */
@@ -238,11 +254,13 @@ typedef struct {
      * the norm. */
     void (*embed_norm)(Device *device, const DeviceStep *step, const Matrix *table, float scale,
                        const ResidualNorm *stream);
+    /* Only the norm, of the residual as it is. */
+    void (*norm)(Device *device, const DeviceStep *step, const ResidualNorm *stream);
     /* output = input * weights' */
     void (*linear)(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
                    void *output);
     /* Adds the bias, norms q and k and applies RoPE to them, stores k and v in the KV cache, and
-     * leaves q in qkv. */
+     * leaves q in qkv. Collective with a norm across_heads. */
     void (*rope_store)(Device *device, const DeviceStep *step, const Attention *attention);
     /* Causal, over the KV cache. `output` is [tokens, attention_output_width()]. */
     void (*attend)(Device *device, const DeviceStep *step, const Attention *attention,

@@ -3,6 +3,8 @@
 #ifndef LLMBATCH_BACKEND_BLUEPRINT_H
 #define LLMBATCH_BACKEND_BLUEPRINT_H
 
+#include <math.h>
+
 #include "llmbatch/backend/fp8_cache.h"
 #include "llmbatch/backend/step.h"
 
@@ -17,6 +19,18 @@ typedef enum {
 
 /* A soft cap c makes c * tanh(x / c) of a finite x, in float32, and NaN of any other; 0: none. */
 
+/* An RMS norm of q and one of k that each span all of the model's heads, on every shard. */
+typedef struct {
+    int32_t query_heads, kv_heads; /* of the whole model; 0: each head has a norm of its own */
+    bool has_copied_keys;          /* an earlier shard has the same KV head, and counts it */
+} NormAcrossHeads;
+
+/* At position p, q is multiplied by 1 + rate * ln(1 + floor(p / period)). */
+typedef struct {
+    float rate; /* 0: off */
+    int32_t period;
+} QueryGrowth;
+
 /* Grouped-query attention (GQA): query_heads is a multiple of kv_heads. */
 typedef struct {
     int32_t query_heads, kv_heads, head_size;
@@ -26,7 +40,14 @@ typedef struct {
     float score_cap;      /* a soft cap, after score_scale */
     bool has_fp8_cache;   /* see fp8_cache.h; otherwise the cache has the activation type */
     bool has_output_gate; /* the output is multiplied by the sigmoid of a gate that follows v */
+    bool has_value_norm;  /* each head of v gets an RMS norm without weights */
+    bool values_are_keys; /* qkv has no v: it is k before the norm and RoPE */
+    NormAcrossHeads across_heads;
+    QueryGrowth query_growth;
 } AttentionShape;
+
+/* A GPU cuts a head that is wider than a slice, and gives the slices to different warps. */
+enum { MAX_HEAD_SLICE = 256, MAX_HEAD_SIZE = 4096 };
 
 enum { MAX_DELTA_HEAD_SIZE = 256, DELTA_GATE_ALIGNMENT = 4 };
 
@@ -88,7 +109,8 @@ typedef struct {
 /* Values in a token's row of qkv: its queries, its keys, its values, and any output gates. */
 PORTABLE int64_t attention_qkv_width(const AttentionShape *shape) {
     int32_t gates = shape->has_output_gate ? shape->query_heads : 0;
-    return (int64_t)(shape->query_heads + 2 * shape->kv_heads + gates) * shape->head_size;
+    int32_t values = shape->values_are_keys ? 0 : shape->kv_heads;
+    return (int64_t)(shape->query_heads + shape->kv_heads + values + gates) * shape->head_size;
 }
 
 PORTABLE int64_t attention_output_width(const AttentionShape *shape) {
@@ -98,9 +120,15 @@ PORTABLE int64_t attention_output_width(const AttentionShape *shape) {
 /* Values in one layer's part of a block of the KV cache. Those of an FP8 cache are bytes, with the
  * scales among them, padded so that a block can be swapped. */
 PORTABLE int64_t attention_block_values(const AttentionShape *shape) {
-    int64_t entry = shape->has_fp8_cache ? round_up(shape->head_size, 2) + FP8_CACHE_SCALE_BYTES
-                                         : shape->head_size;
+    int64_t scale_bytes = divide_up(shape->head_size, MAX_HEAD_SLICE) * FP8_CACHE_SCALE_BYTES;
+    int64_t entry =
+        shape->has_fp8_cache ? round_up(shape->head_size, 2) + scale_bytes : shape->head_size;
     return (int64_t)2 * BLOCK_TOKENS * shape->kv_heads * entry;
+}
+
+PORTABLE float query_growth_at(QueryGrowth growth, int32_t position) {
+    int32_t periods = position / growth.period;
+    return 1 + growth.rate * logf((float)(1 + periods));
 }
 
 PORTABLE int64_t delta_net_key_width(const DeltaNetShape *shape) {

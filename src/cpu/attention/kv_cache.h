@@ -24,7 +24,8 @@ static inline int64_t cached_head_offset(const Device *device, const Attention *
     int64_t tables = device->blueprint.limits.block_tables;
     int64_t place = device->work.step.host->blocks[row * tables + attention->block_table];
     int64_t block_values = attention_block_values(&attention->shape);
-    return place * block_values + head * (block_values / attention->shape.kv_heads);
+    return place * attention_block_stride(attention) +
+           head * (block_values / attention->shape.kv_heads);
 }
 
 static inline CachedHead cached_head(const Attention *attention, int64_t offset) {

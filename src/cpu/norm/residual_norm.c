@@ -33,6 +33,18 @@ static void look_up(void *context, int64_t token, int thread) {
     }
 }
 
+/* Of two sublayers side by side: the first keeps its addend, and the second takes it in. */
+static void join_branches(const ResidualNorm *stream, float *addend, int64_t token, int64_t size) {
+    float *branch = (float *)stream->branch + token * size;
+    if (stream->sum_weight) {
+        row_add(addend, branch, size);
+        row_norm(addend, addend, stream->sum_weight, size, stream->epsilon);
+    } else {
+        memcpy(branch, addend, (size_t)size * sizeof *addend);
+        memset(addend, 0, (size_t)size * sizeof *addend);
+    }
+}
+
 static void add_and_norm(void *context, int64_t token, int thread) {
     (void)thread;
     const Update *update = context;
@@ -45,10 +57,25 @@ static void add_and_norm(void *context, int64_t token, int thread) {
         if (stream->addend_weight) {
             row_norm(addend, addend, stream->addend_weight, size, stream->epsilon);
         }
+        if (stream->branch) {
+            join_branches(stream, addend, token, size);
+        }
         row_add(residual, addend, size);
+        if (stream->residual_scale) {
+            row_scale(residual, residual, *stream->residual_scale, NULL, size);
+        }
     }
-    row_norm((float *)stream->normed + token * size, residual, stream->norm_weight, size,
-             stream->epsilon);
+    float *normed = (float *)stream->normed + token * size;
+    if (stream->norm_weight) {
+        row_norm(normed, residual, stream->norm_weight, size, stream->epsilon);
+    } else {
+        memcpy(normed, residual, (size_t)size * sizeof *residual);
+    }
+}
+
+void cpu_norm(Device *device, const DeviceStep *step, const ResidualNorm *stream) {
+    Update update = {.device = device, .stream = stream};
+    thread_pool_run(device->pool, step->host->token_count, add_and_norm, &update);
 }
 
 void cpu_embed_norm(Device *device, const DeviceStep *step, const Matrix *table, float scale,

@@ -159,6 +159,7 @@ const Backend *cpu_backend(void) {
         .submit = cpu_submit,
         .wait = cpu_wait,
         .embed_norm = cpu_embed_norm,
+        .norm = cpu_norm,
         .linear = cpu_linear,
         .rope_store = cpu_rope_store,
         .attend = cpu_attend,

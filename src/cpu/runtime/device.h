@@ -74,6 +74,7 @@ bool cpu_wait(Device *device, StepResults *results, Error *error);
 
 void cpu_embed_norm(Device *device, const DeviceStep *step, const Matrix *table, float scale,
                     const ResidualNorm *stream);
+void cpu_norm(Device *device, const DeviceStep *step, const ResidualNorm *stream);
 void cpu_linear(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,
                 void *output);
 void cpu_rope_store(Device *device, const DeviceStep *step, const Attention *attention);

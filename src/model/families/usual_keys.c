@@ -5,7 +5,7 @@
 #include "rope.h"
 
 /* Far above any model, and low enough that no product of sizes overflows. */
-enum { MAX_LAYERS = 4096, MAX_HEAD_SIZE = 4096, MAX_WIDTH = 1 << 22, MAX_EXPERTS = 4096 };
+enum { MAX_LAYERS = 4096, MAX_WIDTH = 1 << 22, MAX_EXPERTS = 4096 };
 static const double max_layer_weights = 0x1p44;
 
 static int32_t count_of(const Description *model, const char *key, int32_t fallback) {

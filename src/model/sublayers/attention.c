@@ -1,8 +1,8 @@
 /* Grouped-query attention (GQA) with RoPE, over a paged KV cache. Shards divide the heads. */
 #include "kinds.h"
 
-enum { QUERY_AXIS = FIRST_OWN_AXIS, KV_AXIS, HEAD_AXIS };
-enum { QUERY_PART = 0, GATE_PART = 3 };
+enum { QUERY_AXIS = FIRST_OWN_AXIS, KV_AXIS, QUERY_NORM_AXIS, KEY_NORM_AXIS };
+enum { QUERY_PART = 0, VALUE_PART = 2, GATE_PART = 3 };
 
 void attention_add_output_gate(Sublayer *attention) {
     attention->shape.attention.has_output_gate = true;
@@ -10,6 +10,20 @@ void attention_add_output_gate(Sublayer *attention) {
         attention->names[weight][GATE_PART] = attention->names[weight][QUERY_PART];
         attention->is_interleaved[weight] = true;
     }
+}
+
+void attention_norm_across_heads(Sublayer *attention) {
+    AttentionShape *shape = &attention->shape.attention;
+    shape->across_heads =
+        (NormAcrossHeads){.query_heads = shape->query_heads, .kv_heads = shape->kv_heads};
+    sublayer_enable(attention, ATTENTION_QUERY_NORM);
+    sublayer_enable(attention, ATTENTION_KEY_NORM);
+}
+
+void attention_take_values_from_keys(Sublayer *attention) {
+    attention->shape.attention.values_are_keys = true;
+    attention->names[ATTENTION_QKV][VALUE_PART] = NULL;
+    attention->names[ATTENTION_QKV_BIAS][VALUE_PART] = NULL;
 }
 
 static bool can_be_split(const ModelConfig *config, const Sublayer *sublayer, int32_t count,
@@ -49,11 +63,16 @@ static void slice_attention(const ModelConfig *config, Shard shard, SublayerSlic
     Extent kv;
     split_heads(shape, shard, &queries, &kv);
     slice->interleaved_heads = shape->query_heads;
+    bool is_across = shape->across_heads.query_heads > 0;
+    shape->across_heads.has_copied_keys =
+        is_across && queries.start % (shape->query_heads / shape->kv_heads) != 0;
     shape->query_heads = (int32_t)queries.count;
     shape->kv_heads = (int32_t)kv.count;
     slice->axes[QUERY_AXIS] = extent_times(queries, shape->head_size);
     slice->axes[KV_AXIS] = extent_times(kv, shape->head_size);
-    slice->axes[HEAD_AXIS] = extent_whole(shape->head_size);
+    Extent head = extent_whole(shape->head_size);
+    slice->axes[QUERY_NORM_AXIS] = is_across ? slice->axes[QUERY_AXIS] : head;
+    slice->axes[KEY_NORM_AXIS] = is_across ? slice->axes[KV_AXIS] : head;
     slice->scratch_widths[0] = attention_qkv_width(shape);
     slice->scratch_widths[1] = attention_output_width(shape);
     slice->pool = (StatePool){shape->window > 0 ? STATE_WINDOW : STATE_PAGED, shape->window};
@@ -79,6 +98,7 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
                            .kv_cache = sublayer->state,
                            .cache_blocks = pass->cache_blocks,
                            .block_table = sublayer->block_table,
+                           .block_gap = sublayer->block_gap,
                            .bias = weights[ATTENTION_QKV_BIAS].vector,
                            .query_norm = weights[ATTENTION_QUERY_NORM].vector,
                            .key_norm = weights[ATTENTION_KEY_NORM].vector,
@@ -110,9 +130,10 @@ const SublayerType attention_type = {
                                                 {"self_attn.v_proj.bias", KV_AXIS, NO_AXIS},
                                                 [GATE_PART] = {NULL, QUERY_AXIS, NO_AXIS}},
                                 .is_optional = true},
-        [ATTENTION_QUERY_NORM] = {WEIGHT_NORM, {{"self_attn.q_norm.weight", HEAD_AXIS, NO_AXIS}},
+        [ATTENTION_QUERY_NORM] = {WEIGHT_NORM,
+                                  {{"self_attn.q_norm.weight", QUERY_NORM_AXIS, NO_AXIS}},
                                   .is_optional = true},
-        [ATTENTION_KEY_NORM] = {WEIGHT_NORM, {{"self_attn.k_norm.weight", HEAD_AXIS, NO_AXIS}},
+        [ATTENTION_KEY_NORM] = {WEIGHT_NORM, {{"self_attn.k_norm.weight", KEY_NORM_AXIS, NO_AXIS}},
                                 .is_optional = true},
         [ATTENTION_OUTPUT] = {WEIGHT_MATRIX, {{"self_attn.o_proj.weight", HIDDEN_AXIS, QUERY_AXIS}},
                               .use = USE_ADDEND},

@@ -22,6 +22,12 @@ enum {
 /* Its gates lie in q_proj, after each head's queries. Comes after any bias is enabled. */
 void attention_add_output_gate(Sublayer *attention);
 
+/* q_norm and k_norm each span all heads. */
+void attention_norm_across_heads(Sublayer *attention);
+
+/* It has no v_proj. Comes after any bias is enabled. */
+void attention_take_values_from_keys(Sublayer *attention);
+
 enum {
     DELTA_NET_QKVZ = FIRST_OWN_WEIGHT,
     DELTA_NET_GATES,

@@ -35,6 +35,7 @@ const SublayerType mlp_type = {
                         .parts = {{"post_attention_layernorm.weight", HIDDEN_AXIS, NO_AXIS}}},
         [ADDEND_NORM] = {WEIGHT_NORM, {{"post_feedforward_layernorm.weight", HIDDEN_AXIS, NO_AXIS}},
                          .is_optional = true},
+        [RESIDUAL_SCALE] = {WEIGHT_NORM, {{"layer_scalar", NO_AXIS, NO_AXIS}}, .is_optional = true},
         [MLP_GATE_UP] = {WEIGHT_MATRIX, {{"mlp.gate_proj.weight", MIDDLE_AXIS, HIDDEN_AXIS},
                                          {"mlp.up_proj.weight", MIDDLE_AXIS, HIDDEN_AXIS}},
                          .use = USE_GATED},

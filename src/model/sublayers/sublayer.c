@@ -48,6 +48,10 @@ SublayerSlice sublayer_slice(const ModelConfig *config, const Sublayer *sublayer
         .axes = {[NO_AXIS] = extent_whole(1), [HIDDEN_AXIS] = extent_whole(config->hidden_size)},
     };
     sublayer->type->slice(config, shard, &slice);
+    if (sublayer->is_branch) {
+        slice.scratch_widths[BRANCH_INPUT] = config->hidden_size;
+        slice.scratch_widths[BRANCH_ADDEND] = config->hidden_size;
+    }
     return slice;
 }
 

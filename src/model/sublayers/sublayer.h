@@ -13,9 +13,11 @@
 typedef struct SublayerType SublayerType;
 
 /* Each kind numbers its weights and its tensors' axes, after those that all kinds have. */
-enum { INPUT_NORM, ADDEND_NORM, FIRST_OWN_WEIGHT, MAX_WEIGHTS = 12 };
+enum { INPUT_NORM, ADDEND_NORM, SUM_NORM, RESIDUAL_SCALE, FIRST_OWN_WEIGHT, MAX_WEIGHTS = 20 };
 enum { NO_AXIS, HIDDEN_AXIS, FIRST_OWN_AXIS, MAX_AXES = 8 };
 enum { MAX_WEIGHT_PARTS = 4, MAX_SCRATCH_ARRAYS = 3, NO_LAYER = -1 };
+/* The scratch arrays that a branch takes, beside its kind's. */
+enum { BRANCH_INPUT = 1, BRANCH_ADDEND = 2 };
 
 /* Rotary position embedding. */
 struct Rope {
@@ -31,7 +33,9 @@ struct Sublayer {
     int32_t layer;       /* in its tensors' names */
     SublayerShape shape; /* in the whole model's sizes; unused by the embedding and the head */
     const Rope *rope;    /* or NULL */
-    float input_gain;    /* multiplies the weights of its INPUT_NORM */
+    /* One of two neighbours that read the same residual, as ResidualNorm has it. */
+    bool is_branch;
+    float input_gain; /* multiplies the weights of its INPUT_NORM */
     /* The tensors of each weight, or NULLs where the model lacks the weight. Parts with one name
      * are stacked in one tensor. A `#` stands for an expert's number; without it, the tensor has
      * an axis for the experts. The strings are static. */
@@ -106,6 +110,7 @@ typedef struct {
     const float *rope_frequencies;
     void *state;
     int32_t block_table;
+    int64_t block_gap;
 } LoadedSublayer;
 
 /* What the sublayers of one forward pass share. */
