@@ -35,6 +35,9 @@ static const char *lacking_kernels(const SublayerShape *shape) {
          attention->query_growth.rate != 0)) {
         return "a norm on v, a norm across heads or a scale of q by position";
     }
+    if (shape->kind == SUBLAYER_MOE && moe_has_sigmoid_router(&shape->moe)) {
+        return "a sigmoid router";
+    }
     return shape->kind == SUBLAYER_MOE && shape->moe.shared_width > 0 ? "a shared expert" : NULL;
 }
 

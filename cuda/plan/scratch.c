@@ -42,8 +42,11 @@ MoeScratch take_moe_scratch(Arena *arena, const Blueprint *blueprint, const MoeS
     int64_t pairs = tokens * shape->experts_per_token;
     /* A short step has lower tiles, but never lower than an expert's mean number of pairs. */
     int64_t tiles = MAX(most_row_tiles(pairs, experts, TILE_ROWS), 2 * experts);
+    int64_t logits = tokens * round_up(experts, VECTOR_VALUES);
+    int64_t shared_rows = shape->shared_width > 0 ? tokens : 0;
     MoeScratch scratch;
-    scratch.router_logits = ARENA_ARRAY(arena, float, (tokens * round_up(experts, VECTOR_VALUES)));
+    scratch.router_logits = ARENA_ARRAY(arena, float, logits);
+    scratch.router_ranks = ARENA_ARRAY(arena, float, (moe_has_sigmoid_router(shape) ? logits : 0));
     scratch.choices = ARENA_ARRAY(arena, Choice, pairs);
     scratch.first_pairs = ARENA_ARRAY(arena, int32_t, experts);
     scratch.gate_up_tiles = ARENA_ARRAY(arena, RowTile, tiles);
@@ -51,6 +54,10 @@ MoeScratch take_moe_scratch(Arena *arena, const Blueprint *blueprint, const MoeS
     scratch.tile_count = ARENA_ARRAY(arena, int32_t, 1);
     scratch.pair_rows = arena_take(arena, pairs * blueprint->hidden_size, ACTIVATION_BYTES);
     scratch.pair_gated = arena_take(arena, pairs * shape->expert.width, ACTIVATION_BYTES);
+    scratch.shared_gated = arena_take(arena, shared_rows * shape->shared_width, ACTIVATION_BYTES);
+    scratch.shared_outputs =
+        arena_take(arena, shared_rows * blueprint->hidden_size, ACTIVATION_BYTES);
+    scratch.shared_weights = ARENA_ARRAY(arena, float, shared_rows);
     return scratch;
 }
 

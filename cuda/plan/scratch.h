@@ -64,12 +64,17 @@ typedef struct {
 /* A pair is a token with one of its experts. Pairs are sorted by expert. */
 typedef struct {
     float *router_logits; /* [tokens, expert_count rounded up to VECTOR_VALUES] */
+    float *router_ranks;  /* the same, for a sigmoid router: what it chooses by */
     Choice *choices;      /* [tokens, experts_per_token] */
     int32_t *first_pairs; /* of each expert */
     RowTile *gate_up_tiles, *down_tiles;
     int32_t *tile_count;
     void *pair_rows;  /* [pairs, hidden_size] activations: their inputs, and then their outputs */
     void *pair_gated; /* [pairs, width] activations */
+    /* For a shared expert, and empty without one. */
+    void *shared_gated;    /* [tokens, shared_width] activations */
+    void *shared_outputs;  /* [tokens, hidden_size] activations */
+    float *shared_weights; /* [tokens] */
 } MoeScratch;
 
 MoeScratch take_moe_scratch(Arena *arena, const Blueprint *blueprint, const MoeShape *shape);

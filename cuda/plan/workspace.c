@@ -7,9 +7,16 @@ typedef struct {
     int64_t scratch_bytes, fp8_input_bytes, experts;
 } Demand;
 
+/* Of a GEMM's input, for each pair. A shared expert may be far wider, but has one row a token. */
+static int64_t fp8_pair_columns(const Blueprint *blueprint, const MoeShape *shape) {
+    int64_t routed = MAX(blueprint->hidden_size, shape->expert.width);
+    return MAX(routed, divide_up(shape->shared_width, shape->experts_per_token));
+}
+
 static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *shape) {
     Arena scratch = {0};
     int64_t gemm_rows = blueprint->limits.max_tokens;
+    int64_t fp8_columns = shape->fp8_columns;
     int64_t experts = 0;
     switch (shape->kind) {
     case SUBLAYER_ATTENTION:
@@ -21,6 +28,7 @@ static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *s
     case SUBLAYER_MOE:
         (void)take_moe_scratch(&scratch, blueprint, &shape->moe);
         gemm_rows *= shape->moe.experts_per_token;
+        fp8_columns = MIN(fp8_columns, fp8_pair_columns(blueprint, &shape->moe));
         experts = shape->moe.expert_count;
         break;
     case SUBLAYER_DELTA_NET:
@@ -29,7 +37,7 @@ static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *s
     }
     Arena fp8_input = {0};
     if (shape->fp8_columns > 0) {
-        (void)take_fp8_input(&fp8_input, gemm_rows, shape->fp8_columns);
+        (void)take_fp8_input(&fp8_input, gemm_rows, fp8_columns);
     }
     return (Demand){scratch.used, fp8_input.used, experts};
 }

@@ -46,7 +46,10 @@ static bool shapes_are_equal(const SublayerShape *a, const SublayerShape *b) {
                a->moe.expert_count == b->moe.expert_count &&
                a->moe.experts_per_token == b->moe.experts_per_token &&
                a->moe.renormalises == b->moe.renormalises &&
-               a->moe.shared_width == b->moe.shared_width;
+               a->moe.shared_width == b->moe.shared_width &&
+               a->moe.sigmoid.group_count == b->moe.sigmoid.group_count &&
+               a->moe.sigmoid.groups_per_token == b->moe.sigmoid.groups_per_token &&
+               a->moe.sigmoid.scale == b->moe.sigmoid.scale;
     case SUBLAYER_DELTA_NET:
         return memcmp(&a->delta_net, &b->delta_net, sizeof a->delta_net) == 0;
     }

@@ -165,7 +165,12 @@ typedef struct {
  * An expert's routing weight is the softmax of its logit. The shard's addend is the float32 sum, by
  * ascending index, of each chosen expert's routing weight times
  * down * (gate function(gate * normed) .* (up * normed)). A shared expert is added last, with the
- * weight sigmoid(normed * shared_router').
+ * weight sigmoid(normed * shared_router'), or 1 without that matrix.
+ *
+ * A SigmoidRouter ranks the experts by score + correction_bias instead, and only those of the
+ * groups_per_token groups whose best two have the greatest sum, ties again by lower index. A
+ * routing weight is the score alone, over the chosen scores' sum + 1e-20 if it renormalises, times
+ * `scale`.
  *
  * No expert has a capacity: a step has exactly tokens * experts_per_token pairs, which bounds
  * every buffer and launch. A token whose logits are NaN takes any experts and gets NaN. */
@@ -176,10 +181,11 @@ typedef struct {
     const Matrix *gate_up;
     /* For each expert in turn: hidden_size rows, padded to EXPERT_ROW_ALIGNMENT. */
     const Matrix *down;
-    /* With a shared_width; their uses are USE_ROUTER, USE_GATED and USE_LINEAR. */
+    /* With a shared_width; their uses are those of the three above. The first may be NULL. */
     const Matrix *shared_router, *shared_gate_up, *shared_down;
     const void *expert_input;   /* unless NULL, the experts read it, and only the router `normed` */
     const float *expert_scales; /* [expert_count], which multiply the routing weights; or NULL */
+    const float *correction_bias; /* [expert_count], of a SigmoidRouter */
 } Moe;
 
 /* Copies between one array of the KV cache and its swap space. */

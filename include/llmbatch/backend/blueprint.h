@@ -64,12 +64,24 @@ typedef struct {
     GateFunction gate;
 } MlpShape;
 
+enum { MAX_EXPERT_GROUPS = 32 };
+
+/* A router whose scores are the sigmoids of its logits, as DeepSeek-V3 has it. The experts fall
+ * into groups of equal size, in their order; where a token takes only some, each has two or more.
+ */
+typedef struct {
+    int32_t group_count; /* 0: the router is a softmax instead */
+    int32_t groups_per_token;
+    float scale; /* of the routing weights */
+} SigmoidRouter;
+
 /* A mixture of experts (MoE). */
 typedef struct {
     MlpShape expert;
     int32_t expert_count, experts_per_token;
-    bool renormalises;    /* routing weights are a softmax over the chosen experts, not over all */
+    bool renormalises;    /* the chosen experts' scores are divided by their sum */
     int32_t shared_width; /* of an expert that every token has; 0: none */
+    SigmoidRouter sigmoid;
 } MoeShape;
 
 typedef enum { SUBLAYER_ATTENTION, SUBLAYER_MLP, SUBLAYER_MOE, SUBLAYER_DELTA_NET } SublayerKind;
@@ -129,6 +141,10 @@ PORTABLE int64_t attention_block_values(const AttentionShape *shape) {
 PORTABLE float query_growth_at(QueryGrowth growth, int32_t position) {
     int32_t periods = position / growth.period;
     return 1 + growth.rate * logf((float)(1 + periods));
+}
+
+PORTABLE bool moe_has_sigmoid_router(const MoeShape *shape) {
+    return shape->sigmoid.group_count > 0;
 }
 
 PORTABLE int64_t delta_net_key_width(const DeltaNetShape *shape) {

@@ -1,10 +1,9 @@
-/* A mixture of experts (MoE) with top-k softmax routing. The experts run one after another, by
- * index. Each gathers the tokens that chose it, CHUNK_ROWS at a time, straight into the GEMM's
- * packed input, and adds its weighted outputs to their addends. So a token's sum has one order
- * whatever the other tokens chose, and no buffer holds all (token, expert) pairs. */
-#include <math.h>
-
+/* A mixture of experts (MoE). The experts run one after another, by index. Each gathers the tokens
+ * that chose it, CHUNK_ROWS at a time, straight into the GEMM's packed input, and adds its weighted
+ * outputs to their addends. So a token's sum has one order whatever the other tokens chose, and no
+ * buffer holds all (token, expert) pairs. */
 #include "../matmul/gemm.h"
+#include "routing.h"
 
 _Static_assert(2 * MLP_ALIGNMENT % PANEL_WIDTH == 0 && EXPERT_ROW_ALIGNMENT % PANEL_WIDTH == 0,
                "each expert's rows start a panel");
@@ -60,36 +59,12 @@ int64_t cpu_moe_bytes(const Blueprint *blueprint, const MoeShape *shape) {
     return counter.used;
 }
 
-static int64_t best_unchosen(const float *logits, const bool *chosen, int64_t count) {
-    int64_t best = -1;
-    for (int64_t expert = 0; expert < count; expert++) {
-        if (!chosen[expert] && (best < 0 || logits[expert] > logits[best])) {
-            best = expert;
-        }
-    }
-    return best;
-}
-
 static void route_token(void *context, int64_t token, int thread) {
     (void)thread;
     const ExpertBatch *batch = context;
-    const MoeShape *shape = &batch->moe->shape;
-    int64_t count = shape->expert_count;
-    float *weights = batch->scratch.routing_weights + token * count;
-    bool *chosen = batch->scratch.chosen + token * count;
-    memset(chosen, 0, (size_t)count * sizeof *chosen);
-    float greatest = weights[best_unchosen(weights, chosen, count)];
-    for (int32_t i = 0; i < shape->experts_per_token; i++) {
-        chosen[best_unchosen(weights, chosen, count)] = true;
-    }
-    float sum = 0;
-    for (int64_t expert = 0; expert < count; expert++) {
-        weights[expert] = expf(weights[expert] - greatest);
-        sum += chosen[expert] || !shape->renormalises ? weights[expert] : 0;
-    }
-    for (int64_t expert = 0; expert < count; expert++) {
-        weights[expert] /= sum;
-    }
+    int64_t start = token * batch->moe->shape.expert_count;
+    cpu_route_token(batch->moe, batch->scratch.routing_weights + start,
+                    batch->scratch.chosen + start);
 }
 
 static void pack_input(void *context, int64_t row, int thread) {
@@ -153,9 +128,11 @@ static void run_on_tokens(ExpertBatch *batch, int64_t tokens, const bool *chosen
 static void run_shared_expert(ExpertBatch *batch, int64_t tokens) {
     const Moe *moe = batch->moe;
     float *weights = batch->scratch.shared_weights;
-    cpu_gemm(batch->device, batch->input, tokens, moe->shared_router, weights);
+    if (moe->shared_router) {
+        cpu_gemm(batch->device, batch->input, tokens, moe->shared_router, weights);
+    }
     for (int64_t token = 0; token < tokens; token++) {
-        weights[token] = 1 / (1 + expf(-weights[token]));
+        weights[token] = moe->shared_router ? router_sigmoid(weights[token]) : 1;
     }
     batch->expert = (Expert){.shape = {moe->shape.shared_width, moe->shape.expert.gate},
                              .gate_up = moe->shared_gate_up,

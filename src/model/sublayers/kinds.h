@@ -49,7 +49,8 @@ enum {
     MOE_DOWN,
     MOE_SHARED_ROUTER,
     MOE_SHARED_GATE_UP,
-    MOE_SHARED_DOWN
+    MOE_SHARED_DOWN,
+    MOE_CORRECTION_BIAS,
 };
 
 /* Names its tensors block_sparse_moe.experts.N.w1 and so on. */

@@ -94,7 +94,8 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
                .down = sublayer->weights[MOE_DOWN].matrix,
                .shared_router = sublayer->weights[MOE_SHARED_ROUTER].matrix,
                .shared_gate_up = sublayer->weights[MOE_SHARED_GATE_UP].matrix,
-               .shared_down = sublayer->weights[MOE_SHARED_DOWN].matrix};
+               .shared_down = sublayer->weights[MOE_SHARED_DOWN].matrix,
+               .correction_bias = sublayer->weights[MOE_CORRECTION_BIAS].vector};
     pass->backend->moe_add_norm(pass->device, pass->step, &moe, &pass->stream);
 }
 
@@ -117,10 +118,13 @@ const SublayerType moe_type = {
         [MOE_SHARED_GATE_UP] = {WEIGHT_MATRIX,
                                 {{"mlp.shared_expert.gate_proj.weight", SHARED_AXIS, HIDDEN_AXIS},
                                  {"mlp.shared_expert.up_proj.weight", SHARED_AXIS, HIDDEN_AXIS}},
-                                .use = USE_GATED, .is_optional = true},
+                                .use = USE_EXPERT_GATE_UP, .is_optional = true},
         [MOE_SHARED_DOWN] = {WEIGHT_MATRIX,
                              {{"mlp.shared_expert.down_proj.weight", HIDDEN_AXIS, SHARED_AXIS}},
-                             .use = USE_LINEAR, .is_optional = true},
+                             .use = USE_EXPERT_DOWN, .is_optional = true},
+        [MOE_CORRECTION_BIAS] = {WEIGHT_VECTOR,
+                                 {{"mlp.gate.e_score_correction_bias", EXPERTS_AXIS, NO_AXIS}},
+                                 .is_optional = true},
     },
     .can_be_split = can_be_split, .slice = slice_moe, .forward = forward, .cost = cost,
     .learn_names = learn_names,
