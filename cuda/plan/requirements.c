@@ -23,6 +23,9 @@ static bool supports_attention(const AttentionShape *shape, Error *error) {
 }
 
 static const char *lacking_kernels(const SublayerShape *shape) {
+    if (shape->kind == SUBLAYER_MOE && shape->moe.expert.gate == GATE_CLAMPED) {
+        return "gpt-oss";
+    }
     if (shape->kind == SUBLAYER_DELTA_NET) {
         return "Gated DeltaNet";
     }

@@ -153,7 +153,7 @@ static Matrix *create_fp8(const Bench *bench, MatrixUse use, int64_t rows, int64
         scales[i] = (1 + random_uniform(0, (uint32_t)i)) * 0.07F / FLOAT8_MAX;
     }
     grid.scales = scales;
-    MatrixSpec spec = {rows, columns, use, TYPE_FLOAT8, grid};
+    MatrixSpec spec = {rows, columns, use, TYPE_FLOAT8, .scales = grid};
     Matrix *matrix = bench->backend->matrix_create(bench->device, &spec);
     free(scales);
     return matrix;
@@ -164,7 +164,8 @@ static Matrix *random_matrix(const Bench *bench, MatrixUse use, uint64_t key, in
     MatrixSpec plain = {rows, columns, use, .type = TYPE_BFLOAT16};
     Matrix *matrix = fp8_side ? create_fp8(bench, use, rows, columns, fp8_side)
                               : bench->backend->matrix_create(bench->device, &plain);
-    WeightSlice slice = {NULL, TYPE_BFLOAT16, rows, columns, columns, random_key(0, key), 0};
+    WeightSlice slice = {NULL,    TYPE_BFLOAT16, rows,
+                         columns, columns,       .random_key = random_key(0, key)};
     bench->backend->matrix_write(bench->device, matrix, 0, &slice);
     return matrix;
 }
@@ -193,7 +194,7 @@ static void build(Bench *bench) {
     bench->table = random_matrix(bench, USE_HEAD, key++, shape->vocab, hidden, 0);
     bench->stream =
         (ResidualNorm){take(device, TOKENS * hidden * 4), take(device, TOKENS * hidden * 2),
-                       powers_of(bench, 1, hidden), 1e-5F, NULL};
+                       powers_of(bench, 1, hidden), .epsilon = 1e-5F};
     bench->attended = take(device, TOKENS * HEADS * HEAD * 2);
     bench->gated = take(device, TOKENS * mlp * 2);
     Attention attention = {.shape = attention_shape(shape),
@@ -276,7 +277,7 @@ static void time_loading(const Bench *bench) {
     void *data = memset(NEW_ARRAY(char, bytes), 1, (size_t)bytes);
     MatrixSpec spec = {SIDE, SIDE, USE_EMBEDDING, .type = TYPE_BFLOAT16};
     Matrix *matrix = bench->backend->matrix_create(bench->device, &spec);
-    WeightSlice slice = {data, TYPE_BFLOAT16, SIDE, SIDE, SIDE, 0, 0};
+    WeightSlice slice = {data, TYPE_BFLOAT16, SIDE, SIDE, .row_stride = SIDE};
     Error error;
     double start = clock_seconds();
     for (int i = 0; i < REPEATS; i++) {

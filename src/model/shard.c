@@ -45,7 +45,7 @@ static bool shapes_are_equal(const SublayerShape *a, const SublayerShape *b) {
         return mlps_are_equal(&a->moe.expert, &b->moe.expert) &&
                a->moe.expert_count == b->moe.expert_count &&
                a->moe.experts_per_token == b->moe.experts_per_token &&
-               a->moe.renormalises == b->moe.renormalises &&
+               a->moe.is_mxfp4 == b->moe.is_mxfp4 && a->moe.renormalises == b->moe.renormalises &&
                a->moe.shared_width == b->moe.shared_width &&
                a->moe.sigmoid.group_count == b->moe.sigmoid.group_count &&
                a->moe.sigmoid.groups_per_token == b->moe.sigmoid.groups_per_token &&
@@ -101,6 +101,8 @@ static int64_t weight_bytes(const ModelConfig *config, const Sublayer *sublayer,
         int64_t values = rows.padded * columns.padded;
         if (sublayer->is_fp8[weight]) {
             bytes += values + fp8_scale_count(config, rows, columns) * (int64_t)sizeof(float);
+        } else if (sublayer->formats[weight].is_mxfp4) {
+            bytes += mxfp4_bytes(values);
         } else {
             bytes += values * number_type_size(kind->form == WEIGHT_MATRIX ? type : TYPE_FLOAT32);
         }

@@ -102,7 +102,7 @@ bool replica_load(Replica *replica, Error *error) {
                         .config = replica->options.request.config,
                         .checkpoint = replica->options.checkpoint,
                         .adapter = adapter,
-                        .pool = adapter ? thread_pool_create(worker->threads) : NULL,
+                        .pool = thread_pool_create(worker->threads),
                         .shard = own_shard(worker),
                         .blueprint = &replica->plan.blueprint,
                         .activation_type = replica->options.request.activation_type,

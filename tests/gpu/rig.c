@@ -148,14 +148,15 @@ static Matrix *matrix_from(const Rig *rig, MatrixUse use, WeightSlice slice) {
 
 Matrix *rig_matrix(const Rig *rig, MatrixUse use, int64_t rows, int64_t columns,
                    const float *values) {
-    return matrix_from(rig, use, (WeightSlice){values, TYPE_FLOAT32, rows, columns, columns, 0, 0});
+    return matrix_from(rig, use,
+                       (WeightSlice){values, TYPE_FLOAT32, rows, columns, .row_stride = columns});
 }
 
 Matrix *rig_random_matrix(const Rig *rig, MatrixUse use, uint64_t key, int64_t rows,
                           int64_t columns) {
     key = random_key(key, (uint64_t)rig_shard());
-    return matrix_from(rig, use,
-                       (WeightSlice){NULL, TYPE_BFLOAT16, rows, columns, columns, key, 0});
+    return matrix_from(
+        rig, use, (WeightSlice){NULL, TYPE_BFLOAT16, rows, columns, columns, .random_key = key});
 }
 
 StepResults rig_wait(const Rig *rig) {

@@ -79,7 +79,7 @@ static void run_operations(void *context, const DeviceStep *step) {
     const Backend *backend = run->rig.backend;
     Device *device = run->rig.device;
     ResidualNorm stream = {rows_of(run, run->outputs[ADDED]), rows_of(run, run->normed),
-                           run->norm_weight.data, 1e-5F, NULL};
+                           run->norm_weight.data, .epsilon = 1e-5F};
     if (run->router) {
         Moe moe = {shape_of(run->one).moe, run->router, run->gate_up, .down = run->down};
         backend->moe_add_norm(device, step, &moe, &stream);
@@ -128,17 +128,18 @@ static Matrix *weights_of(const Run *run, MatrixUse use, uint64_t key, int64_t r
         scales[i] = i == 1 && count > 8 ? 0 : (1 + 3 * random_uniform(key, (uint32_t)i)) * 2e-4F;
     }
     grid.scales = scales;
-    MatrixSpec spec = {rows, columns, use, TYPE_FLOAT8, grid};
+    MatrixSpec spec = {rows, columns, use, TYPE_FLOAT8, .scales = grid};
     Matrix *matrix = rig->backend->matrix_create(rig->device, &spec);
     int64_t half = rows / 2;
     float *values = rig_random(key, half * columns, 60);
     uint8_t *bytes = NEW_ARRAY(uint8_t, half * columns);
     numbers_from_float(bytes, TYPE_FLOAT8, values, (size_t)(half * columns));
-    rig->backend->matrix_write(rig->device, matrix, 0,
-                               &(WeightSlice){bytes, TYPE_FLOAT8, half, columns, columns, 0, 0});
+    rig->backend->matrix_write(
+        rig->device, matrix, 0,
+        &(WeightSlice){bytes, TYPE_FLOAT8, half, columns, .row_stride = columns});
     rig->backend->matrix_write(
         rig->device, matrix, half,
-        &(WeightSlice){NULL, TYPE_BFLOAT16, half, columns, columns, ~key, 0});
+        &(WeightSlice){NULL, TYPE_BFLOAT16, half, columns, columns, .random_key = ~key});
     free(bytes);
     free(values);
     free(scales);

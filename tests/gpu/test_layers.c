@@ -36,9 +36,10 @@ static void run_operations(void *context, const DeviceStep *step) {
     Device *device = layers->rig.device;
     const Tensor *outputs = layers->outputs;
     ResidualNorm embedded = {outputs[EMBEDDED].data, outputs[EMBEDDED_NORM].data,
-                             layers->norm_weight.data, 1e-5F, layers->addend_weight.data};
+                             layers->norm_weight.data, 1e-5F,
+                             .addend_weight = layers->addend_weight.data};
     ResidualNorm added = {outputs[ADDED].data, outputs[ADDED_NORM].data, layers->norm_weight.data,
-                          0.25F, layers->addend_weight.data};
+                          0.25F, .addend_weight = layers->addend_weight.data};
     backend->embed_norm(device, step, layers->table, layers->embedding_scale, &embedded);
     backend->linear(device, step, layers->input.data, layers->qkv, outputs[LINEAR].data);
     GatedLinear gated = {layers->mlp, layers->gate_up, layers->gate_bias.data};
@@ -154,14 +155,15 @@ START_TEST(weights_arrive_exactly) {
     numbers_from_float(bytes + 1, stored, values, ROWS * STRIDE);
     MatrixSpec spec = {ROWS + 4, WIDTH, USE_EMBEDDING, .type = stored};
     lookup.table = rig->backend->matrix_create(rig->device, &spec);
-    rig->backend->matrix_write(rig->device, lookup.table, 1,
-                               &(WeightSlice){bytes + 1, stored, ROWS, COLUMNS, STRIDE, 0, 0});
+    rig->backend->matrix_write(
+        rig->device, lookup.table, 1,
+        &(WeightSlice){bytes + 1, stored, ROWS, COLUMNS, .row_stride = STRIDE});
     free(bytes);
 
     Tensor residual = rig_tensor(rig, TYPE_FLOAT32, (ROWS + 1) * WIDTH, NULL);
     lookup.stream =
         (ResidualNorm){residual.data, rig_tensor(rig, rig->type, residual.count, NULL).data,
-                       rig_tensor(rig, TYPE_FLOAT32, WIDTH, values).data, 1, NULL};
+                       rig_tensor(rig, TYPE_FLOAT32, WIDTH, values).data, .epsilon = 1};
     Step step = step_create(&rig->blueprint);
     step_add_span(&step, 0, ROWS + 1, NULL, NULL);
     float *expected = NEW_ARRAY(float, residual.count);

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import fp8, hybrids
+from support import fp8, gpt_oss, hybrids
 from support.harness import TEACHER
 
 # Three special tokens, then the 256 bytes. The ids after them have no token.
@@ -28,6 +28,7 @@ ARCHITECTURES = {
     "smollm3": "SmolLM3ForCausalLM",
     "granite": "GraniteForCausalLM",
     "phi3": "Phi3ForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
     "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
     "qwen3_next": "Qwen3NextForCausalLM",
@@ -200,6 +201,8 @@ VARIANTS = {
         2,
     ),
     "fp8-phi4": Variant("phi3", _NO_PADDING, scheme="uneven-blocks"),
+    "gpt-oss": Variant("gpt_oss", gpt_oss.SETTINGS | gpt_oss.PACKED, 8, 2, files=2),
+    "gpt-oss-16-bit": Variant("gpt_oss", gpt_oss.SETTINGS | {"intermediate_size": 104}, 6, 3),
     "qwen3.5": Variant("qwen3_5_text", hybrids.SETTINGS | hybrids.MROPE, multimodal=True),
     "qwen3.5-moe": Variant(
         "qwen3_5_moe_text",
@@ -215,7 +218,9 @@ VARIANTS = {
     ),
 }
 # The GPU back end has no kernels for the others.
-GPU_VARIANTS = [name for name in VARIANTS if VARIANTS[name].family not in hybrids.FAMILIES]
+GPU_VARIANTS = [
+    name for name in VARIANTS if VARIANTS[name].family not in (*hybrids.FAMILIES, "gpt_oss")
+]
 
 
 def make_config(name, head_size=16):
@@ -240,6 +245,8 @@ def make_config(name, head_size=16):
     }
     if variant.family.startswith(("qwen3", "gemma")):
         config |= {"head_dim": head_size, "hidden_size": 3 * head_size}
+    if variant.family == "gpt_oss":
+        config["head_dim"] = head_size
     if variant.family.startswith("gemma"):
         del config["hidden_act"]
         config["hidden_activation"] = "gelu_pytorch_tanh"
@@ -309,6 +316,9 @@ def _layer_shapes(config, layer, fused):
     if family == "phi3":
         projections[4:6] = [("mlp.gate_up_proj", (2 * mlp, hidden), False)]
         projections[:3] = [("self_attn.qkv_proj", (queries + 2 * keys, hidden), False)]
+    if family == "gpt_oss":
+        del projections[4:]
+        yield from gpt_oss.own_shapes(config)
     is_linear = family in hybrids.FAMILIES and hybrids.is_linear(config, layer)
     if is_linear:
         del projections[:4]
@@ -347,6 +357,8 @@ def _shapes(config, fused):
 def _weight(name, shape, seed, family):
     # NumPy promises that RandomState's numbers never change, which its newer generators do not.
     noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
+    if family == "gpt_oss" and (own := gpt_oss.own_weight(name, noise)) is not None:
+        return own
     if name.endswith("A_log"):
         return noise - 3  # so that a head remembers some tens of tokens
     if name.endswith("norm.weight") and family in hybrids.FAMILIES and "linear_attn" not in name:
@@ -374,6 +386,7 @@ _ENCODINGS = {
     "float16": ("F16", lambda values: values.astype("<f2")),
     "bfloat16": ("BF16", lambda values: (values.astype("<f4").view("<u4") >> 16).astype("<u2")),
     "float8": ("F8_E4M3", np.asarray),
+    "uint8": ("U8", lambda values: values.astype("u1")),
 }
 
 
@@ -436,6 +449,8 @@ def write_checkpoint(
             config = {"quantization_config": scheme.declaration} | config
         else:
             (folder / scheme.file).write_text(json.dumps(scheme.declaration))
+    if variant.family == "gpt_oss" and config.get("quantization_config"):
+        gpt_oss.pack(tensors)
     if edit:
         edit(tensors)
     (folder / "config.json").write_text(json.dumps(config, indent=2))

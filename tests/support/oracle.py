@@ -16,20 +16,25 @@ transformers.logging.disable_progress_bar()
 
 def load(folder, dtype=torch.float32, device="cpu"):
     # Transformers' fused attention leaves a soft cap out.
-    is_capped = getattr(
-        transformers.AutoConfig.from_pretrained(folder), "attn_logit_softcapping", 0
-    )
+    config = transformers.AutoConfig.from_pretrained(folder)
+    is_capped = getattr(config, "attn_logit_softcapping", 0)
+    is_packed = getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4"
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=dtype,
         attn_implementation="eager" if dtype == torch.float32 or is_capped else None,
         experts_implementation="eager",
         output_loading_info=True,
+        **{"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_packed else {},
     )
     # Text needs no vision tower, and the tiny checkpoints have none.
     seeing = ("model.vision_tower.", "model.multi_modal_projector.")
     report["missing_keys"] = [key for key in report["missing_keys"] if not key.startswith(seeing)]
     assert not any(report.values()), report
+    # MXFP4 is widened to bfloat16, whatever was asked for.
+    for name, weights in model.named_parameters():
+        if is_packed and name.endswith("_proj"):
+            weights.data = weights.data.to(dtype)
     return model.to(device)
 
 

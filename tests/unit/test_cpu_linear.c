@@ -141,9 +141,10 @@ START_TEST(matrix_write_takes_rectangles_of_any_type) {
     Matrix *matrix =
         cpu->matrix_create(device, &(MatrixSpec){ROWS, COLUMNS, USE_LINEAR, .type = types[_i % 3]});
     cpu->matrix_write(device, matrix, 3,
-                      &(WeightSlice){stored + 1, source_type, 35, WRITTEN, STRIDE, 0, 0});
+                      &(WeightSlice){stored + 1, source_type, 35, WRITTEN, .row_stride = STRIDE});
     cpu->matrix_write(device, matrix, 38,
-                      &(WeightSlice){NULL, source_type, 10, WRITTEN, STRIDE, 77, 1000});
+                      &(WeightSlice){NULL, source_type, 10, WRITTEN, STRIDE, .random_key = 77,
+                                     .random_start = 1000});
     Call call = {device, identity, .weights = matrix, .output = NEW_ARRAY(float, COLUMNS *ROWS)};
     rig_run_tokens(device, NULL, COLUMNS, call_linear, &call);
     for (int at = 0; at < COLUMNS * ROWS; at++) {
@@ -189,13 +190,14 @@ START_TEST(fp8_weights_give_the_bits_of_the_floats_that_they_stand_for) {
         const Backend *cpu = cpu_backend();
         Device *device =
             rig_open(_i, 2, NULL, (Blueprint){.hidden_size = COLUMNS, .limits.max_tokens = TOKENS});
-        Matrix *matrix =
-            cpu->matrix_create(device, &(MatrixSpec){ROWS, COLUMNS, USE_LINEAR, TYPE_FLOAT8, fp8});
-        cpu->matrix_write(device, matrix, 0,
-                          &(WeightSlice){bytes, TYPE_FLOAT8, BYTE_ROWS, COLUMNS, COLUMNS, 0, 0});
+        Matrix *matrix = cpu->matrix_create(
+            device, &(MatrixSpec){ROWS, COLUMNS, USE_LINEAR, TYPE_FLOAT8, .scales = fp8});
+        cpu->matrix_write(
+            device, matrix, 0,
+            &(WeightSlice){bytes, TYPE_FLOAT8, BYTE_ROWS, COLUMNS, .row_stride = COLUMNS});
         cpu->matrix_write(device, matrix, BYTE_ROWS,
                           &(WeightSlice){floats + BYTE_ROWS * COLUMNS, TYPE_FLOAT32,
-                                         ROWS - BYTE_ROWS, COLUMNS, COLUMNS, 0, 0});
+                                         ROWS - BYTE_ROWS, COLUMNS, .row_stride = COLUMNS});
         Call call = {device, input, .weights = matrix, .output = NEW_ARRAY(float, TOKENS *ROWS)};
         rig_run_tokens(device, NULL, TOKENS, call_linear, &call);
         float *expected =

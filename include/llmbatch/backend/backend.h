@@ -36,13 +36,29 @@ typedef struct {
 } DeviceOptions;
 
 /* A rectangle of a checkpoint's tensor of `row_stride` columns, perhaps unaligned. With `data`
- * NULL, its element (r, c) is random_weight(random_key, random_start + r * row_stride + c). */
+ * NULL, its element (r, c) is random_weight(random_key, random_start + r * row_stride + c).
+ *
+ * For an MXFP4 matrix it is whole blocks, `data` has their codes, and `type` means nothing. */
 typedef struct {
     const void *data;
     NumberType type;
     int64_t rows, columns, row_stride;
     uint64_t random_key, random_start;
+    const uint8_t *exponents; /* of MXFP4 blocks */
 } WeightSlice;
+
+/* The one that starts at (row, column). */
+PORTABLE Mxfp4Block weight_slice_block(const WeightSlice *slice, int64_t row, int64_t column) {
+    int64_t index = (row * slice->row_stride + column) / MXFP4_BLOCK;
+    if (!slice->data) {
+        return mxfp4_random_block(slice->random_key,
+                                  slice->random_start / MXFP4_BLOCK + (uint64_t)index);
+    }
+    Mxfp4Block block;
+    memcpy(block.codes, (const char *)slice->data + index * MXFP4_CODE_BYTES, sizeof block.codes);
+    block.exponent = slice->exponents[index];
+    return block;
+}
 
 /* The scales of an FP8 matrix: one for each tile of a regular grid that starts at its corner. The
  * weight at (r, c) is the float32 product of its byte's value and its tile's scale.
@@ -82,6 +98,9 @@ typedef struct {
      * which is for any use but an embedding, a head and a router. */
     NumberType type;
     Fp8Scales scales; /* of TYPE_FLOAT8 */
+    /* In place of `type`, for experts. Both keep it packed. Columns are whole blocks. */
+    bool is_mxfp4;
+    int32_t experts; /* that share its rows, with is_mxfp4 */
 } MatrixSpec;
 
 /* In the structs below, pointers lead to device memory. Small weights are float32. */
@@ -123,6 +142,9 @@ typedef struct {
     const float *rope_frequencies;
     float rope_scale;
     int64_t block_gap; /* values between its blocks in kv_cache, which are other layers' */
+    /* [query_heads], or NULL. A head's sink joins its softmax as one more score, which is neither
+     * scaled nor capped, and has no value. */
+    const float *sinks;
 } Attention;
 
 /* In values, from one of the layer's blocks to the next. */
@@ -186,6 +208,8 @@ typedef struct {
     const void *expert_input;   /* unless NULL, the experts read it, and only the router `normed` */
     const float *expert_scales; /* [expert_count], which multiply the routing weights; or NULL */
     const float *correction_bias; /* [expert_count], of a SigmoidRouter */
+    /* All or none. Each is added to its matrix's products, and has a value for each of its rows. */
+    const float *router_bias, *gate_up_bias, *down_bias;
 } Moe;
 
 /* Copies between one array of the KV cache and its swap space. */

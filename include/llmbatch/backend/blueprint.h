@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "llmbatch/backend/fp8_cache.h"
+#include "llmbatch/backend/mxfp4.h"
 #include "llmbatch/backend/step.h"
 
 /* The first two are the depth of one tensor-core instruction. */
@@ -15,7 +16,13 @@ enum { MLP_ALIGNMENT = 16, FP8_ALIGNMENT = 32, EXPERT_ROW_ALIGNMENT = 32 };
 typedef enum {
     GATE_SILU,      /* SwiGLU: g * sigmoid(g) */
     GATE_GELU_TANH, /* GeGLU: g * sigmoid(sqrt(8 / pi) * (g + 0.044715 * g^3)) */
+    /* With g at most GATE_LIMIT: g * sigmoid(GATE_SLOPE * g). It multiplies 1 + up, where up is
+     * first clamped to that limit on both sides. For experts only. */
+    GATE_CLAMPED,
 } GateFunction;
+
+#define GATE_LIMIT 7.0F
+#define GATE_SLOPE 1.702F
 
 /* A soft cap c makes c * tanh(x / c) of a finite x, in float32, and NaN of any other; 0: none. */
 
@@ -58,7 +65,7 @@ typedef struct {
 } DeltaNetShape;
 
 /* A shard's width is a multiple of MLP_ALIGNMENT, and in a model with FP8 weights of
- * FP8_ALIGNMENT. */
+ * FP8_ALIGNMENT. An MXFP4 expert's is a multiple of MXFP4_ALIGNMENT. */
 typedef struct {
     int32_t width;
     GateFunction gate;
@@ -82,6 +89,7 @@ typedef struct {
     bool renormalises;    /* the chosen experts' scores are divided by their sum */
     int32_t shared_width; /* of an expert that every token has; 0: none */
     SigmoidRouter sigmoid;
+    bool is_mxfp4; /* the experts' matrices are */
 } MoeShape;
 
 typedef enum { SUBLAYER_ATTENTION, SUBLAYER_MLP, SUBLAYER_MOE, SUBLAYER_DELTA_NET } SublayerKind;

@@ -17,7 +17,7 @@ typedef struct {
     const ModelConfig *config;
     const Checkpoint *checkpoint; /* NULL: seeded random weights */
     const Adapter *adapter;       /* or NULL */
-    ThreadPool *pool;             /* that merges the adapter; may be NULL */
+    ThreadPool *pool;             /* that merges and transposes; may be NULL */
     Shard shard;
     const Blueprint *blueprint;
     NumberType activation_type;

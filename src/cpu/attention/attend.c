@@ -172,6 +172,13 @@ static void start_tile(const Tile *tile, const float *queries, int64_t stride) {
     memset(tile->outputs, 0, (size_t)(rows * tile->padded_size) * sizeof *tile->outputs);
 }
 
+/* A sink is the first score of each of its head's rows. `sinks` starts at the group's. */
+static void start_with_sinks(const Tile *tile, const float *sinks) {
+    for (int64_t row = 0; row < tile->piece->token_count * tile->group; row++) {
+        tile->softmaxes[row] = (OnlineSoftmax){.maximum = sinks[row % tile->group], .sums = {1}};
+    }
+}
+
 static void finish_tile(const Tile *tile, float *outputs, int64_t stride) {
     for (int64_t row = 0; row < tile->piece->token_count * tile->group; row++) {
         float sum = 0;
@@ -215,6 +222,9 @@ static void attend_tile(void *context, int64_t task, int thread) {
     int64_t column = head * tile.group * tile.head_size;
     int64_t stride = attention_qkv_width(shape);
     start_tile(&tile, (const float *)attention->qkv + piece->first_token * stride + column, stride);
+    if (attention->sinks) {
+        start_with_sinks(&tile, attention->sinks + head * tile.group);
+    }
     int32_t last_block = (piece->first_position + piece->token_count - 1) / BLOCK_TOKENS;
     for (int32_t block = first_position_seen(&tile, 0) / BLOCK_TOKENS; block <= last_block;
          block++) {

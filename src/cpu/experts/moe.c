@@ -2,6 +2,7 @@
  * that chose it, CHUNK_ROWS at a time, straight into the GEMM's packed input, and adds its weighted
  * outputs to their addends. So a token's sum has one order whatever the other tokens chose, and no
  * buffer holds all (token, expert) pairs. */
+#include "../common/rows.h"
 #include "../matmul/gemm.h"
 #include "routing.h"
 
@@ -23,6 +24,7 @@ typedef struct {
 typedef struct {
     MlpShape shape;
     const Matrix *gate_up, *down;
+    const float *gate_up_bias, *down_bias; /* its own, or NULL */
     int64_t index;
     const float *routing_weights;
     int64_t routing_stride;
@@ -63,6 +65,8 @@ static void route_token(void *context, int64_t token, int thread) {
     (void)thread;
     const ExpertBatch *batch = context;
     int64_t start = token * batch->moe->shape.expert_count;
+    row_add(batch->scratch.routing_weights + start, batch->moe->router_bias,
+            batch->moe->shape.expert_count);
     cpu_route_token(batch->moe, batch->scratch.routing_weights + start,
                     batch->scratch.chosen + start);
 }
@@ -80,6 +84,7 @@ static void gate_and_pack(void *context, int64_t row, int thread) {
     const ExpertBatch *batch = context;
     const MlpShape *shape = &batch->expert.shape;
     float *gate = batch->scratch.gate_and_up + row * 2 * shape->width;
+    row_add(gate, batch->expert.gate_up_bias, 2 * (int64_t)shape->width);
     batch->device->kernels->gate(gate, gate, gate + shape->width, shape->width, shape->gate);
     cpu_pack_row(batch->device->work.packed, batch->count, row, gate, shape->width);
 }
@@ -92,6 +97,7 @@ static void add_weighted_output(void *context, int64_t row, int thread) {
     int64_t token = scratch->tokens[row];
     float weight = batch->expert.routing_weights[token * batch->expert.routing_stride];
     float *sum = scratch->addend + token * size;
+    row_add(scratch->outputs + row * size, batch->expert.down_bias, size);
     for (int64_t i = 0; i < size; i++) {
         sum[i] += weight * scratch->outputs[row * size + i];
     }
@@ -163,6 +169,10 @@ void cpu_moe_add_norm(Device *device, const DeviceStep *step, const Moe *moe,
                                 .index = index,
                                 .routing_weights = scratch.routing_weights + index,
                                 .routing_stride = experts};
+        if (moe->gate_up_bias) {
+            batch.expert.gate_up_bias = moe->gate_up_bias + index * (moe->gate_up->rows / experts);
+            batch.expert.down_bias = moe->down_bias + index * (moe->down->rows / experts);
+        }
         run_on_tokens(&batch, tokens, scratch.chosen + index);
     }
     if (moe->shape.shared_width > 0) {

@@ -7,14 +7,34 @@
 
 #include "vector.h"
 
+KERNEL Floats times_sigmoid(Floats x, Floats z) {
+    Floats small = exp_nonpositive(choose(z < 0, z, -z));
+    return choose(z < 0, x * small, x) / (1 + small);
+}
+
+/* NaN stays. */
+KERNEL Floats at_most_limit(Floats x) {
+    return choose(x > GATE_LIMIT, splat(GATE_LIMIT), x);
+}
+
+KERNEL void clamped_gate(float *output, const float *gates, const float *up, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats x = at_most_limit(load(gates + i));
+        Floats factor = 1 - at_most_limit(-at_most_limit(load(up + i)));
+        store(output + i, times_sigmoid(x, GATE_SLOPE * x) * factor);
+    }
+}
+
 KERNEL void gate(float *output, const float *gates, const float *up, int64_t count,
                  GateFunction function) {
+    if (function == GATE_CLAMPED) {
+        clamped_gate(output, gates, up, count);
+        return;
+    }
     for (int64_t i = 0; i < count; i += LANES) {
         Floats x = load(gates + i);
         Floats z = function == GATE_SILU ? x : 1.59576912F * (x + 0.044715F * (x * x * x));
-        Floats small = exp_nonpositive(choose(z < 0, z, -z));
-        Floats gated = choose(z < 0, x * small, x) / (1 + small); /* x * sigmoid(z) */
-        store(output + i, gated * load(up + i));
+        store(output + i, times_sigmoid(x, z) * load(up + i));
     }
 }
 

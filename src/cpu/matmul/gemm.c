@@ -2,8 +2,8 @@
  *
  * The weights are packed once, at loading, into panels of PANEL_WIDTH rows, and stay in their
  * stored type. The input is packed for each call, PACK_DEPTH deep. A task takes TASK_ROWS rows
- * against a few panels. 16-bit weights are converted inside the microkernel, and FP8 ones a part of
- * a panel at a time, so memory is read at the stored size.
+ * against a few panels. 16-bit weights are converted inside the microkernel, and FP8 and MXFP4 ones
+ * a part of a panel at a time, so memory is read at the stored size.
  *
  * Batch invariance: an output is the sum, in order, of chains of PACK_DEPTH multiply-adds, and one
  * thread makes all of it, so its bits depend on its own row and weights alone. */
@@ -70,6 +70,28 @@ static void dequantize_panel(const Gemm *gemm, int64_t first_row, int64_t first,
     }
 }
 
+/* A code, moved to the same bits of an FP8 number, is worth 2^-6 of its value. */
+static void dequantize_blocks(const Gemm *gemm, const PanelBlock *blocks, int64_t depth,
+                              float *dequantized) {
+    for (int64_t column = 0; column < depth; column += MXFP4_BLOCK) {
+        const PanelBlock *block = &blocks[column / MXFP4_BLOCK];
+        uint8_t bytes[MXFP4_CODE_BYTES][2][PANEL_WIDTH];
+        float scales[PANEL_WIDTH];
+        for (int pair = 0; pair < MXFP4_CODE_BYTES; pair++) {
+            for (int row = 0; row < PANEL_WIDTH; row++) {
+                uint8_t codes = block->codes[pair][row];
+                bytes[pair][0][row] = (uint8_t)((codes & 0x08U) << 4 | (codes & 0x07U) << 2);
+                bytes[pair][1][row] = (uint8_t)((codes & 0x80U) | (codes & 0x70U) >> 2);
+            }
+        }
+        for (int row = 0; row < PANEL_WIDTH; row++) {
+            scales[row] = 0x1p6F * mxfp4_scale(block->exponents[row]);
+        }
+        gemm->device->kernels->dequantize(dequantized + column * PANEL_WIDTH,
+                                          (const uint8_t *)bytes, scales, MXFP4_BLOCK);
+    }
+}
+
 static void multiply_panel(const Gemm *gemm, int64_t first_row, int64_t rows, int64_t column) {
     const Matrix *weights = gemm->weights;
     const float *packed = gemm->device->work.packed + first_row * PACK_STRIDE;
@@ -79,8 +101,10 @@ static void multiply_panel(const Gemm *gemm, int64_t first_row, int64_t rows, in
     _Alignas(64) float dequantized[PACK_DEPTH * PANEL_WIDTH];
     bool fits = column + PANEL_WIDTH <= gemm->outputs;
     for (int64_t k = 0; k < weights->columns; k += PACK_DEPTH) {
+        int64_t row = gemm->first_output + column;
         const char *panel =
-            weights->panels + matrix_offset(weights, gemm->first_output + column, k);
+            weights->panels + (weights->is_mxfp4 ? matrix_block_offset(weights, row, k)
+                                                 : matrix_offset(weights, row, k));
         PanelGemm part = {.input = packed + cpu_packed_count(gemm->rows, k),
                           .rows = rows,
                           .depth = MIN(PACK_DEPTH, weights->columns - k),
@@ -91,8 +115,12 @@ static void multiply_panel(const Gemm *gemm, int64_t first_row, int64_t rows, in
                           .output_stride = fits ? gemm->output_stride : PANEL_WIDTH,
                           .accumulate = k > 0,
                           .upcoming = panel + PREFETCH_BYTES};
-        if (weights->type == TYPE_FLOAT8) {
-            dequantize_panel(gemm, gemm->first_output + column, k, part.depth, dequantized);
+        if (weights->is_mxfp4) {
+            dequantize_blocks(gemm, (const PanelBlock *)panel, part.depth, dequantized);
+        } else if (weights->type == TYPE_FLOAT8) {
+            dequantize_panel(gemm, row, k, part.depth, dequantized);
+        }
+        if (weights->is_mxfp4 || weights->type == TYPE_FLOAT8) {
             part.weights = dequantized;
             part.type = TYPE_FLOAT32;
         }

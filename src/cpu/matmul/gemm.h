@@ -11,8 +11,21 @@ struct Matrix {
     MatrixUse use;
     NumberType type;
     Fp8Scales fp8;               /* for TYPE_FLOAT8 */
+    bool is_mxfp4;               /* `panels` then holds a PanelBlock for each [panel, block] */
     _Alignas(128) char panels[]; /* [panel, column, panel_slot()] */
 };
+
+/* One MXFP4 block of each row of a panel. */
+typedef struct {
+    uint8_t codes[MXFP4_CODE_BYTES][PANEL_WIDTH];
+    uint8_t exponents[PANEL_WIDTH];
+} PanelBlock;
+
+/* The offset in `panels` of the PanelBlock that holds an element. */
+static inline int64_t matrix_block_offset(const Matrix *matrix, int64_t row, int64_t column) {
+    return (row / PANEL_WIDTH * matrix->columns + column) / MXFP4_BLOCK *
+           (int64_t)sizeof(PanelBlock);
+}
 
 /* The offset in `panels` of an element. */
 static inline int64_t matrix_offset(const Matrix *matrix, int64_t row, int64_t column) {

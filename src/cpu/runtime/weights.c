@@ -22,9 +22,9 @@ static Fp8Scales keep_scales(Device *device, const MatrixSpec *spec) {
 }
 
 Matrix *cpu_matrix_create(Device *device, const MatrixSpec *spec) {
-    int64_t bytes = (int64_t)sizeof(Matrix) + round_up(spec->rows, PANEL_WIDTH) * spec->columns *
-                                                  number_type_size(spec->type);
-    Matrix *matrix = cpu_allocate(device, bytes);
+    int64_t values = round_up(spec->rows, PANEL_WIDTH) * spec->columns;
+    int64_t bytes = spec->is_mxfp4 ? mxfp4_bytes(values) : values * number_type_size(spec->type);
+    Matrix *matrix = cpu_allocate(device, (int64_t)sizeof(Matrix) + bytes);
     if (!matrix) {
         return NULL;
     }
@@ -32,6 +32,7 @@ Matrix *cpu_matrix_create(Device *device, const MatrixSpec *spec) {
     matrix->columns = spec->columns;
     matrix->use = spec->use;
     matrix->type = spec->type;
+    matrix->is_mxfp4 = spec->is_mxfp4;
     if (spec->type == TYPE_FLOAT8) {
         matrix->fp8 = keep_scales(device, spec);
     }
@@ -93,6 +94,18 @@ static const char *read_run(const Writing *writing, int64_t row, int64_t column,
     return storage;
 }
 
+static void write_blocks(const Writing *writing, int64_t row) {
+    Matrix *matrix = writing->matrix;
+    for (int64_t column = 0; column < writing->slice->columns; column += MXFP4_BLOCK) {
+        Mxfp4Block block = weight_slice_block(writing->slice, row - writing->first_row, column);
+        PanelBlock *to = (PanelBlock *)(matrix->panels + matrix_block_offset(matrix, row, column));
+        for (int pair = 0; pair < MXFP4_CODE_BYTES; pair++) {
+            to->codes[pair][row % PANEL_WIDTH] = block.codes[pair];
+        }
+        to->exponents[row % PANEL_WIDTH] = block.exponent;
+    }
+}
+
 static void write_panel(void *context, int64_t task, int thread) {
     (void)thread;
     const Writing *writing = context;
@@ -101,6 +114,12 @@ static void write_panel(void *context, int64_t task, int thread) {
     int64_t panel_start = (writing->first_row / PANEL_WIDTH + task) * PANEL_WIDTH;
     int64_t first = MAX(panel_start, writing->first_row);
     int64_t end = MIN(panel_start + PANEL_WIDTH, writing->first_row + slice->rows);
+    if (matrix->is_mxfp4) {
+        for (int64_t row = first; row < end; row++) {
+            write_blocks(writing, row);
+        }
+        return;
+    }
     for (int64_t column = 0; column < slice->columns; column += RUN_COLUMNS) {
         int64_t count = MIN(RUN_COLUMNS, slice->columns - column);
         for (int64_t row = first; row < end; row++) {

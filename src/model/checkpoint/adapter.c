@@ -206,6 +206,13 @@ static bool keep_change(Placing *placing, const Piece *piece, const char *base_n
         change->source_start = piece->plane * piece->plane_rows * piece->columns.size;
     }
     add_change(placing->adapter, piece, change);
+    TensorFormat format = piece->format;
+    if (format.has_alternating_parts || format.is_transposed || format.is_mxfp4) {
+        return FAIL(placing->error,
+                    "it cannot be merged into the experts of %s; merge it with PEFT, and run the "
+                    "saved model",
+                    base_name);
+    }
     return !change->base || change->base->type != TYPE_FLOAT8 ||
            FAIL(placing->error, "it cannot be merged into the FP8 tensor %s", base_name);
 }

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 
 #include "../sublayers/kinds.h"
+#include "packed.h"
 #include "scales.h"
 
 typedef struct {
@@ -59,6 +60,11 @@ static int32_t stored_shape(const Piece *piece, int64_t *shape) {
     if (piece->planes > 0) {
         shape[rank++] = piece->planes;
     }
+    if (piece->format.is_transposed) {
+        shape[rank++] = piece->columns.size;
+        shape[rank++] = piece->plane_rows;
+        return rank;
+    }
     shape[rank++] = piece->plane_rows;
     if (piece->form == WEIGHT_FILTERS) {
         shape[rank++] = 1;
@@ -69,9 +75,7 @@ static int32_t stored_shape(const Piece *piece, int64_t *shape) {
     return rank;
 }
 
-bool piece_check_shape(const Piece *piece, const Tensor *tensor, Error *error) {
-    int64_t shape[MAX_TENSOR_RANK];
-    int32_t rank = stored_shape(piece, shape);
+bool tensor_check_shape(const Tensor *tensor, const int64_t *shape, int32_t rank, Error *error) {
     if (tensor->rank == rank && memcmp(tensor->shape, shape, (size_t)rank * sizeof *shape) == 0) {
         return true;
     }
@@ -82,6 +86,22 @@ bool piece_check_shape(const Piece *piece, const Tensor *tensor, Error *error) {
     error_set(error, "the tensor %s is %s", tensor->name, text.data);
     buffer_free(&text);
     return false;
+}
+
+bool piece_check_shape(const Piece *piece, const Tensor *tensor, Error *error) {
+    int64_t shape[MAX_TENSOR_RANK];
+    int32_t rank = stored_shape(piece, shape);
+    return tensor_check_shape(tensor, shape, rank, error);
+}
+
+static bool match_packed_piece(const Matching *matching, const Piece *piece, Error *error) {
+    const Tensor *all = checkpoint_tensors(matching->checkpoint)->items;
+    PackedTensors packed;
+    if (!packed_find(matching->checkpoint, piece, &packed, error)) {
+        return false;
+    }
+    matching->used[packed.codes - all] = matching->used[packed.exponents - all] = true;
+    return true;
 }
 
 static bool match_piece(const Matching *matching, const Piece *piece, Error *error) {
@@ -95,6 +115,10 @@ static bool match_piece(const Matching *matching, const Piece *piece, Error *err
                     "the tensor %s is of type %s; only BF16, F16, F32 and, for a matrix, F8_E4M3 "
                     "are supported",
                     tensor->name, tensor->type_name);
+    }
+    if (tensor->type == TYPE_FLOAT8 && piece->format.is_transposed) {
+        return FAIL(error, "the tensor %s is FP8, which is not supported for these experts",
+                    tensor->name);
     }
     if (!piece_check_shape(piece, tensor, error)) {
         return false;
@@ -115,7 +139,9 @@ static bool match_sublayer(const Matching *matching, const Sublayer *sublayer, E
     for (int weight = 0; ok && weight < MAX_WEIGHTS; weight++) {
         Stack stack = stack_describe(matching->config, sublayer, weight, WHOLE_MODEL);
         for (size_t i = 0; ok && i < stack.pieces.count; i++) {
-            ok = match_piece(matching, &stack.pieces.items[i], error);
+            const Piece *piece = &stack.pieces.items[i];
+            ok = piece->format.is_mxfp4 ? match_packed_piece(matching, piece, error)
+                                        : match_piece(matching, piece, error);
         }
         stack_free(&stack);
     }

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include "../config_reader.h"
+#include "../sublayers/kinds.h"
 #include "llmbatch/text/regex.h"
 #include "tensors.h"
 
@@ -109,6 +110,25 @@ static void read_modelopt(Declaration *declaration, const json_t *object) {
     json_push(declaration->targets, json_string("Linear"));
 }
 
+static void read_mxfp4(Declaration *declaration) {
+    ModelConfig *config = declaration->config;
+    const MoeShape *shape = model_config_moe(config);
+    if (!shape || shape->expert.gate != GATE_CLAMPED) {
+        CONFIG_REFUSE(&declaration->reader, "the quantisation 'mxfp4' is supported only for "
+                                            "gpt-oss; use a 16-bit or an FP8 checkpoint");
+        return;
+    }
+    if (config->hidden_size % MXFP4_BLOCK != 0 || shape->expert.width % MXFP4_BLOCK != 0) {
+        CONFIG_REFUSE(&declaration->reader, "MXFP4 needs widths that are multiples of %d",
+                      MXFP4_BLOCK);
+    }
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        if (config->sublayers.items[i].type == &moe_type) {
+            moe_store_as_gpt_oss(&config->sublayers.items[i], true);
+        }
+    }
+}
+
 static void read_method(Declaration *declaration, const json_t *object, const char *method) {
     static const char *const ignore_keys[] = {"modules_to_not_convert", "ignored_layers", "ignore",
                                               "exclude_modules"};
@@ -122,6 +142,8 @@ static void read_method(Declaration *declaration, const json_t *object, const ch
         read_compressed_tensors(declaration, object);
     } else if (strcmp(method, "modelopt") == 0) {
         read_modelopt(declaration, object);
+    } else if (strcmp(method, "mxfp4") == 0) {
+        read_mxfp4(declaration);
     } else {
         CONFIG_REFUSE(&declaration->reader, "the quantisation '%s' " ONLY_FP8, method);
     }

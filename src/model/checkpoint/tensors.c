@@ -5,10 +5,13 @@ static void place_in_tensor(const Sublayer *sublayer, const SublayerSlice *slice
                             int part, Piece *piece) {
     const WeightKind *kind = &sublayer->type->weights[weight];
     const char *const *names = sublayer->names[weight];
+    bool alternates = piece->format.has_alternating_parts;
+    piece->row_step = alternates ? 0 : 1;
     for (int other = 0; other < MAX_WEIGHT_PARTS && names[other]; other++) {
         if (strcmp(names[other], names[part]) == 0) {
             int64_t rows = slice->axes[kind->parts[other].rows].size;
-            piece->plane_row += other < part ? rows : 0;
+            piece->plane_row += other >= part ? 0 : alternates ? 1 : rows;
+            piece->row_step += alternates;
             piece->plane_rows += rows;
         }
     }
@@ -48,6 +51,7 @@ Stack stack_describe(const ModelConfig *config, const Sublayer *sublayer, int we
             Piece piece = {.rows = slice.axes[kind->parts[part].rows],
                            .columns = slice.axes[kind->parts[part].columns],
                            .form = kind->form,
+                           .format = sublayer->formats[weight],
                            .expert = expert};
             place_in_tensor(sublayer, &slice, weight, part, &piece);
             char *name = sublayer_tensor_name(config, sublayer, weight, part, expert);
@@ -82,7 +86,9 @@ void tensors_mark_fp8(ModelConfig *config, bool (*is_fp8)(const Piece *piece, co
         Sublayer *sublayer = &config->sublayers.items[i];
         for (int weight = 0; weight < MAX_WEIGHTS; weight++) {
             Stack stack = stack_describe(config, sublayer, weight, WHOLE_MODEL);
-            bool all = stack.pieces.count > 0 && may_be_fp8(&sublayer->type->weights[weight]);
+            TensorFormat format = sublayer->formats[weight];
+            bool all = stack.pieces.count > 0 && may_be_fp8(&sublayer->type->weights[weight]) &&
+                       !format.is_transposed && !format.is_mxfp4;
             for (size_t piece = 0; all && piece < stack.pieces.count; piece++) {
                 all = is_fp8(&stack.pieces.items[piece], context);
             }

@@ -14,12 +14,14 @@ typedef struct {
     /* The tensor is [planes, plane_rows, columns.size], and this starts at row `plane_row` of
      * `plane`. Only fused experts have that first axis; without it, `planes` is 0. */
     int64_t planes, plane, plane_rows, plane_row;
+    int64_t row_step; /* between its rows there */
+    TensorFormat format;
 } Piece;
 
-/* The index in its tensor of column 0 of one of the shard's rows. */
+/* The index in its tensor of column 0 of one of the shard's rows, were it not transposed. */
 static inline int64_t piece_row_start(const Piece *piece, int64_t row) {
-    return (piece->plane * piece->plane_rows + piece->plane_row + piece->rows.start + row) *
-           piece->columns.size;
+    int64_t plane_row = piece->plane_row + (piece->rows.start + row) * piece->row_step;
+    return (piece->plane * piece->plane_rows + plane_row) * piece->columns.size;
 }
 
 typedef struct {

@@ -5,17 +5,24 @@
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/base/random.h"
 #include "merge.h"
+#include "packed.h"
 #include "scales.h"
 
-enum { WIDENED_ROWS = 256 };
+enum { WIDENED_ROWS = 256, TRANSPOSED_ROWS = 32 };
 
 /* As the checkpoint has it, before any adapter. */
 static WeightSlice own_slice(const ModelSetup *setup, const Piece *piece) {
     int64_t start = piece_row_start(piece, 0) + piece->columns.start;
     WeightSlice slice = {.rows = piece->rows.count,
                          .columns = piece->columns.count,
-                         .row_stride = piece->columns.size};
-    if (setup->checkpoint) {
+                         .row_stride = piece->row_step * piece->columns.size};
+    if (setup->checkpoint && piece->format.is_mxfp4) {
+        PackedTensors packed;
+        Error unused;
+        REQUIRE(packed_find(setup->checkpoint, piece, &packed, &unused));
+        slice.data = packed.codes->bytes.data + start / 2;
+        slice.exponents = (const uint8_t *)packed.exponents->bytes.data + start / MXFP4_BLOCK;
+    } else if (setup->checkpoint) {
         const Change *change = adapter_change(setup->adapter, piece);
         const Tensor *tensor =
             change ? change->base : checkpoint_find(setup->checkpoint, piece->name);
@@ -48,7 +55,20 @@ static bool adds_one(const ModelSetup *setup, WeightForm form) {
     return form == WEIGHT_NORM && setup->config->norms_add_one;
 }
 
-/* No shard divides the columns of these, so a piece is one run of values. */
+static void read_floats(const WeightSlice *slice, float *to) {
+    for (int64_t at = 0; at < slice->rows * slice->columns; at++) {
+        int64_t index = at / slice->columns * slice->row_stride + at % slice->columns;
+        if (slice->data) {
+            numbers_to_float(&to[at],
+                             (const char *)slice->data + index * number_type_size(slice->type),
+                             slice->type, 1);
+        } else {
+            to[at] = random_weight(slice->random_key, slice->random_start + (uint64_t)index);
+        }
+    }
+}
+
+/* No shard divides or pads the columns of these, so a piece is one run of the stack. */
 static const float *load_floats(const ModelSetup *setup, const Stack *stack, float gain) {
     float *values = NEW_ARRAY(float, stack->rows * stack->columns);
     for (size_t i = 0; i < stack->pieces.count; i++) {
@@ -59,11 +79,8 @@ static const float *load_floats(const ModelSetup *setup, const Stack *stack, flo
         const Change *change = adapter_change(setup->adapter, piece);
         if (change) {
             merge_piece(NULL, change, piece, widen_band, to);
-        } else if (slice.data) {
-            numbers_to_float(to, slice.data, slice.type, (size_t)count);
-        }
-        for (int64_t at = 0; !slice.data && at < count; at++) {
-            to[at] = random_weight(slice.random_key, slice.random_start + (uint64_t)at);
+        } else {
+            read_floats(&slice, to);
         }
         for (int64_t at = 0; at < count; at++) {
             to[at] = (adds_one(setup, piece->form) ? to[at] + 1 : to[at]) * gain;
@@ -96,7 +113,9 @@ static Matrix *create_matrix(const ModelSetup *setup, const Stack *stack, Matrix
     MatrixSpec spec = {.rows = stack->rows,
                        .columns = stack->columns,
                        .use = use,
-                       .type = is_fp8 ? TYPE_FLOAT8 : common_type(setup, stack)};
+                       .type = is_fp8 ? TYPE_FLOAT8 : common_type(setup, stack),
+                       .is_mxfp4 = stack->pieces.items[0].format.is_mxfp4,
+                       .experts = stack->pieces.items[stack->pieces.count - 1].expert + 1};
     if (is_fp8) {
         spec.scales = scales_of_stack(setup, stack);
     }
@@ -131,6 +150,49 @@ static void write_widened(const ModelSetup *setup, Matrix *matrix, const Piece *
 }
 
 typedef struct {
+    const Piece *piece;
+    const Tensor *tensor;
+    char *rows;
+} Transposing;
+
+static void transpose_band(void *context, int64_t task, int thread) {
+    (void)thread;
+    const Transposing *transposing = context;
+    const Piece *piece = transposing->piece;
+    int64_t size = number_type_size(transposing->tensor->type);
+    int64_t end = MIN((task + 1) * TRANSPOSED_ROWS, piece->rows.count);
+    for (int64_t column = 0; column < piece->columns.count; column++) {
+        int64_t line = piece->plane * piece->columns.size + piece->columns.start + column;
+        int64_t start = line * piece->plane_rows + piece->plane_row;
+        for (int64_t row = task * TRANSPOSED_ROWS; row < end; row++) {
+            int64_t index = start + (piece->rows.start + row) * piece->row_step;
+            const char *from = transposing->tensor->bytes.data + index * size;
+            char *to = transposing->rows + (row * piece->columns.count + column) * size;
+            if (size == sizeof(float)) {
+                memcpy(to, from, sizeof(float));
+            } else {
+                memcpy(to, from, sizeof(uint16_t));
+            }
+        }
+    }
+}
+
+static void write_transposed(const ModelSetup *setup, Matrix *matrix, const Piece *piece) {
+    const Tensor *tensor = checkpoint_find(setup->checkpoint, piece->name);
+    int64_t bytes = piece->rows.count * piece->columns.count * number_type_size(tensor->type);
+    Transposing transposing = {piece, tensor, NEW_ARRAY(char, bytes)};
+    thread_pool_run(setup->pool, divide_up(piece->rows.count, TRANSPOSED_ROWS), transpose_band,
+                    &transposing);
+    WeightSlice slice = {.data = transposing.rows,
+                         .type = tensor->type,
+                         .rows = piece->rows.count,
+                         .columns = piece->columns.count,
+                         .row_stride = piece->columns.count};
+    setup->backend->matrix_write(setup->device, matrix, piece->stack_row, &slice);
+    free(transposing.rows);
+}
+
+typedef struct {
     const ModelSetup *setup;
     Matrix *matrix;
     int64_t stack_row;
@@ -152,6 +214,8 @@ static const Matrix *load_matrix(const ModelSetup *setup, const Stack *stack, Ma
         if (change) {
             merge_piece(setup->pool, change, piece, write_band,
                         &(Destination){setup, matrix, piece->stack_row});
+        } else if (slice.data && piece->format.is_transposed) {
+            write_transposed(setup, matrix, piece);
         } else if (slice.type == TYPE_FLOAT8 && !is_fp8) {
             write_widened(setup, matrix, piece, &slice);
         } else {

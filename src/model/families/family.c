@@ -8,7 +8,7 @@ static const Family *const families[] = {
     &qwen3_family,      &qwen3_moe_family,    &gemma2_family,      &gemma3_text_family,
     &gemma3_family,     &smollm3_family,      &granite_family,     &phi3_family,
     &qwen3_5_family,    &qwen3_5_text_family, &qwen3_5_moe_family, &qwen3_5_moe_text_family,
-    &qwen3_next_family,
+    &qwen3_next_family, &gpt_oss_family,
 };
 
 /* clang-format off */

@@ -1,7 +1,7 @@
 /* Grouped-query attention (GQA) with RoPE, over a paged KV cache. Shards divide the heads. */
 #include "kinds.h"
 
-enum { QUERY_AXIS = FIRST_OWN_AXIS, KV_AXIS, QUERY_NORM_AXIS, KEY_NORM_AXIS };
+enum { QUERY_AXIS = FIRST_OWN_AXIS, KV_AXIS, QUERY_NORM_AXIS, KEY_NORM_AXIS, SINK_AXIS };
 enum { QUERY_PART = 0, VALUE_PART = 2, GATE_PART = 3 };
 
 void attention_add_output_gate(Sublayer *attention) {
@@ -70,6 +70,7 @@ static void slice_attention(const ModelConfig *config, Shard shard, SublayerSlic
     shape->kv_heads = (int32_t)kv.count;
     slice->axes[QUERY_AXIS] = extent_times(queries, shape->head_size);
     slice->axes[KV_AXIS] = extent_times(kv, shape->head_size);
+    slice->axes[SINK_AXIS] = queries;
     Extent head = extent_whole(shape->head_size);
     slice->axes[QUERY_NORM_AXIS] = is_across ? slice->axes[QUERY_AXIS] : head;
     slice->axes[KEY_NORM_AXIS] = is_across ? slice->axes[KV_AXIS] : head;
@@ -102,6 +103,7 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
                            .bias = weights[ATTENTION_QKV_BIAS].vector,
                            .query_norm = weights[ATTENTION_QUERY_NORM].vector,
                            .key_norm = weights[ATTENTION_KEY_NORM].vector,
+                           .sinks = weights[ATTENTION_SINKS].vector,
                            .epsilon = pass->stream.epsilon,
                            .rope_frequencies = sublayer->rope_frequencies,
                            .rope_scale = rope ? rope->scale : 1};
@@ -139,6 +141,8 @@ const SublayerType attention_type = {
                               .use = USE_ADDEND},
         [ATTENTION_OUTPUT_BIAS] = {WEIGHT_VECTOR, {{"self_attn.o_proj.bias", HIDDEN_AXIS, NO_AXIS}},
                                    .is_optional = true},
+        [ATTENTION_SINKS] = {WEIGHT_VECTOR, {{"self_attn.sinks", SINK_AXIS, NO_AXIS}},
+                             .is_optional = true},
     },
     .can_be_split = can_be_split, .slice = slice_attention, .forward = forward, .cost = cost,
 };

@@ -17,6 +17,7 @@ enum {
     ATTENTION_KEY_NORM,
     ATTENTION_OUTPUT,
     ATTENTION_OUTPUT_BIAS,
+    ATTENTION_SINKS,
 };
 
 /* Its gates lie in q_proj, after each head's queries. Comes after any bias is enabled. */
@@ -47,6 +48,9 @@ enum {
     MOE_ROUTER = FIRST_OWN_WEIGHT,
     MOE_GATE_UP,
     MOE_DOWN,
+    MOE_ROUTER_BIAS,
+    MOE_GATE_UP_BIAS,
+    MOE_DOWN_BIAS,
     MOE_SHARED_ROUTER,
     MOE_SHARED_GATE_UP,
     MOE_SHARED_DOWN,
@@ -55,6 +59,9 @@ enum {
 
 /* Names its tensors block_sparse_moe.experts.N.w1 and so on. */
 void moe_name_as_mixtral(Sublayer *moe);
+
+/* Gives it biases, and fused experts whose gate and up alternate: in MXFP4, or else transposed. */
+void moe_store_as_gpt_oss(Sublayer *moe, bool is_mxfp4);
 
 HeadShape head_shape(const ModelConfig *config, int32_t shards);
 

@@ -4,7 +4,7 @@
 
 #include "kinds.h"
 
-enum { EXPERTS_AXIS = FIRST_OWN_AXIS, MIDDLE_AXIS, OUTPUT_AXIS, SHARED_AXIS };
+enum { EXPERTS_AXIS = FIRST_OWN_AXIS, MIDDLE_AXIS, OUTPUT_AXIS, OUTPUT_BIAS_AXIS, SHARED_AXIS };
 
 typedef struct {
     const char *router, *gate, *up, *down;
@@ -37,6 +37,23 @@ void moe_name_as_mixtral(Sublayer *moe) {
     take_names(moe, &spellings[0]);
 }
 
+void moe_store_as_gpt_oss(Sublayer *moe, bool is_mxfp4) {
+    static const MoeNames plain = {"mlp.router.weight", "mlp.experts.gate_up_proj",
+                                   "mlp.experts.gate_up_proj", "mlp.experts.down_proj"};
+    static const MoeNames packed = {"mlp.router.weight", "mlp.experts.gate_up_proj_blocks",
+                                    "mlp.experts.gate_up_proj_blocks",
+                                    "mlp.experts.down_proj_blocks"};
+    take_names(moe, is_mxfp4 ? &packed : &plain);
+    for (int weight = MOE_ROUTER_BIAS; weight <= MOE_DOWN_BIAS; weight++) {
+        sublayer_enable(moe, weight);
+    }
+    moe->shape.moe.is_mxfp4 = is_mxfp4;
+    moe->formats[MOE_GATE_UP] = moe->formats[MOE_DOWN] =
+        (TensorFormat){.is_transposed = !is_mxfp4, .is_mxfp4 = is_mxfp4};
+    moe->formats[MOE_GATE_UP].has_alternating_parts = true;
+    moe->formats[MOE_GATE_UP_BIAS].has_alternating_parts = true;
+}
+
 static bool first_expert_has(const ModelConfig *config, const Checkpoint *checkpoint,
                              const Sublayer *moe, int weight) {
     char *name = sublayer_tensor_name(config, moe, weight, 0, 0);
@@ -46,6 +63,14 @@ static bool first_expert_has(const ModelConfig *config, const Checkpoint *checkp
 }
 
 static void learn_names(const ModelConfig *config, const Checkpoint *checkpoint, Sublayer *moe) {
+    if (sublayer_has(moe, MOE_GATE_UP_BIAS)) { /* the tensors overrule config.json */
+        Sublayer other = *moe;
+        moe_store_as_gpt_oss(&other, !moe->shape.moe.is_mxfp4);
+        if (first_expert_has(config, checkpoint, &other, MOE_GATE_UP)) {
+            *moe = other;
+        }
+        return;
+    }
     for (size_t i = 0; i < COUNT_OF(spellings); i++) {
         Sublayer spelt = *moe;
         take_names(&spelt, &spellings[i]);
@@ -57,21 +82,30 @@ static void learn_names(const ModelConfig *config, const Checkpoint *checkpoint,
     }
 }
 
+static Extent deal_columns(const ModelConfig *config, const MoeShape *shape, int32_t width,
+                           Shard shard) {
+    return shape->is_mxfp4 ? extent_in_runs(width, MXFP4_BLOCK, MXFP4_ALIGNMENT, shard)
+                           : extent_of_mlp(config, width, shard);
+}
+
 static bool can_be_split(const ModelConfig *config, const Sublayer *sublayer, int32_t count,
                          Error *error) {
     const MoeShape *shape = &sublayer->shape.moe;
     int32_t width =
         MIN(shape->expert.width, shape->shared_width > 0 ? shape->shared_width : INT32_MAX);
-    return extent_of_mlp(config, width, (Shard){count - 1, count}).count > 0 ||
+    return deal_columns(config, shape, width, (Shard){count - 1, count}).count > 0 ||
            FAIL(error, "the model's experts of %d are too small to split %d ways", width, count);
 }
 
 static void slice_moe(const ModelConfig *config, Shard shard, SublayerSlice *slice) {
     MoeShape *shape = &slice->shape.moe;
     slice->axes[EXPERTS_AXIS] = extent_whole(shape->expert_count);
-    slice->axes[MIDDLE_AXIS] = extent_of_mlp(config, shape->expert.width, shard);
+    slice->axes[MIDDLE_AXIS] = deal_columns(config, shape, shape->expert.width, shard);
     slice->axes[OUTPUT_AXIS] = extent_whole(config->hidden_size);
     slice->axes[OUTPUT_AXIS].padded = round_up(config->hidden_size, EXPERT_ROW_ALIGNMENT);
+    /* The shards' addends are summed, so all but the first get a bias of zeros. */
+    slice->axes[OUTPUT_BIAS_AXIS] = slice->axes[OUTPUT_AXIS];
+    slice->axes[OUTPUT_BIAS_AXIS].count = shard.index == 0 ? config->hidden_size : 0;
     slice->axes[SHARED_AXIS] = extent_of_mlp(config, shape->shared_width, shard);
     shape->shared_width = (int32_t)slice->axes[SHARED_AXIS].padded;
     slice->experts = shape->expert_count;
@@ -92,6 +126,9 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
                .router = sublayer->weights[MOE_ROUTER].matrix,
                .gate_up = sublayer->weights[MOE_GATE_UP].matrix,
                .down = sublayer->weights[MOE_DOWN].matrix,
+               .router_bias = sublayer->weights[MOE_ROUTER_BIAS].vector,
+               .gate_up_bias = sublayer->weights[MOE_GATE_UP_BIAS].vector,
+               .down_bias = sublayer->weights[MOE_DOWN_BIAS].vector,
                .shared_router = sublayer->weights[MOE_SHARED_ROUTER].matrix,
                .shared_gate_up = sublayer->weights[MOE_SHARED_GATE_UP].matrix,
                .shared_down = sublayer->weights[MOE_SHARED_DOWN].matrix,
@@ -112,6 +149,15 @@ const SublayerType moe_type = {
                          .use = USE_EXPERT_GATE_UP, .is_per_expert = true},
         [MOE_DOWN] = {WEIGHT_MATRIX, {{"mlp.experts.#.down_proj.weight", OUTPUT_AXIS, MIDDLE_AXIS}},
                       .use = USE_EXPERT_DOWN, .is_per_expert = true},
+        [MOE_ROUTER_BIAS] = {WEIGHT_VECTOR, {{"mlp.router.bias", EXPERTS_AXIS, NO_AXIS}},
+                             .is_optional = true},
+        [MOE_GATE_UP_BIAS] = {WEIGHT_VECTOR,
+                              {{"mlp.experts.gate_up_proj_bias", MIDDLE_AXIS, NO_AXIS},
+                               {"mlp.experts.gate_up_proj_bias", MIDDLE_AXIS, NO_AXIS}},
+                              .is_optional = true, .is_per_expert = true},
+        [MOE_DOWN_BIAS] = {WEIGHT_VECTOR,
+                           {{"mlp.experts.down_proj_bias", OUTPUT_BIAS_AXIS, NO_AXIS}},
+                           .is_optional = true, .is_per_expert = true},
         [MOE_SHARED_ROUTER] = {WEIGHT_MATRIX,
                                {{"mlp.shared_expert_gate.weight", NO_AXIS, HIDDEN_AXIS}},
                                .use = USE_ROUTER, .is_optional = true},

@@ -71,12 +71,15 @@ Extent extent_times(Extent extent, int64_t unit) {
                     extent.padded * unit};
 }
 
-Extent extent_of_mlp(const ModelConfig *config, int64_t width, Shard shard) {
-    /* Cuts between any two columns would leave FP8 blocks in slivers that no tensor core scales. */
-    int64_t unit = config->has_fp8_weights ? FP8_ALIGNMENT : 1;
+Extent extent_in_runs(int64_t width, int64_t unit, int64_t alignment, Shard shard) {
     Extent dealt = extent_times(extent_dealt(divide_up(width, unit), shard), unit);
     int64_t start = MIN(dealt.start, width);
     int64_t count = MIN(dealt.count, width - start);
-    return (Extent){width, start, count,
-                    round_up(count, config->has_fp8_weights ? FP8_ALIGNMENT : MLP_ALIGNMENT)};
+    return (Extent){width, start, count, round_up(count, alignment)};
+}
+
+Extent extent_of_mlp(const ModelConfig *config, int64_t width, Shard shard) {
+    /* Cuts between any two columns would leave FP8 blocks in slivers that no tensor core scales. */
+    return config->has_fp8_weights ? extent_in_runs(width, FP8_ALIGNMENT, FP8_ALIGNMENT, shard)
+                                   : extent_in_runs(width, 1, MLP_ALIGNMENT, shard);
 }

@@ -27,6 +27,13 @@ struct Rope {
     float frequencies[]; /* [rotary_size / 2] */
 };
 
+/* How a weight's tensors depart from [rows, columns], with one part after another. */
+typedef struct {
+    bool has_alternating_parts; /* row by row */
+    bool is_transposed;
+    bool is_mxfp4; /* and stays so on a device */
+} TensorFormat;
+
 /* As a family describes it. */
 struct Sublayer {
     const SublayerType *type;
@@ -43,6 +50,7 @@ struct Sublayer {
     /* The parts that share a tensor take turns in it, head by head. */
     bool is_interleaved[MAX_WEIGHTS];
     bool is_fp8[MAX_WEIGHTS];
+    TensorFormat formats[MAX_WEIGHTS];
 };
 
 /* A shard's stretch of an axis of `size`, and the room that it gets on the device. */
@@ -173,5 +181,8 @@ Extent extent_times(Extent extent, int64_t unit);
 
 /* The columns of an MLP or an expert, padded for the tensor cores. */
 Extent extent_of_mlp(const ModelConfig *config, int64_t width, Shard shard);
+
+/* The same, dealt in runs of `unit` and padded to `alignment`. */
+Extent extent_in_runs(int64_t width, int64_t unit, int64_t alignment, Shard shard);
 
 #endif
