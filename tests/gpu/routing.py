@@ -16,7 +16,7 @@ from support import oracle
 
 class Pass(NamedTuple):
     logprobs: torch.Tensor  # [tokens - 1, vocabulary]
-    logits: torch.Tensor  # the routers': [layers, tokens, experts]
+    logits: torch.Tensor  # what the routers choose by: [layers, tokens, experts]
     routes: torch.Tensor  # [layers, tokens, experts a token]
 
     def leads(self):
@@ -29,15 +29,18 @@ def _run(model, tokens, routes=None):
     """Takes the given experts, and the routers' own where those are -1 or not given."""
     logits, taken = [], []
 
-    def steer(router, _, output):
+    def steer(router, arguments, output):
         own_logits, own_shares, experts = output
         if routes is not None:
             given = routes[len(taken)].to(experts.device)
             experts = torch.where(given < 0, experts, given)
-        shares = own_logits.float().softmax(-1).gather(-1, experts)
+        is_softmax = oracle.correction_bias(router, arguments) is None
+        scores = own_logits.float().softmax(-1) if is_softmax else own_logits.float().sigmoid()
+        shares = scores.gather(-1, experts)
         if getattr(router, "norm_topk_prob", True):
             shares /= shares.sum(-1, keepdim=True)
-        logits.append(own_logits.float())
+        shares *= getattr(router, "routed_scaling_factor", 1)
+        logits.append(oracle.router_ranks(router, arguments, own_logits))
         taken.append(experts)
         return own_logits, shares.to(own_shares.dtype), experts
 

@@ -37,6 +37,12 @@ def write_variant(folder, name, head_size):
     variant, settings = VARIANTS[name], {}
     if variant.scheme == "blocks":
         settings = {"head_dim": head_size}
+    elif variant.family == "glm4_moe":
+        # routing.py cannot follow a near tie between groups. test_gemm.c has groups.
+        settings = {"n_group": 1, "topk_group": 1}
+    elif variant.family == "minimax_m2":
+        # Transformers 5.17 ignores rotary_dim.
+        settings = {"partial_rotary_factor": 0.5}
     elif variant.family.startswith("gemma"):
         # Any wider, it would only repeat its last token, and every error would hide in the tail.
         settings = {"hidden_size": 64, "query_pre_attn_scalar": head_size * 3 // 4}

@@ -27,6 +27,7 @@ class Case(NamedTuple):
 SHARDED = {"mistral": 64, "qwen2": 64, "qwen3": 128, "mixtral": 128, "qwen3-moe": 64}
 SHARDED |= {"gemma2": 256, "gemma3": 256, "smollm3": 128, "granite": 64, "phi4-mini": 128}
 SHARDED |= {"fp8-blocks": 64, "fp8-channels": 128, "fp8-tensors": 64, "fp8-modelopt": 128}
+SHARDED |= {"qwen2-moe": 64, "glm4.5": 128, "fp8-glm4.5-air": 64, "fp8-minimax-m2": 128}
 # The variants take the head sizes in turn, which gives each family both.
 CASES = [Case(name, [64, 128][index % 2]) for index, name in enumerate(GPU_VARIANTS)]
 CASES += [Case("gemma2", 256), Case("gemma3", 256)]

@@ -1,40 +1,65 @@
 /* GEMMs with FP8 weights, and the grouped GEMMs of an MoE: against the CPU's, and in any steps. */
 #include "rig.h"
 
+/* What an MoE may have beyond a softmax over its experts. */
+typedef struct {
+    int32_t shared_width;
+    bool has_shared_gate;
+    SigmoidRouter sigmoid;
+} Mixture;
+
+static const Mixture gated_shared = {.shared_width = 512, .has_shared_gate = true};
+static const Mixture wide_shared = {.shared_width = 1568, .has_shared_gate = true};
+static const Mixture sigmoid_alone = {.sigmoid = {1, 1, 1}};
+static const Mixture sigmoid_and_shared = {.shared_width = 128, .sigmoid = {1, 1, 2.5F}};
+static const Mixture half_the_groups = {.shared_width = 96, .sigmoid = {8, 4, 2.5F}};
+static const Mixture small_groups = {.sigmoid = {MAX_EXPERT_GROUPS, 2, 0.5F}};
+
 typedef struct {
     NumberType type;
     int32_t tokens, hidden_size, width; /* of the MLP, or of each expert */
     int32_t experts, per_token;
     int32_t tile_rows, tile_columns; /* FP8 unless both are 0; without columns, whole rows */
     bool has_input_scale;
+    const Mixture *mixture; /* or NULL */
 } Case;
 
 static const Case cases[] = {
-    {TYPE_BFLOAT16, 150, 80, 96, 0, 0, 1, 0, false},
-    {TYPE_FLOAT16, 150, 272, 160, 5, 2, 128, 64, false},
-    {TYPE_FLOAT16, 150, 72, 48, 3, 3, 0, 0, false},
+    {TYPE_BFLOAT16, 150, 80, 96, 0, 0, 1, 0, false, NULL},
+    {TYPE_FLOAT16, 150, 272, 160, 5, 2, 128, 64, false, NULL},
+    {TYPE_FLOAT16, 150, 72, 48, 3, 3, 0, 0, false, NULL},
+    {TYPE_FLOAT16, 150, 72, 48, 6, 2, 0, 0, false, &gated_shared},
+    {TYPE_FLOAT16, 150, 72, 48, 24, 5, 0, 0, false, &half_the_groups},
     /* With rows enough for the widest tiles and several of them a block, on an H100. */
-    {TYPE_FLOAT16, 2803, 1552, 1568, 0, 0, 1, 0, false},
-    {TYPE_FLOAT16, 2803, 1552, 1568, 0, 0, 128, 128, false},
-    {TYPE_BFLOAT16, 700, 1040, 2080, 0, 0, 32, 32, true},
-    {TYPE_FLOAT16, 333, 400, 224, 0, 0, 64, 64, false},
-    {TYPE_FLOAT16, 333, 400, 224, 0, 0, 1, 0, true},
+    {TYPE_FLOAT16, 2803, 1552, 1568, 0, 0, 1, 0, false, NULL},
+    {TYPE_FLOAT16, 2803, 1552, 1568, 0, 0, 128, 128, false, NULL},
+    {TYPE_BFLOAT16, 700, 1040, 2080, 0, 0, 32, 32, true, NULL},
+    {TYPE_FLOAT16, 333, 400, 224, 0, 0, 64, 64, false, NULL},
+    {TYPE_FLOAT16, 333, 400, 224, 0, 0, 1, 0, true, NULL},
     /* No tensor core scales these. */
-    {TYPE_FLOAT16, 333, 400, 224, 0, 0, 1, 128, false},
-    {TYPE_FLOAT16, 70, 208, 96, 4, 2, 12, 20, false},
-    {TYPE_BFLOAT16, 2803, 520, 528, 8, 2, 0, 0, false},
-    {TYPE_FLOAT16, 2100, 328, 208, 130, 8, 0, 0, false},
-    {TYPE_BFLOAT16, 1000, 528, 416, 40, 4, 1, 0, false},
-    {TYPE_BFLOAT16, 2803, 512, 384, 8, 2, 128, 128, false},
+    {TYPE_FLOAT16, 333, 400, 224, 0, 0, 1, 128, false, NULL},
+    {TYPE_FLOAT16, 70, 208, 96, 4, 2, 12, 20, false, NULL},
+    {TYPE_BFLOAT16, 2803, 520, 528, 8, 2, 0, 0, false, NULL},
+    {TYPE_FLOAT16, 2100, 328, 208, 130, 8, 0, 0, false, NULL},
+    {TYPE_BFLOAT16, 1000, 528, 416, 40, 4, 1, 0, false, NULL},
+    {TYPE_BFLOAT16, 2803, 512, 384, 8, 2, 128, 128, false, NULL},
     /* Rows of whole 128 bytes, as Hopper's skinny kernel wants, in widths for each of its tiles. */
-    {TYPE_BFLOAT16, 2100, 640, 1152, 0, 0, 1, 0, false},
-    {TYPE_FLOAT16, 700, 4224, 256, 0, 0, 128, 128, false},
-    {TYPE_BFLOAT16, 400, 384, 4096, 0, 0, 32, 32, true},
-    {TYPE_FLOAT16, 400, 128, 17024, 0, 0, 1, 0, false},
-    {TYPE_BFLOAT16, 400, 8320, 128, 0, 0, 64, 64, false},
-    {TYPE_FLOAT16, 700, 1088, 2112, 0, 0, 0, 0, false},
-    {TYPE_BFLOAT16, 2100, 576, 192, 130, 8, 0, 0, false},
-    {TYPE_FLOAT16, 700, 256, 384, 40, 4, 1, 0, false},
+    {TYPE_BFLOAT16, 2100, 640, 1152, 0, 0, 1, 0, false, NULL},
+    {TYPE_FLOAT16, 700, 4224, 256, 0, 0, 128, 128, false, NULL},
+    {TYPE_BFLOAT16, 400, 384, 4096, 0, 0, 32, 32, true, NULL},
+    {TYPE_FLOAT16, 400, 128, 17024, 0, 0, 1, 0, false, NULL},
+    {TYPE_BFLOAT16, 400, 8320, 128, 0, 0, 64, 64, false, NULL},
+    {TYPE_FLOAT16, 700, 1088, 2112, 0, 0, 0, 0, false, NULL},
+    {TYPE_BFLOAT16, 2100, 576, 192, 130, 8, 0, 0, false, NULL},
+    {TYPE_FLOAT16, 700, 256, 384, 40, 4, 1, 0, false, NULL},
+    /* Shared experts and sigmoid routers, with as many experts as any model has. */
+    {TYPE_BFLOAT16, 700, 2112, 512, 16, 8, 0, 0, false, &gated_shared},
+    {TYPE_FLOAT16, 2100, 128, 64, 512, 10, 0, 0, false, &gated_shared},
+    {TYPE_FLOAT16, 400, 256, 96, 60, 4, 1, 0, false, &wide_shared},
+    {TYPE_BFLOAT16, 700, 384, 128, 160, 8, 128, 128, false, &sigmoid_and_shared},
+    {TYPE_FLOAT16, 333, 128, 32, 13, 4, 0, 0, false, &sigmoid_alone},
+    {TYPE_FLOAT16, 700, 128, 64, 256, 8, 0, 0, false, &half_the_groups},
+    {TYPE_FLOAT16, 333, 128, 32, 96, 6, 0, 0, false, &small_groups},
 };
 
 /* On both sides of each number of rows at which a GPU changes kernels. */
@@ -48,6 +73,7 @@ typedef struct {
     Rig rig;
     const Case *one;
     Matrix *linear, *gate_up, *down, *router;
+    Matrix *shared_gate_up, *shared_down, *shared_router;
     Tensor input, wide_input, normed, norm_weight, bias;
     Tensor outputs[OUTPUTS];
     int64_t first; /* of the step's tokens */
@@ -60,12 +86,21 @@ static int64_t output_width(const Case *one, int output) {
                               : one->width;
 }
 
+static int32_t deepest_gemm(const Case *one) {
+    int32_t depth = MAX(one->hidden_size, one->width);
+    return one->mixture ? MAX(depth, one->mixture->shared_width) : depth;
+}
+
 static SublayerShape shape_of(const Case *one) {
     MlpShape mlp = {one->width, GATE_SILU};
     MoeShape moe = {mlp, one->experts, one->per_token, .renormalises = one->experts % 8 == 0};
+    if (one->mixture) {
+        moe.shared_width = one->mixture->shared_width;
+        moe.sigmoid = one->mixture->sigmoid;
+    }
     SublayerShape shape = one->experts ? (SublayerShape){SUBLAYER_MOE, .moe = moe}
                                        : (SublayerShape){SUBLAYER_MLP, .mlp = mlp};
-    shape.fp8_columns = one->tile_rows > 0 ? MAX(one->hidden_size, one->width) : 0;
+    shape.fp8_columns = one->tile_rows > 0 ? deepest_gemm(one) : 0;
     return shape;
 }
 
@@ -81,7 +116,14 @@ static void run_operations(void *context, const DeviceStep *step) {
     ResidualNorm stream = {rows_of(run, run->outputs[ADDED]), rows_of(run, run->normed),
                            run->norm_weight.data, .epsilon = 1e-5F};
     if (run->router) {
-        Moe moe = {shape_of(run->one).moe, run->router, run->gate_up, .down = run->down};
+        Moe moe = {.shape = shape_of(run->one).moe,
+                   .router = run->router,
+                   .gate_up = run->gate_up,
+                   .down = run->down,
+                   .shared_router = run->shared_router,
+                   .shared_gate_up = run->shared_gate_up,
+                   .shared_down = run->shared_down,
+                   .correction_bias = run->bias.data};
         backend->moe_add_norm(device, step, &moe, &stream);
         return;
     }
@@ -168,6 +210,25 @@ static Rig open_rig(Side side, const Case *first, int32_t count) {
     return rig_open(side, first->type, blueprint, false);
 }
 
+/* The bias lies below -1, so that no expert would beat a 0 that stood for one of another group. */
+static void load_mixture(Run *run, const Mixture *mixture) {
+    const int64_t hidden = run->one->hidden_size;
+    const int64_t width = mixture->shared_width;
+    if (width > 0) {
+        run->shared_gate_up = weights_of(run, USE_EXPERT_GATE_UP, 9, 2 * width, hidden);
+        run->shared_down = weights_of(run, USE_EXPERT_DOWN, 10, hidden, width);
+    }
+    if (mixture->has_shared_gate) {
+        run->shared_router = rig_random_matrix(&run->rig, USE_ROUTER, 11, 1, hidden);
+    }
+    float *bias = rig_random(12, run->one->experts, 0.1F);
+    for (int32_t expert = 0; expert < run->one->experts; expert++) {
+        bias[expert] -= 1.5F;
+    }
+    run->bias = rig_tensor(&run->rig, TYPE_FLOAT32, run->one->experts, bias);
+    free(bias);
+}
+
 static Run load_run(Rig rig, const Case *one) {
     Run run = {.rig = rig, .one = one};
     int64_t hidden = one->hidden_size;
@@ -177,6 +238,9 @@ static Run load_run(Rig rig, const Case *one) {
         run.router = router_of(&run);
         run.gate_up = weights_of(&run, USE_EXPERT_GATE_UP, 4, 2 * width * one->experts, hidden);
         run.down = weights_of(&run, USE_EXPERT_DOWN, 5, down_rows, width);
+        if (one->mixture) {
+            load_mixture(&run, one->mixture);
+        }
     } else {
         run.linear = weights_of(&run, USE_LINEAR, 2, LINEAR_WIDTH, hidden);
         run.bias = rig_random_tensor(&run.rig, TYPE_FLOAT32, 3, 2 * width, 0.015625F);
@@ -224,7 +288,7 @@ static bool may_round_between_gemms(const Case *one) {
  * error, and multiplies it by another. Between an expert's GEMMs, FP8 rounds by up to 2^-4. */
 static double tolerance_of(const Case *one, int output) {
     double rounding = rounding_of(one->type);
-    double instructions = one->tile_rows ? MAX(one->hidden_size, one->width) / 32.0 : 0;
+    double instructions = one->tile_rows ? deepest_gemm(one) / 32.0 : 0;
     double gemm = (one->tile_rows ? 3.5 : 1) * rounding + instructions * 0x1p-13;
     double shards = rig_shards() * rounding;
     if (one->experts) {
@@ -305,11 +369,11 @@ END_TEST
 /* They share one scratch, in which each finds what the last one left. */
 START_TEST(sublayers_of_many_shapes_give_the_bits_of_each_alone) {
     static const Case shapes[] = {
-        {TYPE_FLOAT16, 150, 272, 160, 5, 2, 128, 64, false},
-        {TYPE_FLOAT16, 150, 272, 608, 0, 0, 0, 0, false},
-        {TYPE_FLOAT16, 150, 272, 48, 40, 3, 0, 0, false},
-        {TYPE_FLOAT16, 150, 272, 96, 0, 0, 1, 0, false},
-        {TYPE_FLOAT16, 150, 272, 32, 3, 1, 0, 0, false},
+        {TYPE_FLOAT16, 150, 272, 160, 5, 2, 128, 64, false, NULL},
+        {TYPE_FLOAT16, 150, 272, 608, 0, 0, 0, 0, false, NULL},
+        {TYPE_FLOAT16, 150, 272, 48, 40, 3, 0, 0, false, NULL},
+        {TYPE_FLOAT16, 150, 272, 96, 0, 0, 1, 0, false, NULL},
+        {TYPE_FLOAT16, 150, 272, 32, 3, 1, 0, 0, false, NULL},
     };
     float *together[COUNT_OF(shapes)][OUTPUTS];
     Rig rig = open_rig(TESTED, shapes, COUNT_OF(shapes));
@@ -336,7 +400,7 @@ END_TEST
 
 const char *rig_suite(TCase *tests) {
     tcase_add_loop_test(tests, gemms_match_the_cpu_in_any_steps, 0,
-                        rig_runs_all() ? COUNT_OF(cases) : 3);
+                        rig_runs_all() ? COUNT_OF(cases) : 5);
     if (rig_runs_all()) {
         tcase_add_test(tests, sublayers_of_many_shapes_give_the_bits_of_each_alone);
     }

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import fp8, gpt_oss, hybrids
+from support import fp8, gpt_oss, hybrids, mixtures
 from support.harness import TEACHER
 
 # Three special tokens, then the 256 bytes. The ids after them have no token.
@@ -32,6 +32,7 @@ ARCHITECTURES = {
     "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
     "qwen3_next": "Qwen3NextForCausalLM",
+    **mixtures.ARCHITECTURES,
 }
 
 
@@ -216,6 +217,10 @@ VARIANTS = {
         hybrids.SETTINGS | hybrids.EXPERTS | {"rope_theta": 1e5, "mlp_only_layers": [0]},
         scheme="uneven-blocks",
     ),
+    "qwen2-moe": Variant("qwen2_moe", mixtures.QWEN2 | _WINDOW),
+    "glm4.5": Variant("glm4_moe", mixtures.GLM, 6, 2),
+    "fp8-glm4.5-air": Variant("glm4_moe", mixtures.GLM_AIR, scheme="channels"),
+    "fp8-minimax-m2": Variant("minimax_m2", mixtures.MINIMAX, 6, 2, scheme="minimax"),
 }
 # The GPU back end has no kernels for the others.
 GPU_VARIANTS = [
@@ -247,6 +252,7 @@ def make_config(name, head_size=16):
         config |= {"head_dim": head_size, "hidden_size": 3 * head_size}
     if variant.family == "gpt_oss":
         config["head_dim"] = head_size
+    config |= mixtures.head_settings(variant.family, head_size)
     if variant.family.startswith("gemma"):
         del config["hidden_act"]
         config["hidden_activation"] = "gelu_pytorch_tanh"
@@ -294,6 +300,9 @@ def _expert_shapes(config, fused):
 
 
 def _layer_shapes(config, layer, fused):
+    if config["model_type"] in mixtures.ARCHITECTURES:
+        yield from mixtures.layer_shapes(config, layer)
+        return
     family, hidden, mlp = config["model_type"], config["hidden_size"], config["intermediate_size"]
     head = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
@@ -451,6 +460,7 @@ def write_checkpoint(
             (folder / scheme.file).write_text(json.dumps(scheme.declaration))
     if variant.family == "gpt_oss" and config.get("quantization_config"):
         gpt_oss.pack(tensors)
+    mixtures.store_correction_biases(tensors)
     if edit:
         edit(tensors)
     (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -92,6 +92,17 @@ SCHEMES = {
         "_scale_inv",
         "bfloat16",
     ),
+    "minimax": Scheme(
+        (128, 128),
+        {
+            "quant_method": "fp8",
+            "fmt": "float8_e4m3fn",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
+        },
+        "_scale_inv",
+    ),
     "channels": Scheme(
         (1, None),
         _compressed_tensors(["lm_head", r"re:.*\.\d+\.self_attn\.o_proj$"], strategy="channel"),

@@ -156,7 +156,24 @@ def round_cache(model):
 
 
 def routers(model):
-    return [part for part in model.modules() if type(part).__name__.endswith("TopKRouter")]
+    return [part for part in model.modules() if type(part).__name__.lower().endswith("topkrouter")]
+
+
+def correction_bias(router, arguments):
+    """Of a sigmoid router, which owns it or is given it, or else None."""
+    given = arguments[1] if len(arguments) > 1 else None
+    return getattr(router, "e_score_correction_bias", given)
+
+
+def router_ranks(router, arguments, logits):
+    """What a router chooses experts by. A sigmoid's scores are stretched to the slope of logits."""
+    bias = correction_bias(router, arguments)
+    return logits.float() if bias is None else 4 * (logits.float().sigmoid() + bias)
+
+
+def _gaps(ranks, count):
+    last, runner_up = ranks.topk(count + 1).values[:, -2:].T
+    return last - runner_up
 
 
 @torch.no_grad()
@@ -178,9 +195,15 @@ def near_ties(model, tokens, first=1):
     expert."""
     gaps = [torch.full([len(tokens)], torch.inf)]
 
-    def note(router, _, output):
-        last, runner_up = output[0].topk(router.top_k + 1).values[:, -2:].T
-        gaps.append(last - runner_up)
+    def note(router, arguments, output):
+        ranks = router_ranks(router, arguments, output[0])
+        if getattr(router, "topk_group", 1) < getattr(router, "num_group", 1):
+            groups = ranks.unflatten(-1, (router.num_group, -1))
+            sums = groups.topk(2).values.sum(-1)
+            gaps.append(_gaps(sums, router.topk_group))
+            is_left_out = sums < sums.topk(router.topk_group).values[:, -1:]
+            ranks = groups.masked_fill(is_left_out[..., None], -torch.inf).flatten(1)
+        gaps.append(_gaps(ranks, router.top_k))
 
     hooks = [router.register_forward_hook(note) for router in routers(model)]
     if hooks:

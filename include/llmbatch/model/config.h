@@ -17,6 +17,7 @@ typedef struct {
     const char *architecture;
     int32_t vocab_size, hidden_size, layer_count;
     int32_t max_length;
+    int32_t mtp_layer_count; /* for multi-token prediction: stored after the others, never run */
     /* In the order of the forward pass: the embedding, those of each layer, and the output head. */
     ARRAY(Sublayer) sublayers;
     ARRAY(Rope *) ropes; /* that the sublayers point to */

@@ -148,6 +148,13 @@ static bool match_sublayer(const Matching *matching, const Sublayer *sublayer, E
     return ok;
 }
 
+static bool is_in_mtp_layer(const ModelConfig *config, const char *name) {
+    char *layers = string_format("%slayers.", config->body_prefix);
+    long layer = starts_with(name, layers) ? strtol(name + strlen(layers), NULL, 10) : -1;
+    free(layers);
+    return layer >= config->layer_count && layer - config->layer_count < config->mtp_layer_count;
+}
+
 /* Old checkpoints store RoPE's frequencies. Beside the text model there may be a vision tower, or a
  * head that a trainer added. */
 static bool may_go_unused(const ModelConfig *config, const Tensor *tensor) {
@@ -155,7 +162,8 @@ static bool may_go_unused(const ModelConfig *config, const Tensor *tensor) {
     bool is_ours = starts_with(name, config->body_prefix) ||
                    (starts_with(name, config->head_prefix) &&
                     starts_with(name + strlen(config->head_prefix), "lm_head."));
-    return !is_ours || strstr(name, ".rotary_emb.") || scales_are_optional(tensor);
+    return !is_ours || strstr(name, ".rotary_emb.") || scales_are_optional(tensor) ||
+           is_in_mtp_layer(config, name);
 }
 
 static bool is_stored_as_fp8(const Piece *piece, const void *checkpoint) {

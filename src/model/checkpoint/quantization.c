@@ -42,7 +42,7 @@ static void read_block(Declaration *declaration, const json_t *object, const cha
 
 static void read_plain_fp8(Declaration *declaration, const json_t *object) {
     const char *format = config_word(&declaration->reader, object, "fmt", "e4m3");
-    if (strcmp(format, "e4m3") != 0) {
+    if (strcmp(format, "e4m3") != 0 && strcmp(format, "float8_e4m3fn") != 0) {
         CONFIG_REFUSE(&declaration->reader, "the FP8 format '%s' is not supported; e4m3 is",
                       format);
     }

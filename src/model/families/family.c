@@ -1,6 +1,7 @@
 /* Finds a config's family, and fills in the family's defaults. */
 #include "family.h"
 
+#include "lacking.h"
 #include "usual_keys.h"
 
 static const Family *const families[] = {
@@ -8,7 +9,8 @@ static const Family *const families[] = {
     &qwen3_family,      &qwen3_moe_family,    &gemma2_family,      &gemma3_text_family,
     &gemma3_family,     &smollm3_family,      &granite_family,     &phi3_family,
     &qwen3_5_family,    &qwen3_5_text_family, &qwen3_5_moe_family, &qwen3_5_moe_text_family,
-    &qwen3_next_family, &gpt_oss_family,
+    &qwen3_next_family, &gpt_oss_family,      &qwen2_moe_family,   &glm4_moe_family,
+    &minimax_m2_family,
 };
 
 /* clang-format off */
@@ -35,8 +37,11 @@ static const Family *find_family(ConfigReader *reader, const json_t *source) {
         }
         buffer_printf(&known, "%s%s", i > 0 ? ", " : "", next->class_name);
     }
-    CONFIG_REFUSE(reader, "the architecture %s (model_type '%s') is not supported; these are: %s",
-                  class_name ? class_name : "of this model", type, known.data);
+    char *lacking = lacking_features(source);
+    CONFIG_REFUSE(reader, "the architecture %s (model_type '%s') is not supported; %s %s",
+                  class_name ? class_name : "of this model", type,
+                  lacking ? "it needs" : "these are:", lacking ? lacking : known.data);
+    free(lacking);
     buffer_free(&known);
     return NULL;
 }

@@ -31,7 +31,8 @@ typedef struct {
 extern const Family llama_family, gpt_oss_family, mistral_family, mixtral_family, qwen2_family,
     qwen3_family, qwen3_moe_family, gemma2_family, gemma3_text_family, gemma3_family,
     smollm3_family, granite_family, phi3_family, qwen3_5_family, qwen3_5_text_family,
-    qwen3_5_moe_family, qwen3_5_moe_text_family, qwen3_next_family;
+    qwen3_5_moe_family, qwen3_5_moe_text_family, qwen3_next_family, qwen2_moe_family,
+    glm4_moe_family, minimax_m2_family;
 
 /* Finds the family of config->source and has it describe the model. Returns the Description's
  * settings, which the caller releases, or NULL after refusing the family. */

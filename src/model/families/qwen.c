@@ -1,18 +1,22 @@
-/* Qwen1.5 to 2.5 have biases on q, k and v. Qwen3 norms each head of q and k instead, and Qwen3-MoE
- * has experts in some layers or in all. */
+/* Qwen1.5 to 2.5 have biases on q, k and v. Qwen3 norms each head of q and k instead, and the MoE
+ * models have experts in some layers or in all; Qwen2's also have a gated shared one. */
 #include "usual_keys.h"
 
-static int32_t layer_window(const Description *model, int32_t layer) {
+/* Without layer_types, the window is for the layers from max_window_layers on, or else, where it
+ * `alternates`, for every other one below. */
+static int32_t layer_window(const Description *model, int32_t layer, bool alternates) {
     bool is_used = config_flag(model->reader, model->settings, "use_sliding_window", false);
     int32_t first = config_count(model->reader, model->settings, "max_window_layers", 0, 0);
-    return read_layer_slides(model, layer, layer >= first) && is_used ? read_window(model) : 0;
+    bool by_default = alternates ? layer < first && layer % 2 == 0 : layer >= first;
+    return read_layer_slides(model, layer, by_default) && is_used ? read_window(model) : 0;
 }
 
 /* `moe` may be NULL. */
 static void add_qwen_layers(const Description *model, Sublayer attention, const Sublayer *moe) {
     Sublayer mlp = read_mlp(model);
+    bool alternates = strcmp(model->config->architecture, qwen2_moe_family.class_name) == 0;
     for (int32_t layer = 0; layer < model->config->layer_count; layer++) {
-        attention.shape.attention.window = layer_window(model, layer);
+        attention.shape.attention.window = layer_window(model, layer, alternates);
         add_layer(model, layer, attention,
                   moe && read_layer_has_experts(model, layer) ? *moe : mlp);
     }
@@ -22,6 +26,16 @@ static void describe_qwen2(const Description *model) {
     Sublayer attention = read_attention(model);
     sublayer_enable(&attention, ATTENTION_QKV_BIAS);
     add_qwen_layers(model, attention, NULL);
+}
+
+static void describe_qwen2_moe(const Description *model) {
+    Sublayer attention = read_attention(model);
+    if (config_flag(model->reader, model->settings, "qkv_bias", false)) {
+        sublayer_enable(&attention, ATTENTION_QKV_BIAS);
+    }
+    Sublayer moe = read_moe(model);
+    read_shared_expert(model, &moe);
+    add_qwen_layers(model, attention, moe.shape.moe.expert_count > 0 ? &moe : NULL);
 }
 
 static Sublayer read_qwen3_attention(const Description *model) {
@@ -46,6 +60,14 @@ const Family qwen2_family = {"qwen2", "Qwen2ForCausalLM", JSON(
     "num_key_value_heads": 32, "max_position_embeddings": 32768, "use_sliding_window": false,
     "sliding_window": 4096, "max_window_layers": 28, "layer_types": null),
     .describe = describe_qwen2};
+
+const Family qwen2_moe_family = {"qwen2_moe", "Qwen2MoeForCausalLM", JSON(
+    "num_key_value_heads": 16, "max_position_embeddings": 32768, "qkv_bias": true,
+    "use_sliding_window": false, "sliding_window": 4096, "max_window_layers": 28,
+    "layer_types": null, "num_experts": 60, "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632,
+    "norm_topk_prob": false, "decoder_sparse_step": 1, "mlp_only_layers": null),
+    .describe = describe_qwen2_moe};
 
 const Family qwen3_family = {"qwen3", "Qwen3ForCausalLM", JSON(
     "num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 32768,

@@ -140,12 +140,13 @@ static void scale(const Scaling *scaling, bool has_longrope) {
     }
 }
 
-static int32_t read_rotary_size(const Scaling *scaling, int32_t head_size, bool may_be_partial) {
+static int32_t read_rotary_size(const Scaling *scaling, int32_t head_size, RopeSource source) {
     const char *key = "partial_rotary_factor";
+    double usual = source.rotary_size > 0 ? (double)source.rotary_size / head_size : 1;
     double fraction =
-        parameter(scaling, key, config_positive(scaling->reader, scaling->settings, key, 1));
+        parameter(scaling, key, config_positive(scaling->reader, scaling->settings, key, usual));
     int32_t size = (int32_t)(head_size * fmin(fraction, 1));
-    if (fraction != 1 && !may_be_partial) {
+    if (fraction != 1 && !source.may_be_partial) {
         CONFIG_REFUSE(scaling->reader, "'%s' is not supported", key);
     } else if (fraction > 1 || size == 0 || size % 2 != 0) {
         CONFIG_REFUSE(scaling->reader, "'%s' must leave an even part of a head of %d", key,
@@ -178,7 +179,7 @@ const Rope *rope_read(const Description *model, RopeSource source, int32_t head_
     }
     double theta = config_positive(model->reader, model->settings, source.theta_key, 0);
     scaling.theta = parameter(&scaling, "rope_theta", theta > 0 ? theta : REQUIRED);
-    scaling.count = read_rotary_size(&scaling, head_size, source.may_be_partial) / 2;
+    scaling.count = read_rotary_size(&scaling, head_size, source) / 2;
 
     Rope *rope = allocate(1, sizeof *rope + (size_t)scaling.count * sizeof *rope->frequencies);
     ARRAY_PUSH(&model->config->ropes, rope);

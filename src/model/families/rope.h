@@ -9,6 +9,7 @@ typedef struct {
     const json_t *parameters; /* may be NULL */
     const char *theta_key;    /* the setting that gives rope_theta where they lack it */
     bool may_be_partial, has_longrope;
+    int32_t rotary_size; /* where no partial_rotary_factor is given; 0: the whole head */
 } RopeSource;
 
 RopeSource rope_usual_source(const Description *model);

@@ -122,9 +122,15 @@ static void check_moe(const Description *model, const MoeShape *shape) {
     }
 }
 
+static const char *expert_count_key(const json_t *settings) {
+    if (json_member(settings, "num_local_experts")) {
+        return "num_local_experts";
+    }
+    return json_member(settings, "n_routed_experts") ? "n_routed_experts" : "num_experts";
+}
+
 Sublayer read_moe(const Description *model) {
-    const char *key =
-        json_member(model->settings, "num_local_experts") ? "num_local_experts" : "num_experts";
+    const char *key = expert_count_key(model->settings);
     MoeShape shape = {.expert = read_mlp_shape(model)};
     shape.expert_count = config_count(model->reader, model->settings, key, 0, REQUIRED);
     if (shape.expert_count > 0) {

@@ -63,6 +63,9 @@ void moe_name_as_mixtral(Sublayer *moe);
 /* Gives it biases, and fused experts whose gate and up alternate: in MXFP4, or else transposed. */
 void moe_store_as_gpt_oss(Sublayer *moe, bool is_mxfp4);
 
+/* Its tensors are mlp.shared_experts.up_proj and so on. */
+void moe_add_ungated_shared_expert(Sublayer *moe, int32_t width);
+
 HeadShape head_shape(const ModelConfig *config, int32_t shards);
 
 static inline Sublayer *model_head(const ModelConfig *config) {

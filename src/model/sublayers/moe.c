@@ -54,12 +54,29 @@ void moe_store_as_gpt_oss(Sublayer *moe, bool is_mxfp4) {
     moe->formats[MOE_GATE_UP_BIAS].has_alternating_parts = true;
 }
 
+void moe_add_ungated_shared_expert(Sublayer *moe, int32_t width) {
+    moe->shape.moe.shared_width = width;
+    moe->names[MOE_SHARED_GATE_UP][0] = "mlp.shared_experts.gate_proj.weight";
+    moe->names[MOE_SHARED_GATE_UP][1] = "mlp.shared_experts.up_proj.weight";
+    moe->names[MOE_SHARED_DOWN][0] = "mlp.shared_experts.down_proj.weight";
+}
+
 static bool first_expert_has(const ModelConfig *config, const Checkpoint *checkpoint,
                              const Sublayer *moe, int weight) {
     char *name = sublayer_tensor_name(config, moe, weight, 0, 0);
     bool is_stored = checkpoint_find(checkpoint, name) != NULL;
     free(name);
     return is_stored;
+}
+
+/* MiniMax-M2's, if it was saved as Transformers has it in memory. */
+static void learn_correction_bias(const ModelConfig *config, const Checkpoint *checkpoint,
+                                  Sublayer *moe) {
+    Sublayer spelt = *moe;
+    sublayer_name(&spelt, MOE_CORRECTION_BIAS, "mlp.e_score_correction_bias");
+    if (first_expert_has(config, checkpoint, &spelt, MOE_CORRECTION_BIAS)) {
+        *moe = spelt;
+    }
 }
 
 static void learn_names(const ModelConfig *config, const Checkpoint *checkpoint, Sublayer *moe) {
@@ -70,6 +87,9 @@ static void learn_names(const ModelConfig *config, const Checkpoint *checkpoint,
             *moe = other;
         }
         return;
+    }
+    if (sublayer_has(moe, MOE_CORRECTION_BIAS)) {
+        learn_correction_bias(config, checkpoint, moe);
     }
     for (size_t i = 0; i < COUNT_OF(spellings); i++) {
         Sublayer spelt = *moe;

@@ -159,7 +159,8 @@ static ModelClass class_of_model(const char *model_type) {
         {"gpt2", &gpt2, false},          {"qwen3_next", &qwen2, false},
         {"qwen3_5", &qwen3_5, true},     {"qwen3_5_text", &qwen3_5, true},
         {"qwen3_5_moe", &qwen3_5, true}, {"qwen3_5_moe_text", &qwen3_5, true},
-        {"granite", &plain, true},
+        {"granite", &plain, true},       {"glm4_moe", &plain, true},
+        {"minimax_m2", &plain, true},
     };
     for (size_t i = 0; i < COUNT_OF(models); i++) {
         if (strcmp(model_type, models[i].model_type) == 0) {
