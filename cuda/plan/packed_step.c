@@ -40,6 +40,8 @@ StepShape step_shape(const Blueprint *blueprint, const Step *step) {
     StepShape shape = {.tokens = step->token_count,
                        .decode_tokens = step->decode_count,
                        .targets = step->target_count,
+                       .is_steered = step->steering_count > 0,
+                       .query_count = blueprint->report.query_count,
                        .recurrent = recurrent_counts(blueprint, step)};
     for (int32_t i = 0; i < step->decode_count; i++) {
         shape.splits += decode_split_count(step->spans[i].first_position + 1);
@@ -85,8 +87,12 @@ static int64_t after(int64_t offset, int64_t count, size_t size) {
 
 StepOffsets step_offsets(const StepShape *shape) {
     StepOffsets offsets;
-    offsets.targets = after(0, 1, sizeof(void *));
-    offsets.places = after(offsets.targets, shape->targets, sizeof(StepTarget));
+    offsets.targets = after(0, 1, sizeof(PackedHead));
+    offsets.steerings = after(offsets.targets, shape->targets, sizeof(StepTarget));
+    offsets.query_ids =
+        after(offsets.steerings, shape->is_steered ? shape->targets : 0, sizeof(TargetSteering));
+    offsets.places =
+        after(offsets.query_ids, (int64_t)shape->targets * shape->query_count, sizeof(int32_t));
     int64_t next = after(offsets.places, shape->tokens, sizeof(TokenPlace));
     for (int32_t list = 0; list < MAX_SHAPES; list++) {
         offsets.tiles[list] = next;
@@ -105,13 +111,17 @@ int64_t step_packed_capacity(const Blueprint *blueprint) {
     StepShape most = {.tokens = limits->max_tokens,
                       .targets = limits->max_targets,
                       .splits = limits->max_spans * MAX_SPLITS,
+                      .is_steered = true,
+                      .query_count = blueprint->report.query_count,
                       .recurrent = recurrent_most_counts(blueprint)};
     for (int32_t list = 0; list < blueprint->shape_count; list++) {
         const AttentionShape *owner = list_owner(blueprint, list);
         most.tiles[list] = owner ? tile_count(owner, limits->max_tokens) + limits->max_spans : 0;
     }
     int64_t block_rows = (int64_t)limits->max_blocks + 1; /* the last is the padding's */
-    return after(step_offsets(&most).blocks, block_rows * limits->block_tables, sizeof(int32_t));
+    int64_t edits =
+        after(step_offsets(&most).blocks, block_rows * limits->block_tables, sizeof(int32_t));
+    return after(edits, limits->max_edits, sizeof(LogitEdit));
 }
 
 int64_t step_split_capacity(const StepLimits *limits) {
@@ -183,15 +193,29 @@ static int64_t pack_blocks(const Step *step, int64_t tables, int32_t *blocks) {
     return (count + tables) * (int64_t)sizeof *blocks;
 }
 
+static void pack_query_ids(const Step *step, const StepShape *shape, int32_t *ids) {
+    int64_t given = (int64_t)step->target_count * shape->query_count;
+    if (given > 0) {
+        memcpy(ids, step->query_ids, (size_t)given * sizeof *ids);
+    }
+    for (int64_t i = given; i < (int64_t)shape->targets * shape->query_count; i++) {
+        ids[i] = NO_TOKEN;
+    }
+}
+
 int64_t step_pack(const Blueprint *blueprint, const Step *step, const StepShape *shape,
                   void *results, void *packed) {
     StepOffsets offsets = step_offsets(shape);
     char *bytes = packed;
-    memcpy(bytes, &results, sizeof results);
     StepTarget *targets = (StepTarget *)(bytes + offsets.targets);
     for (int32_t i = 0; i < shape->targets; i++) {
         targets[i] = i < step->target_count ? step->targets[i] : (StepTarget){.source = i};
     }
+    if (shape->is_steered) {
+        memcpy(bytes + offsets.steerings, step->steerings,
+               (size_t)step->steering_count * sizeof(TargetSteering));
+    }
+    pack_query_ids(step, shape, (int32_t *)(bytes + offsets.query_ids));
     pack_places(step, shape, (TokenPlace *)(bytes + offsets.places));
     for (int32_t list = 0; list < blueprint->shape_count; list++) {
         const AttentionShape *owner = list_owner(blueprint, list);
@@ -205,5 +229,13 @@ int64_t step_pack(const Blueprint *blueprint, const Step *step, const StepShape 
                        (RecurrentRun *)(bytes + offsets.runs));
     }
     int32_t *blocks = (int32_t *)(bytes + offsets.blocks);
-    return offsets.blocks + pack_blocks(step, blueprint->limits.block_tables, blocks);
+    PackedHead head = {.results = results,
+                       .edits_offset = offsets.blocks +
+                                       pack_blocks(step, blueprint->limits.block_tables, blocks)};
+    memcpy(bytes, &head, sizeof head);
+    int64_t edit_bytes = step->edit_count * (int64_t)sizeof(LogitEdit);
+    if (edit_bytes > 0) {
+        memcpy(bytes + head.edits_offset, step->edits, (size_t)edit_bytes);
+    }
+    return head.edits_offset + edit_bytes;
 }

@@ -49,13 +49,21 @@ typedef struct {
     int32_t tokens, decode_tokens, targets, splits;
     int32_t tiles[MAX_SHAPES]; /* in each prefill_tile_list() */
     int32_t filters;           /* those that any target uses */
+    int32_t is_steered;        /* whether any target is */
+    int32_t query_count;       /* of each target */
     RecurrentCounts recurrent;
 } StepShape;
 
-/* Byte offsets. The address of the step's results stands at 0. The block tables come last, since
- * their length is no part of the shape. */
+/* At offset 0. */
 typedef struct {
-    int64_t targets, places, tiles[MAX_SHAPES], splits, runs, blocks;
+    void *results;
+    int64_t edits_offset;
+} PackedHead;
+
+/* Byte offsets. The block tables and then the edits come last, since their lengths are no part of
+ * the shape. */
+typedef struct {
+    int64_t targets, steerings, query_ids, places, tiles[MAX_SHAPES], splits, runs, blocks;
 } StepOffsets;
 
 PORTABLE int32_t target_filters(const StepTarget *target) {

@@ -96,5 +96,12 @@ SelectScratch take_select_scratch(Arena *arena, const Blueprint *blueprint) {
         ARENA_ARRAY(arena, uint64_t, chunk * weight_totals_per_target(blueprint));
     scratch.run_totals = ARENA_ARRAY(arena, uint64_t, chunk * runs);
     scratch.draws = ARENA_ARRAY(arena, uint64_t, chunk * report->draw_count);
+    scratch.unedited = ARENA_ARRAY(arena, float, blueprint->limits.max_edits);
+    scratch.unedited_last = ARENA_ARRAY(arena, float, chunk);
+    scratch.steered_draws = ARENA_ARRAY(arena, uint64_t, chunk);
+    int64_t pieces = MIN(chunk * MAX_ROW_PIECES, (int64_t)MAX_PIECE_BLOCKS);
+    scratch.piece_maxima = ARENA_ARRAY(arena, float, (pieces * LOGIT_GROUPS));
+    scratch.piece_draws = ARENA_ARRAY(arena, uint64_t, pieces);
+    scratch.query_bits = ARENA_ARRAY(arena, uint64_t, chunk * report->query_count);
     return scratch;
 }

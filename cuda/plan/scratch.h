@@ -15,6 +15,11 @@ enum {
     HISTOGRAM_BITS = 11,
     HISTOGRAM_BINS = 1 << HISTOGRAM_BITS,
     RUN_LOGITS = 128, /* a stored draw reads only the run that its point falls in */
+    /* The first pass over a row keeps the maxima of so many groups of its logits. With few targets,
+     * it takes a row in pieces, a block each. */
+    LOGIT_GROUPS = 4096,
+    MAX_ROW_PIECES = 8,
+    MAX_PIECE_BLOCKS = 256,
 };
 
 /* Split-KV decoding: [splits, query_heads, head_size + 2], a partial output with the maximum and
@@ -108,6 +113,13 @@ typedef struct {
     uint64_t *weight_totals; /* [chunk, weight_totals_per_target()] */
     uint64_t *run_totals;    /* [chunk, runs of a shard] */
     uint64_t *draws;         /* [chunk, draw_count] keys */
+    /* What steering replaced: the logit of each of the step's edits, and of a target's last token.
+     */
+    float *unedited, *unedited_last;
+    uint64_t *steered_draws;
+    float *piece_maxima;   /* [chunk, pieces, LOGIT_GROUPS] */
+    uint64_t *piece_draws; /* [chunk, pieces] */
+    uint64_t *query_bits;  /* [chunk, query_count] logits */
 } SelectScratch;
 
 /* The targets whose logits exist at one time. */

@@ -68,7 +68,9 @@ static ResultOffsets result_offsets(const Blueprint *blueprint) {
     at.draw_ids = after(at.logprobs, targets * blueprint_logprob_count(blueprint), sizeof(float));
     at.draw_logprobs = after(at.draw_ids, targets * report->draw_count, sizeof(int32_t));
     at.log_normalizers = after(at.draw_logprobs, targets * report->draw_count, sizeof(float));
-    at.end = after(at.log_normalizers, targets * report->temperatures.count, sizeof(float));
+    at.query_logprobs =
+        after(at.log_normalizers, targets * report->temperatures.count, sizeof(float));
+    at.end = after(at.query_logprobs, targets * report->query_count, sizeof(float));
     return at;
 }
 

@@ -10,7 +10,7 @@ enum { CUBLAS_WORKSPACE_BYTES = 256 * 1024 };
 
 /* In bytes, where the arrays of StepResults lie in one step's results. The summaries are at 0. */
 typedef struct {
-    int64_t top_ids, logprobs, draw_ids, draw_logprobs, log_normalizers, end;
+    int64_t top_ids, logprobs, draw_ids, draw_logprobs, log_normalizers, query_logprobs, end;
 } ResultOffsets;
 
 typedef struct {

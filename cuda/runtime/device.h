@@ -71,7 +71,10 @@ struct Matrix {
 struct DeviceStep {
     StepShape shape;
     char *const *results;
+    const int64_t *edits_offset;
     const StepTarget *targets;
+    const TargetSteering *steerings;
+    const int32_t *query_ids;
     const TokenPlace *places;
     const PrefillTile *tiles[MAX_SHAPES];
     const DecodeSplit *splits;

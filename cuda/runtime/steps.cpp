@@ -77,7 +77,11 @@ static DeviceStep device_step(const Device *device, const StepShape &shape) {
     const char *packed = device->work.step;
     DeviceStep step = {};
     step.shape = shape;
-    step.results = reinterpret_cast<char *const *>(packed);
+    step.results = reinterpret_cast<char *const *>(packed + offsetof(PackedHead, results));
+    step.edits_offset =
+        reinterpret_cast<const int64_t *>(packed + offsetof(PackedHead, edits_offset));
+    step.steerings = reinterpret_cast<const TargetSteering *>(packed + offsets.steerings);
+    step.query_ids = reinterpret_cast<const int32_t *>(packed + offsets.query_ids);
     step.targets = reinterpret_cast<const StepTarget *>(packed + offsets.targets);
     step.places = reinterpret_cast<const TokenPlace *>(packed + offsets.places);
     for (int list = 0; list < MAX_SHAPES; list++) {
@@ -156,16 +160,20 @@ static void return_results(Device *device, const Flight &flight, int64_t targets
     copy(at.draw_ids, targets * report.draw_count * sizeof(int32_t));
     copy(at.draw_logprobs, targets * report.draw_count * sizeof(float));
     copy(at.log_normalizers, targets * report.temperatures.count * sizeof(float));
+    copy(at.query_logprobs, targets * report.query_count * sizeof(float));
     check(device, cudaEventRecord(flight.returned, stream), "record an event");
 }
 
-/* Collective. Rehearses a step with prefill, split decoding and filters, to reach every kernel. */
+/* Collective. Rehearses a step with prefill, split decoding, steering and filters, to reach every
+ * kernel. */
 static void load_kernels(Device *device, ForwardPass *pass, void *context) {
     StepShape shape = {};
     shape.tokens = shape.splits = 2;
     shape.decode_tokens = shape.targets = 1;
     std::fill_n(shape.tiles, MAX_SHAPES, 1);
     shape.filters = FILTER_TOP_K | FILTER_TOP_P;
+    shape.is_steered = true;
+    shape.query_count = device->blueprint.report.query_count;
     DeviceStep step = device_step(device, shape);
     rehearse(device, [&] { pass(context, &step); });
     meet_peers(device);
@@ -178,12 +186,15 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
     REQUIRE(steps->submitted - steps->awaited < STEPS_IN_FLIGHT);
     REQUIRE(step->token_count > 0 && step->token_count <= limits->max_tokens &&
             step->span_count <= limits->max_spans && step->block_count <= limits->max_blocks &&
-            step->target_count <= limits->max_targets);
+            step->target_count <= limits->max_targets && step->edit_count <= limits->max_edits);
     if (steps->submitted == 0 && device->group) {
         load_kernels(device, pass, context);
     }
     const Flight &flight = steps->flights[steps->submitted % STEPS_IN_FLIGHT];
     steps->submitted++;
+    if (step->steering_count > 0 || blueprint->report.query_count > 0) {
+        fail(device, "steering and query ids need --device cpu");
+    }
     if (device->failed) {
         return;
     }
@@ -221,6 +232,7 @@ bool wait(Device *device, StepResults *results, Error *error) {
         results->draw_ids = reinterpret_cast<const int32_t *>(bytes + at.draw_ids);
         results->draw_logprobs = reinterpret_cast<const float *>(bytes + at.draw_logprobs);
         results->log_normalizers = reinterpret_cast<const float *>(bytes + at.log_normalizers);
+        results->query_logprobs = reinterpret_cast<const float *>(bytes + at.query_logprobs);
     }
     return report(device, error);
 }

@@ -236,8 +236,11 @@ static void describe_step(const Bench *bench, Step *step, const Workload *work,
         uint64_t key = random_key((uint64_t)first_block, (uint64_t)i);
         step->tokens[i] =
             work->decodes ? slot_reference(i) : (int32_t)(key % (uint64_t)bench->shape->vocab);
-        step->targets[i] =
-            (StepTarget){key, i, work->decodes ? NO_TOKEN : i, i % ROWS, {1, 0, work->top_p, 0}};
+        step->targets[i] = (StepTarget){.key = key,
+                                        .source = i,
+                                        .token = work->decodes ? NO_TOKEN : i,
+                                        .slot = i % ROWS,
+                                        .sampling = {1, 0, work->top_p, 0}};
     }
 }
 

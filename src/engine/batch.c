@@ -7,6 +7,7 @@
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/random.h"
 #include "row_state.h"
+#include "steering.h"
 
 /* Counts of tokens. While a row is being rebuilt, `fed` is behind `reached`. */
 typedef struct {
@@ -14,7 +15,8 @@ typedef struct {
     int32_t fed;     /* that its state has */
     int32_t reached; /* that were ever fed: their targets have been asked for */
     int32_t given, limit;
-    TokenList drawn; /* as far as the host has seen them */
+    int32_t given_targets; /* that have been asked for */
+    TokenList drawn;       /* as far as the host has seen them */
 } Slot;
 
 struct Batch {
@@ -152,6 +154,7 @@ bool batch_admit(Batch *batch, ScheduledStep *scheduled) {
     slot->limit = sequence_fed_tokens(sequence);
     slot->given = MIN(sequence->token_count, slot->limit);
     slot->reached = 0;
+    slot->given_targets = 0;
     slot->drawn.count = 0;
     if (!try_to_start(batch, index, &scheduled->step)) {
         return false;
@@ -193,20 +196,48 @@ static int32_t next_token(const Slot *slot) {
     return slot->drawn.items[index];
 }
 
-static void feed_token(ScheduledStep *scheduled, Slot *slot) {
+/* Whether the step has room for what the row's next draw needs. The oldest row always has. */
+static bool can_steer(const Batch *batch, const Step *step, const Slot *slot) {
+    const SteeringState *state = slot->sequence->steered;
+    return !state ||
+           step->edit_count + steering_edit_count(state) <= batch->options.limits.max_edits;
+}
+
+static void add_query_ids(const Batch *batch, Step *step, const Slot *slot, bool is_drawn) {
+    int64_t width = batch->options.query_count;
+    const int32_t *asked = is_drawn ? NULL : slot->sequence->query_ids;
+    for (int64_t i = 0; i < width; i++) {
+        step->query_ids[step->target_count * width + i] =
+            asked ? asked[slot->given_targets * width + i] : NO_TOKEN;
+    }
+}
+
+static void add_target(const Batch *batch, ScheduledStep *scheduled, Slot *slot) {
     Step *step = &scheduled->step;
     Sequence *sequence = slot->sequence;
     int32_t predicted = slot->fed + 1;
     bool is_drawn = predicted >= sequence->token_count;
+    StepTarget target = {
+        .key = random_key(sequence->key, (uint64_t)predicted),
+        .source = step->token_count,
+        .token = is_drawn ? NO_TOKEN : sequence->tokens[predicted],
+        .slot = sequence->slot,
+        .sampling = is_drawn ? sequence->sampling : (Sampling){.top_p = 1},
+    };
+    if (is_drawn && sequence->steered) {
+        target.steering =
+            steering_add_target(sequence->steered, predicted - sequence->token_count, step);
+    }
+    add_query_ids(batch, step, slot, is_drawn);
+    slot->given_targets += !is_drawn;
+    scheduled->owners[step->target_count] = (TargetOwner){sequence, predicted};
+    step->targets[step->target_count++] = target;
+}
+
+static void feed_token(const Batch *batch, ScheduledStep *scheduled, Slot *slot) {
+    Step *step = &scheduled->step;
     if (predicts_target(slot, slot->fed)) {
-        scheduled->owners[step->target_count] = (TargetOwner){sequence, predicted};
-        step->targets[step->target_count++] = (StepTarget){
-            .key = random_key(sequence->key, (uint64_t)predicted),
-            .source = step->token_count,
-            .token = is_drawn ? NO_TOKEN : sequence->tokens[predicted],
-            .slot = sequence->slot,
-            .sampling = is_drawn ? sequence->sampling : (Sampling){.top_p = 1},
-        };
+        add_target(batch, scheduled, slot);
     }
     bool is_rebuilt = slot->fed < slot->reached;
     if (is_rebuilt && slot->fed < slot->given) {
@@ -234,7 +265,7 @@ static void add_span(Batch *batch, ScheduledStep *scheduled, Slot *slot, int32_t
                    .first_block = row_state_list(batch->states, index, end, step),
                    .slot = index};
     while (slot->fed < end) {
-        feed_token(scheduled, slot);
+        feed_token(batch, scheduled, slot);
     }
 }
 
@@ -244,10 +275,11 @@ static int32_t cut_at_or_before(const Batch *batch, const Slot *slot, int32_t en
     return is_recurrent && end < slot->given ? end - end % BLOCK_TOKENS : end;
 }
 
-/* Where the step's room for tokens or for targets ends the row's next chunk. */
+/* Where the step's room for tokens, targets or edits ends the row's next chunk. */
 static int32_t chunk_end(const Batch *batch, const Step *step, const Slot *slot) {
     const StepLimits *limits = &batch->options.limits;
-    int32_t last = MIN(slot->given, slot->fed + limits->max_tokens - step->token_count);
+    int32_t last = can_steer(batch, step, slot) ? slot->given : slot->given - 1;
+    last = MIN(last, slot->fed + limits->max_tokens - step->token_count);
     int32_t end = slot->fed;
     for (int32_t targets = step->target_count; end < last && targets < limits->max_targets; end++) {
         targets += predicts_target(slot, end);
@@ -307,7 +339,7 @@ void batch_add_decode(Batch *batch, ScheduledStep *scheduled) {
     for (size_t age = 0; age < batch->running; age++) {
         Slot *slot = slot_at_age(batch, age);
         bool has_token = is_decoding(slot) && can_list(batch, step, slot->fed + 1) &&
-                         make_room(batch, scheduled, age);
+                         can_steer(batch, step, slot) && make_room(batch, scheduled, age);
         for (; has_token; has_token = can_catch_up(batch, step, age)) {
             add_span(batch, scheduled, slot, slot->fed + 1);
         }

@@ -4,9 +4,10 @@
 #include "llmbatch/engine/engine.h"
 
 #include "llmbatch/base/pulse.h"
+#include "steering.h"
 
 typedef struct {
-    int32_t tokens, spans, decodes, blocks, targets, swaps_in, swaps_out;
+    int32_t tokens, spans, decodes, blocks, targets, swaps_in, swaps_out, steerings, edits;
     int32_t is_last; /* and then empty */
 } StepHeader;
 
@@ -14,9 +15,11 @@ typedef struct {
 static bool share_step(const Engine *engine, Step *step, bool is_last) {
     Group *group = engine->group;
     size_t tables = (size_t)engine->options.limits.block_tables;
-    StepHeader header = {
-        step->token_count,  step->span_count,    step->decode_count,   step->block_count,
-        step->target_count, step->swap_in_count, step->swap_out_count, is_last};
+    StepHeader header = {step->token_count,    step->span_count,
+                         step->decode_count,   step->block_count,
+                         step->target_count,   step->swap_in_count,
+                         step->swap_out_count, step->steering_count,
+                         step->edit_count,     is_last};
     /* A follower waits here for as long as the leader waits for input. */
     PulseState before = pulse_enter(group_index(group) == 0 ? PULSE_WORKING : PULSE_RESTING);
     group_broadcast(group, &header, sizeof header);
@@ -28,6 +31,8 @@ static bool share_step(const Engine *engine, Step *step, bool is_last) {
     step->target_count = header.targets;
     step->swap_in_count = header.swaps_in;
     step->swap_out_count = header.swaps_out;
+    step->steering_count = header.steerings;
+    step->edit_count = header.edits;
     group_broadcast(group, step->tokens, (size_t)header.tokens * sizeof *step->tokens);
     group_broadcast(group, step->spans, (size_t)header.spans * sizeof *step->spans);
     group_broadcast(group, step->blocks, (size_t)header.blocks * tables * sizeof *step->blocks);
@@ -35,6 +40,14 @@ static bool share_step(const Engine *engine, Step *step, bool is_last) {
     size_t moves = (size_t)header.swaps_in + (size_t)header.swaps_out;
     if (moves > 0) {
         group_broadcast(group, step->moves, moves * sizeof *step->moves);
+    }
+    if (header.steerings > 0) {
+        group_broadcast(group, step->steerings, (size_t)header.steerings * sizeof *step->steerings);
+        group_broadcast(group, step->edits, (size_t)header.edits * sizeof *step->edits);
+    }
+    size_t queries = (size_t)header.targets * (size_t)engine->options.query_count;
+    if (queries > 0) {
+        group_broadcast(group, step->query_ids, queries * sizeof *step->query_ids);
     }
     return header.is_last;
 }
@@ -100,8 +113,9 @@ static void submit(Leader *leader, ScheduledStep *scheduled) {
     pulse_beat();
 }
 
-static SequenceState deliver_target(const Leader *leader, TargetOwner owner,
+static SequenceState deliver_target(const Leader *leader, const ScheduledStep *scheduled,
                                     const StepResults *results, int64_t index) {
+    TargetOwner owner = scheduled->owners[index];
     const Report *report = &leader->engine->blueprint->report;
     int64_t width = blueprint_logprob_count(leader->engine->blueprint);
     Target target = {
@@ -117,11 +131,17 @@ static SequenceState deliver_target(const Leader *leader, TargetOwner owner,
     if (report->temperatures.count > 0) {
         target.log_normalizers = results->log_normalizers + index * report->temperatures.count;
     }
+    if (report->query_count > 0) {
+        target.query_ids = scheduled->step.query_ids + index * report->query_count;
+        target.query_logprobs = results->query_logprobs + index * report->query_count;
+    }
     if (target.summary.token == NO_TOKEN) {
         return SEQUENCE_NOT_FINITE;
     }
     if (owner.position >= owner.sequence->token_count) {
         scheduler_note_drawn(leader->scheduler, owner.sequence, target.summary.token);
+        target.is_forced = owner.sequence->steered &&
+                           steering_note_token(owner.sequence->steered, target.summary.token);
     }
     return leader->client->take_target(leader->client->context, owner.sequence, &target)
                ? SEQUENCE_STOPPED
@@ -139,7 +159,7 @@ static bool deliver_oldest(Leader *leader, Error *error) {
     for (int32_t i = 0; i < scheduled->step.target_count; i++) {
         Sequence *sequence = scheduled->owners[i].sequence;
         if (sequence->state == SEQUENCE_RUNNING) {
-            sequence->state = deliver_target(leader, scheduled->owners[i], &results, i);
+            sequence->state = deliver_target(leader, scheduled, &results, i);
         }
         if (sequence->state != SEQUENCE_RUNNING) {
             scheduler_remove(leader->scheduler, sequence);
@@ -151,6 +171,8 @@ static bool deliver_oldest(Leader *leader, Error *error) {
             if (sequence->state == SEQUENCE_RUNNING) {
                 sequence->state = SEQUENCE_COMPLETE;
             }
+            steering_state_free(sequence->steered);
+            sequence->steered = NULL;
             client->release(client->context, sequence);
         }
     }
@@ -173,7 +195,11 @@ static Sequence *supply_runnable(void *context) {
     const EngineClient *client = leader->client;
     for (;;) {
         Sequence *sequence = client->supply(client->context);
-        if (!sequence || can_run(leader->engine, sequence)) {
+        if (!sequence) {
+            return NULL;
+        }
+        if (can_run(leader->engine, sequence)) {
+            sequence->steered = steering_state_create(sequence);
             return sequence;
         }
         sequence->state = SEQUENCE_REFUSED;

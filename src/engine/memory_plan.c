@@ -12,6 +12,8 @@ enum { SPARE_SPANS = 256 };
 
 static const int64_t step_result_bytes = 256 * MIB;
 static const int64_t listed_blocks_limit = 1 << 20;
+/* A step's rows have an edit for each distinct token that is penalised. Rows past this wait. */
+static const int64_t step_edits_limit = 1 << 20;
 static const int64_t roomy_cache_tokens = 65536;
 
 /* States kept once a row get up to half of the memory that the KV cache would otherwise have. */
@@ -37,16 +39,18 @@ static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state
     tokens = MAX(tokens, least);
     int64_t target_bytes = report->top_count > 0 ? 8 * (int64_t)report->top_count
                                                  : 4 * (int64_t)request->config->vocab_size;
-    target_bytes += 8 * (int64_t)report->draw_count;
+    target_bytes += 8 * ((int64_t)report->draw_count + report->query_count);
     int64_t targets = MIN(tokens, MAX(step_result_bytes / target_bytes, least));
     rows = MIN(rows, targets); /* a decode step has a token and a target for every row */
     int64_t spans = MIN(rows + SPARE_SPANS, tokens);
     int64_t row_blocks = divide_up(request->max_length, BLOCK_TOKENS);
+    int64_t row_edits = request->config->vocab_size;
     return (StepLimits){
         .max_tokens = (int32_t)tokens,
         .max_spans = (int32_t)spans,
         .max_blocks = (int32_t)MAX(row_blocks, MIN(spans * row_blocks, listed_blocks_limit)),
         .max_targets = (int32_t)targets,
+        .max_edits = (int32_t)MAX(row_edits, MIN(rows * row_edits, step_edits_limit)),
         .max_length = request->max_length,
         .slots = (int32_t)rows,
         .block_tables = state->table_count,

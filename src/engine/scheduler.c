@@ -20,7 +20,11 @@ void scheduled_step_init(ScheduledStep *scheduled, const SchedulerOptions *optio
                  .spans = NEW_ARRAY(StepSpan, limits->max_spans),
                  .blocks = NEW_ARRAY(int32_t, (int64_t)limits->max_blocks * limits->block_tables),
                  .targets = NEW_ARRAY(StepTarget, limits->max_targets),
-                 .moves = NEW_ARRAY(BlockMove, 2 * (int64_t)options->swap_blocks)},
+                 .moves = NEW_ARRAY(BlockMove, 2 * (int64_t)options->swap_blocks),
+                 .steerings = NEW_ARRAY(TargetSteering, limits->slots),
+                 .edits = NEW_ARRAY(LogitEdit, limits->max_edits),
+                 .query_ids =
+                     NEW_ARRAY(int32_t, (int64_t)limits->max_targets * options->query_count)},
         .owners = NEW_ARRAY(TargetOwner, limits->max_targets)};
 }
 
@@ -30,6 +34,9 @@ void scheduled_step_free(ScheduledStep *scheduled) {
     free(scheduled->step.blocks);
     free(scheduled->step.targets);
     free(scheduled->step.moves);
+    free(scheduled->step.steerings);
+    free(scheduled->step.edits);
+    free(scheduled->step.query_ids);
     free(scheduled->owners);
 }
 
@@ -118,7 +125,10 @@ void scheduler_next(Scheduler *scheduler, ScheduledStep *scheduled) {
                                           .spans = step->spans,
                                           .blocks = step->blocks,
                                           .targets = step->targets,
-                                          .moves = step->moves},
+                                          .moves = step->moves,
+                                          .steerings = step->steerings,
+                                          .edits = step->edits,
+                                          .query_ids = step->query_ids},
                                  .owners = scheduled->owners};
     if (scheduler->options.refill) {
         schedule_continuous(scheduler, scheduled);

@@ -148,7 +148,9 @@ static Selection compute(Side side, Case one, Extras extras) {
     int32_t count = PATTERNS * per_pattern;
     Blueprint blueprint = {.hidden_size = WIDTH,
                            .head = {.vocab_size = one.vocab_size, .logit_cap = extras.logit_cap},
-                           .report = {one.top_count, extras.draw_count, all_temperatures},
+                           .report = {.top_count = one.top_count,
+                                      .draw_count = extras.draw_count,
+                                      .temperatures = all_temperatures},
                            .limits = {.max_targets = count, .slots = count}};
     blueprint.report.temperatures.count = extras.temperature_count;
     Selection selection = {.rig = rig_open(side, TYPE_BFLOAT16, blueprint, false),

@@ -54,14 +54,15 @@ static int64_t logprob_count(const Trial *trial) {
 static void select_as_member(Group *group, void *context) {
     Trial *trial = context;
     size_t targets = (size_t)trial->target_count;
-    Device *device =
-        rig_open(trial->set, trial->threads, group,
-                 (Blueprint){.hidden_size = trial->rows,
-                             .head.vocab_size = trial->vocab_size,
-                             .report = {trial->top_count, trial->draw_count, trial->temperatures},
-                             .limits = {.max_tokens = trial->rows,
-                                        .max_targets = trial->target_count,
-                                        .slots = trial->target_count}});
+    Device *device = rig_open(trial->set, trial->threads, group,
+                              (Blueprint){.hidden_size = trial->rows,
+                                          .head.vocab_size = trial->vocab_size,
+                                          .report = {.top_count = trial->top_count,
+                                                     .draw_count = trial->draw_count,
+                                                     .temperatures = trial->temperatures},
+                                          .limits = {.max_tokens = trial->rows,
+                                                     .max_targets = trial->target_count,
+                                                     .slots = trial->target_count}});
     Call call = make_logits(trial, device);
     StepSpan span = {.token_count = trial->rows};
     Step step = {.token_count = trial->rows,
@@ -80,7 +81,8 @@ static void select_as_member(Group *group, void *context) {
             duplicate(results.draw_ids, targets * (size_t)trial->draw_count * sizeof(int32_t)),
             duplicate(results.draw_logprobs, targets * (size_t)trial->draw_count * sizeof(float)),
             duplicate(results.log_normalizers,
-                      targets * (size_t)trial->temperatures.count * sizeof(float))};
+                      targets * (size_t)trial->temperatures.count * sizeof(float)),
+            NULL};
     }
     (void)group_minimum(group, 0); /* waits for member 0's results */
     for (size_t i = 0; i < targets; i++) {
@@ -106,8 +108,11 @@ static void run_select(Trial *trial) {
 static StepTarget *make_targets(const Trial *trial, Sampling sampling) {
     StepTarget *targets = NEW_ARRAY(StepTarget, trial->target_count);
     for (int32_t i = 0; i < trial->target_count; i++) {
-        targets[i] = (StepTarget){random_key(5, (uint64_t)i), i * trial->rows / trial->target_count,
-                                  NO_TOKEN, i, sampling};
+        targets[i] = (StepTarget){.key = random_key(5, (uint64_t)i),
+                                  .source = i * trial->rows / trial->target_count,
+                                  .token = NO_TOKEN,
+                                  .slot = i,
+                                  .sampling = sampling};
     }
     return targets;
 }

@@ -5,7 +5,7 @@
 
 static const SublayerShape shapes[] = {
     {SUBLAYER_ATTENTION, .attention = {64, 8, 256}},
-    {SUBLAYER_MLP, .mlp = {8192}, .fp8_columns = 8192},
+    {SUBLAYER_MLP, .mlp = {16384}, .fp8_columns = 8192},
     {SUBLAYER_MOE, .moe = {{512}, 300, 8}, .fp8_columns = 512},
     {SUBLAYER_MOE, .moe = {{4096}, 4, 2}},
 };
@@ -47,7 +47,7 @@ START_TEST(a_shape_outside_the_blueprint_cannot_overrun_the_scratch) {
     int64_t bytes = cuda_working_bytes(&blueprint);
     Arena arena = {NEW_ARRAY(char, bytes), bytes, 0};
     Arena scratch = take_workspace(&arena, &blueprint).scratch;
-    (void)take_gate_and_up(&scratch, &blueprint, &(MlpShape){8192 + MLP_ALIGNMENT, GATE_SILU});
+    (void)take_gate_and_up(&scratch, &blueprint, &(MlpShape){16384 + MLP_ALIGNMENT, GATE_SILU});
     free(arena.memory);
 }
 END_TEST

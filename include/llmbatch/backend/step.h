@@ -2,7 +2,7 @@
 #ifndef LLMBATCH_BACKEND_STEP_H
 #define LLMBATCH_BACKEND_STEP_H
 
-#include "llmbatch/base/common.h"
+#include "llmbatch/backend/steering.h"
 
 enum {
     /* The KV cache is paged: position p of a row lies in its block p / BLOCK_TOKENS. */
@@ -17,6 +17,9 @@ enum {
     MAX_TOP_COUNT = 1024,
     MAX_DRAW_COUNT = 1024,
     MAX_TEMPERATURES = 16,
+    MAX_QUERY_COUNT = 1024,
+    /* A step's steerings are numbered from 1. */
+    NO_STEERING = 0,
     /* As StepTarget.token: draw one. As TargetSummary.token: a logit was NaN or infinite. */
     NO_TOKEN = -1,
 };
@@ -33,9 +36,10 @@ typedef struct {
     int32_t from_snapshot, to_snapshot, wave;
 } StepSpan;
 
-/* The filters apply in this order. Each keeps the logits at or above a threshold, so tokens whose
- * logits tie stay or go together. Of those kept, the token drawn is the one with the greatest
- * logit / temperature + gumbel_noise(random_uniform(key, id)), ties by lower id. */
+/* The filters apply in this order, after any steering. Each keeps the logits at or above a
+ * threshold, so tokens whose logits tie stay or go together. Of those kept, the token drawn is the
+ * one with the greatest logit / temperature + gumbel_noise(random_uniform(key, id)), ties by lower
+ * id. */
 typedef struct {
     float temperature; /* 0: the greatest logit, ties by lower id, and no filter */
     int32_t top_k;     /* 0: off */
@@ -54,6 +58,7 @@ typedef struct {
     int32_t top_count; /* at most the vocabulary's size; 0 reports the whole vocabulary */
     int32_t draw_count;
     Temperatures temperatures; /* it reports the softmax's log normaliser at each */
+    int32_t query_count;       /* ids that the step gives for each target, to have their logprobs */
 } Report;
 
 /* The most that a Step may hold. */
@@ -63,6 +68,7 @@ typedef struct {
     int32_t slots;
     int32_t block_tables; /* at least 1 */
     int32_t snapshots;
+    int32_t max_edits; /* at least those of any one row */
 } StepLimits;
 
 /* A recurrent layer has a state for each slot, and then one for each snapshot. */
@@ -85,6 +91,7 @@ typedef struct {
     int32_t token;  /* the given token, or NO_TOKEN */
     int32_t slot;   /* where the device keeps a drawn token for the next step */
     Sampling sampling;
+    int32_t steering; /* of a token to be drawn: its number in Step.steerings, or NO_STEERING */
 } StepTarget;
 
 /* A block of the KV cache, and its copy in the host's swap space. */
@@ -118,6 +125,10 @@ typedef struct {
     /* Made before the forward pass: first those into the cache, and then those out of it. */
     BlockMove *moves;
     int32_t swap_in_count, swap_out_count;
+    TargetSteering *steerings; /* at most one for each slot */
+    LogitEdit *edits;
+    int32_t steering_count, edit_count;
+    int32_t *query_ids; /* [targets, Report.query_count]; NO_TOKEN asks for none */
 } Step;
 
 /* Natural logs at temperature 1 over the whole vocabulary, whatever the sampling. */
@@ -140,6 +151,7 @@ typedef struct {
     const int32_t *draw_ids;
     const float *draw_logprobs;
     const float *log_normalizers; /* [targets, temperatures]: logsumexp(logprobs / temperature) */
+    const float *query_logprobs;  /* [targets, query_count]; -inf for NO_TOKEN */
 } StepResults;
 
 #endif

@@ -21,8 +21,9 @@ typedef struct {
 typedef struct {
     int32_t position;
     TargetSummary summary;
-    const int32_t *top_ids, *draw_ids;
-    const float *logprobs, *draw_logprobs, *log_normalizers;
+    bool is_forced; /* by a thinking budget, so the token was not drawn */
+    const int32_t *top_ids, *draw_ids, *query_ids;
+    const float *logprobs, *draw_logprobs, *log_normalizers, *query_logprobs;
 } Target;
 
 /* The leader's hooks; all are called from its thread. */

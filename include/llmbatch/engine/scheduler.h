@@ -18,6 +18,7 @@ typedef Sequence *SequenceSupply(void *context);
 typedef struct {
     StepLimits limits;
     StatePlan state;
+    int32_t query_count;               /* the Report's */
     int32_t cache_blocks, swap_blocks; /* each with NO_BLOCK, or no swap space */
     bool refill, share_prefixes;
 } SchedulerOptions;

@@ -2,7 +2,7 @@
 #ifndef LLMBATCH_ENGINE_SEQUENCE_H
 #define LLMBATCH_ENGINE_SEQUENCE_H
 
-#include "llmbatch/backend/step.h"
+#include "llmbatch/engine/steering_rules.h"
 
 typedef enum {
     SEQUENCE_RUNNING,
@@ -14,6 +14,8 @@ typedef enum {
 
 enum { NO_SLOT = -1 };
 
+typedef struct SteeringState SteeringState;
+
 /* The caller fills in the first group, zeroes the rest, and keeps it all alive while the engine
  * holds the sequence. */
 typedef struct {
@@ -23,11 +25,15 @@ typedef struct {
     int32_t max_new_tokens; /* 0: score only */
     bool can_stop; /* before max_new_tokens; a hint for admission, which changes no result */
     Sampling sampling;
-    uint64_t key; /* the draw at position p takes random_key(key, p) */
+    uint64_t key;             /* the draw at position p takes random_key(key, p) */
+    const Steering *steering; /* or NULL */
+    /* [targets among the given tokens, Report.query_count], or NULL to ask for none. */
+    const int32_t *query_ids;
 
     SequenceState state;
     int32_t slot; /* NO_SLOT once the scheduler is done with it */
     int32_t steps_in_flight;
+    SteeringState *steered;
 } Sequence;
 
 /* A position; `token_count` if none of the given tokens is a target. */

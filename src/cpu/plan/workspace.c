@@ -12,6 +12,7 @@ static ResultArrays take_results(Arena *arena, const Blueprint *blueprint) {
     results.draw_logprobs = ARENA_ARRAY(arena, float, (targets * blueprint->report.draw_count));
     results.log_normalizers =
         ARENA_ARRAY(arena, float, (targets * blueprint->report.temperatures.count));
+    results.query_logprobs = ARENA_ARRAY(arena, float, (targets * blueprint->report.query_count));
     return results;
 }
 

@@ -27,7 +27,7 @@ typedef struct {
     int32_t *top_ids;
     float *logprobs;
     int32_t *draw_ids;
-    float *draw_logprobs, *log_normalizers;
+    float *draw_logprobs, *log_normalizers, *query_logprobs;
 } ResultArrays;
 
 typedef struct SelectMemory SelectMemory;

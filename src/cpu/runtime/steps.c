@@ -19,7 +19,8 @@ void cpu_submit(Device *device, const Step *step, ForwardPass *pass, void *conte
     const StepLimits *limits = &device->blueprint.limits;
     REQUIRE(device->steps_submitted - device->steps_awaited < STEPS_IN_FLIGHT);
     REQUIRE(step->token_count <= limits->max_tokens && step->span_count <= limits->max_spans &&
-            step->block_count <= limits->max_blocks && step->target_count <= limits->max_targets);
+            step->block_count <= limits->max_blocks && step->target_count <= limits->max_targets &&
+            step->edit_count <= limits->max_edits);
     DeviceStep *running = &device->work.step;
     running->host = step;
     for (int32_t i = 0; i < step->token_count; i++) {
@@ -41,7 +42,8 @@ bool cpu_wait(Device *device, StepResults *results, Error *error) {
     REQUIRE(device->steps_awaited < device->steps_submitted);
     const ResultArrays *arrays = &device->work.results[device->steps_awaited % STEPS_IN_FLIGHT];
     device->steps_awaited++;
-    *results = (StepResults){arrays->summaries, arrays->top_ids,       arrays->logprobs,
-                             arrays->draw_ids,  arrays->draw_logprobs, arrays->log_normalizers};
+    *results = (StepResults){arrays->summaries,     arrays->top_ids,       arrays->logprobs,
+                             arrays->draw_ids,      arrays->draw_logprobs, arrays->log_normalizers,
+                             arrays->query_logprobs};
     return true;
 }

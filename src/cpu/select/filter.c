@@ -35,7 +35,7 @@ static void fill_histogram(void *context, int64_t task, int thread) {
 
     float floor = order_value(MAX(verdict->prefix, order_of(verdict->floor)));
     uint32_t unknown = UINT32_MAX >> search->known_bits;
-    float ceiling = order_value(MIN(verdict->prefix | unknown, order_of(verdict->mass.maximum)));
+    float ceiling = order_value(MIN(verdict->prefix | unknown, order_of(verdict->ceiling)));
     int shift = digit_shift(search);
     float weights[LOGIT_RUN] = {0};
     for (int32_t first = 0; first < device->id_count; first += LOGIT_RUN) {
@@ -46,7 +46,7 @@ static void fill_histogram(void *context, int64_t task, int thread) {
             for (int32_t i = 0; i < found; i++) {
                 weights[i] = logits[first + places[i]];
             }
-            device->kernels->exponentiate(weights, found, verdict->mass.maximum,
+            device->kernels->exponentiate(weights, found, verdict->ceiling,
                                           chunk->targets[row].sampling.temperature);
         }
         for (int32_t i = 0; i < found; i++) {
@@ -110,15 +110,19 @@ static void apply(const Chunk *chunk, Filter filter) {
             read_digit(&search, task);
         }
     }
+    /* Bans may leave fewer than top_k tokens, and then the search ends below the floor. */
     for (int64_t task = 0; task < count; task++) {
-        verdicts[search.rows[task]].floor = order_value(verdicts[search.rows[task]].prefix);
+        Verdict *verdict = &verdicts[search.rows[task]];
+        verdict->floor = order_value(MAX(verdict->prefix, order_of(verdict->floor)));
     }
 }
 
-/* The k-th best of all is at least this shard's k-th best, which spares the search the rest. */
+/* The k-th best of all is at least this shard's k-th best, which spares the search the rest.
+ * The statistics know no edits. */
 static float first_floor(const Chunk *chunk, int64_t row) {
     int32_t top_k = chunk->targets[row].sampling.top_k;
     bool is_known = chunk->memory->verdicts[row].sampled && top_k > 0 &&
+                    chunk->targets[row].steering == NO_STEERING &&
                     top_k <= MIN(chunk->memory->best_count, chunk->device->id_count);
     return is_known ? ranked_score(own_statistics(chunk, row)->best[top_k - 1]) : -FLT_MAX;
 }
@@ -133,8 +137,7 @@ void cpu_filter(const Chunk *chunk) {
     for (int64_t row = 0; row < chunk->count; row++) {
         const Sampling *sampling = &chunk->targets[row].sampling;
         if (verdicts[row].sampled && sampling->min_p > 0) {
-            float floor =
-                verdicts[row].mass.maximum + sampling->temperature * logf(sampling->min_p);
+            float floor = verdicts[row].ceiling + sampling->temperature * logf(sampling->min_p);
             verdicts[row].floor = fmaxf(verdicts[row].floor, floor);
         }
     }

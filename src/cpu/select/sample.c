@@ -34,21 +34,28 @@ static void sample_row(void *context, int64_t row, int thread) {
     chunk->memory->own_draws[row] = draw;
 }
 
-void cpu_sample(Chunk *chunk) {
-    const Device *device = chunk->device;
-    const SelectMemory *memory = chunk->memory;
-    thread_pool_run(device->pool, chunk->count, sample_row, chunk);
-    group_all_gather(device->group, memory->own_draws, memory->draws,
+void cpu_gather_draws(const Chunk *chunk) {
+    group_all_gather(chunk->device->group, chunk->memory->own_draws, chunk->memory->draws,
                      (size_t)chunk->count * sizeof(Draw));
+}
+
+Draw cpu_best_draw(const Chunk *chunk, int64_t row) {
+    Draw best = {.winner = NO_RANKED};
+    for (int64_t shard = 0; shard < chunk->device->blueprint.shards; shard++) {
+        Draw draw = chunk->memory->draws[shard * chunk->count + row];
+        best = draw.winner > best.winner ? draw : best;
+    }
+    return best;
+}
+
+void cpu_sample(Chunk *chunk) {
+    thread_pool_run(chunk->device->pool, chunk->count, sample_row, chunk);
+    cpu_gather_draws(chunk);
     for (int64_t row = 0; row < chunk->count; row++) {
-        Ranked winner = NO_RANKED;
-        for (int64_t shard = 0; shard < device->blueprint.shards; shard++) {
-            const Draw *draw = &memory->draws[shard * chunk->count + row];
-            if (draw->winner > winner) {
-                winner = draw->winner;
-                memory->verdicts[row].token = ranked_id(winner);
-                memory->verdicts[row].logit = draw->logit;
-            }
+        Draw draw = cpu_best_draw(chunk, row);
+        if (draw.winner != NO_RANKED) {
+            chunk->memory->verdicts[row].token = ranked_id(draw.winner);
+            chunk->memory->verdicts[row].logit = draw.logit;
         }
     }
 }

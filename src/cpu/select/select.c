@@ -4,9 +4,11 @@
  *
  *     GEMM            the targets' rows times this shard's head
  *     statistics.c    the soft cap, and each shard's top logits and softmax sums
+ *     steering.c      the edits to the logits, if a target is steered, undone after its draw
  *     filter.c        the thresholds of top-k, top-p and min-p, if a target samples
  *     sample.c        its token
  *     draws.c         the stored draws and the normalisers, if the job wants them
+ *     queries.c       the logits at given ids, likewise
  *     here            the merge of the shards' statistics, and the results */
 #include "select.h"
 
@@ -41,6 +43,9 @@ SelectMemory *cpu_select_memory(Arena *arena, const Blueprint *blueprint) {
     memory.run_count = divide_up(blueprint->head.vocab_stride, LOGIT_RUN);
     memory.run_totals = ARENA_ARRAY(arena, uint64_t, rows * memory.run_count);
     memory.stored_draws = ARENA_ARRAY(arena, Ranked, rows * blueprint->report.draw_count);
+    memory.unedited = ARENA_ARRAY(arena, float, blueprint->limits.max_edits);
+    memory.unedited_last = ARENA_ARRAY(arena, float, rows);
+    memory.query_bits = ARENA_ARRAY(arena, uint64_t, rows * blueprint->report.query_count);
     if (kept) {
         *kept = memory;
     }
@@ -81,6 +86,7 @@ static Verdict reach_verdict(const Chunk *chunk, int64_t row) {
         verdict.mass = join_masses(verdict.mass, statistics->whole);
         best = MAX(best, statistics->best[0]);
     }
+    verdict.ceiling = verdict.mass.maximum;
     if (target->token == NO_TOKEN) {
         verdict.token = ranked_id(best);
         verdict.logit = ranked_score(best);
@@ -173,6 +179,18 @@ static void report_weighed(const Chunk *chunk, int64_t row, Normaliser normalise
     }
 }
 
+static void report_queries(const Chunk *chunk, int64_t row, Normaliser normaliser,
+                           const ResultArrays *results) {
+    int64_t width = chunk->device->blueprint.report.query_count;
+    int64_t first = (chunk->first_target + row) * width;
+    for (int64_t i = 0; i < width; i++) {
+        float logit = float_from_bits((uint32_t)chunk->memory->query_bits[row * width + i]);
+        results->query_logprobs[first + i] = chunk->step->query_ids[first + i] == NO_TOKEN
+                                                 ? -INFINITY
+                                                 : logprob_of(logit, normaliser);
+    }
+}
+
 static void report_row(void *context, int64_t row, int thread) {
     (void)thread;
     const Chunk *chunk = context;
@@ -189,6 +207,7 @@ static void report_row(void *context, int64_t row, int thread) {
     summary->logprob = logprob_of(verdict->logit, normaliser);
     summary->entropy = (float)(normaliser.log_sum - verdict->mass.moment / verdict->mass.sum);
     report_weighed(chunk, row, normaliser, results);
+    report_queries(chunk, row, normaliser, results);
     int64_t top_count = device->blueprint.report.top_count;
     if (top_count > 0) {
         summary->tail_logprob =
@@ -200,20 +219,38 @@ static void report_row(void *context, int64_t row, int thread) {
     }
 }
 
+/* Collective. Settles the tokens that are not given, and not simply the best. */
+static void draw_tokens(Chunk *chunk) {
+    bool any_sampled = false;
+    bool any_steered = false;
+    for (int64_t row = 0; row < chunk->count; row++) {
+        any_sampled |= chunk->memory->verdicts[row].sampled;
+        any_steered |= chunk->targets[row].steering != NO_STEERING;
+    }
+    if (any_steered) {
+        cpu_edit_logits(chunk);
+    }
+    if (any_sampled) {
+        cpu_filter(chunk);
+        cpu_sample(chunk);
+    }
+    if (any_steered) {
+        cpu_restore_logits(chunk);
+    }
+}
+
 static void select_chunk(Chunk *chunk) {
     const Device *device = chunk->device;
     const SelectMemory *memory = chunk->memory;
     cpu_measure_statistics(chunk);
     group_all_gather(device->group, memory->own_statistics, memory->all_statistics,
                      (size_t)(chunk->count * memory->statistics_bytes));
-    bool any_sampled = false;
     for (int64_t row = 0; row < chunk->count; row++) {
         memory->verdicts[row] = reach_verdict(chunk, row);
-        any_sampled |= memory->verdicts[row].sampled;
     }
-    if (any_sampled) {
-        cpu_filter(chunk);
-        cpu_sample(chunk);
+    draw_tokens(chunk);
+    if (device->blueprint.report.query_count > 0) {
+        cpu_gather_queries(chunk);
     }
     if (device->blueprint.report.draw_count > 0 ||
         device->blueprint.report.temperatures.count > 0) {
@@ -238,8 +275,12 @@ void cpu_select(Device *device, const DeviceStep *step, const void *normed, cons
     REQUIRE(head->use == USE_HEAD);
     REQUIRE(head->rows >= device->id_count && head->rows <= memory->logit_stride);
     for (int64_t first = 0; first < step->host->target_count; first += SELECT_CHUNK) {
-        Chunk chunk = {device, memory, step->host->targets + first, first,
-                       MIN(SELECT_CHUNK, step->host->target_count - first)};
+        Chunk chunk = {.device = device,
+                       .memory = memory,
+                       .step = step->host,
+                       .targets = step->host->targets + first,
+                       .first_target = first,
+                       .count = MIN(SELECT_CHUNK, step->host->target_count - first)};
         for (int64_t row = 0; row < chunk.count; row++) {
             const float *source = (const float *)normed + chunk.targets[row].source * head->columns;
             cpu_pack_row(device->work.packed, chunk.count, row, source, head->columns);

@@ -58,8 +58,9 @@ typedef struct {
     bool sampled; /* to be drawn, at a temperature above 0, from finite logits */
     LogitMass mass;
     int32_t token;
-    float logit; /* the token's */
-    float floor; /* the least logit that the filters keep */
+    float logit;   /* the token's */
+    float floor;   /* the least logit that the filters keep */
+    float ceiling; /* the greatest that a draw sees, which is after any edits */
     /* The search for a filter's threshold. */
     uint32_t prefix; /* of the threshold's order_of() */
     uint64_t wanted; /* the weight that is still to be found among logits with the prefix */
@@ -80,12 +81,17 @@ struct SelectMemory {
     uint64_t *run_totals;    /* [targets, run_count]: this shard's weights, by LOGIT_RUN */
     int64_t run_count;
     Ranked *stored_draws; /* [targets, draw_count], with their logits as scores */
+    /* What steering replaced: the logit of each of the step's edits, and of a target's last token.
+     */
+    float *unedited, *unedited_last;
+    uint64_t *query_bits; /* [targets, query_count] logits */
 };
 
 /* The targets whose logits exist at the moment. A row is one of them. */
 typedef struct {
     const Device *device;
     const SelectMemory *memory;
+    const Step *step;
     const StepTarget *targets;
     int64_t first_target, count;
 } Chunk;
@@ -110,11 +116,23 @@ static inline uint64_t *weight_totals(const Chunk *chunk, int64_t row) {
 /* Fills the rows' own statistics. It applies the soft cap to their logits in place. */
 void cpu_measure_statistics(Chunk *chunk);
 
+/* Collective. The first edits the steered rows' logits in place, and sets their verdicts by the
+ * edited ones. The second restores the logits, and that of each such verdict's token. */
+void cpu_edit_logits(Chunk *chunk);
+void cpu_restore_logits(Chunk *chunk);
+
 /* Collective. Sets the floor of the sampled rows' verdicts. */
 void cpu_filter(const Chunk *chunk);
 
 /* Collective. Sets the sampled rows' token and its logit. */
 void cpu_sample(Chunk *chunk);
+
+/* The first is collective, and exchanges `own_draws`; the second then gives a row's best. */
+void cpu_gather_draws(const Chunk *chunk);
+Draw cpu_best_draw(const Chunk *chunk, int64_t row);
+
+/* Collective. Fills `query_bits`. */
+void cpu_gather_queries(const Chunk *chunk);
 
 /* Collective. From the verdicts' maxima, the rows' weight totals and stored draws. */
 void cpu_weigh(Chunk *chunk);
