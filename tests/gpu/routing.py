@@ -30,7 +30,8 @@ def _run(model, tokens, routes=None):
     logits, taken = [], []
 
     def steer(router, arguments, output):
-        own_logits, own_shares, experts = output
+        _, own_shares, experts = output
+        own_logits = oracle.router_logits(router, output)
         if routes is not None:
             given = routes[len(taken)].to(experts.device)
             experts = torch.where(given < 0, experts, given)
@@ -40,9 +41,11 @@ def _run(model, tokens, routes=None):
         if getattr(router, "norm_topk_prob", True):
             shares /= shares.sum(-1, keepdim=True)
         shares *= getattr(router, "routed_scaling_factor", 1)
+        if hasattr(router, "per_expert_scale"):
+            shares *= router.per_expert_scale[experts]
         logits.append(oracle.router_ranks(router, arguments, own_logits))
         taken.append(experts)
-        return own_logits, shares.to(own_shares.dtype), experts
+        return output[0], shares.to(own_shares.dtype), experts
 
     hooks = [router.register_forward_hook(steer) for router in oracle.routers(model)]
     logprobs = oracle.distributions(model, tokens)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import fp8, gpt_oss, hybrids, mixtures
+from support import fp8, gemma4, gpt_oss, hybrids, mixtures, multimodal
 from support.harness import TEACHER
 
 # Three special tokens, then the 256 bytes. The ids after them have no token.
@@ -32,6 +32,9 @@ ARCHITECTURES = {
     "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
     "qwen3_next": "Qwen3NextForCausalLM",
+    "ministral3": "Ministral3ForCausalLM",
+    "olmo3": "Olmo3ForCausalLM",
+    **gemma4.ARCHITECTURES,
     **mixtures.ARCHITECTURES,
 }
 
@@ -92,6 +95,17 @@ _GRANITE = {
 }
 # Two shards cut every block of the MLP's middle, and four cut all.
 _BLOCKS = {"hidden_size": 256, "head_dim": 32, "intermediate_size": 384}
+_MROPE = _old_rope(5e4, rope_type="default", mrope_interleaved=True, mrope_section=[4, 2, 2])
+_GROWING_QUERIES = _new_rope(
+    1e3,
+    rope_type="yarn",
+    factor=16.0,
+    original_max_position_embeddings=64,
+    llama_4_scaling_beta=0.3,
+)
+_OLMO3 = {"num_hidden_layers": 4, "sliding_window": 37, "attention_bias": True} | _old_rope(
+    5e5, rope_type="yarn", attention_factor=1.2, **_YARN
+)
 
 VARIANTS = {
     "llama2": Variant("llama", {"rms_norm_eps": 0.01}, kv_heads=4, dtype="float16"),
@@ -221,6 +235,14 @@ VARIANTS = {
     "glm4.5": Variant("glm4_moe", mixtures.GLM, 6, 2),
     "fp8-glm4.5-air": Variant("glm4_moe", mixtures.GLM_AIR, scheme="channels"),
     "fp8-minimax-m2": Variant("minimax_m2", mixtures.MINIMAX, 6, 2, scheme="minimax"),
+    "gemma4": Variant("gemma4_text", gemma4.DENSE, 8, 4, multimodal=True),
+    "gemma4-moe": Variant("gemma4_text", gemma4.EXPERTS, 6, 3),
+    "gemma4-unified": Variant("gemma4_unified_text", gemma4.UNIFIED, multimodal=True),
+    "qwen3-vl": Variant("qwen3", _MROPE | _TIED, multimodal=True),
+    "qwen3-vl-moe": Variant("qwen3_moe", _MROPE | _EXPERTS, fused=True, multimodal=True),
+    "mistral3": Variant("mistral", {"sliding_window": None} | _old_rope(1e9), multimodal=True),
+    "fp8-ministral3": Variant("ministral3", _GROWING_QUERIES, multimodal=True, scheme="static"),
+    "olmo3": Variant("olmo3", _OLMO3, 6, 2),
 }
 # The GPU back end has no kernels for the others.
 GPU_VARIANTS = [
@@ -250,9 +272,10 @@ def make_config(name, head_size=16):
     }
     if variant.family.startswith(("qwen3", "gemma")):
         config |= {"head_dim": head_size, "hidden_size": 3 * head_size}
-    if variant.family == "gpt_oss":
+    if variant.family in ("gpt_oss", "ministral3"):
         config["head_dim"] = head_size
     config |= mixtures.head_settings(variant.family, head_size)
+    config |= gemma4.head_settings(variant.family, head_size)
     if variant.family.startswith("gemma"):
         del config["hidden_act"]
         config["hidden_activation"] = "gelu_pytorch_tanh"
@@ -303,6 +326,9 @@ def _layer_shapes(config, layer, fused):
     if config["model_type"] in mixtures.ARCHITECTURES:
         yield from mixtures.layer_shapes(config, layer)
         return
+    if config["model_type"] in gemma4.ARCHITECTURES:
+        yield from gemma4.layer_shapes(config, layer)
+        return
     family, hidden, mlp = config["model_type"], config["hidden_size"], config["intermediate_size"]
     head = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
@@ -342,8 +368,13 @@ def _layer_shapes(config, layer, fused):
             yield f"{name}.bias", shape[:1]
     if has_experts:
         yield from _expert_shapes(config, fused)
-    yield "input_layernorm.weight", (hidden,)
     yield "post_attention_layernorm.weight", (hidden,)
+    if family == "olmo3":
+        yield "post_feedforward_layernorm.weight", (hidden,)
+        yield "self_attn.q_norm.weight", (queries,)
+        yield "self_attn.k_norm.weight", (keys,)
+        return
+    yield "input_layernorm.weight", (hidden,)
     if family.startswith("gemma"):
         yield "pre_feedforward_layernorm.weight", (hidden,)
         yield "post_feedforward_layernorm.weight", (hidden,)
@@ -367,6 +398,8 @@ def _weight(name, shape, seed, family):
     # NumPy promises that RandomState's numbers never change, which its newer generators do not.
     noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
     if family == "gpt_oss" and (own := gpt_oss.own_weight(name, noise)) is not None:
+        return own
+    if family in gemma4.ARCHITECTURES and (own := gemma4.own_weight(name, noise)) is not None:
         return own
     if name.endswith("A_log"):
         return noise - 3  # so that a head remembers some tens of tokens
@@ -448,6 +481,8 @@ def write_checkpoint(
     tensors = make_tensors(config, seed, variant.fused)
     if variant.multimodal and variant.family in hybrids.FAMILIES:
         config, tensors = hybrids.as_published(config, tensors)
+    elif variant.multimodal and variant.family in multimodal.WRAPPERS:
+        config, tensors = multimodal.as_published(config, tensors)
     elif variant.multimodal:
         config = _as_multimodal(config)
         tensors = {f"language_model.{key}": values for key, values in tensors.items()}

@@ -8,6 +8,7 @@ import numpy as np
 
 MAXIMUM = 448
 EXTRA_SCALE = 0.05
+_INPUT_SCALES = ("input_scale", "activation_scale")
 # The values of E4M3's bytes 0 to 126. The byte 127 is NaN, and the top bit is the sign.
 _VALUES = np.array([(b % 8 + 8 * (b > 7)) * 2.0 ** (max(b // 8, 1) - 10) for b in range(127)])
 
@@ -46,7 +47,7 @@ class Scheme:
         return is_fp8 and fits and "_proj" in name and not name.endswith("bias")
 
     def input_scale(self, name):
-        ends = [end for end, extra in self.extras.items() if extra == "input_scale"]
+        ends = [end for end, extra in self.extras.items() if extra in _INPUT_SCALES]
         return EXTRA_SCALE if any(f"{end}." in name for end in ends) else None
 
 
@@ -102,6 +103,20 @@ SCHEMES = {
             "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
         },
         "_scale_inv",
+    ),
+    # As Ministral 3 and Devstral 2 are published.
+    "static": Scheme(
+        (None, None),
+        {
+            "quant_method": "fp8",
+            "activation_scheme": "static",
+            "weight_block_size": None,
+            "modules_to_not_convert": ["model.vision_tower", "lm_head"],
+        },
+        "_scale_inv",
+        "bfloat16",
+        np.squeeze,
+        extras={"_proj": "activation_scale"},
     ),
     "channels": Scheme(
         (1, None),

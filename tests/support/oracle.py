@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from support import fp8
+from support import fp8, multimodal
 from support.accuracy import NEAR_TIE
 
 transformers.logging.disable_progress_bar()
@@ -19,7 +19,11 @@ def load(folder, dtype=torch.float32, device="cpu"):
     config = transformers.AutoConfig.from_pretrained(folder)
     is_capped = getattr(config, "attn_logit_softcapping", 0)
     is_packed = getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4"
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = (
+        transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    )
+    model, report = kind.from_pretrained(
         folder,
         dtype=dtype,
         attn_implementation="eager" if dtype == torch.float32 or is_capped else None,
@@ -28,8 +32,9 @@ def load(folder, dtype=torch.float32, device="cpu"):
         **{"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_packed else {},
     )
     # Text needs no vision tower, and the tiny checkpoints have none.
-    seeing = ("model.vision_tower.", "model.multi_modal_projector.")
-    report["missing_keys"] = [key for key in report["missing_keys"] if not key.startswith(seeing)]
+    seeing = tuple(f"model.{tower}." for tower in multimodal.TOWERS)
+    for keys in ("missing_keys", "unexpected_keys"):
+        report[keys] = [key for key in report[keys] if not key.startswith(seeing)]
     assert not any(report.values()), report
     # MXFP4 is widened to bfloat16, whatever was asked for.
     for name, weights in model.named_parameters():
@@ -85,7 +90,8 @@ def through_fp8(values, scale=None):
 
 
 def is_rounded_at_load(name, tensor):
-    return ".layers." in name and tensor.ndim > 1 and not name.endswith(".gate.weight")
+    is_router = name.endswith((".gate.weight", ".router.proj.weight"))
+    return ".layers." in name and tensor.ndim > 1 and not is_router
 
 
 def rounded(folder, new_folder):
@@ -156,7 +162,16 @@ def round_cache(model):
 
 
 def routers(model):
-    return [part for part in model.modules() if type(part).__name__.lower().endswith("topkrouter")]
+    ends = ("topkrouter", "gemma4textrouter")
+    return [part for part in model.modules() if type(part).__name__.lower().endswith(ends)]
+
+
+def router_logits(router, output):
+    """Gemma 4's router gives only their softmax."""
+    if not hasattr(router, "per_expert_scale"):
+        return output[0]
+    logits = output[0].float().log()
+    return logits - logits.mean(-1, keepdim=True)
 
 
 def correction_bias(router, arguments):
@@ -196,14 +211,14 @@ def near_ties(model, tokens, first=1):
     gaps = [torch.full([len(tokens)], torch.inf)]
 
     def note(router, arguments, output):
-        ranks = router_ranks(router, arguments, output[0])
+        ranks = router_ranks(router, arguments, router_logits(router, output))
         if getattr(router, "topk_group", 1) < getattr(router, "num_group", 1):
             groups = ranks.unflatten(-1, (router.num_group, -1))
             sums = groups.topk(2).values.sum(-1)
             gaps.append(_gaps(sums, router.topk_group))
             is_left_out = sums < sums.topk(router.topk_group).values[:, -1:]
             ranks = groups.masked_fill(is_left_out[..., None], -torch.inf).flatten(1)
-        gaps.append(_gaps(ranks, router.top_k))
+        gaps.append(_gaps(ranks, output[2].shape[-1]))
 
     hooks = [router.register_forward_hook(note) for router in routers(model)]
     if hooks:

@@ -157,7 +157,10 @@ void cpu_moe_add_norm(Device *device, const DeviceStep *step, const Moe *moe,
     Arena arena = device->work.scratch;
     REQUIRE(arena.memory);
     MoeScratch scratch = take_scratch(&arena, &device->blueprint, &moe->shape);
-    ExpertBatch batch = {.device = device, .moe = moe, .scratch = scratch, .input = stream->normed};
+    ExpertBatch batch = {.device = device,
+                         .moe = moe,
+                         .scratch = scratch,
+                         .input = moe->expert_input ? moe->expert_input : stream->normed};
     cpu_gemm(device, stream->normed, tokens, moe->router, scratch.routing_weights);
     thread_pool_run(device->pool, tokens, route_token, &batch);
 

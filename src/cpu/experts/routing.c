@@ -108,4 +108,7 @@ void cpu_route_token(const Moe *moe, float *weights, bool *chosen) {
     } else {
         route_by_softmax(&moe->shape, weights, chosen);
     }
+    for (int32_t expert = 0; moe->expert_scales && expert < moe->shape.expert_count; expert++) {
+        weights[expert] *= moe->expert_scales[expert];
+    }
 }

@@ -67,8 +67,9 @@ bool adapter_names_place(AdapterNames *names, const Tensor *tensor, Error *error
                 tensor->name, tensor->type_name);
 }
 
-static bool is_for_images(const Tensor *tensor) {
-    static const char *const towers[] = {"vision_tower.", "multi_modal_projector.", "visual."};
+static bool is_for_a_tower(const Tensor *tensor) {
+    static const char *const towers[] = {"vision_tower.", "multi_modal_projector.", "visual.",
+                                         "audio_tower.",  "embed_vision.",          "embed_audio."};
     const char *name = without_start(without_wrapper(tensor->name), "model.");
     for (size_t i = 0; i < COUNT_OF(towers); i++) {
         if (text_starts_with(text_of(name), text_of(towers[i]))) {
@@ -81,7 +82,7 @@ static bool is_for_images(const Tensor *tensor) {
 bool adapter_names_check_placed(const AdapterNames *names, Error *error) {
     for (size_t i = 0; i < names->tensors->count; i++) {
         const Tensor *tensor = &names->tensors->items[i];
-        if (!names->is_placed[i] && !is_for_images(tensor)) {
+        if (!names->is_placed[i] && !is_for_a_tower(tensor)) {
             return FAIL(error, "the tensor %s has no place in the model", tensor->name);
         }
     }

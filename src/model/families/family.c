@@ -5,12 +5,36 @@
 #include "usual_keys.h"
 
 static const Family *const families[] = {
-    &llama_family,      &mistral_family,      &mixtral_family,     &qwen2_family,
-    &qwen3_family,      &qwen3_moe_family,    &gemma2_family,      &gemma3_text_family,
-    &gemma3_family,     &smollm3_family,      &granite_family,     &phi3_family,
-    &qwen3_5_family,    &qwen3_5_text_family, &qwen3_5_moe_family, &qwen3_5_moe_text_family,
-    &qwen3_next_family, &gpt_oss_family,      &qwen2_moe_family,   &glm4_moe_family,
+    &llama_family,
+    &mistral_family,
+    &mixtral_family,
+    &qwen2_family,
+    &qwen3_family,
+    &qwen3_moe_family,
+    &gemma2_family,
+    &gemma3_text_family,
+    &gemma3_family,
+    &smollm3_family,
+    &granite_family,
+    &phi3_family,
+    &qwen3_5_family,
+    &qwen3_5_text_family,
+    &qwen3_5_moe_family,
+    &qwen3_5_moe_text_family,
+    &qwen3_next_family,
+    &gpt_oss_family,
+    &qwen2_moe_family,
+    &glm4_moe_family,
     &minimax_m2_family,
+    &gemma4_family,
+    &gemma4_text_family,
+    &gemma4_unified_family,
+    &gemma4_unified_text_family,
+    &qwen3_vl_family,
+    &qwen3_vl_moe_family,
+    &ministral3_family,
+    &mistral3_family,
+    &olmo3_family,
 };
 
 /* clang-format off */
@@ -44,6 +68,23 @@ static const Family *find_family(ConfigReader *reader, const json_t *source) {
     free(lacking);
     buffer_free(&known);
     return NULL;
+}
+
+/* The family that describes the settings in `own`. */
+static const Family *find_text_family(ConfigReader *reader, const Family *whole,
+                                      const json_t *own) {
+    if (whole->describe) {
+        return whole;
+    }
+    const char *type = config_word(reader, own, "model_type", whole->text_families[0]->model_type);
+    for (size_t i = 0; i < COUNT_OF(whole->text_families); i++) {
+        if (strcmp(type, whole->text_families[i]->model_type) == 0) {
+            return whole->text_families[i];
+        }
+    }
+    CONFIG_REFUSE(reader, "%s with a text model of type '%s' is not supported", whole->class_name,
+                  type);
+    return whole->text_families[0];
 }
 
 static void overlay(json_t *settings, const char *text) {
@@ -87,6 +128,7 @@ json_t *family_describe(ConfigReader *reader, ModelConfig *config) {
     config->architecture = family->class_name;
     config->body_prefix = family->section ? "language_model.model." : "model.";
     config->head_prefix = family->section ? "language_model." : "";
+    family = find_text_family(reader, family, own);
     json_t *settings = json_object();
     overlay(settings, common_defaults);
     overlay(settings, family->defaults);

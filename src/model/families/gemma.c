@@ -49,32 +49,12 @@ static void describe_gemma2(const Description *model) {
     describe_gemma(model, attention, attention);
 }
 
-/* Its configs give the length that their scaling has already extended. */
-static void read_gemma3_ropes(const Description *model, Sublayer *global, Sublayer *local) {
-    ConfigReader *reader = model->reader;
-    json_t *older = config_object(reader, model->settings, "rope_scaling");
-    const json_t *by_type = config_object(reader, model->settings, "rope_parameters");
-    if (json_object_size(by_type) > 0 && !rope_is_by_layer_type(by_type)) {
-        CONFIG_REFUSE(reader,
-                      "'rope_parameters' must have 'full_attention' and 'sliding_attention'");
-    }
-    json_t *newer = config_object(reader, by_type, "full_attention");
-    json_t *merged = newer ? json_copy(newer) : json_object();
-    REQUIRE(!older || json_object_update(merged, older) == 0);
-    RopeSource full = {.parameters = merged, .theta_key = "rope_theta"};
-    RopeSource sliding = {.parameters = config_object(reader, by_type, "sliding_attention"),
-                          .theta_key = "rope_local_base_freq"};
-    rope_assign(global, rope_read(model, full, global->shape.attention.head_size));
-    rope_assign(local, rope_read(model, sliding, local->shape.attention.head_size));
-    json_decref(merged);
-}
-
 static void describe_gemma3(const Description *model) {
     Sublayer global = read_gemma_attention(model);
     sublayer_enable(&global, ATTENTION_QUERY_NORM);
     sublayer_enable(&global, ATTENTION_KEY_NORM);
     Sublayer local = global;
-    read_gemma3_ropes(model, &global, &local);
+    rope_read_by_layer_type(model, "rope_local_base_freq", &global, &local);
     describe_gemma(model, global, local);
 }
 

@@ -1,5 +1,7 @@
 /* Qwen1.5 to 2.5 have biases on q, k and v. Qwen3 norms each head of q and k instead, and the MoE
- * models have experts in some layers or in all; Qwen2's also have a gated shared one. */
+ * models have experts in some layers or in all; Qwen2's also have a gated shared one. For text,
+ * Qwen3-VL is Qwen3: its three kinds of position are equal, so its mrope settings change nothing.
+ */
 #include "usual_keys.h"
 
 /* Without layer_types, the window is for the layers from max_window_layers on, or else, where it
@@ -46,10 +48,12 @@ static Sublayer read_qwen3_attention(const Description *model) {
 }
 
 static void describe_qwen3(const Description *model) {
+    name_text_model(model);
     add_qwen_layers(model, read_qwen3_attention(model), NULL);
 }
 
 static void describe_qwen3_moe(const Description *model) {
+    name_text_model(model);
     Sublayer attention = read_qwen3_attention(model);
     Sublayer moe = read_moe(model);
     add_qwen_layers(model, attention, moe.shape.moe.expert_count > 0 ? &moe : NULL);
@@ -81,5 +85,18 @@ const Family qwen3_moe_family = {"qwen3_moe", "Qwen3MoeForCausalLM", JSON(
     "num_experts": null, "num_local_experts": null, "num_experts_per_tok": 8,
     "moe_intermediate_size": 768, "norm_topk_prob": false,
     "decoder_sparse_step": 1, "mlp_only_layers": null),
+    .describe = describe_qwen3_moe};
+
+const Family qwen3_vl_family = {"qwen3_vl", "Qwen3VLForConditionalGeneration", JSON(
+    "num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 128000,
+    "rope_theta": 5e5, "attention_bias": false),
+    .section = "text_config", .describe = describe_qwen3};
+
+const Family qwen3_vl_moe_family = {"qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", JSON(
+    "num_key_value_heads": 16, "max_position_embeddings": 128000, "rope_theta": 5e5,
+    "attention_bias": false, "intermediate_size": 5632, "num_experts": 60,
+    "num_local_experts": null, "num_experts_per_tok": 4, "moe_intermediate_size": 1408,
+    "decoder_sparse_step": 1, "mlp_only_layers": null),
+    .fixed = JSON("norm_topk_prob": true), .section = "text_config",
     .describe = describe_qwen3_moe};
 /* clang-format on */

@@ -67,13 +67,6 @@ static void add_hybrid_layers(const Description *model, Sublayer delta_net, cons
     }
 }
 
-static void name_text_model(const Description *model) {
-    if (json_member(model->config->source, "text_config")) {
-        model->config->body_prefix = "model.language_model.";
-        model->config->head_prefix = "";
-    }
-}
-
 static void describe_dense(const Description *model) {
     name_text_model(model);
     add_hybrid_layers(model, read_delta_net(model), NULL);
@@ -92,8 +85,6 @@ static void describe_next(const Description *model) {
     delta_net_name_as_qwen3_next(&delta_net);
     add_hybrid_layers(model, delta_net, &moe);
 }
-
-#define MEMBERS(...) #__VA_ARGS__
 
 /* clang-format off */
 #define HYBRID_JSON(...) "{" MEMBERS(                                                              \

@@ -118,10 +118,27 @@ static void scale_longrope(const Scaling *scaling) {
     }
 }
 
+/* Pairs span the whole head, and so do the exponents, but only the first pairs turn. */
+static void scale_proportional(const Scaling *scaling) {
+    double fraction = parameter(scaling, "partial_rotary_factor", 1);
+    float factor = (float)parameter(scaling, "factor", 1);
+    if (fraction > 1) {
+        CONFIG_REFUSE(scaling->reader, "'partial_rotary_factor' must be at most 1");
+    }
+    for (int32_t i = 0; i < scaling->count; i++) {
+        float *frequency = &scaling->rope->frequencies[i];
+        *frequency = i + 1 <= fraction * scaling->count ? *frequency / factor : 0;
+    }
+}
+
+static const char *rope_type(const Scaling *scaling) {
+    const char *older = config_word(scaling->reader, scaling->parameters, "type", "default");
+    return config_word(scaling->reader, scaling->parameters, "rope_type", older);
+}
+
 static void scale(const Scaling *scaling, bool has_longrope) {
     ConfigReader *reader = scaling->reader;
-    const char *type = config_word(reader, scaling->parameters, "rope_type",
-                                   config_word(reader, scaling->parameters, "type", "default"));
+    const char *type = rope_type(scaling);
     /* Phi-3's first configs had these other names for it. */
     bool is_longrope =
         strcmp(type, "longrope") == 0 || strcmp(type, "su") == 0 || strcmp(type, "yarn") == 0;
@@ -173,13 +190,15 @@ const Rope *rope_read(const Description *model, RopeSource source, int32_t head_
                        .parameters = source.parameters,
                        .max_length = model->config->max_length};
     if (rope_is_by_layer_type(source.parameters)) {
-        CONFIG_REFUSE(
-            model->reader,
-            "RoPE parameters by layer type are supported only in Gemma 3's 'rope_parameters'");
+        CONFIG_REFUSE(model->reader,
+                      "RoPE parameters by layer type are not supported in this place");
     }
     double theta = config_positive(model->reader, model->settings, source.theta_key, 0);
     scaling.theta = parameter(&scaling, "rope_theta", theta > 0 ? theta : REQUIRED);
-    scaling.count = read_rotary_size(&scaling, head_size, source) / 2;
+    bool is_proportional =
+        source.may_be_proportional && strcmp(rope_type(&scaling), "proportional") == 0;
+    scaling.count =
+        (is_proportional ? head_size : read_rotary_size(&scaling, head_size, source)) / 2;
 
     Rope *rope = allocate(1, sizeof *rope + (size_t)scaling.count * sizeof *rope->frequencies);
     ARRAY_PUSH(&model->config->ropes, rope);
@@ -190,7 +209,11 @@ const Rope *rope_read(const Description *model, RopeSource source, int32_t head_
         rope->frequencies[i] = 1 / wave_divisor(&scaling, i);
     }
     scaling.rope = rope;
-    scale(&scaling, source.has_longrope);
+    if (is_proportional) {
+        scale_proportional(&scaling);
+    } else {
+        scale(&scaling, source.has_longrope);
+    }
     return rope;
 }
 
@@ -203,4 +226,24 @@ void rope_read_for_model(const Description *model, RopeSource source, Sublayer *
     const Rope *rope = rope_read(model, source, attention->shape.attention.head_size);
     rope_assign(attention, rope);
     model->config->max_length = rope->max_length;
+}
+
+void rope_read_by_layer_type(const Description *model, const char *local_theta_key,
+                             Sublayer *global, Sublayer *local) {
+    ConfigReader *reader = model->reader;
+    json_t *older = config_object(reader, model->settings, "rope_scaling");
+    const json_t *by_type = config_object(reader, model->settings, "rope_parameters");
+    if (json_object_size(by_type) > 0 && !rope_is_by_layer_type(by_type)) {
+        CONFIG_REFUSE(reader,
+                      "'rope_parameters' must have 'full_attention' and 'sliding_attention'");
+    }
+    json_t *newer = config_object(reader, by_type, "full_attention");
+    json_t *merged = newer ? json_copy(newer) : json_object();
+    REQUIRE(!older || json_object_update(merged, older) == 0);
+    RopeSource full = {.parameters = merged, .theta_key = "rope_theta"};
+    RopeSource sliding = {.parameters = config_object(reader, by_type, "sliding_attention"),
+                          .theta_key = local_theta_key};
+    rope_assign(global, rope_read(model, full, global->shape.attention.head_size));
+    rope_assign(local, rope_read(model, sliding, local->shape.attention.head_size));
+    json_decref(merged);
 }

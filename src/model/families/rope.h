@@ -8,7 +8,7 @@
 typedef struct {
     const json_t *parameters; /* may be NULL */
     const char *theta_key;    /* the setting that gives rope_theta where they lack it */
-    bool may_be_partial, has_longrope;
+    bool may_be_partial, may_be_proportional, has_longrope;
     int32_t rotary_size; /* where no partial_rotary_factor is given; 0: the whole head */
 } RopeSource;
 
@@ -23,5 +23,10 @@ void rope_assign(Sublayer *attention, const Rope *rope);
 
 /* Both of those, for a model's only RoPE, whose scaling also sets the model's longest row. */
 void rope_read_for_model(const Description *model, RopeSource source, Sublayer *attention);
+
+/* For a model whose rope_scaling is only for its global layers. The config's length stands, since
+ * it is the one that the scaling has already extended. */
+void rope_read_by_layer_type(const Description *model, const char *local_theta_key,
+                             Sublayer *global, Sublayer *local);
 
 #endif

@@ -49,6 +49,13 @@ void read_model_settings(const Description *model) {
     }
 }
 
+void name_text_model(const Description *model) {
+    if (json_member(model->config->source, "text_config")) {
+        model->config->body_prefix = "model.language_model.";
+        model->config->head_prefix = "";
+    }
+}
+
 Sublayer read_attention_without_rope(const Description *model) {
     AttentionShape shape = {.query_heads = count_of(model, "num_attention_heads", REQUIRED)};
     shape.kv_heads = count_of(model, "num_key_value_heads", shape.query_heads);

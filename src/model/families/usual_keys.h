@@ -7,6 +7,9 @@
 /* The vocabulary, the hidden size, the layers, the length, the norms' epsilon and the head. */
 void read_model_settings(const Description *model);
 
+/* Where the config is multimodal, its text model's tensors are under model.language_model. */
+void name_text_model(const Description *model);
+
 /* The heads and attention_bias, with the model's one RoPE or with none yet. */
 Sublayer read_attention(const Description *model);
 Sublayer read_attention_without_rope(const Description *model);

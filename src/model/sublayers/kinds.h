@@ -55,10 +55,15 @@ enum {
     MOE_SHARED_GATE_UP,
     MOE_SHARED_DOWN,
     MOE_CORRECTION_BIAS,
+    MOE_EXPERT_NORM,
+    MOE_EXPERT_SCALES,
 };
 
 /* Names its tensors block_sparse_moe.experts.N.w1 and so on. */
 void moe_name_as_mixtral(Sublayer *moe);
+
+/* Gives it the norms and scales of experts that run beside a dense MLP. */
+void moe_name_as_gemma4(Sublayer *moe);
 
 /* Gives it biases, and fused experts whose gate and up alternate: in MXFP4, or else transposed. */
 void moe_store_as_gpt_oss(Sublayer *moe, bool is_mxfp4);

@@ -24,6 +24,10 @@ static const MoeNames spellings[] = {
     NAMES("mlp", "#.w1.weight", "#.w3.weight", "#.w2.weight"),
     NAMES("mlp", "#.gate_proj.weight", "#.up_proj.weight", "#.down_proj.weight"),
     NAMES("mlp", "gate_up_proj", "gate_up_proj", "down_proj"),
+    /* Gemma 4's have no module of their own. */
+    {"router.proj.weight", "experts.#.gate_proj.weight", "experts.#.up_proj.weight",
+     "experts.#.down_proj.weight"},
+    {"router.proj.weight", "experts.gate_up_proj", "experts.gate_up_proj", "experts.down_proj"},
 };
 
 static void take_names(Sublayer *moe, const MoeNames *names) {
@@ -35,6 +39,16 @@ static void take_names(Sublayer *moe, const MoeNames *names) {
 
 void moe_name_as_mixtral(Sublayer *moe) {
     take_names(moe, &spellings[0]);
+}
+
+void moe_name_as_gemma4(Sublayer *moe) {
+    static const int own_weights[] = {ADDEND_NORM, SUM_NORM, RESIDUAL_SCALE, MOE_EXPERT_NORM,
+                                      MOE_EXPERT_SCALES};
+    take_names(moe, &spellings[COUNT_OF(spellings) - 1]);
+    sublayer_name(moe, INPUT_NORM, "router.scale");
+    for (size_t i = 0; i < COUNT_OF(own_weights); i++) {
+        sublayer_enable(moe, own_weights[i]);
+    }
 }
 
 void moe_store_as_gpt_oss(Sublayer *moe, bool is_mxfp4) {
@@ -79,6 +93,26 @@ static void learn_correction_bias(const ModelConfig *config, const Checkpoint *c
     }
 }
 
+/* Whether a fused tensor is [experts, inputs, outputs], and could not be the usual way round. */
+static bool is_transposed(const ModelConfig *config, const Checkpoint *checkpoint,
+                          const Sublayer *moe, int weight, int64_t outputs, int64_t inputs) {
+    char *name = sublayer_tensor_name(config, moe, weight, 0, 0);
+    const Tensor *tensor = checkpoint_find(checkpoint, name);
+    free(name);
+    return tensor && tensor->rank == 3 && inputs != outputs && tensor->shape[1] == inputs &&
+           tensor->shape[2] == outputs;
+}
+
+/* Qwen3-VL's fused experts are published transposed. One of the two tensors may be square. */
+static void learn_transposition(const ModelConfig *config, const Checkpoint *checkpoint,
+                                Sublayer *moe) {
+    int64_t width = moe->shape.moe.expert.width;
+    int64_t hidden = config->hidden_size;
+    moe->formats[MOE_GATE_UP].is_transposed = moe->formats[MOE_DOWN].is_transposed =
+        is_transposed(config, checkpoint, moe, MOE_GATE_UP, 2 * width, hidden) ||
+        is_transposed(config, checkpoint, moe, MOE_DOWN, hidden, width);
+}
+
 static void learn_names(const ModelConfig *config, const Checkpoint *checkpoint, Sublayer *moe) {
     if (sublayer_has(moe, MOE_GATE_UP_BIAS)) { /* the tensors overrule config.json */
         Sublayer other = *moe;
@@ -97,6 +131,7 @@ static void learn_names(const ModelConfig *config, const Checkpoint *checkpoint,
         if (first_expert_has(config, checkpoint, &spelt, MOE_GATE_UP) ||
             first_expert_has(config, checkpoint, &spelt, MOE_DOWN)) {
             *moe = spelt;
+            learn_transposition(config, checkpoint, moe);
             return;
         }
     }
@@ -152,7 +187,16 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
                .shared_router = sublayer->weights[MOE_SHARED_ROUTER].matrix,
                .shared_gate_up = sublayer->weights[MOE_SHARED_GATE_UP].matrix,
                .shared_down = sublayer->weights[MOE_SHARED_DOWN].matrix,
-               .correction_bias = sublayer->weights[MOE_CORRECTION_BIAS].vector};
+               .correction_bias = sublayer->weights[MOE_CORRECTION_BIAS].vector,
+               .expert_scales = sublayer->weights[MOE_EXPERT_SCALES].vector};
+    ResidualNorm own_input = {.residual = pass->stream.residual,
+                              .normed = pass->scratch[BRANCH_INPUT],
+                              .norm_weight = sublayer->weights[MOE_EXPERT_NORM].vector,
+                              .epsilon = pass->stream.epsilon};
+    if (own_input.norm_weight) {
+        pass->backend->norm(pass->device, pass->step, &own_input);
+        moe.expert_input = own_input.normed;
+    }
     pass->backend->moe_add_norm(pass->device, pass->step, &moe, &pass->stream);
 }
 
@@ -161,6 +205,17 @@ const SublayerType moe_type = {
     .weights = {
         [INPUT_NORM] = {WEIGHT_NORM,
                         .parts = {{"post_attention_layernorm.weight", HIDDEN_AXIS, NO_AXIS}}},
+        [ADDEND_NORM] = {WEIGHT_NORM,
+                         {{"post_feedforward_layernorm_2.weight", HIDDEN_AXIS, NO_AXIS}},
+                         .is_optional = true},
+        [SUM_NORM] = {WEIGHT_NORM, {{"post_feedforward_layernorm.weight", HIDDEN_AXIS, NO_AXIS}},
+                      .is_optional = true},
+        [RESIDUAL_SCALE] = {WEIGHT_NORM, {{"layer_scalar", NO_AXIS, NO_AXIS}}, .is_optional = true},
+        [MOE_EXPERT_NORM] = {WEIGHT_NORM,
+                             {{"pre_feedforward_layernorm_2.weight", HIDDEN_AXIS, NO_AXIS}},
+                             .is_optional = true},
+        [MOE_EXPERT_SCALES] = {WEIGHT_NORM, {{"router.per_expert_scale", EXPERTS_AXIS, NO_AXIS}},
+                               .is_optional = true},
         [MOE_ROUTER] = {WEIGHT_MATRIX, {{"mlp.gate.weight", EXPERTS_AXIS, HIDDEN_AXIS}},
                         .use = USE_ROUTER},
         [MOE_GATE_UP] = {WEIGHT_MATRIX,

@@ -160,7 +160,8 @@ static ModelClass class_of_model(const char *model_type) {
         {"qwen3_5", &qwen3_5, true},     {"qwen3_5_text", &qwen3_5, true},
         {"qwen3_5_moe", &qwen3_5, true}, {"qwen3_5_moe_text", &qwen3_5, true},
         {"granite", &plain, true},       {"glm4_moe", &plain, true},
-        {"minimax_m2", &plain, true},
+        {"minimax_m2", &plain, true},    {"olmo3", &plain, true},
+        {"qwen3_vl", &qwen2, false},     {"qwen3_vl_moe", &qwen2, false},
     };
     for (size_t i = 0; i < COUNT_OF(models); i++) {
         if (strcmp(model_type, models[i].model_type) == 0) {

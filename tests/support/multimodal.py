@@ -1,0 +1,64 @@
+"""Puts a text model inside a multimodal one, as Gemma 4, Qwen3-VL and Mistral 3 are published."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Wrapper(NamedTuple):
+    model_type: str
+    architecture: str
+    vision: dict | None  # as small as Transformers builds it
+    body: str = "model.language_model."
+    head: str = "lm_head."
+    unused: str = "model.visual.merger.norm.weight"
+
+
+_QWEN = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
+_QWEN |= {"out_hidden_size": 8, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+_PIXTRAL = {"model_type": "pixtral", "hidden_size": 8, "intermediate_size": 8, "head_dim": 8}
+_PIXTRAL |= {"num_attention_heads": 1, "num_hidden_layers": 1, "image_size": 4, "patch_size": 2}
+_MISTRAL3 = Wrapper(
+    "mistral3",
+    "Mistral3ForConditionalGeneration",
+    _PIXTRAL,
+    "language_model.model.",
+    "language_model.lm_head.",
+    "vision_tower.ln_pre.weight",
+)
+_EMBEDDER = "model.embed_vision.embedding_projection.weight"
+WRAPPERS = {
+    "gemma4_text": Wrapper("gemma4", "Gemma4ForConditionalGeneration", None, unused=_EMBEDDER),
+    "gemma4_unified_text": Wrapper(
+        "gemma4_unified", "Gemma4UnifiedForConditionalGeneration", None, unused=_EMBEDDER
+    ),
+    "qwen3": Wrapper("qwen3_vl", "Qwen3VLForConditionalGeneration", _QWEN),
+    "qwen3_moe": Wrapper("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", _QWEN),
+    "mistral": _MISTRAL3,
+    "ministral3": _MISTRAL3,
+}
+# Where Transformers keeps what text does not need.
+TOWERS = ("vision_tower", "multi_modal_projector", "visual", "embed_vision")
+
+
+def as_published(config, tensors):
+    wrapper = WRAPPERS[config["model_type"]]
+    text = {key: value for key, value in config.items() if key != "architectures"}
+    renamed = {wrapper.unused: np.ones(8)}
+    for name, values in tensors.items():
+        if wrapper.model_type == "qwen3_vl_moe" and values.ndim == 3:
+            values = values.swapaxes(1, 2).copy()
+        start, new_start = (
+            ("model.", wrapper.body) if "model." in name else ("lm_head.", wrapper.head)
+        )
+        renamed[new_start + name.removeprefix(start)] = values
+    if wrapper.vision is _QWEN:
+        text["model_type"] = f"{wrapper.model_type}_text"
+    outer = {
+        "architectures": [wrapper.architecture],
+        "model_type": wrapper.model_type,
+        "tie_word_embeddings": config["tie_word_embeddings"],
+        "text_config": text,
+        "vision_config": wrapper.vision,
+    }
+    return outer, renamed
