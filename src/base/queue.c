@@ -63,9 +63,9 @@ void queue_close(Queue *queue) {
     mutex_unlock(&queue->mutex);
 }
 
-void *queue_pop(Queue *queue) {
+static void *pop(Queue *queue, bool waits) {
     mutex_lock(&queue->mutex);
-    while (!queue->first && !queue->closed) {
+    while (waits && !queue->first && !queue->closed) {
         await_change(queue);
     }
     Entry *entry = queue->first;
@@ -79,4 +79,12 @@ void *queue_pop(Queue *queue) {
     mutex_unlock(&queue->mutex);
     free(entry);
     return item;
+}
+
+void *queue_pop(Queue *queue) {
+    return pop(queue, true);
+}
+
+void *queue_try_pop(Queue *queue) {
+    return pop(queue, false);
 }

@@ -192,11 +192,15 @@ static void write_report(const Supervisor *supervisor, double elapsed, Report *r
     }
 }
 
+static const char *reassurance(const Supervisor *supervisor) {
+    return supervisor->job->wind_down ? "" : ". Finished parts are safe; the same command resumes";
+}
+
 static Verdict name_silent_rank(Supervisor *supervisor, int32_t rank, double seconds) {
     error_set(&supervisor->cause,
               "rank %d on %s has not answered for %.0f s: it was killed or stopped, or its node or "
-              "network is down. Finished parts are safe; the same command resumes",
-              rank, world_host(rank), seconds);
+              "network is down%s",
+              rank, world_host(rank), seconds, reassurance(supervisor));
     return (Verdict){VERDICT_ABORT, EXIT_FAILED};
 }
 
@@ -247,11 +251,16 @@ static Verdict name_stall(Supervisor *supervisor) {
     const Report *report = &supervisor->reports[worst];
     error_set(&supervisor->cause,
               "rank %d on %s%s%s has stalled for %.0f s while %s%s. If it is only slow, raise "
-              "--timeout. Finished parts are safe; the same command resumes",
+              "--timeout%s",
               worst, world_host(worst), *report->stall.place ? ", " : "", report->stall.place,
               report->stall.seconds, report->stall.activity,
-              report->stall.exchanging ? ", or waits for another worker of its replica" : "");
+              report->stall.exchanging ? ", or waits for another worker of its replica" : "",
+              reassurance(supervisor));
     return (Verdict){VERDICT_ABANDON, EXIT_FAILED};
+}
+
+static bool winds_down(const SupervisedJob *job, int number) {
+    return number != SIGINT && job->wind_down && job->wind_down(job->context);
 }
 
 static Verdict judge(Supervisor *supervisor, double elapsed) {
@@ -260,12 +269,12 @@ static Verdict judge(Supervisor *supervisor, double elapsed) {
     }
     for (int32_t rank = 0; rank < world_size(); rank++) {
         const Report *report = &supervisor->reports[rank];
-        if (report->signal != 0) {
-            error_set(&supervisor->cause,
-                      "stopped by SIG%s. Finished parts are safe; the same command resumes",
+        if (report->signal != 0 && !winds_down(supervisor->job, report->signal)) {
+            error_set(&supervisor->cause, "stopped by SIG%s%s",
                       report->signal == SIGINT    ? "INT"
                       : report->signal == SIGTERM ? "TERM"
-                                                  : "USR1");
+                                                  : "USR1",
+                      reassurance(supervisor));
             return (Verdict){VERDICT_ABANDON, EXIT_STOPPED};
         }
         if (report->failure != EXIT_DONE) {

@@ -8,8 +8,8 @@
 #include "llmbatch/cluster/launch.h"
 #include "llmbatch/cluster/supervisor.h"
 #include "llmbatch/job/job.h"
+#include "llmbatch/job/site.h"
 #include "llmbatch/store/folder.h"
-#include "site.h"
 
 /* A full step of an 8B model on a GPU, and of a small one on the CPU. */
 static const int64_t gpu_message_bytes = 64 * MIB;

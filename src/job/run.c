@@ -20,12 +20,6 @@ typedef struct {
     bool has_work, is_resumed;
 } Briefing;
 
-static bool check_kernels(const Run *run, Error *error) {
-    PlanRequest request = sizing_request(run->teacher, run->options, run->site.layout.rules.on_gpu);
-    MemoryPlan plan = memory_plan(&request, (Shard){0, 1}, 0);
-    return run->site.backend->supports(&plan.blueprint, error);
-}
-
 /* Collective. Returns this rank's view of the job's identity. */
 static Manifest *meet_teacher(Run *run) {
     pulse_activity("reading the model's files");
@@ -84,7 +78,7 @@ static void set_up(Run *run) {
     Manifest *ours = meet_teacher(run);
     site_discover(run->options, &run->site);
     Error error;
-    supervisor_agree(check_kernels(run, &error), &error);
+    supervisor_agree(site_check_kernels(&run->site, run->teacher, run->options, &error), &error);
     if (world_rank() == 0 &&
         !claim_output(run->options, run->teacher, &run->site.layout, ours, &run->claim, &error)) {
         supervisor_refuse(&error);

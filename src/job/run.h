@@ -3,10 +3,10 @@
 #define LLMBATCH_JOB_RUN_H
 
 #include "heartbeat.h"
+#include "llmbatch/job/site.h"
 #include "llmbatch/replica/crew.h"
 #include "progress.h"
 #include "resume/claim.h"
-#include "site.h"
 
 /* Once the workers run, only the tally, the progress and the heart change. */
 typedef struct {

@@ -58,14 +58,7 @@ void run_announce(const Run *run) {
     if (!run->has_work) {
         return;
     }
-    log_info(
-        "model: %s (%s%s), in %s%s", run->teacher->directory, run->teacher->config->architecture,
-        run->teacher->checkpoint ? "" : ", random weights",
-        number_type_name(run->site.layout.rules.on_gpu ? run->teacher->gpu_type : TYPE_FLOAT32),
-        model_config_fp8_note(run->teacher->config));
-    if (run->teacher->adapter) {
-        log_info("LoRA adapter: %s, merged as the weights load", run->teacher->adapter_directory);
-    }
+    site_announce_teacher(&run->site, run->teacher);
     Buffer advice = {0};
     site_announce(&run->site, claim->shards, &advice);
     buffer_free(&advice);

@@ -1,4 +1,4 @@
-#include "site.h"
+#include "llmbatch/job/site.h"
 
 #include <unistd.h>
 
@@ -8,6 +8,7 @@
 #include "llmbatch/base/thread.h"
 #include "llmbatch/cluster/launch.h"
 #include "llmbatch/cluster/supervisor.h"
+#include "llmbatch/job/sizing.h"
 
 void site_prepare_environment(const Options *options) {
     /* Whatever was set for other programs: our kernels must follow a collective on its stream. */
@@ -142,6 +143,13 @@ void site_free(Site *site) {
     free(site->ranks);
 }
 
+bool site_check_kernels(const Site *site, const Teacher *teacher, const Options *options,
+                        Error *error) {
+    PlanRequest request = sizing_request(teacher, options, site->layout.rules.on_gpu);
+    MemoryPlan plan = memory_plan(&request, (Shard){0, 1}, 0);
+    return site->backend->supports(&plan.blueprint, error);
+}
+
 CrewOptions site_crew_options(const Site *site, const Options *options, int32_t shards,
                               NumberType activation_type) {
     return (CrewOptions){.backend = site->backend,
@@ -162,4 +170,42 @@ void site_announce(const Site *site, int32_t shards, Buffer *advice) {
     for (const char *line = buffer_text(advice).data; *line; line += strcspn(line, "\n") + 1) {
         log_warning("%.*s", (int)strcspn(line, "\n"), line);
     }
+}
+
+void site_announce_teacher(const Site *site, const Teacher *teacher) {
+    log_info("model: %s (%s%s), in %s%s", teacher->directory, teacher->config->architecture,
+             teacher->checkpoint ? "" : ", random weights",
+             number_type_name(site->layout.rules.on_gpu ? teacher->gpu_type : TYPE_FLOAT32),
+             model_config_fp8_note(teacher->config));
+    if (teacher->adapter) {
+        log_info("LoRA adapter: %s, merged as the weights load", teacher->adapter_directory);
+    }
+}
+
+Replica *site_open_replica(Worker *worker, const Teacher *teacher, const Options *options) {
+    ReplicaOptions wanted = {
+        .request = sizing_request(teacher, options, worker->options->layout->rules.on_gpu),
+        .checkpoint = teacher->checkpoint,
+        .adapter = teacher->adapter,
+        .refill = options->refill,
+        .share_prefixes = !options->no_prefix_sharing,
+        .swap_bytes = options->swap_space < 0 ? PLANNED_SWAP : (int64_t)(options->swap_space * GIB),
+        .longest_answer = options->task == TASK_SCORE ? 0 : options->generation.max_tokens};
+    Error error;
+    Replica *replica = worker_open(worker, &error) ? replica_create(worker, &wanted, &error) : NULL;
+    if (!replica) {
+        supervisor_fail(EXIT_REFUSED, worker->name, &error);
+    }
+    if (worker->index == 0) {
+        Buffer text = {0};
+        memory_plan_describe(replica_plan(replica), &text);
+        int64_t swap_bytes =
+            replica_scheduling(replica)->swap_blocks * replica_plan(replica)->state.block_bytes;
+        if (swap_bytes > 0) {
+            buffer_printf(&text, "; %s of swap space on the host", readable_bytes(swap_bytes).text);
+        }
+        log_info("memory of each worker: %s", text.data);
+        buffer_free(&text);
+    }
+    return replica;
 }

@@ -21,4 +21,7 @@ void queue_close(Queue *queue);
 /* Waits for an item; NULL once the queue is closed and empty. */
 void *queue_pop(Queue *queue);
 
+/* NULL whenever the queue is empty. */
+void *queue_try_pop(Queue *queue);
+
 #endif

@@ -21,6 +21,9 @@ typedef struct {
     /* The rest is called from the main thread and may be NULL. */
     void (*read_gauges)(void *context, double *gauges);     /* this rank's */
     void (*show_gauges)(void *context, const double *sums); /* on rank 0 */
+    /* For work that has no parts and no end of its own. On rank 0, again and again once any rank
+     * has got TERM or USR1. True: the work will end by itself, so the signal is no verdict. */
+    bool (*wind_down)(void *context);
     /* Before an exit that leaves the work unfinished. `cause` is empty except on one rank. */
     void (*abandon)(void *context, const char *cause);
 } SupervisedJob;

@@ -2,8 +2,8 @@
 #ifndef LLMBATCH_JOB_SITE_H
 #define LLMBATCH_JOB_SITE_H
 
-#include "llmbatch/job/options.h"
-#include "llmbatch/replica/crew.h"
+#include "llmbatch/job/teacher.h"
+#include "llmbatch/replica/replica.h"
 
 typedef struct {
     const Backend *backend;
@@ -25,11 +25,21 @@ MUST_CHECK bool site_await_shared_file(const Options *options, const char *path,
 void site_discover(const Options *options, Site *site);
 void site_free(Site *site);
 
+/* Whether the back end has all that the teacher needs. */
+MUST_CHECK bool site_check_kernels(const Site *site, const Teacher *teacher, const Options *options,
+                                   Error *error);
+
 /* Borrows from the site. */
 CrewOptions site_crew_options(const Site *site, const Options *options, int32_t shards,
                               NumberType activation_type);
 
 /* Logs the layout and what it wastes; call it on one rank. `advice` gets the latter's lines. */
 void site_announce(const Site *site, int32_t shards, Buffer *advice);
+
+/* Logs the model and the type that it runs in; call it on one rank. */
+void site_announce_teacher(const Site *site, const Teacher *teacher);
+
+/* Collective, over all workers. Opens the device and plans its replica, or refuses the launch. */
+Replica *site_open_replica(Worker *worker, const Teacher *teacher, const Options *options);
 
 #endif
