@@ -15,6 +15,10 @@ void attend_prefill(Device *device, const DeviceStep &step, const Attention *att
 void attend_prefill_sm90(Device *device, const DeviceStep &step, const Attention *attention,
                          void *output);
 
+/* After those, for all tokens of a shape that has_output_gate. */
+void apply_output_gate(Device *device, const DeviceStep &step, const Attention *attention,
+                       void *output);
+
 } // namespace gpu
 
 #endif

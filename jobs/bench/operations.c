@@ -19,21 +19,29 @@ typedef struct {
     int32_t fp8_side; /* of its tiles; 1 for a scale a row, and 0 for bfloat16 */
     int32_t experts, experts_per_token;
     bool has_fp8_cache;
+    bool
+        is_hybrid; /* three layers of four are Gated DeltaNet, and attention is as in Qwen3.5-27B */
 } Shape;
 
+static const DeltaNetShape delta_net_shape = {16, 48, 128, 128, .conv_taps = 4};
+
 static const Shape shapes[] = {
-    {"llama-3-8b", 32, 4096, 8, 14336, 128256, 0, 0, 0, false},
-    {"fp8-cache", 32, 4096, 8, 14336, 128256, 0, 0, 0, true},
-    {"fp8", 32, 4096, 8, 14336, 128256, 1, 0, 0, false},
-    {"fp8-blocks", 32, 4096, 8, 14336, 128256, 128, 0, 0, false},
-    {"mixtral", 8, 4096, 8, 14336, 32000, 0, 8, 2, false},
-    {"qwen3-30b-a3b", 24, 2048, 4, 768, 151936, 0, 128, 8, false},
+    {"llama-3-8b", 32, 4096, 8, 14336, 128256, 0, 0, 0, .has_fp8_cache = false},
+    {"fp8-cache", 32, 4096, 8, 14336, 128256, 0, 0, 0, .has_fp8_cache = true},
+    {"fp8", 32, 4096, 8, 14336, 128256, 1, 0, 0, .has_fp8_cache = false},
+    {"fp8-blocks", 32, 4096, 8, 14336, 128256, 128, 0, 0, .has_fp8_cache = false},
+    {"mixtral", 8, 4096, 8, 14336, 32000, 0, 8, 2, .has_fp8_cache = false},
+    {"qwen3-30b-a3b", 24, 2048, 4, 768, 151936, 0, 128, 8, .has_fp8_cache = false},
+    {"qwen3.5-27b", 8, 5120, 4, 17408, 248320, .is_hybrid = true},
 };
 
 typedef enum {
     LINEAR,
     ROPE,
     ATTEND,
+    DELTA_INPUTS,
+    DELTA_GATES,
+    DELTA_RULE,
     OUT,
     GATED,
     DOWN,
@@ -43,7 +51,8 @@ typedef enum {
     OPERATIONS
 } Operation;
 
-static const char *const names[OPERATIONS] = {"qkv",       "rope",    "attend", "o+norm", "gated",
+static const char *const names[OPERATIONS] = {"qkv",       "rope",    "attend", "qkvz",
+                                              "b, a",      "delta",   "o+norm", "gated",
                                               "down+norm", "experts", "select", "whole"};
 
 typedef struct {
@@ -64,6 +73,8 @@ static const Workload workloads[] = {
 typedef struct {
     Matrix *qkv, *out, *gate_up, *down, *router;
     Attention attention;
+    Matrix *qkvz, *gates; /* in place of qkv */
+    DeltaNet delta_net;
 } Layer;
 
 typedef struct {
@@ -73,15 +84,30 @@ typedef struct {
     Matrix *table;
     Layer layers[MAX_LAYERS];
     ResidualNorm stream;
-    void *attended, *gated;
+    void *projected, *gates, *attended, *gated;
     Operation timed;
 } Bench;
 
+static bool is_of_delta_net(Operation operation) {
+    return operation >= DELTA_INPUTS && operation <= DELTA_RULE;
+}
+
+static bool layer_has(const Layer *layer, Operation operation) {
+    return layer->qkvz ? operation > ATTEND : !is_of_delta_net(operation);
+}
+
 static bool has_operation(const Shape *shape, Operation operation) {
+    if (is_of_delta_net(operation)) {
+        return shape->is_hybrid;
+    }
     return shape->experts ? operation != GATED && operation != DOWN : operation != EXPERTS;
 }
 
 static AttentionShape attention_shape(const Shape *shape) {
+    if (shape->is_hybrid) {
+        return (AttentionShape){24, shape->kv_heads,          256,
+                                64, .score_scale = 1.0F / 16, .has_output_gate = true};
+    }
     return (AttentionShape){HEADS,
                             shape->kv_heads,
                             HEAD,
@@ -112,6 +138,15 @@ static void run_layer(const Bench *bench, const DeviceStep *step, const Layer *l
     case ATTEND:
         backend->attend(device, step, &layer->attention, bench->attended);
         break;
+    case DELTA_INPUTS:
+        backend->linear(device, step, stream->normed, layer->qkvz, bench->projected);
+        break;
+    case DELTA_GATES:
+        backend->linear(device, step, stream->normed, layer->gates, bench->gates);
+        break;
+    case DELTA_RULE:
+        backend->delta_rule(device, step, &layer->delta_net, bench->attended);
+        break;
     case OUT:
         backend->linear_add_norm(device, step, bench->attended, layer->out, NULL, stream);
         break;
@@ -134,7 +169,9 @@ static void forward(void *context, const DeviceStep *step) {
     }
     for (int layer = 0; layer < bench->shape->layers; layer++) {
         for (Operation operation = LINEAR; operation < SELECT; operation++) {
-            if (is_whole ? has_operation(bench->shape, operation) : operation == bench->timed) {
+            bool is_timed =
+                is_whole ? has_operation(bench->shape, operation) : operation == bench->timed;
+            if (is_timed && layer_has(&bench->layers[layer], operation)) {
                 run_layer(bench, step, &bench->layers[layer], operation);
             }
         }
@@ -181,13 +218,33 @@ static const float *powers_of(const Bench *bench, float base, int64_t count) {
     return memory;
 }
 
+static void build_delta_net(const Bench *bench, Layer *layer, uint64_t key) {
+    const DeltaNetShape *shape = &delta_net_shape;
+    const int64_t hidden = bench->shape->hidden;
+    layer->qkvz = random_matrix(bench, USE_LINEAR, key, delta_net_input_width(shape), hidden, 0);
+    layer->gates =
+        random_matrix(bench, USE_LINEAR, ~key, 2 * delta_net_gate_width(shape), hidden, 0);
+    layer->delta_net = (DeltaNet){
+        .shape = *shape,
+        .qkvz = bench->projected,
+        .gates = bench->gates,
+        .conv = powers_of(bench, -1, delta_net_channels(shape) * shape->conv_taps),
+        .log_decay_rates = powers_of(bench, -1.03F, shape->value_heads),
+        .step_bias = powers_of(bench, -1, shape->value_heads),
+        .norm_weight = powers_of(bench, 1, shape->value_size),
+        .epsilon = 1e-6F,
+        .state = bench->backend->allocate(bench->device, ROWS * delta_net_state_values(shape) * 4)};
+}
+
 static void build(Bench *bench) {
     void *(*take)(Device *, int64_t) = bench->backend->allocate;
     Device *device = bench->device;
     const Shape *shape = bench->shape;
     const int64_t hidden = shape->hidden;
     const int64_t mlp = shape->mlp;
-    const int64_t qkv = (int64_t)(HEADS + 2 * shape->kv_heads) * HEAD;
+    const AttentionShape heads = attention_shape(shape);
+    const int64_t qkv = attention_qkv_width(&heads);
+    const int64_t attended = attention_output_width(&heads);
     const int64_t copies = MAX(shape->experts, 1);
     const int32_t side = shape->fp8_side;
     uint64_t key = 0;
@@ -195,19 +252,26 @@ static void build(Bench *bench) {
     bench->stream =
         (ResidualNorm){take(device, TOKENS * hidden * 4), take(device, TOKENS * hidden * 2),
                        powers_of(bench, 1, hidden), .epsilon = 1e-5F};
-    bench->attended = take(device, TOKENS * HEADS * HEAD * 2);
+    bench->projected = take(device, TOKENS * MAX(qkv, delta_net_input_width(&delta_net_shape)) * 2);
+    bench->gates = take(device, delta_net_gate_width(&delta_net_shape) * 2 * TOKENS * 2);
+    bench->attended = take(device, TOKENS * attended * 2);
     bench->gated = take(device, TOKENS * mlp * 2);
-    Attention attention = {.shape = attention_shape(shape),
-                           .qkv = take(device, TOKENS * qkv * 2),
+    Attention attention = {.shape = heads,
+                           .qkv = bench->projected,
                            .cache_blocks = BLOCKS,
                            .rope_frequencies = powers_of(bench, 0.81F, HEAD / 2),
                            .rope_scale = 1};
     for (Layer *layer = bench->layers; layer < bench->layers + shape->layers; layer++) {
-        layer->attention = attention;
-        layer->attention.kv_cache = take(device, BLOCKS * attention_block_values(&attention.shape) *
-                                                     (shape->has_fp8_cache ? 1 : 2));
-        layer->qkv = random_matrix(bench, USE_LINEAR, key++, qkv, hidden, side);
-        layer->out = random_matrix(bench, USE_ADDEND, key++, hidden, HEADS * HEAD, side);
+        if (shape->is_hybrid && (layer - bench->layers) % 4 < 3) {
+            build_delta_net(bench, layer, key++);
+        } else {
+            layer->attention = attention;
+            layer->attention.kv_cache =
+                take(device, BLOCKS * attention_block_values(&attention.shape) *
+                                 (shape->has_fp8_cache ? 1 : 2));
+            layer->qkv = random_matrix(bench, USE_LINEAR, key++, qkv, hidden, side);
+        }
+        layer->out = random_matrix(bench, USE_ADDEND, key++, hidden, attended, side);
         layer->gate_up = random_matrix(bench, shape->experts ? USE_EXPERT_GATE_UP : USE_GATED,
                                        key++, copies * 2 * mlp, hidden, side);
         layer->down = random_matrix(bench, shape->experts ? USE_EXPERT_DOWN : USE_ADDEND, key++,
@@ -304,19 +368,20 @@ static void open_device(Bench *bench) {
         heads.fp8_columns = MAX(shape->hidden, HEADS * HEAD);
         mlp.fp8_columns = MAX(shape->hidden, shape->mlp);
     }
-    const Blueprint blueprint = {.shards = 1,
-                                 .hidden_size = shape->hidden,
-                                 .shapes = {heads, mlp},
-                                 .shape_count = 2,
-                                 .head = {.vocab_size = shape->vocab, .vocab_stride = shape->vocab},
-                                 .report.top_count = 64,
-                                 .limits = {.max_tokens = TOKENS,
-                                            .max_spans = ROWS,
-                                            .max_blocks = BLOCKS,
-                                            .max_targets = TOKENS,
-                                            .max_length = TOKENS,
-                                            .slots = ROWS,
-                                            .block_tables = 1}};
+    const Blueprint blueprint = {
+        .shards = 1,
+        .hidden_size = shape->hidden,
+        .shapes = {heads, mlp, {SUBLAYER_DELTA_NET, .delta_net = delta_net_shape}},
+        .shape_count = shape->is_hybrid ? 3 : 2,
+        .head = {.vocab_size = shape->vocab, .vocab_stride = shape->vocab},
+        .report.top_count = 64,
+        .limits = {.max_tokens = TOKENS,
+                   .max_spans = ROWS,
+                   .max_blocks = BLOCKS,
+                   .max_targets = TOKENS,
+                   .max_length = TOKENS,
+                   .slots = ROWS,
+                   .block_tables = 1}};
     DeviceOptions options = {0, usable_cpu_count(), TYPE_BFLOAT16, false};
     Error error;
     double start = clock_seconds();
@@ -377,7 +442,9 @@ static const Shape *find_shape(const char *name) {
             return shape;
         }
     }
-    die("'%s' is none of llama-3-8b, fp8-cache, fp8, fp8-blocks, mixtral and qwen3-30b-a3b", name);
+    die("'%s' is none of llama-3-8b, fp8-cache, fp8, fp8-blocks, mixtral, qwen3-30b-a3b and "
+        "qwen3.5-27b",
+        name);
 }
 
 int main(int count, char **arguments) {
