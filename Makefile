@@ -1,5 +1,5 @@
-# Builds build/llmbatch. Plain `make` installs nothing; `make demo` and `make test` install what is
-# missing. The settings below can be given on the command line; docs/install.md explains them.
+# Builds build/llmbatch. Plain `make` installs nothing; `make arrow`, `demo` and `test` install what
+# is missing. The settings below can be given on the command line; docs/install.md explains them.
 
 # Never from the environment, where conda's compilers use the name for something else.
 BUILD = build
@@ -14,6 +14,9 @@ NCCL_HOME ?= $(patsubst %/include/nccl.h,%,$(wildcard $(NVCC:%/bin/nvcc=%/includ
 CUDA ?= $(if $(NVCC),1,0)
 # Machine code is built for each, and PTX for the last.
 CUDA_ARCHS ?= 80 86 90
+# 1 requires Apache Arrow, for Parquet and Arrow input, and 0 leaves it out. Else it is used if found.
+ARROW ?=
+ARROW_HOME ?=
 CFLAGS ?= -O3 -g
 # For example address,undefined. Give each setting its own BUILD.
 SANITIZE ?=
@@ -26,6 +29,7 @@ DESTDIR ?=
 HDF5_PLUGIN_DIR ?= $(PREFIX)/lib/hdf5/plugin
 export MPICC NVCC HDF5_HOME NCCL_HOME
 
+python := $(or $(PYTHON),.venv/bin/python)
 include src/install/libraries.mk
 
 warnings := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wvla -Wundef \
@@ -46,6 +50,7 @@ include cuda/cuda.mk
 else
 sources += cuda/plan/absent.c
 endif
+include src/input/arrow/module.mk
 include src/store/plugin.mk
 include src/cli/pages/pages.mk
 objects := $(sources:%=$(BUILD)/%.o)
@@ -90,13 +95,13 @@ $(BUILD)/%.c.o: %.c $(BUILD)/c-settings
 usable_cuda = $(if $(filter file1,$(origin CUDA)$(CUDA)),$(shell \
     NVCC=$(NVCC) NCCL_HOME=$(NCCL_HOME) src/install/system-packages check cuda && echo 1 || echo 0),$(CUDA))
 second_make = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) CUDA=$(usable_cuda)
-python := $(or $(PYTHON),.venv/bin/python)
 # Installs a file of requirements, which takes no network once they are met.
 pip_install = $(if $(PYTHON),:,src/install/system-packages install venv && \
     { test -x .venv/bin/pip || python3 -m venv .venv; } && $(python) -m pip install -q -r $(1))
 
 demo:
 	@src/install/system-packages install build launch
+	@$(MAKE) --no-print-directory arrow-library || echo "Apache Arrow could not be installed."
 	@$(MAKE) $(second_make) all
 	@$(call pip_install,jobs/demo/requirements.txt) || echo "The hub's client could not be installed."
 	@jobs/demo/run $(BUILD)/llmbatch $(python) $(usable_cuda)

@@ -41,7 +41,11 @@ unit_runs := $(unit_programs:%=%.run)
 .PHONY: test test-unit test-programs test-reference test-gpu gpu-programs test-slurm \
         test-soak test-sanitizers test-threads fuzz $(unit_runs)
 
-test-programs: all $(tool_programs) $(shims)
+# A program looks for the Arrow module in its own folder.
+$(BUILD)/tests/support/tools/arrow: FORCE
+	@mkdir -p $(@D) && ln -sfn ../../../arrow $@
+
+test-programs: all $(tool_programs) $(shims) $(BUILD)/tests/support/tools/arrow
 gpu-programs: $(gpu_programs) $(shims) $(BUILD)/tests/support/tools/restless $(BUILD)/jobs/bench/operations
 test-unit: $(unit_runs)
 $(unit_runs): %.run: %
@@ -128,7 +132,9 @@ lint-shell:
 	@shellcheck $(shell_scripts)
 
 # `make tidy/src/base/queue.c` checks one file.
-lint-tidy: $(addprefix tidy/,$(filter %.c,$(c_files)))
+lint-tidy: $(addprefix tidy/,$(if $(arrow_found),$(arrow_sources)) $(filter %.c,$(c_files)))
+$(addprefix tidy/,$(arrow_sources)): tidy/%: FORCE
+	@clang-tidy --quiet $* -- -std=c++20 -fno-caret-diagnostics $(arrow_preprocessor)
 tidy/%: FORCE
 	@clang-tidy --quiet $* -- -std=c11 -fno-caret-diagnostics $(preprocessor) \
 	    $(call system_includes,$(shell $(MPICC) --showme:compile))

@@ -181,7 +181,9 @@ bool input_walk(const Options *options, const Teacher *teacher, RecordVisitor *v
     if (input_trial_init(&walk.trial, options, &rules, error) &&
         field_check_input(options->fields, options->operands.items, options->operands.count,
                           error)) {
-        walk.reader = record_reader_open(options->operands.items, options->operands.count, error);
+        walk.reader = record_reader_set(
+            record_reader_open(options->operands.items, options->operands.count, error),
+            (Reading){.renames = options->fields});
     }
     bool ok = walk.reader &&
               (options->sample == 0 ||

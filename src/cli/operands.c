@@ -1,6 +1,9 @@
-/* The words that are not options: inputs, lists of inputs, or an output folder. */
+/* The words that are not options: inputs, lists and folders of them, or an output folder. */
+#include <sys/stat.h>
+
 #include "command_line.h"
 #include "llmbatch/base/file.h"
+#include "llmbatch/input/dataset_folder.h"
 
 /* A path a line. Paths count from the working folder, as on the command line. */
 static bool read_list(const char *path, Options *options, Error *error) {
@@ -20,9 +23,23 @@ static bool read_list(const char *path, Options *options, Error *error) {
     return ok && (options->operands.count > before || FAIL(error, "the list %s is empty", path));
 }
 
+/* Of "." and "..", the name that the folder has in its parent. */
+static char *own_name(const char *path) {
+    const char *name = path_name(path);
+    char *real = name[strspn(name, ".")] == '\0' ? realpath(path, NULL) : NULL;
+    char *copy = string_copy(real ? path_name(real) : name);
+    free(real);
+    return copy;
+}
+
 static char *default_output(const char *input) {
-    static const char *const endings[] = {".gz", ".zst", ".zstd", ".jsonl", ".json", ".ndjson"};
-    const char *name = path_name(input);
+    static const char *const endings[] = {".gz",     ".zst",     ".zstd",  ".jsonl",  ".json",
+                                          ".ndjson", ".parquet", ".arrow", ".arrows", ".feather"};
+    char *path = string_copy(input);
+    for (size_t end = strlen(path); end > 1 && path[end - 1] == '/'; end--) {
+        path[end - 1] = '\0';
+    }
+    char *name = own_name(path);
     size_t length = strlen(name);
     for (size_t i = 0; i < COUNT_OF(endings); i++) {
         size_t ending = strlen(endings[i]);
@@ -30,7 +47,32 @@ static char *default_output(const char *input) {
             length -= ending;
         }
     }
-    return string_format("./%.*s.logprobs", (int)length, name);
+    char *output = string_format("./%.*s.logprobs", (int)length, name);
+    free(name);
+    free(path);
+    return output;
+}
+
+/* Whatever is not known to be a folder stays, for its reader to judge. */
+static bool expand_folders(Options *options, Error *error) {
+    PathList files = {0};
+    bool ok = true;
+    for (size_t i = 0; i < options->operands.count; i++) {
+        char *input = options->operands.items[i];
+        struct stat status;
+        if (ok && stat(input, &status) == 0 && S_ISDIR(status.st_mode)) {
+            ok = dataset_folder_list(input, &files, error);
+            free(input);
+        } else {
+            ARRAY_PUSH(&files, input);
+        }
+    }
+    options->operands.count = 0;
+    for (size_t i = 0; i < files.count; i++) {
+        ARRAY_PUSH(&options->operands, files.items[i]);
+    }
+    free((void *)files.items);
+    return ok;
 }
 
 bool operands_read(char *const *words, int count, CommandLine *line, Error *error) {
@@ -66,5 +108,6 @@ bool operands_read(char *const *words, int count, CommandLine *line, Error *erro
     if (!exists) {
         return FAIL(error, "'%s' is neither a command nor a file; see `llmbatch --help`", words[0]);
     }
-    return options->model || FAIL(error, "no model was given; use --model or set LLMBATCH_MODEL");
+    return options->model ? expand_folders(options, error)
+                          : FAIL(error, "no model was given; use --model or set LLMBATCH_MODEL");
 }

@@ -14,6 +14,7 @@ enum { RECORDS_IN_ALL = 1000000, LEAST_RECORDS_OF_A_FILE = 1000 };
 typedef struct {
     FieldNames wanted;       /* a field stops being chosen once it is seen */
     bool hides[FIELD_COUNT]; /* a record has it under its usual name, and can do without */
+    const json_t *renames;
     int64_t records;
     json_t *first; /* the first record that is valid, or NULL */
 } Search;
@@ -73,7 +74,8 @@ static void search_record(Search *search, Text json) {
 }
 
 static bool search_file(Search *search, char *const *path, int64_t most_records, Error *error) {
-    RecordReader *reader = record_reader_open(path, 1, error);
+    RecordReader *reader = record_reader_set(record_reader_open(path, 1, error),
+                                             (Reading){.renames = search->renames});
     ReadStatus status = reader ? READ_RECORD : READ_FAILED;
     for (int64_t count = 0;
          status == READ_RECORD && count < most_records && first_wanted(search) < FIELD_COUNT;
@@ -110,7 +112,7 @@ static bool judge_unseen(const Search *search, Field field, Error *error) {
 }
 
 bool field_check_input(const json_t *renames, char *const *paths, size_t count, Error *error) {
-    Search search = {0};
+    Search search = {.renames = renames};
     bool ok = field_names_init(&search.wanted, renames, error);
     for (size_t i = 0; ok && i < count && first_wanted(&search) < FIELD_COUNT; i++) {
         ok = search_file(&search, &paths[i],

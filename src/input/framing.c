@@ -1,5 +1,6 @@
 #include "framing.h"
 
+#include "file_kind.h"
 #include "llmbatch/base/json.h"
 
 typedef struct {
@@ -12,18 +13,12 @@ typedef struct {
     { literal, sizeof(literal) - 1 }
 
 static const char unpack_cure[] = "unpack it, and if you like compress its JSON Lines with zstd";
-static const char arrow_cure[] =
-    "write it as JSON Lines with datasets.Dataset.from_file(FILE).to_json('rows.jsonl')";
 static const char utf16_cure[] = "save it as UTF-8, or convert it with iconv -f UTF-16 -t UTF-8";
 static const char utf32_cure[] = "save it as UTF-8, or convert it with iconv -f UTF-32 -t UTF-8";
 
 static const ForeignFormat foreign_formats[] = {
-    {0, BYTES("PAR1"), "a Parquet file",
-     "write it as JSON Lines with datasets.Dataset.from_parquet(FILE).to_json('rows.jsonl')"},
-    {0, BYTES("ARROW1"), "an Arrow file",
-     "write it as JSON Lines with pandas.read_feather(FILE).to_json('rows.jsonl', "
-     "orient='records', lines=True)"},
-    {0, BYTES("\xff\xff\xff\xff"), "an Arrow stream", arrow_cure},
+    {0, BYTES("PARE"), "an encrypted Parquet file", "write it again without encryption"},
+    {0, BYTES("FEA1"), "a Feather file of version 1", "write it again as version 2, or as Parquet"},
     {0, BYTES("\xff\xfe\0\0"), "UTF-32 text", utf32_cure},
     {0, BYTES("\0\0\xfe\xff"), "UTF-32 text", utf32_cure},
     {0, BYTES("\xff\xfe"), "UTF-16 text", utf16_cure},
@@ -42,7 +37,7 @@ static const ForeignFormat foreign_formats[] = {
     {257, BYTES("ustar  \0"), "a tar archive", unpack_cure},
     {0, BYTES("\x1f\x8b"), "compressed twice", "unpack it once"},
     {0, BYTES("\x28\xb5\x2f\xfd"), "compressed twice", "unpack it once"},
-    {0, BYTES("\x89HDF"), "an HDF5 file", "a job's input is JSON Lines or one JSON array"},
+    {0, BYTES("\x89HDF"), "an HDF5 file", "a job's input is JSON, Parquet or Arrow"},
     {0, BYTES("version https://git-lfs"), "a Git LFS pointer, not the data",
      "fetch the data with git lfs pull"},
 };
@@ -147,8 +142,7 @@ static bool check_not_other_text(const char *path, Text head, Error *error) {
         return true;
     }
     if (memchr(head.data, '\0', head.size)) {
-        return FAIL(error, "%s is binary data: the input must be JSON Lines or one JSON array",
-                    path);
+        return FAIL(error, "%s is binary data: the input must be JSON, Parquet or Arrow", path);
     }
     if (second.size == 0) {
         return true; /* one bad line proves nothing */
@@ -191,7 +185,13 @@ bool record_framing_detect(const char *path, Text head, RecordFraming *framing, 
         return true;
     }
     if (!starts_with_one_of(head, "{")) {
-        return check_not_other_text(path, head, error);
+        /* An empty file would otherwise pass for JSON Lines without a record. */
+        return file_kind_is_table(file_kind_of(path))
+                   ? FAIL(error,
+                          "%s is cut or damaged: it does not start as a Parquet or Arrow file "
+                          "does; copy it again",
+                          path)
+                   : check_not_other_text(path, head, error);
     }
     if (memmem(head.data, head.size, "}\r{", 3)) {
         return FAIL(

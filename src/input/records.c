@@ -6,6 +6,7 @@
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/pulse.h"
 #include "stream.h"
+#include "table.h"
 
 /* The first piece of a file is also all that its framing is told from. */
 enum { PIECE = 256 * KIB };
@@ -17,8 +18,11 @@ struct RecordReader {
     char *const *paths;
     int64_t path_count;
     int64_t record, file, line; /* at the cursor */
+    Reading reading;
 
-    InputStream *stream; /* NULL between files */
+    /* A file has one of these two. */
+    Table *table;
+    InputStream *stream;
     RecordFraming framing;
     ArrayState state;
 
@@ -42,7 +46,16 @@ RecordReader *record_reader_open(char *const *paths, size_t count, Error *error)
     return reader;
 }
 
+RecordReader *record_reader_set(RecordReader *reader, Reading reading) {
+    if (reader) {
+        reader->reading = reading;
+    }
+    return reader;
+}
+
 static void close_file(RecordReader *reader) {
+    table_close(reader->table);
+    reader->table = NULL;
     input_stream_close(reader->stream);
     reader->stream = NULL;
 }
@@ -62,13 +75,27 @@ static void empty_window(RecordReader *reader, int64_t offset) {
 }
 
 static bool open_file(RecordReader *reader, Error *error) {
+    if (reader->stream || reader->table) {
+        return true;
+    }
     const char *path = reader->paths[reader->file];
     empty_window(reader, 0);
     reader->line = 1;
     reader->state = WANT_OPENING;
     reader->stream = input_stream_open(path, error);
-    return reader->stream && input_stream_read(reader->stream, &reader->window, PIECE, error) &&
-           record_framing_detect(path, buffer_text(&reader->window), &reader->framing, error);
+    if (!reader->stream || !input_stream_read(reader->stream, &reader->window, PIECE, error)) {
+        return false;
+    }
+    TableFormat format = TABLE_PARQUET;
+    if (!table_detect(buffer_text(&reader->window), &format)) {
+        return record_framing_detect(path, buffer_text(&reader->window), &reader->framing, error);
+    }
+    if (input_stream_is_archive(reader->stream)) {
+        return FAIL(error, "%s is %s in an archive: unpack it", path, table_format_name(format));
+    }
+    close_file(reader);
+    reader->table = table_open(path, format, reader->reading, error);
+    return reader->table != NULL;
 }
 
 /* Has at least `count` bytes stand at the cursor, unless the file ends first. */
@@ -226,7 +253,7 @@ static bool find_element(RecordReader *reader, Error *error) {
     return false;
 }
 
-static ReadStatus next_in_file(RecordReader *reader, Record *record, Error *error) {
+static ReadStatus next_in_text(RecordReader *reader, Record *record, Error *error) {
     bool in_array = reader->framing == RECORDS_IN_ARRAY;
     reader->too_large = false;
     if (!(in_array ? find_element(reader, error) : skip_space(reader, error))) {
@@ -235,8 +262,8 @@ static ReadStatus next_in_file(RecordReader *reader, Record *record, Error *erro
     if (ahead(reader).size == 0) {
         return READ_END;
     }
-    record->at = (InputPosition){reader->record++, reader->file,
-                                 reader->window_offset + (int64_t)reader->start, reader->line};
+    *record = (Record){
+        .at = {.offset = reader->window_offset + (int64_t)reader->start, .line = reader->line}};
     if (!(in_array ? pass_element(reader, error) : pass_line(reader, error))) {
         return READ_FAILED;
     }
@@ -251,10 +278,15 @@ static ReadStatus next_in_file(RecordReader *reader, Record *record, Error *erro
 
 ReadStatus record_reader_next(RecordReader *reader, Record *record, Error *error) {
     for (; reader->file < reader->path_count; reader->file++) {
-        ReadStatus status = reader->stream || open_file(reader, error)
-                                ? next_in_file(reader, record, error)
-                                : READ_FAILED;
-        if (status != READ_RECORD) {
+        ReadStatus status = READ_FAILED;
+        if (open_file(reader, error)) {
+            status = reader->table ? table_next(reader->table, record, error)
+                                   : next_in_text(reader, record, error);
+        }
+        if (status == READ_RECORD) {
+            record->at.record = reader->record++;
+            record->at.file = reader->file;
+        } else {
             close_file(reader);
         }
         if (status != READ_END) {
@@ -282,8 +314,9 @@ bool record_reader_seek(RecordReader *reader, InputPosition position, Error *err
         close_file(reader);
         reader->file = position.file;
     }
-    if (!(reader->stream || open_file(reader, error)) ||
-        !move_cursor(reader, position.offset, error)) {
+    if (!open_file(reader, error) ||
+        !(reader->table ? table_seek(reader->table, position, error)
+                        : move_cursor(reader, position.offset, error))) {
         close_file(reader);
         return false;
     }
@@ -291,4 +324,8 @@ bool record_reader_seek(RecordReader *reader, InputPosition position, Error *err
     reader->line = position.line;
     reader->state = position.offset == 0 ? WANT_OPENING : WANT_ELEMENT;
     return true;
+}
+
+bool record_reader_confirm(RecordReader *reader, Error *error) {
+    return !reader->table || table_confirm(reader->table, error);
 }

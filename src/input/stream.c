@@ -46,10 +46,7 @@ bool input_stream_check(const char *path, Error *error) {
         return FAIL_ERRNO(error, "cannot read %s", path);
     }
     if (S_ISDIR(status.st_mode)) {
-        char *pattern = path_join(path, "*.jsonl");
-        error_set(error, "%s is a folder: name the files in it, such as %s", path, pattern);
-        free(pattern);
-        return false;
+        return FAIL(error, "%s is a folder, where a file was expected", path);
     }
     return S_ISREG(status.st_mode) || refuse_pipe(path, error);
 }
@@ -128,6 +125,10 @@ void input_stream_close(InputStream *stream) {
         (void)close(stream->descriptor); /* only read, so nothing can be lost */
     }
     free(stream);
+}
+
+bool input_stream_is_archive(const InputStream *stream) {
+    return stream->codec != CODEC_NONE;
 }
 
 /* Each of these two unpacks what it can of `packed`, and returns the fault or NULL. */

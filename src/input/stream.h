@@ -14,6 +14,8 @@ MUST_CHECK bool input_stream_check(const char *path, Error *error);
 InputStream *input_stream_open(const char *path, Error *error);
 void input_stream_close(InputStream *stream); /* accepts NULL */
 
+bool input_stream_is_archive(const InputStream *stream);
+
 /* Appends `size` bytes, or fewer at the end. Fails on an archive that is cut or corrupt. */
 MUST_CHECK bool input_stream_read(InputStream *stream, Buffer *bytes, size_t size, Error *error);
 

@@ -16,6 +16,9 @@ dependencies:
   - oniguruma
   - libutf8proc
   - xxhash
+  # For Parquet and Arrow files.
+  - gxx_linux-64>=12,<14
+  - libparquet>=24
   # For `make demo` and `make test`.
   - check
   - groff

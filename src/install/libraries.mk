@@ -5,6 +5,7 @@
 require_in = $(if $($(1)),$(if $(wildcard $($(1))/$(2)),,$(error $(1)=$($(1)) holds no $(2))))
 is_given = $(filter command,$(origin $(1)))
 $(call require_in,HDF5_HOME,include/hdf5.h)
+$(if $(call is_given,ARROW_HOME),$(call require_in,ARROW_HOME,include/parquet/arrow/reader.h))
 $(if $(call is_given,CUDA_HOME),$(call require_in,CUDA_HOME,bin/nvcc))
 $(if $(call is_given,NCCL_HOME),$(call require_in,NCCL_HOME,include/nccl.h))
 ifeq ($(filter 0 1,$(CUDA)),)

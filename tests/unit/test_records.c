@@ -126,7 +126,8 @@ static const struct {
     Text content;
     const char *fault;
 } unreadable[] = {
-    {BYTES("PAR1\x15\x04"), "from_parquet"},
+    {BYTES("PAR1\x15\x04"), "a Parquet file"},
+    {BYTES("PARE\x15\x04"), "encrypted"},
     {BYTES("ARROW1\0\0"), "an Arrow file"},
     {BYTES("\xff\xff\xff\xff\x78\0\0\0"), "an Arrow stream"},
     {BYTES("\xff\xfe{\0}\0"), "UTF-16"},

@@ -58,7 +58,7 @@ static bool pack_part(Dispatcher *dispatcher, int64_t part, Error *error) {
                     " more records than the input has; restore it from a copy",
                     dispatcher->options->output, part);
     }
-    return status != READ_FAILED &&
+    return status != READ_FAILED && record_reader_confirm(dispatcher->reader, error) &&
            (hash == edges->hash ||
             FAIL(error,
                  "the input has changed since the job began, at or after line %" PRId64
@@ -101,8 +101,9 @@ static void *dispatch(void *argument) {
     const Options *options = dispatcher->options;
     pulse_start("", "reading the input");
     Error error;
-    dispatcher->reader =
-        record_reader_open(options->operands.items, options->operands.count, &error);
+    dispatcher->reader = record_reader_set(
+        record_reader_open(options->operands.items, options->operands.count, &error),
+        (Reading){.depth = READ_HASHED, .renames = options->fields});
     if (!dispatcher->reader) {
         supervisor_fail(EXIT_FAILED, "", &error);
     }

@@ -164,6 +164,7 @@ json_t *input_check(const Options *options, const InputStamp *stamps, const Mani
     InputPass pass = {.options = options,
                       .activity = "hashing the inputs that were moved or touched",
                       .task_count = (int64_t)check.touched.count,
+                      .depth = READ_SKIMMED,
                       .context = &check,
                       .run = hash_file,
                       .watch = save_now_and_then};

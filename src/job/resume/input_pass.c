@@ -65,8 +65,10 @@ ReadStatus pass_reader_next(PassReader *reader, Record *record, Error *error) {
         return READ_END;
     }
     if (!reader->records) {
-        char *const *paths = reader->state->pass->options->operands.items;
-        reader->records = record_reader_open(paths + reader->file, 1, error);
+        const InputPass *pass = reader->state->pass;
+        reader->records = record_reader_set(
+            record_reader_open(pass->options->operands.items + reader->file, 1, error),
+            (Reading){.depth = pass->depth, .renames = pass->options->fields});
     }
     ReadStatus status =
         reader->records ? record_reader_next(reader->records, record, error) : READ_FAILED;

@@ -14,6 +14,7 @@ typedef struct {
     const Options *options;
     const char *activity; /* for the log, such as "scanning the input" */
     int64_t task_count;   /* one for each file that is to be read */
+    ReadDepth depth;
     void *context;
     /* Tasks begin in order. With --limit, which counts across files, they also run one by one. */
     PassTask *run;

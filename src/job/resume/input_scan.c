@@ -11,6 +11,7 @@
 static const double planned_part_seconds = 120;
 /* A part's records are in memory at once, on rank 0 and on the rank that runs them. */
 static const int64_t max_part_bytes = 256 * MIB;
+static const int64_t record_overhead_bytes = 56;
 static const int64_t max_planned_part_rows = 65536;
 /* With fewer parts than this for each replica, one part more or less unbalances the job. */
 static const int64_t parts_per_taker = 4;
@@ -51,8 +52,9 @@ typedef struct {
 } Scan;
 
 uint64_t input_scan_hash_record(uint64_t hash, const Record *record) {
+    Text stored = {(const char *)&record->group_hash, sizeof record->group_hash};
     return hash_more(hash ^ (uint64_t)record->at.offset ^ (uint64_t)record->at.line << 40,
-                     record->json);
+                     record->is_table_row ? stored : record->json);
 }
 
 json_t *input_scan_describe_file(const char *path, int64_t records, uint64_t hash,
@@ -110,7 +112,7 @@ static ReadStatus cut_records(const Scan *scan, ScannedFile *file, PassReader *r
         Piece *piece = &file->pieces.items[file->pieces.count - 1];
         piece->edges.record_end = ++file->records;
         piece->edges.hash = input_scan_hash_record(piece->edges.hash, &record);
-        piece->bytes += (int64_t)(record.json.size + sizeof record);
+        piece->bytes += record_bytes(&record) + record_overhead_bytes;
         piece->seconds += seconds;
         file->hash = input_scan_hash_record(file->hash, &record);
         file->seconds += seconds;
@@ -168,6 +170,7 @@ static PassResult run_pass(Scan *scan, const char *activity, PassTask *task, Err
     InputPass pass = {.options = scan->options,
                       .activity = activity,
                       .task_count = scan->file_count,
+                      .depth = READ_SKIMMED,
                       .context = scan,
                       .run = task,
                       .watch = watch};
@@ -255,8 +258,9 @@ static void choose_files_to_cut_again(Scan *scan) {
 static bool find_usable_record(Scan *scan, Error *error) {
     const Options *options = scan->options;
     CostModel *costs = &scan->costs[0];
-    RecordReader *reader =
-        record_reader_open(options->operands.items, options->operands.count, error);
+    RecordReader *reader = record_reader_set(
+        record_reader_open(options->operands.items, options->operands.count, error),
+        (Reading){.renames = options->fields});
     ReadStatus status = reader ? READ_RECORD : READ_FAILED;
     while (status == READ_RECORD && costs->trial.usable == 0 &&
            !input_trial_is_hopeless(&costs->trial) &&

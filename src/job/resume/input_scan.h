@@ -1,5 +1,5 @@
 /* The pass over a job's whole input that hashes the records and cuts them into parts. Its result
- * does not depend on the number of threads. */
+ * does not depend on the number of threads. Of a table it decodes only a sample. */
 #ifndef LLMBATCH_JOB_INPUT_SCAN_H
 #define LLMBATCH_JOB_INPUT_SCAN_H
 
@@ -20,7 +20,7 @@ typedef struct {
  * start. */
 MUST_CHECK PassResult input_scan(const ScanOrders *orders, Manifest *manifest, Error *error);
 
-/* Extends a part's or a file's hash by one record. */
+/* Extends a part's or a file's hash by one record. A table's row counts as it is stored. */
 uint64_t input_scan_hash_record(uint64_t hash, const Record *record);
 
 /* A new item of a manifest's `inputs`. */

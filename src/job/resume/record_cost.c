@@ -72,7 +72,9 @@ static void take_into_mean(CostModel *model, const Record *record, const Example
     model->latest = row_group_of(example);
     RecordCost cost = cost_model_price(model, model->latest, (double)record->json.size);
     int64_t index = record->at.record;
-    if (index < PARSED_AT_FILE_START) {
+    if (record->is_table_row) {
+        workload_add(&model->later_sample, model->latest);
+    } else if (index < PARSED_AT_FILE_START) {
         workload_add(&model->early_sample, model->latest);
     } else if (index % PARSED_ONE_IN == 0) {
         workload_add(&model->later_sample, model->latest);
@@ -89,7 +91,7 @@ static void take_into_mean(CostModel *model, const Record *record, const Example
 }
 
 void cost_model_begin_file(CostModel *model, RecordCost guess) {
-    model->learnt = 0;
+    model->learnt = model->table_rows_parsed = 0;
     model->mean = guess;
     model->close_look_end = PARSED_AT_FILE_START;
     model->early_sample.count = model->later_sample.count = 0;
@@ -110,15 +112,24 @@ void cost_model_learn(CostModel *model, const Record *record) {
 }
 
 double cost_model_estimate(CostModel *model, const Record *record) {
-    if (record->at.record < model->close_look_end || record->at.record % PARSED_ONE_IN == 0) {
+    int64_t index = record->at.record;
+    if (record->is_table_row ? record->guessed_bytes == 0
+                             : index < model->close_look_end || index % PARSED_ONE_IN == 0) {
         cost_model_learn(model, record);
+        model->table_rows_parsed += record->is_table_row;
     }
     const RecordCost *mean = &model->mean;
-    return mean->generated_seconds + mean->given_seconds * (double)record->json.size / mean->bytes;
+    return mean->generated_seconds +
+           mean->given_seconds * (double)record_bytes(record) / mean->bytes;
 }
 
 /* The early sample stands for the records before the first of the later one. */
 void cost_model_end_file(const CostModel *model, int64_t records, Workload *workload) {
+    if (model->table_rows_parsed > 0) {
+        workload_add_all(workload, &model->later_sample,
+                         (double)records / (double)model->table_rows_parsed);
+        return;
+    }
     int64_t early = MIN(records, PARSED_ONE_IN);
     int64_t later_parsed = divide_up(records - early, PARSED_ONE_IN);
     workload_add_all(workload, &model->early_sample,

@@ -36,6 +36,7 @@ typedef struct {
     int64_t close_look_end; /* every record before it is parsed */
     RowGroup latest;        /* the very last */
     Workload early_sample, later_sample;
+    int64_t table_rows_parsed; /* the reader chooses those, and all count as later ones */
 } CostModel;
 
 MUST_CHECK bool cost_model_init(CostModel *model, const Options *options, const PartSizing *sizing,

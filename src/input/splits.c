@@ -1,0 +1,152 @@
+/* The hub's conventions: NAME-00002-of-00010.parquet is a numbered file of the split NAME; else a
+ * word such as "train" or "dev" names the split, in a folder's name before the file's. */
+#include "splits.h"
+
+#include <fnmatch.h>
+
+#include "llmbatch/base/file.h"
+#include "llmbatch/base/log.h"
+
+#define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
+#define BETWEEN_WORDS "-._ /0123456789"
+
+enum { NUMBER_SIZE = sizeof "-00002" - 1, MOST_NAMED = 12 };
+
+static const char *const split_words[][2] = {
+    {"train", "train"},      {"training", "train"}, {"validation", "validation"},
+    {"valid", "validation"}, {"dev", "validation"}, {"val", "validation"},
+    {"test", "test"},        {"testing", "test"},   {"eval", "test"},
+    {"evaluation", "test"}};
+
+typedef struct {
+    char *name; /* of numbered files, their pattern */
+    const char *first_file;
+    int64_t files, numbered_files; /* the second is what their names say, or 0 */
+} Split;
+
+typedef ARRAY(Split) Splits;
+
+static Split split_of(const char *path) {
+    for (const char *at = path_name(path); *at; at++) {
+        if (fnmatch("-" DIGITS "-of-" DIGITS "*", at, 0) == 0) {
+            const char *total = at + NUMBER_SIZE + strlen("-of-");
+            return (Split){.name = string_format("%.*s-*-of-%.*s", (int)(at - path), path,
+                                                 (int)strspn(total, "0123456789"), total),
+                           .numbered_files = strtoll(total, NULL, 10)};
+        }
+    }
+    for (const char *at = path; *at; at += strspn(at, BETWEEN_WORDS)) {
+        Text word = {at, strcspn(at, BETWEEN_WORDS)};
+        for (size_t i = 0; i < COUNT_OF(split_words); i++) {
+            if (text_equal(word, text_of(split_words[i][0]))) {
+                return (Split){.name = string_copy(split_words[i][1])};
+            }
+        }
+        at += word.size;
+    }
+    return (Split){.name = string_copy("one without a name")};
+}
+
+static void add_file(Splits *splits, const char *path) {
+    Split split = split_of(path);
+    for (size_t i = splits->count; i-- > 0;) {
+        if (strcmp(splits->items[i].name, split.name) == 0) {
+            splits->items[i].files++;
+            free(split.name);
+            return;
+        }
+    }
+    split.first_file = path;
+    split.files = 1;
+    ARRAY_PUSH(splits, split);
+}
+
+static bool refuse_several(const char *folder, const Splits *splits, Error *error) {
+    Buffer list = {0};
+    for (size_t i = 0; i < MIN(splits->count, MOST_NAMED); i++) {
+        const Split *split = &splits->items[i];
+        buffer_printf(&list, "%s%s", i > 0 ? ", " : "", split->name);
+        if (split->numbered_files == 0) {
+            buffer_printf(&list, " (%s%s)", split->first_file, split->files > 1 ? " and more" : "");
+        }
+    }
+    error_set(error, "%s has %zu splits, so name the files or the folder of one: %s%s", folder,
+              splits->count, list.data, splits->count > MOST_NAMED ? " and others" : "");
+    buffer_free(&list);
+    return false;
+}
+
+static bool check_whole(const char *folder, const Split *split, Error *error) {
+    return split->numbered_files == 0 || split->files == split->numbered_files ||
+           FAIL(error,
+                "%s has %s file%s named %s, not %s: fetch it again, or name the files to read "
+                "just those",
+                folder, readable_count(split->files).text, plural(split->files), split->name,
+                readable_count(split->numbered_files).text);
+}
+
+/* The card's header has a line "config_name: NAME" or two for each subset. */
+static int64_t list_subsets(char *card, Buffer *list) {
+    const char *const key = "config_name:";
+    char *header_end = strncmp(card, "---", 3) == 0 ? strstr(card, "\n---") : NULL;
+    int64_t count = 0;
+    for (char *at = strstr(card, key); header_end && at && at < header_end; at = strstr(at, key)) {
+        at += strlen(key);
+        at += strspn(at, " '\"");
+        char *item = string_format(" %.*s,", (int)strcspn(at, "'\"\r\n"), at);
+        if (!strstr(buffer_text(list).data, item)) {
+            buffer_append_text(list, text_of(item));
+            count++;
+        }
+        free(item);
+    }
+    return count;
+}
+
+static bool share_a_subfolder(const PathList *names) {
+    Text first = {names->items[0], (size_t)(path_name(names->items[0]) - names->items[0])};
+    for (size_t i = 0; i < names->count; i++) {
+        const char *name = names->items[i];
+        if (!text_equal(first, (Text){name, (size_t)(path_name(name) - name)})) {
+            return false;
+        }
+    }
+    return first.size > 0;
+}
+
+/* Subsets often repeat each other's rows. A download of just one still has the card of all. */
+static bool check_one_subset(const char *folder, const PathList *names, Error *error) {
+    if (names->count == 1 || share_a_subfolder(names)) {
+        return true;
+    }
+    char *path = path_join(folder, "README.md");
+    Buffer card = {0};
+    Buffer list = {0};
+    bool exists = false;
+    bool ok =
+        path_check_exists(path, &exists, error) && (!exists || file_read_text(path, &card, error));
+    if (ok && exists && list_subsets(card.data, &list) > 1) {
+        ok = FAIL(error, "%s has several subsets, so name the files or the folder of one:%.*s",
+                  folder, (int)list.size - 1, list.data);
+    }
+    buffer_free(&list);
+    buffer_free(&card);
+    free(path);
+    return ok;
+}
+
+bool splits_check_one_whole(const char *folder, const PathList *names, Error *error) {
+    Splits splits = {0};
+    for (size_t i = 0; i < names->count; i++) {
+        add_file(&splits, names->items[i]);
+    }
+    REQUIRE(splits.count > 0);
+    bool ok = splits.count > 1                     ? refuse_several(folder, &splits, error)
+              : splits.items[0].numbered_files > 0 ? check_whole(folder, &splits.items[0], error)
+                                                   : check_one_subset(folder, names, error);
+    for (size_t i = 0; i < splits.count; i++) {
+        free(splits.items[i].name);
+    }
+    free(splits.items);
+    return ok;
+}
