@@ -230,7 +230,10 @@ struct RowWriter {
         if (!arrow::is_date(type.id())) {
             json += type.id() == Type::TIMESTAMP ? "T" : "";
             json.append(text, strftime(text, sizeof text, "%T", &parts));
-            json += fraction == 0 ? "" : "." + std::to_string(per_second + fraction).substr(1);
+            if (fraction != 0) {
+                json += '.';
+                json.append(std::to_string(per_second + fraction), 1); /* with its leading zeros */
+            }
         }
         bool has_zone = type.id() == Type::TIMESTAMP &&
                         !static_cast<const arrow::TimestampType &>(type).timezone().empty();
