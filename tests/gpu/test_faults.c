@@ -30,9 +30,10 @@ static Shard working_shard(void) {
     const Rig *rig = &shard.rig;
     int64_t hidden = rig->blueprint.hidden_size;
     shard.table = rig_random_matrix(rig, USE_EMBEDDING, 1, rig_id_count(rig), hidden);
-    shard.stream = (ResidualNorm){rig_tensor(rig, TYPE_FLOAT32, hidden, NULL).data,
-                                  rig_tensor(rig, rig->type, hidden, NULL).data,
-                                  rig_random_tensor(rig, TYPE_FLOAT32, 2, hidden, 1).data, 1, NULL};
+    shard.stream =
+        (ResidualNorm){rig_tensor(rig, TYPE_FLOAT32, hidden, NULL).data,
+                       rig_tensor(rig, rig->type, hidden, NULL).data,
+                       rig_random_tensor(rig, TYPE_FLOAT32, 2, hidden, 1).data, .epsilon = 1};
     Error error;
     ck_assert_msg(run_step(&shard, &error), "%s", error.message);
     group_minimum(rig_group(), 0);

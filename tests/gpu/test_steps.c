@@ -84,7 +84,7 @@ static Model model_open(Side side, Blueprint blueprint, Schedule schedule) {
     model.stream =
         (ResidualNorm){rig->backend->allocate(rig->device, tokens * hidden * 4),
                        rig->backend->allocate(rig->device, row_bytes * hidden),
-                       rig_random_tensor(rig, TYPE_FLOAT32, 6, hidden, 1).data, 1e-5F, NULL};
+                       rig_random_tensor(rig, TYPE_FLOAT32, 6, hidden, 1).data, .epsilon = 1e-5F};
     int32_t blocks = blueprint.limits.max_blocks + 1;
     model.attention = (Attention){
         .shape = *heads,

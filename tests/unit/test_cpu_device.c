@@ -92,7 +92,7 @@ static void count_up(void *context, const DeviceStep *step) {
     float residual[RING];
     float normed[RING];
     cpu_backend()->embed_norm(counter->device, step, counter->table, 1,
-                              &(ResidualNorm){residual, normed, ones, 0, NULL});
+                              &(ResidualNorm){residual, normed, ones, .epsilon = 0});
     cpu_backend()->select(counter->device, step, normed, counter->head);
 }
 
