@@ -6,6 +6,7 @@
 
 #include "llmbatch/base/log.h"
 #include "llmbatch/cluster/launch.h"
+#include "llmbatch/job/teacher.h"
 
 #define PREFIX "LLMBATCH_"
 
@@ -224,6 +225,48 @@ static bool apply_config(Settings *settings, Error *error) {
     return ok;
 }
 
+/* The keys that vLLM reads there, and the two other penalties. */
+static bool apply_generation_config(Settings *settings, Error *error) {
+    static const char *const keys[][2] = {
+        {"temperature", "temperature"},
+        {"top_k", "top-k"},
+        {"top_p", "top-p"},
+        {"min_p", "min-p"},
+        {"repetition_penalty", "repetition-penalty"},
+        {"presence_penalty", "presence-penalty"},
+        {"frequency_penalty", "frequency-penalty"},
+        {"max_new_tokens", "max-tokens"},
+    };
+    const Options *options = settings->options;
+    if (options->generation_config == GENERATION_CONFIG_NONE || !options->model) {
+        return true;
+    }
+    char *directory = teacher_locate(options->model, error);
+    json_t *config =
+        directory ? json_read_model_file(directory, "generation_config.json", true, error) : NULL;
+    bool ok = config || FAIL_WITHIN(error, "--generation-config");
+    for (size_t i = 0; ok && i < COUNT_OF(keys); i++) {
+        const Option *option = find_option(text_of(keys[i][1]));
+        json_t *value = json_member(config, keys[i][0]);
+        if (value && is_open(settings, option)) {
+            ok = apply_json(settings, option, value, keys[i][0], error) ||
+                 FAIL_WITHIN(error, "%s/generation_config.json", directory);
+        }
+    }
+    json_decref(config);
+    free(directory);
+    return ok;
+}
+
+static bool check_together(const Options *options, Error *error) {
+    if (options->generation.min_tokens > options->generation.max_tokens) {
+        return FAIL(error, "--min-tokens must not be above --max-tokens, %s",
+                    readable_count(options->generation.max_tokens).text);
+    }
+    return options->logprobs > 0 || options->mass == 1 ||
+           FAIL(error, "--mass cuts the best K entries, so it needs --logprobs K, not 'all'");
+}
+
 static bool apply_sources(CommandLine *line, const FlagList *flags, Error *error) {
     size_t count = 0;
     line->options.common = json_object();
@@ -236,12 +279,11 @@ static bool apply_sources(CommandLine *line, const FlagList *flags, Error *error
     line->options.swap_space = -1;
     Settings settings = {&line->options, line->command->id, NEW_ARRAY(bool, count)};
     bool ok = apply_flags(&settings, flags, line->command, error) &&
-              apply_environment(&settings, error) && apply_config(&settings, error);
+              apply_environment(&settings, error) && apply_config(&settings, error) &&
+              apply_generation_config(&settings, error);
     free(settings.is_settled);
     line->options.generation.top_k = MAX(line->options.generation.top_k, 0);
-    return ok &&
-           (line->options.logprobs > 0 || line->options.mass == 1 ||
-            FAIL(error, "--mass cuts the best K entries, so it needs --logprobs K, not 'all'"));
+    return ok && check_together(&line->options, error);
 }
 
 bool command_line_parse(int argc, char **argv, CommandLine *line, Error *error) {

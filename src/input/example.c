@@ -7,6 +7,7 @@
 #include "row_cutting.h"
 #include "settings.h"
 #include "token_ids.h"
+#include "token_settings.h"
 #include "unused_fields.h"
 
 struct ExampleParser {
@@ -71,6 +72,8 @@ void example_clear(Example *example) {
     free(example->is_target);
     free(example->rows.items);
     json_decref(example->generation.stop);
+    free(example->biases.items);
+    free(example->stop_tokens.items);
     json_decref(example->id);
     json_decref(example->messages);
     json_decref(example->tools);
@@ -342,7 +345,10 @@ static bool settle_generation(const ExampleRules *rules, Fields *fields, Example
         return true;
     }
     bool ok = row_settings_read(fields, &rules->generation, settings, reason) &&
-              (rules->is_lenient || row_settings_check_stops(settings->stop, reason));
+              (rules->is_lenient || row_settings_check_stops(settings->stop, reason)) &&
+              token_settings_read(fields, rules->vocab_size, example, reason) &&
+              (settings->thinking_budget == NO_THINKING_BUDGET || rules->has_think_marks ||
+               FAIL(reason, "thinking_token_budget: " NO_THINK_MARKS));
     settings->max_tokens = MIN(settings->max_tokens, rules->max_length - example->prompt_length);
     return ok;
 }

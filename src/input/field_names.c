@@ -42,6 +42,13 @@ static const char *const keys[FIELD_COUNT] = {
     [FIELD_SEED] = "seed",
     [FIELD_N] = "n",
     [FIELD_STOP] = "stop",
+    [FIELD_STOP_TOKEN_IDS] = "stop_token_ids",
+    [FIELD_PRESENCE_PENALTY] = "presence_penalty",
+    [FIELD_FREQUENCY_PENALTY] = "frequency_penalty",
+    [FIELD_REPETITION_PENALTY] = "repetition_penalty",
+    [FIELD_LOGIT_BIAS] = "logit_bias",
+    [FIELD_MIN_TOKENS] = "min_tokens",
+    [FIELD_THINKING_TOKEN_BUDGET] = "thinking_token_budget",
 };
 
 enum { MOST_NAMES_SHOWN = 20 };

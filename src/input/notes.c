@@ -9,7 +9,6 @@ static const char for_template[] = "it needs a chat, and a --chat-template that 
 static const char for_answers[] =
     "it needs an assistant's message, and a --chat-template that shows it";
 static const char unconstrained[] = "no option constrains an answer";
-static const char unpenalised[] = "no option applies it in sampling";
 static const char packed[] = "--split-packed scores the sequences that it marks in input_ids";
 static const char only_text[] = "only text reaches the model";
 
@@ -87,7 +86,7 @@ static const struct {
     {"seed", for_generation},
     {"n", for_generation},
     {"stop", for_generation},
-    {"stop_token_ids", "--stop-token-ids sets them for the whole job"},
+    {"stop_token_ids", for_generation},
     {"ignore_eos", "--ignore-eos sets it for the whole job"},
     {"top_logprobs", "--logprobs sets it for the whole job"},
     {"extra_body", "its members are read only where they stand in the request itself"},
@@ -95,11 +94,12 @@ static const struct {
     {"structured_outputs", unconstrained},
     {"guided_json", unconstrained},
     {"tool_choice", unconstrained},
-    {"presence_penalty", unpenalised},
-    {"frequency_penalty", unpenalised},
-    {"repetition_penalty", unpenalised},
-    {"logit_bias", unpenalised},
-    {"min_tokens", unpenalised},
+    {"presence_penalty", for_generation},
+    {"frequency_penalty", for_generation},
+    {"repetition_penalty", for_generation},
+    {"logit_bias", for_generation},
+    {"min_tokens", for_generation},
+    {"thinking_token_budget", for_generation},
 };
 
 _Static_assert(COUNT_OF(known_fields) == KNOWN_FIELD_COUNT, "each field has a counter");

@@ -3,6 +3,7 @@
 #include "content.h"
 #include "fields.h"
 #include "message.h"
+#include "unused_fields.h"
 
 static bool is_said_by(const json_t *turn, const char *speaker) {
     return chat_has_role(turn, speaker) ||
@@ -56,10 +57,16 @@ static bool is_revised(const ExampleRules *rules, const Fields *fields) {
         return fields_peek(fields, FIELD_COMPLETION_MASK) ||
                fields_peek(fields, FIELD_ASSISTANT_MASKS);
     }
-    if (fields->shape == FIELD_PROMPT_TOKEN_IDS || fields->shape == FIELD_TEXT) {
+    if (fields->shape == FIELD_TEXT) {
         return false;
     }
     Field answer = rules->regenerate ? FIELD_COUNT : fields_find_answer(fields, rules->task);
+    if (answer == FIELD_COUNT && rules->task != TASK_SCORE && unused_fields_would_steer(fields)) {
+        return true;
+    }
+    if (fields->shape == FIELD_PROMPT_TOKEN_IDS) {
+        return false;
+    }
     return is_revised_prompt(fields, answer < FIELD_COUNT) ||
            (answer < FIELD_COUNT && is_revised_answer(fields, answer));
 }

@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include <float.h>
+#include <inttypes.h>
 
 static bool take_whole(Fields *fields, Field field, int64_t low, int64_t high, const char *wanted,
                        int64_t *setting, Error *reason) {
@@ -54,6 +55,29 @@ static bool take_stop(Fields *fields, const json_t *usual, json_t **stop, Error 
     return true;
 }
 
+/* The job's --min-tokens gives way to a record's lower max_tokens. */
+static bool take_steering(Fields *fields, GenerationSettings *settings, Error *reason) {
+    static const char penalty[] = "a number from -2 to 2";
+    bool ok =
+        take_real(fields, FIELD_PRESENCE_PENALTY, -2, 2, penalty, &settings->presence_penalty,
+                  reason) &&
+        take_real(fields, FIELD_FREQUENCY_PENALTY, -2, 2, penalty, &settings->frequency_penalty,
+                  reason) &&
+        take_real(fields, FIELD_REPETITION_PENALTY, 0.01, 100,
+                  "a number from 0.01 to 100, where 1 is off", &settings->repetition_penalty,
+                  reason) &&
+        take_whole(fields, FIELD_MIN_TOKENS, 0, INT32_MAX, "a count of tokens",
+                   &settings->min_tokens, reason) &&
+        take_whole(fields, FIELD_THINKING_TOKEN_BUDGET, NO_THINKING_BUDGET, INT32_MAX,
+                   "a count of tokens, or -1 for no limit", &settings->thinking_budget, reason);
+    return ok && (!fields_peek(fields, FIELD_MIN_TOKENS) ||
+                  settings->min_tokens <= settings->max_tokens ||
+                  FAIL(reason,
+                       "\"%s\" is %" PRId64 ", above the %" PRId64 " of max_tokens or --max-tokens",
+                       fields_name(fields, FIELD_MIN_TOKENS), settings->min_tokens,
+                       settings->max_tokens));
+}
+
 bool row_settings_read(Fields *fields, const GenerationSettings *defaults,
                        GenerationSettings *settings, Error *reason) {
     _Static_assert(MAX_COMPLETIONS == 4096, "the message for n gives this limit");
@@ -74,7 +98,8 @@ bool row_settings_read(Fields *fields, const GenerationSettings *defaults,
                    &settings->seed, reason) &&
         take_whole(fields, FIELD_N, 1, MAX_COMPLETIONS, "a whole number from 1 to 4096",
                    &settings->completions, reason) &&
-        take_stop(fields, defaults->stop, &settings->stop, reason);
+        take_stop(fields, defaults->stop, &settings->stop, reason) &&
+        take_steering(fields, settings, reason);
     settings->top_k = MAX(settings->top_k, 0);
     return ok;
 }

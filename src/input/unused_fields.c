@@ -77,6 +77,15 @@ static bool asks_for_nothing(const char *name, const json_t *value) {
            (strcmp(name, "repetition_penalty") == 0 && json_number_value(value) == 1);
 }
 
+bool unused_fields_would_steer(const Fields *fields) {
+    for (Field field = FIELD_STOP_TOKEN_IDS; field <= FIELD_MIN_TOKENS; field++) {
+        if (!asks_for_nothing(field_key(field), fields_peek(fields, field))) {
+            return true;
+        }
+    }
+    return fields_peek(fields, FIELD_THINKING_TOKEN_BUDGET) != NULL;
+}
+
 /* Those that other programs read, and no shape of ours does. */
 static void note_foreign(const Fields *fields, json_t *holder, RecordNotes *notes) {
     const char *name = NULL;
@@ -93,7 +102,7 @@ void unused_fields_note(const Fields *fields, RecordNotes *notes) {
     for (Field field = 0; field < FIELD_COUNT; field++) {
         Fate fate = fields->fate[field];
         if ((fate == FATE_UNUSED || fate == FATE_OVERRULED) &&
-            !is_blank(fields_peek(fields, field))) {
+            !asks_for_nothing(field_key(field), fields_peek(fields, field))) {
             record_notes_ignore(notes, field_key(field));
         }
     }

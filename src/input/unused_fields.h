@@ -11,4 +11,7 @@ MUST_CHECK bool unused_fields_check(const Fields *fields, const ExampleRules *ru
 
 void unused_fields_note(const Fields *fields, RecordNotes *notes);
 
+/* Whether the record has settings that steer or stop an answer, which revision 0 left unused. */
+bool unused_fields_would_steer(const Fields *fields);
+
 #endif

@@ -9,6 +9,7 @@
 #include "llmbatch/cluster/launch.h"
 #include "llmbatch/model/model.h"
 #include "llmbatch/store/manifest.h"
+#include "think_marks.h"
 
 /* Stands in for the model's length where there is no config to give one. */
 enum { ANY_LENGTH = 1 << 29 };
@@ -164,8 +165,12 @@ static bool insert_sorted(TokenList *list, int32_t id) {
 
 static bool settle_stop_tokens(Teacher *teacher, const Options *options, Error *error) {
     const ModelConfig *config = teacher->config;
-    for (size_t i = 0; config && !options->ignore_eos && i < config->end_tokens.count; i++) {
-        insert_sorted(&teacher->stop_tokens, config->end_tokens.items[i]);
+    teacher->ignores_end_tokens = options->ignore_eos;
+    for (size_t i = 0; config && i < config->end_tokens.count; i++) {
+        insert_sorted(&teacher->end_tokens, config->end_tokens.items[i]);
+        if (!options->ignore_eos) {
+            insert_sorted(&teacher->stop_tokens, config->end_tokens.items[i]);
+        }
     }
     for (size_t i = 0; i < json_array_size(options->stop_token_ids); i++) {
         int64_t id = 0;
@@ -178,7 +183,11 @@ static bool settle_stop_tokens(Teacher *teacher, const Options *options, Error *
     }
     /* A model tuned for chat often keeps the base model's config, so vLLM stops here too. */
     int32_t end = teacher->tokenizer ? tokenizer_end_token(teacher->tokenizer) : -1;
-    bool is_wanted = !options->ignore_eos && end >= 0 && end < teacher->vocab_size;
+    bool has_end = end >= 0 && end < teacher->vocab_size;
+    if (has_end) {
+        insert_sorted(&teacher->end_tokens, end);
+    }
+    bool is_wanted = has_end && !options->ignore_eos;
     teacher->tokenizer_stop = is_wanted && insert_sorted(&teacher->stop_tokens, end) ? end : -1;
     return true;
 }
@@ -189,7 +198,8 @@ Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error) {
     if (!teacher->directory || !choose_adapter(teacher, options, need, error) ||
         !load_config(teacher, need, error) || !load_checkpoint(teacher, options, need, error) ||
         !load_adapter(teacher, error) || !load_text(teacher, options, need, error) ||
-        !settle_sizes(teacher, options, error) || !settle_stop_tokens(teacher, options, error)) {
+        !settle_sizes(teacher, options, error) || !settle_stop_tokens(teacher, options, error) ||
+        !think_marks_load(teacher, options, error)) {
         teacher_free(teacher);
         return NULL;
     }
@@ -211,6 +221,8 @@ void teacher_free(Teacher *teacher) {
         adapter_close(teacher->adapter);
         checkpoint_close(teacher->checkpoint);
         free(teacher->stop_tokens.items);
+        free(teacher->end_tokens.items);
+        think_marks_free(teacher->think_marks);
         free(teacher);
     }
 }
@@ -230,6 +242,7 @@ ExampleRules teacher_rules(const Teacher *teacher, const Options *options, time_
         .split_packed = options->split_packed,
         .preference = options->preference,
         .split_overlap = (int32_t)options->split_overlap,
+        .has_think_marks = teacher->think_marks != NULL,
         .vocab_size = teacher->vocab_size,
         .max_length = teacher->max_length,
         .generation = options->generation,

@@ -51,6 +51,8 @@ static bool check_details(const Check *check, const json_t *details, Finish *fin
         ++*finish;
     }
     const json_t *text = json_member(details, "text");
+    const json_t *raw_text = json_member(details, "raw_text");
+    const json_t *forced = json_member(details, "forced_tokens");
     const json_t *messages = json_member(details, "messages");
     const json_t *tools = json_member(details, "tools");
     const json_t *variables = json_member(details, "chat_template_kwargs");
@@ -62,13 +64,15 @@ static bool check_details(const Check *check, const json_t *details, Finish *fin
            expect_member(json_object_get(details, "id"), "id", error) &&
            check_source(check, check->row.record, details, error) &&
            expect_member(!text || json_is_string(text), "text", error) &&
+           expect_member(!raw_text || (text && json_is_string(raw_text)), "raw_text", error) &&
+           expect_member(!forced || json_integer_value(forced) > 0, "forced_tokens", error) &&
            expect_member(!messages || json_is_array(messages), "messages", error) &&
            expect_member(!tools || json_is_array(tools), "tools", error) &&
            expect_member(!variables || json_is_object(variables), "chat_template_kwargs", error) &&
            expect_member(json_is_object(json_object_get(details, "extra")), "extra", error);
 }
 
-static bool check_targets(Check *check, Finish finish, Error *error) {
+static bool check_targets(Check *check, Finish finish, int64_t forced, Error *error) {
     const PartRow *row = &check->row;
     int32_t previous = 0;
     int64_t past_prompt = 0;
@@ -89,8 +93,9 @@ static bool check_targets(Check *check, Finish finish, Error *error) {
     }
     /* A truncated row may be of either task. */
     bool is_generated = finish == FINISH_STOP || finish == FINISH_LENGTH;
-    if (is_generated && past_prompt != (int64_t)row->tokens.count - row->prompt_length) {
-        return FAIL(error, "a generated token is not a target");
+    if (is_generated && (int64_t)row->tokens.count - row->prompt_length - past_prompt != forced) {
+        return FAIL(error, "a generated token is not a target%s",
+                    forced > 0 ? ", or a forced one is" : "");
     }
     return row->target_count > 0 || FAIL(error, "it has no targets");
 }
@@ -115,7 +120,8 @@ static bool check_row(Check *check, const json_t *details, Error *error) {
     check->found.tokens += (int64_t)row->tokens.count;
     check->found.targets += row->target_count;
     check->found.finishes[finish]++;
-    return check_targets(check, finish, error);
+    return check_targets(check, finish,
+                         json_integer_value(json_object_get(details, "forced_tokens")), error);
 }
 
 static bool check_next_row(Check *check, const json_t *details, Error *error) {

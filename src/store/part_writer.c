@@ -84,6 +84,12 @@ static bool append_row_line(PartWriter *writer, const StoredRow *row) {
                   "line", (json_int_t)row->at.line, "finish", finish_name(row->finish), "answer",
                   row->answer, "token_offset", offset, "text", row->text);
     REQUIRE(head);
+    if (row->raw_text) {
+        json_put(head, "raw_text", json_incref(row->raw_text));
+    }
+    if (row->forced_tokens > 0) {
+        json_put(head, "forced_tokens", json_integer(row->forced_tokens));
+    }
     Buffer *line = &writer->line;
     buffer_truncate(line, 0);
     json_write_line(line, head, JSON_COMPACT);

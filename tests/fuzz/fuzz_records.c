@@ -40,7 +40,12 @@ static void set_up(void) {
             .preference = bits & 128 && (bits & 3) <= TASK_SCORE,
             .max_length = bits & 32 ? 8 : 512,
             .vocab_size = tokenizer_size(tokenizer),
-            .generation = {.max_tokens = 16, .temperature = 1, .top_p = 1, .completions = 1},
+            .generation = {.max_tokens = 16,
+                           .temperature = 1,
+                           .top_p = 1,
+                           .completions = 1,
+                           .repetition_penalty = 1,
+                           .thinking_budget = NO_THINKING_BUDGET},
         };
     }
     descriptor = memfd_create("input", 0);

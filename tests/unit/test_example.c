@@ -68,7 +68,13 @@ static void set_up(ExampleRules rules, const char *fields) {
     bench.rules.fields = bench.fields = json_of(fields);
     bench.rules.vocab_size = tokenizer_size(bench.tokenizer);
     bench.rules.max_length = rules.max_length > 0 ? rules.max_length : 1000;
-    bench.rules.generation = (GenerationSettings){16, 1, 1, 0, 0, 7, 2, NULL};
+    bench.rules.generation = (GenerationSettings){.max_tokens = 16,
+                                                  .temperature = 1,
+                                                  .top_p = 1,
+                                                  .seed = 7,
+                                                  .completions = 2,
+                                                  .repetition_penalty = 1,
+                                                  .thinking_budget = NO_THINKING_BUDGET};
 }
 
 static void tear_down(void) {

@@ -20,12 +20,23 @@ typedef struct {
     int64_t seed;
     int64_t completions; /* -n */
     json_t *stop;        /* an array of non-empty strings, or NULL */
+    double presence_penalty, frequency_penalty, repetition_penalty;
+    int64_t min_tokens;
+    int64_t thinking_budget; /* or NO_THINKING_BUDGET */
 } GenerationSettings;
 
-enum { MAX_COMPLETIONS = 4096 };
+enum { MAX_COMPLETIONS = 4096, NO_THINKING_BUDGET = -1 };
 
-/* The thread that feeds the device tries every stop string of a row at each of its tokens. */
-enum { MAX_STOP_STRINGS = 256, MAX_STOP_STRING_BYTES = 1024 };
+#define NO_THINK_MARKS "the model has no token such as <think>; --reasoning-config names its marks"
+
+typedef struct {
+    int32_t id;
+    float bias;
+} TokenBias;
+
+/* The thread that feeds the device tries every stop string and token of a row at each of its
+ * tokens. */
+enum { MAX_STOP_STRINGS = 256, MAX_STOP_STRING_BYTES = 1024, MAX_STOP_TOKENS = 1024 };
 
 /* A record beyond these is a reject, before any memory is spent on it. */
 enum { MAX_RECORD_DEPTH = 128, MAX_RECORD_VALUES = 8000000 };
@@ -44,6 +55,7 @@ typedef struct {
     /* For a folder that was begun without these checks: a --field that cannot be obeyed is only
      * noted, and stop strings have no limit. */
     bool is_lenient;
+    bool has_think_marks; /* so a thinking budget can be kept */
     int32_t vocab_size;
     int32_t max_length;
     GenerationSettings generation;
@@ -80,6 +92,9 @@ typedef struct {
     bool continues_turn;   /* the last of `messages` is left open, and the answer goes on in it */
     /* To generate: max_tokens is at least 1 and fits in max_length. To score: one completion. */
     GenerationSettings generation;
+    ARRAY(TokenBias) biases; /* ascending by id */
+    bool has_stop_tokens;    /* of its own, though they may be none */
+    TokenList stop_tokens;
     json_t *id; /* or NULL */
     /* For a chat to generate from, what its template was given; else, and where absent, NULL. */
     json_t *messages, *tools, *chat_variables;

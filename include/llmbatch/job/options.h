@@ -12,6 +12,7 @@ typedef enum { QUANTIZATION_AUTO, QUANTIZATION_FP8 } QuantizationChoice;
 typedef enum { KV_CACHE_AUTO, KV_CACHE_FP8 } KvCacheChoice;
 typedef enum { STORE_FLOAT16, STORE_FLOAT32 } StoreChoice;
 typedef enum { TARGETS_RESPONSE, TARGETS_ALL } TargetsChoice;
+typedef enum { GENERATION_CONFIG_NONE, GENERATION_CONFIG_AUTO } GenerationConfigChoice;
 typedef enum { LOAD_AUTO, LOAD_DUMMY } LoadChoice;
 
 /* What --shard I/N names: the parts whose index mod N is I. In code, "shard" is a tensor shard. */
@@ -52,6 +53,8 @@ typedef struct {
     GenerationSettings generation;
     json_t *stop_token_ids;
     bool ignore_eos;
+    json_t *reasoning_config;
+    int generation_config; /* what it gave is in `generation` already */
 
     int device, dtype, quantization, kv_cache_dtype, load_format;
     int64_t tensor_parallel_size, max_num_seqs, max_num_batched_tokens;

@@ -3,6 +3,7 @@
 #ifndef LLMBATCH_JOB_TEACHER_H
 #define LLMBATCH_JOB_TEACHER_H
 
+#include "llmbatch/engine/steering_rules.h"
 #include "llmbatch/job/options.h"
 #include "llmbatch/model/adapter.h"
 #include "llmbatch/model/checkpoint.h"
@@ -23,8 +24,11 @@ typedef struct {
     int32_t max_length;     /* after --max-model-len */
     TokenList stop_tokens;  /* ascending; after --ignore-eos and --stop-token-ids */
     int32_t tokenizer_stop; /* the one among them that only the tokenizer names, or -1 */
-    NumberType gpu_type;    /* after --dtype */
-    bool skips_adapter;     /* see teacher_check_adapter() */
+    TokenList end_tokens;   /* the model's own, whatever those options say */
+    bool ignores_end_tokens;
+    ThinkMarks *think_marks; /* or NULL */
+    NumberType gpu_type;     /* after --dtype */
+    bool skips_adapter;      /* see teacher_check_adapter() */
 } Teacher;
 
 /* The folder for a path, or for a repo id in the local hub cache. The caller frees it. */

@@ -26,9 +26,11 @@ typedef struct {
     const int32_t *tokens;
     int64_t token_count;
     Finish finish;
-    json_t *id;   /* or NULL */
-    json_t *text; /* NULL unless generated */
-    Text details; /* from row_details_take(), or empty */
+    json_t *id;            /* or NULL */
+    json_t *text;          /* NULL unless generated */
+    json_t *raw_text;      /* with its special tokens; NULL where that is `text` */
+    int32_t forced_tokens; /* those generated that are no targets */
+    Text details;          /* from row_details_take(), or empty */
 } StoredRow;
 
 /* The manifest and the pool, which compresses and may be NULL, must outlive the writer. The

@@ -7,6 +7,7 @@
 #include "llmbatch/base/thread.h"
 #include "llmbatch/cluster/supervisor.h"
 #include "packing.h"
+#include "row_steering.h"
 #include "stop_strings.h"
 
 /* Past this much held behind an unfinished row, nothing more is taken in until it ends. */
@@ -75,7 +76,7 @@ static bool has_ended(const Ticket *ticket) {
 
 /* If so, and it is a reject, its logits were not finite. */
 static bool has_run(const Ticket *ticket) {
-    return ticket->row_count > 0 && !ticket->is_left_out;
+    return ticket->row_count > 0 && !ticket->is_left_out && !ticket->is_all_forced;
 }
 
 static void clear_suspects(Feeder *feeder) {
@@ -211,40 +212,51 @@ static Sequence *supply(void *context) {
     feeder->rows_at_once++;
     feeder->most_rows_at_once = MAX(feeder->most_rows_at_once, feeder->rows_at_once);
     Row *row = &feeder->newest->rows[feeder->newest->rows_begun++];
+    const Example *example = &row->ticket->example;
     row->sequence.can_stop =
         row->sequence.max_new_tokens > 0 &&
-        (feeder->flow->teacher->stop_tokens.count > 0 || row->ticket->example.generation.stop);
+        (row_has_stop_tokens(feeder->flow->teacher, example) || example->generation.stop);
     forecast_begin_row(feeder->forecast, row);
     return &row->sequence;
 }
 
 static bool take_generated_token(const Teacher *teacher, Row *row, int32_t token) {
     ARRAY_PUSH(&row->generated, token);
-    for (size_t i = 0; i < teacher->stop_tokens.count; i++) {
-        row->ended_by_token = row->ended_by_token || teacher->stop_tokens.items[i] == token;
+    const Example *example = &row->ticket->example;
+    const json_t *stops = example->generation.stop;
+    bool ends_string = stops && teacher->tokenizer &&
+                       stop_strings_advance(stops, &row->recent_bytes,
+                                            tokenizer_token_bytes(teacher->tokenizer, token));
+    if ((int64_t)row->generated.count <= example->generation.min_tokens) {
+        return false;
     }
-    const json_t *stops = row->ticket->example.generation.stop;
-    return row->ended_by_token ||
-           (stops && teacher->tokenizer &&
-            stop_strings_advance(stops, &row->recent_bytes,
-                                 tokenizer_token_bytes(teacher->tokenizer, token)));
+    row->ended_by_token = row_stops_at(teacher, example, token);
+    return row->ended_by_token || ends_string;
 }
 
-static bool take_target(void *context, Sequence *sequence, const Target *target) {
-    Feeder *feeder = context;
+static void store_target(const Feeder *feeder, Row *row, const Target *target) {
     const Flow *flow = feeder->flow;
-    Row *row = (Row *)sequence;
     Error error;
     char *packed = spool_append(flow->spool, &row->targets, row->target_count, &error);
     if (!packed) {
         fail(feeder, &error);
     }
     row->tail_mass += pack_target(&flow->manifest->format, target, packed);
+}
+
+static bool take_target(void *context, Sequence *sequence, const Target *target) {
+    Feeder *feeder = context;
+    Row *row = (Row *)sequence;
+    if (target->is_forced) {
+        row->forced_tokens++;
+    } else {
+        store_target(feeder, row, target);
+    }
     if (target->position < sequence->token_count) {
         return false;
     }
     feeder->tally.of[TALLY_GENERATED_TOKENS]++;
-    return take_generated_token(flow->teacher, row, target->summary.token);
+    return take_generated_token(feeder->flow->teacher, row, target->summary.token);
 }
 
 static void release(void *context, Sequence *sequence) {
@@ -254,6 +266,11 @@ static void release(void *context, Sequence *sequence) {
     forecast_end_row(feeder->forecast, row);
     if (sequence->state == SEQUENCE_NOT_FINITE && !ticket->reject) {
         ticket->reject = string_copy("the model gave a NaN or infinite logit");
+    }
+    if (row->forced_tokens > 0 && row->targets.count == 0 && !ticket->reject) {
+        ticket->is_all_forced = true;
+        ticket->reject = string_copy(
+            "the answer has no target: it ended within the tokens that the thinking budget forced");
     }
     Error error;
     if (!spool_seal(feeder->flow->spool, &row->targets, &error)) {

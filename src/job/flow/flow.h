@@ -28,6 +28,7 @@ typedef struct {
     TokenList generated;
     Buffer recent_bytes; /* of the generated text, where a stop string may have begun */
     bool ended_by_token;
+    int32_t forced_tokens; /* of those generated */
     double tail_mass;
     size_t forecast_index;
 } Row;
@@ -46,6 +47,8 @@ struct Ticket {
     Example example;              /* less its `details` */
     Buffer details;               /* see row_details.h */
     bool starts_turn;             /* its answer is a chat's new turn, and continues no text */
+    Steering *steering;           /* of all its rows, or NULL */
+    bool is_all_forced;           /* a reject, and no fault of the model's */
     Row *rows;
     int32_t row_count, rows_begun, rows_ended;
     bool overtakes;

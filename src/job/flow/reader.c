@@ -5,6 +5,7 @@
 #include "llmbatch/base/random.h"
 #include "llmbatch/cluster/supervisor.h"
 #include "llmbatch/store/row_details.h"
+#include "row_steering.h"
 
 /* In the queue's units, which are tokens, a record weighs its tokens but at least its bytes over
  * this, since the fields that it carries along take memory too. */
@@ -19,6 +20,7 @@ static void make_rows(Ticket *ticket) {
                      .top_k = (int32_t)MIN(settings->top_k, INT32_MAX),
                      .top_p = (float)settings->top_p,
                      .min_p = (float)settings->min_p},
+        .steering = ticket->steering,
     };
     ticket->row_count = (int32_t)example->rows.count;
     ticket->rows = NEW_ARRAY(Row, ticket->row_count);
@@ -54,7 +56,7 @@ static double take_work(const Ticket *ticket, const PartEdges *part, double shar
     return work;
 }
 
-static Ticket *make_ticket(ExampleParser *parser, PartFeed *feed) {
+static Ticket *make_ticket(const Flow *flow, ExampleParser *parser, PartFeed *feed) {
     Record record = part_feed_next_record(feed);
     Ticket *ticket = NEW(Ticket);
     ticket->at = record.at;
@@ -63,6 +65,7 @@ static Ticket *make_ticket(ExampleParser *parser, PartFeed *feed) {
     ticket->bytes = KIB;
     Error reason;
     if (example_parse(parser, &record, &ticket->example, &reason)) {
+        ticket->steering = row_steering_create(flow->teacher, &ticket->example);
         make_rows(ticket);
         ticket->starts_turn = ticket->example.messages && !ticket->example.continues_turn;
         row_details_take(&ticket->example, &ticket->details);
@@ -88,7 +91,7 @@ void *flow_read(void *argument) {
         double work_left = (double)part_work(part);
         while (!part_feed_is_at_end(&feed)) {
             size_t start = feed.cursor;
-            Ticket *ticket = make_ticket(parser, &feed);
+            Ticket *ticket = make_ticket(flow, parser, &feed);
             double share = (double)(feed.cursor - start) / (double)(feed.parcel.size - start);
             ticket->work = take_work(ticket, part, share, &work_left);
             queue_push(flow->parsed, ticket, queue_weight(ticket));

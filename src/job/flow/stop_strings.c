@@ -1,10 +1,11 @@
 #include "stop_strings.h"
 
-size_t stop_strings_find(const json_t *stops, Text text) {
+size_t stop_strings_find(const json_t *stops, Text text, size_t exempt_size) {
     size_t earliest = text.size;
     for (size_t i = 0; i < json_array_size(stops); i++) {
         Text stop = json_text(json_array_get(stops, i));
-        const char *found = memmem(text.data, text.size, stop.data, stop.size);
+        size_t start = MIN(MAX(exempt_size + 1, stop.size) - stop.size, text.size);
+        const char *found = memmem(text.data + start, text.size - start, stop.data, stop.size);
         if (found) {
             earliest = MIN(earliest, (size_t)(found - text.data));
         }

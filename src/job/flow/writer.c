@@ -6,6 +6,7 @@
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/cluster/supervisor.h"
 #include "llmbatch/store/bulletin.h"
+#include "row_steering.h"
 #include "stop_strings.h"
 
 enum { REJECTS_LOGGED = 3, LONG_ROWS_LOGGED = 3, MOST_COMPRESSING_THREADS = 16 };
@@ -38,22 +39,43 @@ static ThreadPool *lane_pool(Writer *writer) {
     return writer->lane->pool;
 }
 
+static Text decode_answer(Writer *writer, const Row *row, size_t count, unsigned flags) {
+    buffer_truncate(&writer->text, 0);
+    tokenizer_decode(writer->flow->teacher->tokenizer, row->generated.items, count,
+                     flags | (row->ticket->starts_turn ? 0 : DECODE_CONTINUATION), &writer->text);
+    return buffer_text(&writer->text);
+}
+
 /* Without the token or the string that stopped it. */
-static json_t *generated_text(Writer *writer, const Row *row) {
+static json_t *generated_text(Writer *writer, const Row *row, unsigned flags) {
     const Example *example = &row->ticket->example;
-    const Tokenizer *tokenizer = writer->flow->teacher->tokenizer;
-    if (example->task != TASK_GENERATE || !tokenizer) {
+    if (example->task != TASK_GENERATE || !writer->flow->teacher->tokenizer) {
         return NULL;
     }
-    buffer_truncate(&writer->text, 0);
-    tokenizer_decode(tokenizer, row->generated.items, row->generated.count - row->ended_by_token,
-                     DECODE_SKIP_SPECIAL | (row->ticket->starts_turn ? 0 : DECODE_CONTINUATION),
-                     &writer->text);
-    Text text = buffer_text(&writer->text);
-    if (row->sequence.state == SEQUENCE_STOPPED && !row->ended_by_token) {
-        text.size = stop_strings_find(example->generation.stop, text);
+    if (row->sequence.state != SEQUENCE_STOPPED || row->ended_by_token) {
+        return json_string_lossy(
+            decode_answer(writer, row, row->generated.count - row->ended_by_token, flags));
     }
+    size_t exempt_size =
+        decode_answer(writer, row, (size_t)example->generation.min_tokens, flags).size;
+    Text text = decode_answer(writer, row, row->generated.count, flags);
+    text.size = stop_strings_find(example->generation.stop, text, exempt_size);
     return json_string_lossy(text);
+}
+
+/* The same with its special tokens, or NULL where that is `text`. */
+static json_t *raw_text(Writer *writer, const Row *row, const json_t *text) {
+    bool has_special = false;
+    for (size_t i = 0; text && i < row->generated.count - row->ended_by_token; i++) {
+        has_special |=
+            tokenizer_is_special(writer->flow->teacher->tokenizer, row->generated.items[i]);
+    }
+    json_t *raw = has_special ? generated_text(writer, row, 0) : NULL;
+    if (json_equal(raw, text)) {
+        json_decref(raw);
+        return NULL;
+    }
+    return raw;
 }
 
 static Finish finish_of(const Row *row) {
@@ -100,13 +122,16 @@ static bool write_row(Writer *writer, Ticket *ticket, Row *row, Error *error) {
                         .token_count = (int64_t)length,
                         .finish = finish_of(row),
                         .id = example->id,
-                        .text = generated_text(writer, row),
+                        .forced_tokens = row->forced_tokens,
+                        .text = generated_text(writer, row, DECODE_SKIP_SPECIAL),
                         .details = buffer_text(&ticket->details)};
+    stored.raw_text = raw_text(writer, row, stored.text);
     count_row(writer, row, stored.finish);
     bool ok =
         part_writer_add_row(writer->lane->part, &stored, error) &&
         spool_drain(writer->flow->spool, &row->targets, add_targets, writer->lane->part, error);
     json_decref(stored.text);
+    json_decref(stored.raw_text);
     return ok;
 }
 
@@ -194,6 +219,7 @@ static void free_ticket(Ticket *ticket) {
         buffer_free(&ticket->rows[sample].recent_bytes);
     }
     free(ticket->rows);
+    row_steering_free(ticket->steering);
     example_clear(&ticket->example);
     buffer_free(&ticket->details);
     free(ticket->reject);

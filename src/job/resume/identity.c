@@ -82,6 +82,29 @@ static void describe_splitting(const Options *options, json_t *settings) {
     }
 }
 
+/* Likewise. */
+static void describe_steering(const Options *options, json_t *settings) {
+    const GenerationSettings *generation = &options->generation;
+    if (generation->presence_penalty != 0) {
+        json_put(settings, "presence-penalty", json_real(generation->presence_penalty));
+    }
+    if (generation->frequency_penalty != 0) {
+        json_put(settings, "frequency-penalty", json_real(generation->frequency_penalty));
+    }
+    if (generation->repetition_penalty != 1) {
+        json_put(settings, "repetition-penalty", json_real(generation->repetition_penalty));
+    }
+    if (generation->min_tokens > 0) {
+        json_put(settings, "min-tokens", json_integer(generation->min_tokens));
+    }
+    if (generation->thinking_budget != NO_THINKING_BUDGET) {
+        json_put(settings, "thinking-token-budget", json_integer(generation->thinking_budget));
+    }
+    if (json_object_size(options->reasoning_config) > 0) {
+        json_put(settings, "reasoning-config", json_deep_copy(options->reasoning_config));
+    }
+}
+
 /* The keys are the options' names. */
 static json_t *describe_settings(const Teacher *teacher, const Options *options,
                                  const TargetFormat *format) {
@@ -123,6 +146,7 @@ static json_t *describe_settings(const Teacher *teacher, const Options *options,
     json_put(settings, "top-p", json_real(generation->top_p));
     json_put(settings, "top-k", json_integer(generation->top_k));
     json_put(settings, "min-p", json_real(generation->min_p));
+    describe_steering(options, settings);
     json_put(settings, "seed", json_integer(generation->seed));
     json_put(settings, "n", json_integer(generation->completions));
     json_put(settings, "stop", copy_or_null(generation->stop));
