@@ -10,14 +10,23 @@ static void announce_sampling(const Run *run) {
     const struct {
         const char *key;
         double value;
-    } settings[] = {{"temperature", ours->temperature},
-                    {"top_k", (double)ours->top_k},
-                    {"top_p", ours->top_p},
-                    {"min_p", ours->min_p}};
+        bool is_shown;
+    } settings[] = {{"temperature", ours->temperature, true},
+                    {"top_k", (double)ours->top_k, true},
+                    {"top_p", ours->top_p, true},
+                    {"min_p", ours->min_p, true},
+                    {"presence_penalty", ours->presence_penalty, ours->presence_penalty != 0},
+                    {"frequency_penalty", ours->frequency_penalty, ours->frequency_penalty != 0},
+                    {"repetition_penalty", ours->repetition_penalty, ours->repetition_penalty != 1},
+                    {"min_tokens", (double)ours->min_tokens, ours->min_tokens > 0},
+                    {"thinking_token_budget", (double)ours->thinking_budget,
+                     ours->thinking_budget != NO_THINKING_BUDGET}};
     Buffer line = {0};
     Buffer others = {0};
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
-        buffer_printf(&line, "%s %g, ", settings[i].key, settings[i].value);
+        if (settings[i].is_shown) {
+            buffer_printf(&line, "%s %g, ", settings[i].key, settings[i].value);
+        }
         const json_t *suggested = json_member(run->teacher->config->generation, settings[i].key);
         if (json_is_number(suggested) && json_number_value(suggested) != settings[i].value) {
             buffer_printf(&others, "%s%s %g",

@@ -113,6 +113,9 @@ class Variant(NamedTuple):
 VARIANTS = {
     "k-1024": Variant("--logprobs=1024"),
     "top-p": Variant("--top-p=0.9"),
+    "penalties": Variant(
+        "--presence-penalty=1.5 --frequency-penalty=0.1 --repetition-penalty=1.05"
+    ),
     "eager": Variant("--enforce-eager"),
     "static": Variant("--refill=false"),
     "unshared": Variant("--no-prefix-sharing"),
@@ -232,7 +235,7 @@ WORKLOADS = {
     "score-8192": Workload(64, 8192, peers=("limit", "compiled")),
     "score-32768": Workload(8, 32768, peers=VLLM),
     "generate-128-128": Workload(
-        1024, 128, 128, peers=ALL_PEERS, variants=(*TARGETS, "top-p", "eager", "fp8")
+        1024, 128, 128, peers=ALL_PEERS, variants=(*TARGETS, "top-p", "penalties", "eager", "fp8")
     ),
     "generate-1024-512": Workload(
         256, 1024, 512, peers=("limit", "compiled", "vllm"), variants=("eager",)
