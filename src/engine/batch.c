@@ -257,13 +257,12 @@ static bool can_list(const Batch *batch, const Step *step, int32_t end) {
 /* The row has room for its tokens before `end`, and so has the step. */
 static void add_span(Batch *batch, ScheduledStep *scheduled, Slot *slot, int32_t end) {
     Step *step = &scheduled->step;
-    int32_t index = slot->sequence->slot;
-    step->spans[step->span_count++] =
-        (StepSpan){.first_token = step->token_count,
-                   .token_count = end - slot->fed,
-                   .first_position = slot->fed,
-                   .first_block = row_state_list(batch->states, index, end, step),
-                   .slot = index};
+    StepSpan *span = &step->spans[step->span_count++];
+    *span = (StepSpan){.first_token = step->token_count,
+                       .token_count = end - slot->fed,
+                       .first_position = slot->fed,
+                       .slot = slot->sequence->slot};
+    row_state_list(batch->states, span, step);
     while (slot->fed < end) {
         feed_token(batch, scheduled, slot);
     }
@@ -287,16 +286,28 @@ static int32_t chunk_end(const Batch *batch, const Step *step, const Slot *slot)
     return cut_at_or_before(batch, slot, end);
 }
 
-void batch_add_prefill(Batch *batch, ScheduledStep *scheduled) {
-    Slot *slot = slot_at_age(batch, batch->running - 1);
-    int32_t end = chunk_end(batch, &scheduled->step, slot);
+/* Returns whether only a snapshot ended the span, so that another may follow. */
+static bool add_prefill_span(Batch *batch, ScheduledStep *scheduled, Slot *slot) {
+    int32_t room = chunk_end(batch, &scheduled->step, slot);
+    int32_t wanted = row_state_span_end(batch->states, slot->sequence->slot, slot->fed, room);
+    int32_t end = wanted;
     /* A window holds a whole chunk until the step's end, so a shorter one may fit. */
     while (end > slot->fed && !(can_list(batch, &scheduled->step, end) &&
                                 row_state_grow(batch->states, slot->sequence->slot, end))) {
         end = cut_at_or_before(batch, slot, slot->fed + (end - slot->fed) / 2);
     }
-    if (end > slot->fed) {
-        add_span(batch, scheduled, slot, end);
+    if (end == slot->fed) {
+        return false;
+    }
+    add_span(batch, scheduled, slot, end);
+    return end == wanted && wanted < room;
+}
+
+void batch_add_prefill(Batch *batch, ScheduledStep *scheduled) {
+    Slot *slot = slot_at_age(batch, batch->running - 1);
+    bool goes_on = true;
+    while (goes_on && batch_step_has_room(batch, &scheduled->step)) {
+        goes_on = add_prefill_span(batch, scheduled, slot);
     }
 }
 
@@ -359,6 +370,7 @@ void batch_end_step(Batch *batch, ScheduledStep *scheduled) {
             row_state_trim(batch->states, slot->sequence->slot, slot->fed);
         }
     }
+    row_states_end_step(batch->states);
     batch->has_demand = false;
 }
 

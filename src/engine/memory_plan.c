@@ -10,28 +10,18 @@ enum { GPU_STEP_TOKENS = 8448, GPU_ROWS = 1024, CPU_STEP_TOKENS = 512, CPU_ROWS 
 /* The generated tokens of evicted rows that a full batch can feed again in one step. */
 enum { SPARE_SPANS = 256 };
 
+/* Of recurrent state. A row may read one and write another. With each, a step can run three or four
+ * prompts that have several completions. */
+enum { FEWEST_SNAPSHOTS = 2, MOST_SNAPSHOTS = 16, ROWS_A_SNAPSHOT = 16 };
+
 static const int64_t step_result_bytes = 256 * MIB;
 static const int64_t listed_blocks_limit = 1 << 20;
 /* A step's rows have an edit for each distinct token that is penalised. Rows past this wait. */
 static const int64_t step_edits_limit = 1 << 20;
 static const int64_t roomy_cache_tokens = 65536;
 
-/* States kept once a row get up to half of the memory that the KV cache would otherwise have. */
-static int64_t plan_rows(const PlanRequest *request, const StatePlan *state, int64_t free_bytes) {
-    if (request->max_rows > 0) {
-        return request->max_rows;
-    }
-    int64_t rows = request->on_gpu ? GPU_ROWS : CPU_ROWS;
-    if (state->row_bytes == 0) {
-        return rows;
-    }
-    return MAX(MIN(rows, free_bytes / (request->on_gpu ? 2 : 4) / state->row_bytes), 1);
-}
-
-static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state,
-                              int64_t free_bytes) {
+static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state, int64_t rows) {
     const Report *report = &request->report;
-    int64_t rows = plan_rows(request, state, free_bytes);
     int64_t tokens = request->max_step_tokens > 0
                          ? request->max_step_tokens
                          : MAX(rows, request->on_gpu ? GPU_STEP_TOKENS : CPU_STEP_TOKENS);
@@ -44,6 +34,7 @@ static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state
     rows = MIN(rows, targets); /* a decode step has a token and a target for every row */
     int64_t spans = MIN(rows + SPARE_SPANS, tokens);
     int64_t row_blocks = divide_up(request->max_length, BLOCK_TOKENS);
+    int64_t snapshots = MAX(MIN(rows / ROWS_A_SNAPSHOT, MOST_SNAPSHOTS), FEWEST_SNAPSHOTS);
     int64_t row_edits = request->config->vocab_size;
     return (StepLimits){
         .max_tokens = (int32_t)tokens,
@@ -54,6 +45,7 @@ static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state
         .max_length = request->max_length,
         .slots = (int32_t)rows,
         .block_tables = state->table_count,
+        .snapshots = state->row_bytes > 0 ? (int32_t)snapshots : 0,
     };
 }
 
@@ -62,28 +54,53 @@ static int64_t most_cached_tokens(const StepLimits *limits) {
                (int64_t)limits->max_blocks * BLOCK_TOKENS);
 }
 
-MemoryPlan memory_plan(const PlanRequest *request, Shard shard, int64_t budget) {
+static int64_t spare_bytes(const PlanRequest *request, const MemoryPlan *plan, int64_t budget) {
+    int64_t spare = MAX(budget - plan->weight_bytes - plan->working_bytes, 0);
+    /* On the CPU, the queues and the page cache live in the same memory. */
+    return request->on_gpu ? spare : spare / 2;
+}
+
+static MemoryPlan plan_for_rows(const PlanRequest *request, Shard shard, int64_t budget,
+                                int64_t rows) {
     const ModelConfig *config = request->config;
     MemoryPlan plan = {
         .state = model_state_plan(config, shard, request->activation_type, request->max_length),
         .weight_bytes = model_weight_bytes(config, shard, request->weight_type)};
-    StepLimits limits = plan_limits(request, &plan.state, budget - plan.weight_bytes);
+    StepLimits limits = plan_limits(request, &plan.state, rows);
     plan.blueprint = model_blueprint(config, shard, &request->report, &limits);
     plan.working_bytes =
         model_activation_bytes(config, shard, request->activation_type, limits.max_tokens) +
         recurrent_state_count(&limits) * plan.state.row_bytes +
         (request->on_gpu ? cuda_working_bytes(&plan.blueprint)
                          : cpu_working_bytes(&plan.blueprint));
-    int64_t spare = MAX(budget - plan.weight_bytes - plan.working_bytes, 0);
-    if (!request->on_gpu) {
-        spare /= 2; /* the queues and the page cache live in the same memory */
-    }
+    int64_t spare = spare_bytes(request, &plan, budget);
     if (request->max_cache_bytes > 0) {
         spare = MIN(spare, request->max_cache_bytes);
     }
     int64_t usable_blocks = most_cached_tokens(&limits) / BLOCK_TOKENS * limits.block_tables + 1;
     plan.cache_blocks = (int32_t)MIN(spare / plan.state.block_bytes, usable_blocks);
     return plan;
+}
+
+/* Recurrent states get half of the spare memory, or more if rows are too short for the cache to
+ * fill the other half. */
+static int64_t plan_rows(const PlanRequest *request, Shard shard, int64_t budget) {
+    int64_t most = request->on_gpu ? GPU_ROWS : CPU_ROWS;
+    MemoryPlan least = plan_for_rows(request, shard, budget, 1);
+    const StatePlan *state = &least.state;
+    if (state->row_bytes == 0) {
+        return most;
+    }
+    int64_t state_bytes = state->row_bytes + state->row_bytes / ROWS_A_SNAPSHOT;
+    int64_t cache_bytes = state_row_blocks(state, request->max_length) * state->block_bytes;
+    int64_t rows =
+        spare_bytes(request, &least, budget) / (state_bytes + MIN(cache_bytes, state_bytes));
+    return MAX(MIN(rows, most), 1);
+}
+
+MemoryPlan memory_plan(const PlanRequest *request, Shard shard, int64_t budget) {
+    int64_t rows = request->max_rows > 0 ? request->max_rows : plan_rows(request, shard, budget);
+    return plan_for_rows(request, shard, budget, rows);
 }
 
 MemoryPlan memory_plan_tightest(const PlanRequest *request, int32_t shards, int64_t budget) {

@@ -5,6 +5,7 @@
 #include "cache_blocks.h"
 #include "llmbatch/base/error.h"
 #include "llmbatch/base/memory.h"
+#include "snapshots.h"
 
 typedef struct {
     const Sequence *sequence;
@@ -14,9 +15,13 @@ typedef struct {
     int32_t shareable, named;
     PrefixName last_name;
     int32_t shared; /* in rows of `blocks`: those that came from the prefix cache */
+    /* With recurrent state. It holds the snapshot that has its state, until its next span. */
+    int32_t snapshot;
+    int32_t forks[2]; /* positions at which other rows are expected to leave its tokens */
     /* While it is swapped out: like `blocks`, but in the swap space; and the tokens in them. */
     TokenList swapped;
     int32_t swapped_length;
+    int32_t swapped_snapshot; /* a recurrent state is not swapped: it stays here, or in the slot */
 } RowState;
 
 struct RowStates {
@@ -24,6 +29,7 @@ struct RowStates {
     StepLimits limits;
     bool shares_prefixes;
     CacheBlocks *cache, *swap;
+    Snapshots *snapshots;
     int32_t usable_blocks;
     RowState *rows;
     int32_t unshared_blocks; /* that rows took, and still hold */
@@ -40,10 +46,10 @@ RowStates *row_states_create(const SchedulerOptions *options) {
     *states = (RowStates){
         .plan = options->state,
         .limits = *limits,
-        /* Nothing keeps what a state of one a row was at a prefix's end. */
-        .shares_prefixes = options->share_prefixes && options->state.row_bytes == 0,
+        .shares_prefixes = options->share_prefixes,
         .cache = cache_blocks_create(options->cache_blocks, (int32_t)idle_limit),
         .swap = cache_blocks_create(MAX(options->swap_blocks, 1), 0),
+        .snapshots = snapshots_create(limits->snapshots),
         .usable_blocks = options->cache_blocks - 1,
         .rows = NEW_ARRAY(RowState, limits->slots),
     };
@@ -59,6 +65,7 @@ void row_states_free(RowStates *states) {
     free(states->names.items);
     cache_blocks_free(states->cache);
     cache_blocks_free(states->swap);
+    snapshots_free(states->snapshots);
     free(states);
 }
 
@@ -88,11 +95,20 @@ static PrefixName name_block(const RowState *row, int32_t index, PrefixName befo
     return prefix_name_after(before, row->sequence->tokens + (ptrdiff_t)index * BLOCK_TOKENS);
 }
 
-/* The most blocks that the row can skip: every table must have all that the next token reads.
- * Leaves their names in `names`. */
-static int32_t longest_cached_prefix(RowStates *states, const RowState *row) {
+static bool is_recurrent(const RowStates *states) {
+    return states->plan.row_bytes > 0;
+}
+
+/* In blocks. */
+typedef struct {
+    int32_t cached; /* the most after which every table has all that the next token reads */
+    int32_t usable; /* the most that the row can skip: any recurrent state is known there too */
+} Prefix;
+
+/* Leaves the blocks' names in `names`. */
+static Prefix longest_prefix(RowStates *states, const RowState *row) {
     int32_t cached_from[MAX_BLOCK_TABLES] = {0}; /* where each table's unbroken run starts */
-    int32_t longest = 0;
+    Prefix longest = {0};
     PrefixName name = {0};
     states->names.count = 0;
     for (int32_t count = 1; count <= row->shareable; count++) {
@@ -108,7 +124,11 @@ static int32_t longest_cached_prefix(RowStates *states, const RowState *row) {
             }
             suffices &= cached_from[table] <= first_visible(states, table, count * BLOCK_TOKENS);
         }
-        longest = suffices ? count : longest;
+        if (suffices) {
+            longest.cached = count;
+            bool has_state = !is_recurrent(states) || snapshots_have(states->snapshots, name);
+            longest.usable = has_state ? count : longest.usable;
+        }
     }
     return longest;
 }
@@ -118,7 +138,8 @@ int32_t row_state_open(RowStates *states, int32_t slot, const Sequence *sequence
     row->sequence = sequence;
     row->shareable =
         states->shares_prefixes ? (sequence_first_target(sequence) - 1) / BLOCK_TOKENS : 0;
-    row->named = longest_cached_prefix(states, row);
+    Prefix prefix = longest_prefix(states, row);
+    row->named = prefix.usable;
     row->last_name = row->named > 0 ? states->names.items[row->named - 1] : (PrefixName){0};
     row->trimmed_at = row->named * BLOCK_TOKENS;
     for (int32_t index = 0; index < row->named; index++) {
@@ -130,6 +151,12 @@ int32_t row_state_open(RowStates *states, int32_t slot, const Sequence *sequence
         }
     }
     row->shared = row->named;
+    if (is_recurrent(states)) {
+        row->snapshot = snapshots_share(states->snapshots, row->last_name);
+        /* Where it parts from an earlier row, as after a system prompt, more are likely to. */
+        row->forks[0] = prefix.cached * BLOCK_TOKENS;
+        row->forks[1] = MIN(sequence->common_tokens / BLOCK_TOKENS, row->shareable) * BLOCK_TOKENS;
+    }
     return row->trimmed_at;
 }
 
@@ -179,16 +206,45 @@ static void publish_prefix(RowStates *states, RowState *row, int32_t end) {
     }
 }
 
-int32_t row_state_list(RowStates *states, int32_t slot, int32_t end, Step *step) {
-    RowState *row = &states->rows[slot];
+int32_t row_state_span_end(const RowStates *states, int32_t slot, int32_t position, int32_t end) {
+    const RowState *row = &states->rows[slot];
+    for (size_t i = 0; snapshots_have_spare(states->snapshots) && i < COUNT_OF(row->forks); i++) {
+        end = row->forks[i] > position ? MIN(end, row->forks[i]) : end;
+    }
+    return snapshots_have_wave(states->snapshots) ? end : position;
+}
+
+static void leave_snapshot(RowStates *states, RowState *row) {
+    snapshots_release(states->snapshots, row->snapshot);
+    row->snapshot = NO_SNAPSHOT;
+}
+
+/* The row's prefix is named up to `end`, if that is a fork. */
+static void route_state(RowStates *states, RowState *row, int32_t end, StepSpan *span) {
+    span->from_snapshot = row->snapshot;
+    if ((end == row->forks[0] || end == row->forks[1]) && snapshots_have_spare(states->snapshots)) {
+        span->to_snapshot = snapshots_take(states->snapshots, row->last_name);
+    }
+    snapshots_place(states->snapshots, span);
+    leave_snapshot(states, row);
+    row->snapshot = span->to_snapshot;
+}
+
+void row_state_list(RowStates *states, StepSpan *span, Step *step) {
+    RowState *row = &states->rows[span->slot];
+    int32_t end = span->first_position + span->token_count;
     int64_t tables = states->plan.table_count;
     int64_t count = divide_up(end, BLOCK_TOKENS);
-    int32_t first_block = step->block_count;
-    memcpy(step->blocks + first_block * tables, row->blocks.items,
+    span->first_block = step->block_count;
+    memcpy(step->blocks + span->first_block * tables, row->blocks.items,
            (size_t)(count * tables) * sizeof *step->blocks);
     step->block_count += (int32_t)count;
     publish_prefix(states, row, end);
-    return first_block;
+    route_state(states, row, end, span);
+}
+
+void row_states_end_step(RowStates *states) {
+    snapshots_end_step(states->snapshots);
 }
 
 void row_state_trim(RowStates *states, int32_t slot, int32_t position) {
@@ -211,6 +267,7 @@ void row_state_close(RowStates *states, int32_t slot) {
         }
     }
     row->blocks.count = 0;
+    leave_snapshot(states, row);
 }
 
 static void forget_swapped(RowStates *states, RowState *row) {
@@ -221,6 +278,8 @@ static void forget_swapped(RowStates *states, RowState *row) {
     }
     row->swapped.count = 0;
     row->swapped_length = 0;
+    snapshots_release(states->snapshots, row->swapped_snapshot);
+    row->swapped_snapshot = NO_SNAPSHOT;
 }
 
 void row_state_release(RowStates *states, int32_t slot) {
@@ -252,6 +311,8 @@ bool row_state_swap_out(RowStates *states, int32_t slot, int32_t length, Step *s
         ARRAY_PUSH(&row->swapped, move.swap_block);
     }
     row->swapped_length = length;
+    row->swapped_snapshot = row->snapshot;
+    row->snapshot = NO_SNAPSHOT;
     return true;
 }
 
@@ -271,6 +332,11 @@ bool row_state_swap_in(RowStates *states, int32_t slot, int32_t shared, Step *st
             step->moves[step->swap_in_count++] = move;
         }
         ARRAY_PUSH(&row->blocks, move.cache_block);
+    }
+    if (*length > shared) {
+        leave_snapshot(states, row);
+        row->snapshot = row->swapped_snapshot;
+        row->swapped_snapshot = NO_SNAPSHOT;
     }
     forget_swapped(states, row);
     return true;

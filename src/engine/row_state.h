@@ -1,6 +1,7 @@
 /* What each running row holds of the model's pools of state (model/state.h): blocks of the KV cache
- * in paged and window pools, and its slot's state in a pool with one a row. The scheduler speaks to
- * it in slots and positions, and never sees a block. Belongs to one thread. */
+ * in paged and window pools, and its slot's state in a pool with one a row, or a snapshot of that.
+ * The scheduler speaks to it in slots and positions, and never sees a block. Belongs to one thread.
+ */
 #ifndef LLMBATCH_ENGINE_ROW_STATE_H
 #define LLMBATCH_ENGINE_ROW_STATE_H
 
@@ -25,9 +26,15 @@ int32_t row_state_shared_blocks(const RowStates *states, int32_t slot);
 /* Makes room for the row's first `length` tokens. If there is too little, it takes none. */
 MUST_CHECK bool row_state_grow(RowStates *states, int32_t slot, int32_t length);
 
-/* Appends the block tables of a span that ends before position `end`, and returns its first_block.
- * Rows that open later may share the given tokens up to there. */
-int32_t row_state_list(RowStates *states, int32_t slot, int32_t end, Step *step);
+/* Where a prefill span from `position` must end, at `end` or before, so that a snapshot is taken.
+ * It is `position` if the row has to wait for the next step. */
+int32_t row_state_span_end(const RowStates *states, int32_t slot, int32_t position, int32_t end);
+
+/* Appends the block tables of the step's latest span, and gives it its first_block, its snapshots
+ * and its wave. Rows that open later may share the given tokens up to its end. */
+void row_state_list(RowStates *states, StepSpan *span, Step *step);
+
+void row_states_end_step(RowStates *states);
 
 /* Gives up what a window hides from `position` on. Not while a step with the row is being built:
  * another of its spans would write to a block that this row still reads. */

@@ -11,14 +11,15 @@ enum {
     VOCAB = 200,
     STOP_TOKEN = 7,
     MOST_TARGETS = 512,
-    MOST_SLOTS = 16
+    MOST_SLOTS = 16,
+    MOST_SNAPSHOTS = 5
 };
 
 struct Device {
     SchedulerOptions options;
     int32_t *cache, *swap;
     int32_t slots[MOST_SLOTS];
-    uint32_t row_sums[MOST_SLOTS]; /* the state kept once a row: the sum of its tokens */
+    uint32_t row_sums[MOST_SLOTS + MOST_SNAPSHOTS]; /* a recurrent state: the sum of the tokens */
     TargetSummary results[STEPS_IN_FLIGHT][MOST_TARGETS];
     int64_t submitted, awaited, mixed_steps, fed_tokens;
     uint64_t failure_period;
@@ -82,22 +83,37 @@ static int32_t *cache_entry(Device *device, const Step *step, const StepSpan *sp
 }
 
 /* `sums` gets the row's state after each token. */
+static void store_span(Device *device, const Step *step, const StepSpan *span, uint32_t *sums) {
+    const StepLimits *limits = &device->options.limits;
+    bool is_decoded = span - step->spans < step->decode_count;
+    REQUIRE(device->options.state.row_bytes == 0 || is_decoded ||
+            span->first_position % BLOCK_TOKENS == 0);
+    REQUIRE(MAX(span->from_snapshot, span->to_snapshot) <= limits->snapshots);
+    int32_t source = recurrent_state_index(limits, span->slot, span->from_snapshot);
+    uint32_t sum = span->first_position > 0 ? device->row_sums[source] : 0;
+    for (int32_t i = 0; i < span->token_count; i++) {
+        int32_t token = step->tokens[span->first_token + i];
+        token = token < 0 ? device->slots[slot_reference(token)] : token;
+        for (int32_t table = 0; table < device->options.state.table_count; table++) {
+            *cache_entry(device, step, span, table, span->first_position + i) =
+                entry_value(token, table, is_decoded);
+        }
+        sum += (uint32_t)token;
+        sums[span->first_token + i] = sum;
+    }
+    device->row_sums[recurrent_state_index(limits, span->slot, span->to_snapshot)] = sum;
+}
+
+/* A wave's prefill spans run backwards, so that any which depend on each other go wrong. */
 static void store_tokens(Device *device, const Step *step, uint32_t *sums) {
-    for (const StepSpan *span = step->spans; span < step->spans + step->span_count; span++) {
-        bool is_decoded = span - step->spans < step->decode_count;
-        REQUIRE(device->options.state.row_bytes == 0 || is_decoded ||
-                span->first_position % BLOCK_TOKENS == 0);
-        for (int32_t i = 0; i < span->token_count; i++) {
-            int32_t position = span->first_position + i;
-            int32_t token = step->tokens[span->first_token + i];
-            token = token < 0 ? device->slots[slot_reference(token)] : token;
-            for (int32_t table = 0; table < device->options.state.table_count; table++) {
-                *cache_entry(device, step, span, table, position) =
-                    entry_value(token, table, is_decoded);
+    for (int32_t i = 0; i < step->decode_count; i++) {
+        store_span(device, step, &step->spans[i], sums);
+    }
+    for (int32_t wave = 0; wave < MAX_WAVES; wave++) {
+        for (int32_t i = step->span_count - 1; i >= step->decode_count; i--) {
+            if (step->spans[i].wave == wave) {
+                store_span(device, step, &step->spans[i], sums);
             }
-            uint32_t *sum = &device->row_sums[span->slot];
-            *sum = (position > 0 ? *sum : 0) + (uint32_t)token;
-            sums[span->first_token + i] = *sum;
         }
     }
 }
@@ -231,6 +247,7 @@ static void make_row(Row *row, uint64_t key) {
                                .token_count = row->length,
                                .max_new_tokens = generates ? pick(&key, 1, LONGEST / 2) : 0,
                                .can_stop = generates,
+                               .common_tokens = pick(&key, 0, 1) * row->length,
                                .key = key};
 }
 
@@ -259,6 +276,7 @@ static SchedulerOptions pick_options(uint64_t key, const StatePlan *state) {
     options.cache_blocks = least + pick(&key, 0, 1) * pick(&key, 0, 4 * least);
     options.swap_blocks = pick(&key, 0, 1) * pick(&key, 2, 3 * least);
     options.refill = pick(&key, 0, 1);
+    options.limits.snapshots = state->row_bytes > 0 ? pick(&key, 2, MOST_SNAPSHOTS) : 0;
     return options;
 }
 
@@ -348,6 +366,47 @@ START_TEST(shared_prefixes_are_not_computed_again) {
 }
 END_TEST
 
+enum { SYSTEM_TOKENS = BLOCK_TOKENS, PROMPT_TOKENS = 2 * BLOCK_TOKENS + 3, COMPLETIONS = 3 };
+
+static void make_completion(Row *row, int32_t number, int32_t answer_tokens) {
+    *row = (Row){.length = PROMPT_TOKENS};
+    for (int32_t i = 0; i < PROMPT_TOKENS; i++) {
+        row->tokens[i] = i < SYSTEM_TOKENS ? i : number / COMPLETIONS;
+    }
+    row->sequence = (Sequence){.tokens = row->tokens,
+                               .is_target = row->is_target,
+                               .token_count = PROMPT_TOKENS,
+                               .max_new_tokens = answer_tokens,
+                               .can_stop = answer_tokens > 1,
+                               .common_tokens = (number + 1) % COMPLETIONS > 0 ? PROMPT_TOKENS : 0,
+                               .key = (uint64_t)number};
+}
+
+/* The first cases have room for everything, and the others evict. */
+START_TEST(completions_share_a_recurrent_state) {
+    SchedulerOptions options = pick_options((uint64_t)_i, &state_plans[3]);
+    bool has_room = _i < 8;
+    if (has_room) {
+        options.cache_blocks = 600;
+        options.limits.max_tokens = options.limits.max_targets = MOST_TARGETS;
+        options.limits.max_spans = options.limits.max_blocks = 100;
+    }
+    Client *client = make_client(0, &options);
+    for (int32_t i = 0; i < ROWS; i++) {
+        make_completion(&client->rows[i], i, has_room ? 1 : LONGEST / 2);
+    }
+    int64_t fed = run_client(client, options);
+    for (const Row *row = client->rows; row < client->rows + ROWS; row++) {
+        assert_ran_whole(row);
+    }
+    /* Only the second prompt shows where the system prompt ends, so that is computed twice. */
+    int64_t least = 2 * SYSTEM_TOKENS + ROWS / COMPLETIONS * BLOCK_TOKENS +
+                    ROWS * (PROMPT_TOKENS % BLOCK_TOKENS);
+    ck_assert(!has_room || fed == least);
+    free(client);
+}
+END_TEST
+
 /* Short prompts, and answers that stop at a mean of VOCAB tokens unless `can_stop` is false. */
 static Client *run_answers(SchedulerOptions options, bool can_stop) {
     Client *client = make_client(1, &options);
@@ -433,7 +492,8 @@ END_TEST
 const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, every_row_sees_its_own_tokens_under_any_limits, 0, 64);
     tcase_add_loop_test(tests, a_row_that_fails_ends_there_and_harms_no_other, 64, 80);
-    tcase_add_loop_test(tests, shared_prefixes_are_not_computed_again, 0, 3);
+    tcase_add_loop_test(tests, shared_prefixes_are_not_computed_again, 0, 4);
+    tcase_add_loop_test(tests, completions_share_a_recurrent_state, 0, 32);
     tcase_add_loop_test(tests, rows_take_cache_on_demand_and_do_not_thrash, 0, 2);
     tcase_add_loop_test(tests, swapped_rows_compute_nothing_again, 0, 2);
     tcase_add_loop_test(tests, rows_of_known_length_are_never_evicted, 0, 2);
