@@ -25,6 +25,8 @@ import llmbatch
 class Options:
     student: str
     data: list[str]
+    # JSON Lines that name the rows to train on, as Dataset.keep takes them.
+    keep: str | None = None
     # These three are kd_loss's.
     divergence: Literal["forward", "reverse", "jsd"] = "forward"
     tail: Literal["bucket", "renormalize", "draws"] = "bucket"
@@ -80,6 +82,10 @@ def main(words: list[str] | None = None) -> None:
         parser.error("--token_weight must be from 0 to 1")
     set_seed(arguments.seed)
     rows = llmbatch.Dataset(options.data)
+    if options.keep is not None:
+        rows = rows.keep(options.keep)
+    if len(rows) == 0:
+        parser.error("--keep leaves no row" if options.keep else "--data has no row")
     tokenizer = AutoTokenizer.from_pretrained(options.student)
     rows.check_tokenizer(tokenizer)
     # Small updates would be lost in bfloat16 weights; --bf16 keeps these and computes in it.

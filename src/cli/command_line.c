@@ -119,9 +119,13 @@ static bool is_open(const Settings *settings, const Option *option) {
            option_applies(option, settings->command);
 }
 
+static bool takes_paths(const Option *option) {
+    return option->kind == VALUE_PATH || option->kind == VALUE_PATHS;
+}
+
 /* Nodes may differ in their paths and their CPUs, and in nothing else. */
 static void note_common(Options *options, const Option *option, Text text, bool adds) {
-    if (option->kind != VALUE_PATH && option->offset != offsetof(Options, threads)) {
+    if (!takes_paths(option) && option->offset != offsetof(Options, threads)) {
         const char *before = json_text(json_object_get(options->common, option->name)).data;
         char *all = string_format("%s%s%s", adds ? before : "", adds ? " " : "", text.data);
         json_put(options->common, option->name, json_string_lossy(text_of(all)));
@@ -192,7 +196,7 @@ static bool apply_json(Settings *settings, const Option *option, json_t *value, 
         }
     } else if (json_is_string(value)) {
         ok = set(settings, option, json_text(value), text_of(key), error);
-    } else if (option->kind == VALUE_PATH || option->kind == VALUE_TEXTS) {
+    } else if (takes_paths(option) || option->kind == VALUE_TEXTS) {
         ok = FAIL(error, "%s must be a string", key);
     } else {
         int64_t whole = 0;

@@ -54,9 +54,9 @@ static void count_example(Census *census, const Example *example) {
 
 static bool count(void *context, InputPosition at, const Example *example, const char *reason) {
     const Counter *counter = context;
-    if (example) {
+    if (example && example->rows.count > 0) {
         count_example(counter->census, example);
-    } else if (json_array_size(counter->census->first_rejects) < REJECTS_KEPT) {
+    } else if (!example && json_array_size(counter->census->first_rejects) < REJECTS_KEPT) {
         json_t *reject = json_object();
         json_put(reject, "record", json_integer(at.record));
         json_put(reject, "file",

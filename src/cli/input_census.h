@@ -2,7 +2,7 @@
 #ifndef LLMBATCH_CLI_INPUT_CENSUS_H
 #define LLMBATCH_CLI_INPUT_CENSUS_H
 
-#include "input_walk.h"
+#include "llmbatch/job/input_walk.h"
 #include "llmbatch/replica/workload.h"
 
 /* Generated tokens, and what follows from them, count as if no answer stopped early. */

@@ -20,6 +20,8 @@ const Option option_table[] = {
      .commands = JOB_COMMANDS | FOLDER_COMMANDS},
     {"limit", "N", VALUE_INTEGER, AT(limit), "take only the first N records", .low = 1,
      .high = ANY_INTEGER},
+    {"after", "OLD", VALUE_PATHS, AT(after),
+     .help = "make only the rows that the output folder OLD lacks; may be repeated"},
     {"overwrite", "", VALUE_SWITCH, AT(overwrite), .help = "replace another job's output"},
 
     {"logprobs", "K|all", VALUE_LOGPROBS, AT(logprobs), "entries stored for each target", "64", 1,

@@ -34,6 +34,7 @@ typedef enum {
     VALUE_OBJECT,       /* json_t * */
     /* Each use of these adds to the value: */
     VALUE_TEXTS,  /* json_t *: an array of strings */
+    VALUE_PATHS,  /* json_t *: the same, but they need not be UTF-8 */
     VALUE_IDS,    /* json_t *: an array of integers */
     VALUE_FIELDS, /* json_t *: an object of strings */
 } ValueKind;

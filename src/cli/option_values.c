@@ -149,6 +149,12 @@ static bool add_text(Text text, json_t **texts, Error *error) {
            FAIL(error, "UTF-8 text that is not empty");
 }
 
+static bool add_path(Text text, json_t **paths, Error *error) {
+    *paths = *paths ? *paths : json_array();
+    json_push(*paths, json_stringn_nocheck(text.data, text.size));
+    return text.size > 0 || FAIL(error, "a path");
+}
+
 static bool add_ids(const Option *option, const char *text, json_t **ids, Error *error) {
     *ids = *ids ? *ids : json_array();
     while (*(text += strspn(text, separators))) {
@@ -199,6 +205,8 @@ bool option_set(const Option *option, Text text, Options *options, Error *error)
         return set_object(text, field, error);
     case VALUE_TEXTS:
         return add_text(text, field, error);
+    case VALUE_PATHS:
+        return add_path(text, field, error);
     case VALUE_IDS:
         return add_ids(option, text.data, field, error);
     default:

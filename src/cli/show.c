@@ -70,11 +70,16 @@ static void print_reject(const json_t *reject, int64_t record) {
     buffer_free(&text);
 }
 
-static bool show_reject(PartReader *reader, int64_t record, Error *error) {
+static bool show_reject(PartReader *reader, const Manifest *manifest, int64_t record,
+                        Error *error) {
     for (bool found = false; !found;) {
         json_t *reject = NULL;
         if (!part_reader_next_json(reader, COLUMN_REJECT_JSON, &reject, NULL, error)) {
             return false;
+        }
+        if (!reject && manifest->forerunners) {
+            printf("record %" PRId64 " has all its rows in the folders of --after\n", record);
+            return true;
         }
         if (!reject) {
             return FAIL(error, "record %" PRId64 " has neither a row nor a reject", record);
@@ -92,9 +97,9 @@ static bool show_part(const OutputFolder *folder, int64_t part, Search *search) 
     Error error;
     char *path = part_path(folder->path, part);
     PartReader *reader = part_reader_open(path, folder->manifest, part, &error);
-    bool ok =
-        reader && show_rows(reader, search, &error) &&
-        (search->record < 0 || search->shown > 0 || show_reject(reader, search->record, &error));
+    bool ok = reader && show_rows(reader, search, &error) &&
+              (search->record < 0 || search->shown > 0 ||
+               show_reject(reader, folder->manifest, search->record, &error));
     if (!ok) {
         log_error("%s: %s", path, error.message);
     }

@@ -115,6 +115,9 @@ static void describe_as_json(const Status *status, Buffer *text) {
     json_put(root, "resubmit", json_string(buffer_text(&status->resubmit).data));
     json_put(root, "records", json_integer(manifest_record_count(manifest)));
     json_put(root, "records_done", json_integer(counts->records));
+    json_put(root, "after",
+             manifest->forerunners ? json_incref(manifest->forerunners) : json_array());
+    json_put(root, "skipped_records", json_integer(counts->skipped));
     json_put(root, "rows", json_integer(counts->rows));
     json_put(root, "tokens", json_integer(counts->tokens));
     json_put(root, "targets", json_integer(counts->targets));
@@ -160,6 +163,19 @@ static void describe_progress(const Status *status, Buffer *text) {
     }
 }
 
+static void describe_forerunners(const Status *status, Buffer *text) {
+    const json_t *folders = status->folder->manifest->forerunners;
+    for (size_t i = 0; i < json_array_size(folders); i++) {
+        buffer_printf(text, "%-9s ", i == 0 ? "after" : "");
+        buffer_append_visible(text, json_text(json_member(json_array_get(folders, i), "path")));
+        buffer_printf(text, "\n");
+    }
+    if (folders) {
+        buffer_printf(text, "skipped   %s record%s that lacked no row\n",
+                      readable_count(status->counts.skipped).text, plural(status->counts.skipped));
+    }
+}
+
 static void describe_counts(const Status *status, Buffer *text) {
     const PartCounts *counts = &status->counts;
     buffer_printf(text, "records   %s of %s\nrejects   %s%s\nrows      %s\n",
@@ -199,6 +215,7 @@ static bool print_status(const OutputFolder *folder, bool as_json, Error *error)
     } else if (ok) {
         describe_progress(&status, &text);
         describe_long_rows(&status, &text);
+        describe_forerunners(&status, &text);
         describe_counts(&status, &text);
     }
     print_buffer(&text);

@@ -2,9 +2,9 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "input_walk.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/cli/commands.h"
+#include "llmbatch/job/input_walk.h"
 
 #define TARGETS_OPEN "⟦"
 #define TARGETS_CLOSE "⟧"
@@ -88,6 +88,9 @@ static bool list_record(void *context, InputPosition at, const Example *example,
     if (!example) {
         log_warning("%s, line %" PRId64 ": record %" PRId64 " is rejected: %s",
                     listing->options->operands.items[at.file], at.line, at.record, reason);
+        return true;
+    }
+    if (example->rows.count == 0) {
         return true;
     }
     input_notes_count(&listing->notes, &example->notes);

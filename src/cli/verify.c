@@ -124,6 +124,10 @@ static ExitCode conclude(const Verification *verification, const Options *option
            plural(total.records), readable_count(total.rows).text, plural(total.rows),
            readable_count(total.targets).text, plural(total.targets),
            readable_count(total.rejects).text, plural(total.rejects));
+    if (verification->folder->manifest->forerunners) {
+        printf("%s record%s lacked no row in the folders of --after, which were not read\n",
+               readable_count(total.skipped).text, plural(total.skipped));
+    }
     if (!rejects_are_allowed(options, total.rejects, total.records)) {
         log_error("the share of rejects is %.3g, above --max-reject-fraction %g; llmbatch status "
                   "--rejects lists them",

@@ -8,6 +8,7 @@ TargetFormat sizing_target_format(const Teacher *teacher, const Options *options
         .mass = options->mass,
         .draw_count = (int32_t)options->draws,
         .temperatures = options->kd_temperatures,
+        .has_origins = options->after != NULL,
     };
 }
 

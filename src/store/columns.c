@@ -39,6 +39,8 @@ Column column_describe(ColumnId id, const TargetFormat *format) {
         [COLUMN_LOG_NORMALIZER] = {"targets/log_normalizer", PER_TARGET, ELEMENT_FLOAT32,
                                    temperatures > 0, temperatures, at.log_normalizers},
         [COLUMN_REJECT_JSON] = {"rejects/json", PER_BYTE, ELEMENT_UINT8, true, 0, 0},
+        [COLUMN_ORIGIN] = {"rows/origin", PER_ROW, ELEMENT_INT64, format->has_origins, 0, 0},
+        [COLUMN_REPLACES] = {"rows/replaces", PER_ROW, ELEMENT_INT64, format->has_origins, 2, 0},
     };
     return columns[id];
 }

@@ -59,6 +59,10 @@ void manifest_format(const Manifest *manifest, Buffer *text) {
     json_put(root, "tokenizer",
              manifest->tokenizer ? json_incref(manifest->tokenizer) : json_null());
     json_put(root, "settings", json_incref(manifest->settings));
+    if (manifest->forerunners) {
+        json_put(root, "after", json_incref(manifest->forerunners));
+        json_put(root, "template_date", json_string(manifest->template_date));
+    }
     json_put(root, "input_revision", json_integer(manifest->input_revision));
     json_put(root, "vocab_size", json_integer(format->vocab_size));
     json_put(root, "logprobs",
@@ -178,6 +182,29 @@ static bool parse_sources(const json_t *root, Manifest *manifest, Error *error) 
            expect(json_is_object(manifest->settings), "settings", error);
 }
 
+static bool get_date(const json_t *root, const char *key, char *to, size_t size, Error *error) {
+    return get_code(root, key, "0123456789-:TZ", to, size, error);
+}
+
+/* They are those that the settings name, since only the settings are part of the job's id. */
+static bool parse_forerunners(const json_t *root, Manifest *manifest, Error *error) {
+    const json_t *job_ids = json_member(manifest->settings, "after");
+    if (!job_ids) {
+        return true;
+    }
+    manifest->forerunners = json_incref(json_object_get(root, "after"));
+    manifest->format.has_origins = true;
+    size_t count = json_array_size(manifest->forerunners);
+    bool ok = count > 0 && count == json_array_size(job_ids);
+    for (size_t i = 0; ok && i < count; i++) {
+        const json_t *folder = json_array_get(manifest->forerunners, i);
+        ok = json_equal(json_member(folder, "job_id"), json_array_get(job_ids, i)) &&
+             json_is_string(json_member(folder, "path"));
+    }
+    return expect(ok, "after", error) && get_date(root, "template_date", manifest->template_date,
+                                                  sizeof manifest->template_date, error);
+}
+
 static bool parse_edges(const json_t *object, int64_t first_record, int64_t input_count,
                         PartEdges *edges, Error *error) {
     char hash[HASH_DIGITS + 1] = "";
@@ -257,14 +284,15 @@ static bool parse_root(const json_t *root, Manifest *manifest, Error *error) {
                     " knows only %d; use a later llmbatch",
                     version, FORMAT_VERSION);
     }
-    bool ok =
-        expect(version == FORMAT_VERSION, "format_version", error) &&
-        get_hash(root, "job_id", manifest->job_id, sizeof manifest->job_id, error) &&
-        get_code(root, "date", "0123456789-:TZ", manifest->date, sizeof manifest->date, error) &&
-        parse_first_job(root, manifest, error) && parse_format(root, &manifest->format, error) &&
-        parse_sparsity(root, &manifest->format, error) && parse_sources(root, manifest, error) &&
-        parse_workload(root, &manifest->workload, error) && parse_parts(root, manifest, error) &&
-        manifest_check_intact(root, manifest, error);
+    bool ok = expect(version == FORMAT_VERSION, "format_version", error) &&
+              get_hash(root, "job_id", manifest->job_id, sizeof manifest->job_id, error) &&
+              get_date(root, "date", manifest->date, sizeof manifest->date, error) &&
+              parse_first_job(root, manifest, error) &&
+              parse_format(root, &manifest->format, error) &&
+              parse_sparsity(root, &manifest->format, error) &&
+              parse_sources(root, manifest, error) && parse_forerunners(root, manifest, error) &&
+              parse_workload(root, &manifest->workload, error) &&
+              parse_parts(root, manifest, error) && manifest_check_intact(root, manifest, error);
     return ok || FAIL_WITHIN(error, "the manifest is damaged");
 }
 
@@ -382,6 +410,7 @@ void manifest_free(Manifest *manifest) {
     json_decref(manifest->model);
     json_decref(manifest->tokenizer);
     json_decref(manifest->settings);
+    json_decref(manifest->forerunners);
     free(manifest->workload.items);
     free(manifest->parts);
     free(manifest->input_ends);

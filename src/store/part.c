@@ -20,6 +20,7 @@ void part_counts_add(PartCounts *sum, const PartCounts *counts) {
     sum->tokens += counts->tokens;
     sum->targets += counts->targets;
     sum->rejects += counts->rejects;
+    sum->skipped += counts->skipped;
     sum->file_bytes += counts->file_bytes;
     for (int finish = 0; finish < FINISH_COUNT; finish++) {
         sum->finishes[finish] += counts->finishes[finish];

@@ -19,6 +19,7 @@ static const struct {
 };
 
 static const char asked_rows_name[] = "asked_row_count";
+static const char skipped_records_name[] = "skipped_record_count"; /* only with --after */
 
 /* Far above any part's, and low enough that sums over all parts cannot overflow. */
 static const int64_t count_limit = (int64_t)1 << 40;
@@ -53,7 +54,9 @@ static bool put_counts(hid_t file, const PartCounts *counts, int64_t asked_rows)
         memcpy(&count, (const char *)counts + count_attributes[i].offset, sizeof count);
         ok = put_integer(file, count_attributes[i].name, count);
     }
-    return ok && put_integer(file, asked_rows_name, asked_rows);
+    return ok && put_integer(file, asked_rows_name, asked_rows) &&
+           (H5Aexists(file, skipped_records_name) == 0 ||
+            put_integer(file, skipped_records_name, counts->skipped));
 }
 
 bool part_attributes_create(Hdf5File *file, const Manifest *manifest, int64_t part,
@@ -73,7 +76,8 @@ bool part_attributes_create(Hdf5File *file, const Manifest *manifest, int64_t pa
             temperature_count > 0 ? temperatures->values : NULL) &&
         put_string(id, "version", LLMBATCH_VERSION) && put_string(id, "device", origin->device) &&
         put_integer(id, "tensor_parallel_size", origin->tensor_parallel_size) &&
-        put_counts(id, &(PartCounts){0}, 0);
+        put_counts(id, &(PartCounts){0}, 0) &&
+        (!manifest->forerunners || put_integer(id, skipped_records_name, 0));
     return hdf5_leave(file, ok, error);
 }
 
@@ -184,7 +188,9 @@ bool part_attributes_read(Hdf5File *file, const Manifest *manifest, int64_t part
               expect_integer(file->id, "format_version", FORMAT_VERSION, error) &&
               get_string(file->id, "job_id", attributes->job_id, error) &&
               (!manifest || expect_place(file->id, manifest, part, error)) &&
-              get_counts(file->id, attributes, error);
+              get_counts(file->id, attributes, error) &&
+              (!manifest || !manifest->forerunners ||
+               get_count(file->id, skipped_records_name, &counts->skipped, error));
     return hdf5_leave(file, ok, error);
 }
 

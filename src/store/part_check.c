@@ -100,6 +100,23 @@ static bool check_targets(Check *check, Finish finish, int64_t forced, Error *er
     return row->target_count > 0 || FAIL(error, "it has no targets");
 }
 
+/* A row of a job with --after replaces either none, or one in a folder that the manifest lists. */
+static bool check_origin(const Check *check, int64_t index, Finish finish, Error *error) {
+    int64_t origin = 0;
+    int64_t replaced[2] = {0};
+    if (!part_reader_read(check->reader, COLUMN_ORIGIN, index, 1, &origin, error) ||
+        !part_reader_read(check->reader, COLUMN_REPLACES, index, 1, replaced, error)) {
+        return false;
+    }
+    bool replaces_none = replaced[0] == -1 && replaced[1] == -1;
+    bool replaces_one = finish != FINISH_SCORED && replaced[0] >= 0 && replaced[1] >= 0 &&
+                        (size_t)replaced[0] < json_array_size(check->manifest->forerunners);
+    return (origin >= 0 || FAIL(error, "its origin is %" PRId64, origin)) &&
+           (replaces_none || replaces_one ||
+            FAIL(error, "it cannot replace record %" PRId64 " of folder %" PRId64, replaced[1],
+                 replaced[0]));
+}
+
 static bool check_row(Check *check, const json_t *details, Error *error) {
     const PartRow *row = &check->row;
     Finish finish = FINISH_COUNT;
@@ -120,8 +137,10 @@ static bool check_row(Check *check, const json_t *details, Error *error) {
     check->found.tokens += (int64_t)row->tokens.count;
     check->found.targets += row->target_count;
     check->found.finishes[finish]++;
-    return check_targets(check, finish,
-                         json_integer_value(json_object_get(details, "forced_tokens")), error);
+    int64_t forced = json_integer_value(json_object_get(details, "forced_tokens"));
+    return (!check->manifest->forerunners ||
+            check_origin(check, check->found.rows - 1, finish, error)) &&
+           check_targets(check, finish, forced, error);
 }
 
 static bool check_next_row(Check *check, const json_t *details, Error *error) {
@@ -199,19 +218,21 @@ static int compare_outcomes(const void *left, const void *right) {
     return (a->sample > b->sample) - (a->sample < b->sample);
 }
 
-/* The outcomes of one record, sorted, must be one reject or the samples from 0 on. */
-static bool check_record(const Outcome *outcomes, size_t count, Error *error) {
+/* The outcomes of one record, sorted, must be one reject or the samples from 0 on. After other
+ * folders, any of them may be lacking. */
+static bool check_record(const Outcome *outcomes, size_t count, bool is_whole, Error *error) {
     if (count == 0) {
-        return FAIL(error, "has neither a row nor a reject");
+        return !is_whole || FAIL(error, "has neither a row nor a reject");
     }
     if (outcomes[0].sample == REJECTED) {
         return count == 1 || FAIL(error, "is a reject, and is there again");
     }
     for (size_t i = 0; i < count; i++) {
-        if ((size_t)outcomes[i].sample != i) {
-            return (size_t)outcomes[i].sample < i
-                       ? FAIL(error, "has sample %d twice", outcomes[i].sample)
-                       : FAIL(error, "lacks sample %zu", i);
+        if (i > 0 && outcomes[i].sample == outcomes[i - 1].sample) {
+            return FAIL(error, "has sample %d twice", outcomes[i].sample);
+        }
+        if (is_whole && (size_t)outcomes[i].sample != i) {
+            return FAIL(error, "lacks sample %zu", i);
         }
     }
     return true;
@@ -228,21 +249,24 @@ static bool check_each_record_once(Check *check, Error *error) {
         }
     }
     qsort(outcomes, count, sizeof *outcomes, compare_outcomes);
+    bool is_whole = !check->manifest->forerunners;
     size_t end = 0;
     for (int64_t record = edges->start.record; record < edges->record_end; record++) {
         size_t first = end;
         while (end < count && outcomes[end].record == record) {
             end++;
         }
-        if (!check_record(outcomes + first, end - first, error)) {
+        if (!check_record(outcomes + first, end - first, is_whole, error)) {
             return FAIL(error, "record %" PRId64 " %s", record, error->message);
         }
-        if (outcomes[first].is_generated && (int64_t)(end - first) < check->job_samples &&
-            check->short_records++ == 0) {
+        check->found.skipped += end == first;
+        if (is_whole && outcomes[first].is_generated &&
+            (int64_t)(end - first) < check->job_samples && check->short_records++ == 0) {
             check->first_short_record = record;
         }
     }
-    return true;
+    return expect_count("records without a row or a reject", check->found.skipped,
+                        part_reader_counts(check->reader)->skipped, error);
 }
 
 /* Samples without a gap may still lack their last ones. */

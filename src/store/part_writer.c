@@ -17,7 +17,7 @@ struct PartWriter {
     Hdf5File file;
     ColumnWriter *columns;
     PartCounts counts;
-    int64_t asked_rows;
+    int64_t asked_rows, last_record;
     Buffer line;
     bool failed;
     Error failure;
@@ -65,6 +65,8 @@ PartWriter *part_writer_open(const char *folder, const Manifest *manifest, int64
     writer->manifest = manifest;
     writer->path = part_path(folder, part);
     writer->draft = draft;
+    writer->last_record = -1;
+    writer->counts.skipped = manifest->parts[part].record_end - manifest->parts[part].start.record;
     writer->columns = column_writer_create(&writer->file, &manifest->format, pool);
     bool ok = hdf5_create(&writer->file, draft->descriptor, &writer->failure) &&
               part_attributes_create(&writer->file, manifest, part, origin, &writer->failure) &&
@@ -101,15 +103,27 @@ static bool append_row_line(PartWriter *writer, const StoredRow *row) {
            append(writer, COLUMN_ROW_JSON, details.data + 1, (int64_t)details.size - 1);
 }
 
+static bool append_origin(PartWriter *writer, const LackingRow *row) {
+    const int64_t replaced[] = {row->replaced_folder, row->replaced_record};
+    return append(writer, COLUMN_ORIGIN, &row->origin, 1) &&
+           append(writer, COLUMN_REPLACES, replaced, 1);
+}
+
 bool part_writer_add_row(PartWriter *writer, const StoredRow *row, Error *error) {
-    REQUIRE(row->sample < row->sample_count);
+    REQUIRE(writer->manifest->format.has_origins ? row->lacking != NULL
+                                                 : row->sample < row->sample_count);
     bool ok = append_row_edge(writer) && append(writer, COLUMN_RECORD, &row->at.record, 1) &&
               append(writer, COLUMN_SAMPLE, &row->sample, 1) &&
               append(writer, COLUMN_PROMPT_LENGTH, &row->prompt_length, 1) &&
               append(writer, COLUMN_TOKEN_ID, row->tokens, row->token_count) &&
-              append_row_line(writer, row);
+              append_row_line(writer, row) &&
+              (!row->lacking || append_origin(writer, row->lacking));
     writer->counts.rows++;
-    writer->asked_rows += row->sample == 0 ? row->sample_count : 0;
+    if (row->at.record != writer->last_record) {
+        writer->last_record = row->at.record;
+        writer->asked_rows += row->sample_count;
+        writer->counts.skipped--;
+    }
     writer->counts.tokens += row->token_count;
     writer->counts.finishes[row->finish]++;
     return conclude(writer, ok, error);
@@ -129,6 +143,7 @@ bool part_writer_add_reject(PartWriter *writer, InputPosition at, const char *re
         json_pack("{sI so sI so}", "record", (json_int_t)at.record, "file", input_path(writer, at),
                   "line", (json_int_t)at.line, "reason", json_string_lossy(text_of(reason)));
     writer->counts.rejects++;
+    writer->counts.skipped--;
     return conclude(writer, append_line(writer, COLUMN_REJECT_JSON, reject), error);
 }
 

@@ -1,11 +1,8 @@
 """verify names each kind of fault. Part 0 of the folder has the rows (record, sample) (0, 0),
 (1, 0), (1, 1) and (3, 0), each with 8 tokens and targets at 2 to 7, and rejects record 2."""
 
-import ctypes
-import importlib
 import json
 import shutil
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +10,8 @@ import pytest
 
 from llmbatch import DataError, Dataset
 from made_up_output import write_output
-from support.harness import BUILD, TEACHER, h5py, llmbatch, read_rows, write_jsonl
+from support.harness import TEACHER, h5py, llmbatch, read_rows, write_jsonl
+from support.part_editing import edited_part
 
 PART = Path("out/part-000000.h5")
 
@@ -37,17 +35,8 @@ def fault(env=None):
     return result.stderr
 
 
-@contextmanager
 def edited(path=PART):
-    """The part, open for writing through our own filter, so that the checksums stay right."""
-    plugin = ctypes.CDLL(str(BUILD / "plugin/libh5zstd.so"))
-    plugin.H5PLget_plugin_info.restype = ctypes.c_void_p
-    h5py.h5z.register_filter(plugin.H5PLget_plugin_info())
-    try:
-        with h5py.File(path, "r+") as part:
-            yield part
-    finally:
-        importlib.import_module("hdf5plugin").register("zstd", force=True)
+    return edited_part(path)
 
 
 def recreate(part, name, values=None, **options):

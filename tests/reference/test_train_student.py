@@ -11,6 +11,7 @@ from trl import SFTConfig, SFTTrainer
 
 from llmbatch import Dataset, trainer_collate, trainer_loss
 from support.harness import ROOT, TEACHER, llmbatch, read_rows, run, write_jsonl
+from support.rejection_sampling import recipe, run_step
 
 sys.path.insert(0, str(ROOT / "jobs"))
 import train_student
@@ -44,9 +45,9 @@ def arguments(folder, *more):
     return [*paths, *ONE_STEP, *more]
 
 
-def assert_one_exact_step(folder, token_weight=0, temperature=1):
+def assert_one_exact_step(folder, token_weight=0, temperature=1, rows=None):
     teacher, student, losses = load(TEACHER), load(folder / "student"), []
-    for row in read_rows(folder / "data"):
+    for row in rows or read_rows(folder / "data"):
         tokens, own = torch.tensor(row.tokens).long(), slice(row.prompt_length - 1, -1)
         logits, wanted = (model(tokens[None]).logits[0, own] for model in (student, teacher))
         soft = (wanted.detach() / temperature).softmax(1)
@@ -74,6 +75,24 @@ def test_and_where_one_process_sees_two_gpus(folder, monkeypatch):
     monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
     train_student.main(arguments(folder, "--per_device_train_batch_size=2", "--token_weight=0.3"))
     assert_one_exact_step(folder, token_weight=0.3)
+
+
+def test_keep_chooses_the_rows(folder, capsys):
+    kept = write_jsonl("kept.jsonl", [{"record": 1}, {"record": 2}])
+    train_student.main(arguments(folder, f"--keep={kept}"))
+    assert_one_exact_step(folder, rows=read_rows(folder / "data")[1:3])
+    with pytest.raises(SystemExit):
+        train_student.main(arguments(folder, f"--keep={write_jsonl('none.jsonl', [])}"))
+    assert "--keep leaves no row" in capsys.readouterr().err
+
+
+def test_the_recipe_for_rejection_sampling_ends_in_a_student(folder):
+    *steps, training = recipe(folder / "student")
+    for words in steps:
+        run_step(words)
+    train_student.main([*map(str, training[2:]), *ONE_STEP])
+    before, after = (model.lm_head.weight for model in (load(folder / "student"), load("trained")))
+    assert not torch.equal(before, after)
 
 
 def test_and_on_two_ranks(folder):

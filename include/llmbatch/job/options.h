@@ -32,6 +32,7 @@ typedef struct {
     char *lora;
     char *output; /* for a job, never NULL */
     char *config;
+    json_t *after; /* an array of paths, in any bytes; or NULL */
     /* The text of each option that all ranks must have alike, by its name. */
     json_t *common;
 

@@ -20,6 +20,7 @@ typedef struct {
     double mass; /* below 1, the entries after those that reach it are cut */
     int32_t draw_count;
     Temperatures temperatures;
+    bool has_origins; /* rows/origin and rows/replaces, which --after adds */
 } TargetFormat;
 
 typedef struct {
@@ -42,6 +43,9 @@ typedef struct {
     json_t *model;     /* an object with "path" and "dummy" */
     json_t *tokenizer; /* an object, or null */
     json_t *settings;  /* an object */
+    /* With --after, an array of objects with "job_id" and "path", and the date of the oldest. */
+    json_t *forerunners;
+    char template_date[21];
     TargetFormat format;
     int32_t input_revision; /* INPUT_REVISION when it was written; 0 if it has none */
     char device[96];        /* of the first job, like the three below */
@@ -54,6 +58,11 @@ typedef struct {
     int64_t part_count;
     int64_t *input_ends; /* for each input, the record after its last; only once it is parsed */
 } Manifest;
+
+/* What templates take for now. */
+static inline const char *manifest_template_date(const Manifest *manifest) {
+    return manifest->forerunners ? manifest->template_date : manifest->date;
+}
 
 typedef struct {
     char text[33];

@@ -12,6 +12,7 @@ const char *finish_name(Finish finish);
 /* Of one part, or the sum over several. */
 typedef struct {
     int64_t parts, records, rows, tokens, targets, rejects, file_bytes;
+    int64_t skipped; /* records, under --after, that have neither a row nor a reject */
     int64_t finishes[FINISH_COUNT]; /* rows */
 } PartCounts;
 

@@ -5,6 +5,7 @@
 
 #include "llmbatch/base/json.h"
 #include "llmbatch/base/thread_pool.h"
+#include "llmbatch/store/lacking_rows.h"
 #include "llmbatch/store/packed_target.h"
 #include "llmbatch/store/part.h"
 
@@ -19,10 +20,11 @@ typedef struct {
 /* All borrowed for the call. */
 typedef struct {
     InputPosition at;
-    int32_t sample, sample_count; /* which of the rows that its record asked for, and of how many */
+    int32_t sample, sample_count; /* its number, and how many rows its record has here */
     int32_t prompt_length;
     const int64_t *token_offset; /* NULL unless it was cut from a longer row */
     const char *answer;          /* which of a preference pair, or NULL */
+    const LackingRow *lacking;   /* in a job with --after */
     const int32_t *tokens;
     int64_t token_count;
     Finish finish;
@@ -38,7 +40,8 @@ typedef struct {
 PartWriter *part_writer_open(const char *folder, const Manifest *manifest, int64_t part,
                              const PartOrigin *origin, ThreadPool *pool, Error *error);
 
-/* Adds a row, which owns the targets added from now until the next row. */
+/* Adds a row, which owns the targets added from now until the next row. A record's rows must follow
+ * each other. */
 MUST_CHECK bool part_writer_add_row(PartWriter *writer, const StoredRow *row, Error *error);
 MUST_CHECK bool part_writer_add_targets(PartWriter *writer, const void *packed, int64_t count,
                                         Error *error);

@@ -1,6 +1,6 @@
-/* A parcel is a part's index, then a RecordHead and the bytes of each record. An empty one says
- * that no part is left. Every replica gets its first without asking, so that the quickest to start
- * cannot take all of a small job. */
+/* A parcel is a PartHead, then for each record a RecordHead, its LackingRows and its bytes. An
+ * empty one says that no part is left. Every replica gets its first without asking, so that the
+ * quickest to start cannot take all of a small job. */
 #include "dispatcher.h"
 
 #include <inttypes.h>
@@ -13,8 +13,13 @@
 #define CURE "restore it, or start again with --overwrite"
 
 typedef struct {
+    int64_t part, work, records;
+} PartHead;
+
+typedef struct {
     InputPosition at;
     int64_t size; /* -1: too large */
+    int64_t lacking_rows;
 } RecordHead;
 
 struct Dispatcher {
@@ -26,7 +31,31 @@ struct Dispatcher {
     int64_t next_record, file; /* of the reader */
     size_t parts_sent;
     Buffer parcel;
+    LackingRowList lacking; /* of the part in hand, under --after */
+    size_t next_lacking;
 };
+
+/* Returns whether the record has anything to do. */
+static bool pack_record(Dispatcher *dispatcher, const Record *record) {
+    const LackingRowList *lacking = &dispatcher->lacking;
+    size_t first = dispatcher->next_lacking;
+    while (dispatcher->next_lacking < lacking->count &&
+           lacking->items[dispatcher->next_lacking].record == record->at.record) {
+        dispatcher->next_lacking++;
+    }
+    size_t count = dispatcher->next_lacking - first;
+    if (dispatcher->claim->lacking && count == 0) {
+        return false;
+    }
+    RecordHead head = {record->at, record->too_large ? -1 : (int64_t)record->json.size,
+                       (int64_t)count};
+    buffer_append(&dispatcher->parcel, &head, sizeof head);
+    if (count > 0) {
+        buffer_append(&dispatcher->parcel, &lacking->items[first], count * sizeof(LackingRow));
+    }
+    buffer_append_text(&dispatcher->parcel, record->json);
+    return true;
+}
 
 static bool pack_part(Dispatcher *dispatcher, int64_t part, Error *error) {
     const PartEdges *edges = &dispatcher->claim->manifest->parts[part];
@@ -34,7 +63,14 @@ static bool pack_part(Dispatcher *dispatcher, int64_t part, Error *error) {
         !record_reader_seek(dispatcher->reader, edges->start, error)) {
         return false;
     }
-    buffer_append(&dispatcher->parcel, &part, sizeof part);
+    const Claim *claim = dispatcher->claim;
+    dispatcher->next_lacking = 0;
+    if (claim->lacking && !lacking_rows_read(claim->lacking, part, &dispatcher->lacking, error)) {
+        return false;
+    }
+    PartHead head = {.part = part,
+                     .work = lacking_rows_work(claim->lacking, claim->manifest, part)};
+    buffer_append(&dispatcher->parcel, &head, sizeof head);
     uint64_t hash = 0;
     ReadStatus status = READ_RECORD;
     for (int64_t index = edges->start.record; index < edges->record_end; index++) {
@@ -43,13 +79,12 @@ static bool pack_part(Dispatcher *dispatcher, int64_t part, Error *error) {
         if (status != READ_RECORD) {
             break;
         }
-        RecordHead head = {record.at, record.too_large ? -1 : (int64_t)record.json.size};
-        buffer_append(&dispatcher->parcel, &head, sizeof head);
-        buffer_append_text(&dispatcher->parcel, record.json);
+        head.records += pack_record(dispatcher, &record);
         hash = input_scan_hash_record(hash, &record);
         dispatcher->file = record.at.file;
         pulse_beat();
     }
+    memcpy(dispatcher->parcel.data, &head, sizeof head);
     dispatcher->next_record = edges->record_end;
     /* The hash covers no record's number, so it may fit though the part's edges were moved. */
     if (status == READ_END && hash == edges->hash) {
@@ -120,6 +155,7 @@ static void *dispatch(void *argument) {
         busy -= !serve(dispatcher, leader);
     }
     buffer_free(&request);
+    free(dispatcher->lacking.items);
     buffer_free(&dispatcher->parcel);
     record_reader_close(dispatcher->reader);
     pulse_stop();
@@ -157,13 +193,23 @@ bool part_feed_next_part(PartFeed *feed) {
         buffer_free(&feed->parcel);
         return false;
     }
-    memcpy(&feed->part, unpack(feed, sizeof feed->part), sizeof feed->part);
+    PartHead head;
+    memcpy(&head, unpack(feed, sizeof head), sizeof head);
+    feed->part = head.part;
+    feed->work = head.work;
+    feed->records_left = head.records;
     return true;
 }
 
-Record part_feed_next_record(PartFeed *feed) {
+Record part_feed_next_record(PartFeed *feed, LackingRowList *lacking) {
     RecordHead head;
     memcpy(&head, unpack(feed, sizeof head), sizeof head);
+    for (int64_t i = 0; i < head.lacking_rows; i++) {
+        LackingRow row;
+        memcpy(&row, unpack(feed, sizeof row), sizeof row);
+        ARRAY_PUSH(lacking, row);
+    }
+    feed->records_left--;
     size_t size = (size_t)MAX(head.size, 0);
     return (Record){.at = head.at, .json = {unpack(feed, size), size}, .too_large = head.size < 0};
 }

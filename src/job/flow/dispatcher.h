@@ -20,13 +20,15 @@ typedef struct {
     Buffer parcel;
     size_t cursor;
     int64_t part;
+    int64_t work;         /* see lacking_rows_work() */
+    int64_t records_left; /* under --after, of those that lack a row: there may be none */
 } PartFeed;
 
 /* Waits for the next part. False if none is left, and then the feed holds no memory. */
 bool part_feed_next_part(PartFeed *feed);
 
-/* The record lasts until the next part. */
-Record part_feed_next_record(PartFeed *feed);
+/* The record lasts until the next part. Under --after, its rows to make are added to `lacking`. */
+Record part_feed_next_record(PartFeed *feed, LackingRowList *lacking);
 bool part_feed_is_at_end(const PartFeed *feed);
 
 #endif

@@ -188,7 +188,7 @@ static void hold(Feeder *feeder, Ticket *ticket) {
     feeder->unfinished = feeder->unfinished ? feeder->unfinished : ticket;
     feeder->held_bytes += ticket->bytes;
     check_fit(feeder, ticket);
-    if (ticket->reject || ticket->is_left_out) {
+    if (ticket->row_count == 0 || ticket->is_left_out) {
         ticket->rows_begun = ticket->rows_ended = ticket->row_count;
         feeder->tally.of[TALLY_PROGRESS] += ticket->work;
         end_ticket(feeder, ticket);

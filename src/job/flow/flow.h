@@ -22,8 +22,9 @@ typedef struct Ticket Ticket;
 typedef struct {
     Sequence sequence; /* first, so that the engine's pointer leads here */
     Ticket *ticket;
-    const ExampleRow *given; /* in the ticket's example */
-    int32_t target_count;    /* the most that it can have */
+    const ExampleRow *given;   /* in the ticket's example */
+    const LackingRow *lacking; /* in the ticket's list, under --after */
+    int32_t target_count;      /* the most that it can have */
     TargetLog targets;
     TokenList generated;
     Buffer recent_bytes; /* of the generated text, where a stop string may have begun */
@@ -33,7 +34,8 @@ typedef struct {
     size_t forecast_index;
 } Row;
 
-/* A record on its way. Whoever pops it from a queue owns it. */
+/* A record on its way. Whoever pops it from a queue owns it. Under --after, a part with nothing to
+ * do has one without a row or a reject. */
 struct Ticket {
     InputPosition at;
     int64_t part;
@@ -49,6 +51,7 @@ struct Ticket {
     bool starts_turn;             /* its answer is a chat's new turn, and continues no text */
     Steering *steering;           /* of all its rows, or NULL */
     bool is_all_forced;           /* a reject, and no fault of the model's */
+    LackingRowList lacking;       /* under --after, one for each row */
     Row *rows;
     int32_t row_count, rows_begun, rows_ended;
     bool overtakes;

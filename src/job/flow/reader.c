@@ -1,4 +1,7 @@
 /* The reader thread: from the dispatcher's parts to tickets. */
+#include <inttypes.h>
+
+#include "../after/matching.h"
 #include "dispatcher.h"
 #include "flow.h"
 #include "llmbatch/base/pulse.h"
@@ -24,16 +27,21 @@ static void make_rows(Ticket *ticket) {
     };
     ticket->row_count = (int32_t)example->rows.count;
     ticket->rows = NEW_ARRAY(Row, ticket->row_count);
-    uint64_t key = random_key(random_key(0, (uint64_t)settings->seed), (uint64_t)ticket->at.record);
+    uint64_t seed = random_key(0, (uint64_t)settings->seed);
     for (int32_t i = 0; i < ticket->row_count; i++) {
         const ExampleRow *given = &example->rows.items[i];
         sequence.tokens = example->tokens.items + given->start;
         sequence.is_target = example->is_target + given->start;
         sequence.token_count = given->length;
-        sequence.key = random_key(key, (uint64_t)given->sample);
+        const LackingRow *lacking = ticket->lacking.count > 0 ? &ticket->lacking.items[i] : NULL;
+        int64_t origin = lacking ? lacking->origin : ticket->at.record;
+        sequence.key = random_key(random_key(seed, (uint64_t)origin), (uint64_t)given->sample);
         int32_t targets = sequence.max_new_tokens + example_given_targets(example, given);
-        ticket->rows[i] =
-            (Row){.sequence = sequence, .ticket = ticket, .given = given, .target_count = targets};
+        ticket->rows[i] = (Row){.sequence = sequence,
+                                .ticket = ticket,
+                                .given = given,
+                                .lacking = lacking,
+                                .target_count = targets};
     }
 }
 
@@ -47,24 +55,45 @@ static int64_t queue_weight(const Ticket *ticket) {
 
 /* Takes it from `work_left`, of which a part's last record gets all. Scoring takes about as long as
  * a record is, and generating about as long for any. */
-static double take_work(const Ticket *ticket, const PartEdges *part, double share_of_bytes_left,
+static double take_work(const Ticket *ticket, const PartFeed *feed, double share_of_bytes_left,
                         double *work_left) {
-    double share_of_records_left = 1 / (double)(part->record_end - ticket->at.record);
+    double share_of_records_left = 1 / (double)(feed->records_left + 1);
     bool generates = ticket->example.task == TASK_GENERATE;
     double work = *work_left * (generates ? share_of_records_left : share_of_bytes_left);
     *work_left -= work;
     return work;
 }
 
-static Ticket *make_ticket(const Flow *flow, ExampleParser *parser, PartFeed *feed) {
-    Record record = part_feed_next_record(feed);
+static void keep_lacking_rows(Ticket *ticket) {
+    const LackingRowList *lacking = &ticket->lacking;
+    if (lacking->count > 0 && !matching_narrow(&ticket->example, lacking->items, lacking->count)) {
+        Error error;
+        error_set(&error,
+                  "record %" PRId64 " gives other rows than when --after matched it, as with "
+                  "another version of llmbatch: remove the output folder's .llmbatch-*.tmp, and "
+                  "run the command again",
+                  ticket->at.record);
+        supervisor_fail(EXIT_FAILED, "", &error);
+    }
+}
+
+static Ticket *make_empty_ticket(const PartFeed *feed) {
     Ticket *ticket = NEW(Ticket);
+    *ticket =
+        (Ticket){.part = feed->part, .ends_part = true, .work = (double)feed->work, .bytes = KIB};
+    return ticket;
+}
+
+static Ticket *make_ticket(const Flow *flow, ExampleParser *parser, PartFeed *feed) {
+    Ticket *ticket = NEW(Ticket);
+    Record record = part_feed_next_record(feed, &ticket->lacking);
     ticket->at = record.at;
     ticket->part = feed->part;
     ticket->ends_part = part_feed_is_at_end(feed);
     ticket->bytes = KIB;
     Error reason;
     if (example_parse(parser, &record, &ticket->example, &reason)) {
+        keep_lacking_rows(ticket);
         ticket->steering = row_steering_create(flow->teacher, &ticket->example);
         make_rows(ticket);
         ticket->starts_turn = ticket->example.messages && !ticket->example.continues_turn;
@@ -87,13 +116,16 @@ void *flow_read(void *argument) {
     }
     PartFeed feed = {.worker = flow->leader->place->address.worker};
     while (part_feed_next_part(&feed)) {
-        const PartEdges *part = &flow->manifest->parts[feed.part];
-        double work_left = (double)part_work(part);
+        double work_left = (double)feed.work;
+        if (part_feed_is_at_end(&feed)) {
+            Ticket *ticket = make_empty_ticket(&feed);
+            queue_push(flow->parsed, ticket, queue_weight(ticket));
+        }
         while (!part_feed_is_at_end(&feed)) {
             size_t start = feed.cursor;
             Ticket *ticket = make_ticket(flow, parser, &feed);
             double share = (double)(feed.cursor - start) / (double)(feed.parcel.size - start);
-            ticket->work = take_work(ticket, part, share, &work_left);
+            ticket->work = take_work(ticket, &feed, share, &work_left);
             queue_push(flow->parsed, ticket, queue_weight(ticket));
             pulse_beat();
         }

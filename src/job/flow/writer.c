@@ -118,6 +118,7 @@ static bool write_row(Writer *writer, Ticket *ticket, Row *row, Error *error) {
                         .prompt_length = row->given->prompt_length,
                         .token_offset = row->given->is_piece ? &row->given->token_offset : NULL,
                         .answer = row->given->answer,
+                        .lacking = row->lacking,
                         .tokens = writer->tokens.items,
                         .token_count = (int64_t)length,
                         .finish = finish_of(row),
@@ -220,6 +221,7 @@ static void free_ticket(Ticket *ticket) {
     }
     free(ticket->rows);
     row_steering_free(ticket->steering);
+    free(ticket->lacking.items);
     example_clear(&ticket->example);
     buffer_free(&ticket->details);
     free(ticket->reject);

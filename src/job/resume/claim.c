@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "../after/work_list.h"
 #include "array_share.h"
 #include "identity.h"
 #include "input_check.h"
@@ -36,7 +37,7 @@ typedef enum {
 
 time_t claim_date(const Manifest *manifest) {
     struct tm date = {0};
-    return strptime(manifest->date, DATE_FORMAT, &date) ? timegm(&date) : 0;
+    return strptime(manifest_template_date(manifest), DATE_FORMAT, &date) ? timegm(&date) : 0;
 }
 
 /* `reason` says why the folder is foreign or damaged, or what failed if that is unknown. */
@@ -123,6 +124,7 @@ static PassResult draft_manifest(const Claimant *claimant, bool is_free, Error *
 
     ExampleRules rules = teacher_rules(claimant->teacher, options, time(NULL));
     REQUIRE(strftime(ours->date, sizeof ours->date, DATE_FORMAT, &rules.date) > 0);
+    rules = teacher_rules(claimant->teacher, options, claim_date(ours));
     STRING_STORE(ours->device, claimant->layout->workers.items[0].device->name);
     PartSizing sizing = {.job = {.request = &request,
                                  .layout = claimant->layout,
@@ -223,7 +225,6 @@ static bool list_missing(const char *folder, Claim *claim, Error *error) {
          part += claim->share.count) {
         if (!done[part]) {
             ARRAY_PUSH(&claim->missing, part);
-            claim->missing_work += part_work(&manifest->parts[part]);
         }
     }
     claim->is_resumed = memchr(done, true, (size_t)manifest->part_count) != NULL;
@@ -231,6 +232,18 @@ static bool list_missing(const char *folder, Claim *claim, Error *error) {
     /* Takes _SUCCESS away if the user removed a part to have it made again. */
     bool complete = false;
     return ok && (claim->missing.count == 0 || folder_finish(folder, manifest, &complete, error));
+}
+
+static bool weigh_missing(const Options *options, const Teacher *teacher, Claim *claim,
+                          Error *error) {
+    if (claim->missing.count > 0 && !work_list_claim(options, teacher, claim, error)) {
+        return false;
+    }
+    for (size_t i = 0; i < claim->missing.count; i++) {
+        claim->missing_work +=
+            lacking_rows_work(claim->lacking, claim->manifest, claim->missing.items[i]);
+    }
+    return true;
 }
 
 /* A prepared manifest names no device, and its tensor-parallel size is only a guess. */
@@ -279,10 +292,12 @@ bool claim_output(const Options *options, const Teacher *teacher, const Layout *
                       .refill = options->refill};
     return find_origin(options->output, claim, error) &&
            sharding_choose(&job, claim->origin.tensor_parallel_size, &claim->shards, error) &&
-           list_missing(options->output, claim, error);
+           list_missing(options->output, claim, error) &&
+           weigh_missing(options, teacher, claim, error);
 }
 
 void claim_free(Claim *claim) {
+    lacking_rows_close(claim->lacking);
     manifest_free(claim->manifest);
     free(claim->stamps);
     free(claim->missing.items);

@@ -10,6 +10,7 @@
 #include "llmbatch/cluster/layout.h"
 #include "llmbatch/job/teacher.h"
 #include "llmbatch/replica/time_estimate.h"
+#include "llmbatch/store/lacking_rows.h"
 #include "llmbatch/store/part_reader.h"
 
 typedef struct {
@@ -19,7 +20,8 @@ typedef struct {
     PartShare share;
     int32_t shards;         /* the tensor-parallel size */
     ARRAY(int64_t) missing; /* this share's parts that do not exist yet, ascending */
-    int64_t missing_work;   /* see part_work() */
+    int64_t missing_work;   /* see lacking_rows_work() */
+    LackingRows *lacking;   /* with --after, while a part is missing */
     bool is_resumed;        /* some part exists */
 } Claim;
 
@@ -35,7 +37,7 @@ MUST_CHECK bool claim_output(const Options *options, const Teacher *teacher, con
                              Manifest *ours, Claim *claim, Error *error);
 void claim_free(Claim *claim);
 
-/* The manifest's date, which templates take for now. */
+/* What templates take for now. */
 time_t claim_date(const Manifest *manifest);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "../after/forerunners.h"
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/hash.h"
 #include "llmbatch/job/sizing.h"
@@ -155,6 +156,17 @@ static json_t *describe_settings(const Teacher *teacher, const Options *options,
     return settings;
 }
 
+static bool describe_forerunners(const Teacher *teacher, const Options *options, Manifest *manifest,
+                                 Error *error) {
+    Forerunners folders;
+    bool ok = forerunners_open(options, teacher, &folders, error);
+    if (ok) {
+        forerunners_describe(&folders, manifest);
+    }
+    forerunners_free(&folders);
+    return ok;
+}
+
 Manifest *identity_describe(const Teacher *teacher, const Options *options, Error *error) {
     json_t *tokenizer = describe_tokenizer(teacher, error);
     json_t *model = tokenizer ? describe_model(teacher, error) : NULL;
@@ -168,6 +180,10 @@ Manifest *identity_describe(const Teacher *teacher, const Options *options, Erro
     manifest->tokenizer = tokenizer;
     manifest->input_revision = INPUT_REVISION;
     manifest->settings = describe_settings(teacher, options, &manifest->format);
+    if (options->after && !describe_forerunners(teacher, options, manifest, error)) {
+        manifest_free(manifest);
+        return NULL;
+    }
     return manifest;
 }
 
@@ -211,6 +227,18 @@ static void compare_settings(const json_t *ours, const json_t *theirs, Buffer *d
     }
     json_decref(both);
     json_decref(others);
+}
+
+void identity_list_other_settings(const Manifest *ours, const Manifest *old, Buffer *differences) {
+    static const char *const growing[] = {"after", "limit", "n", "max-tokens", "max-model-len"};
+    json_t *settings[] = {json_deep_copy(ours->settings), json_deep_copy(old->settings)};
+    for (size_t i = 0; i < COUNT_OF(growing); i++) {
+        (void)json_object_del(settings[0], growing[i]); /* it may be absent */
+        (void)json_object_del(settings[1], growing[i]);
+    }
+    compare_settings(settings[0], settings[1], differences);
+    json_decref(settings[0]);
+    json_decref(settings[1]);
 }
 
 static void compare_inputs(const json_t *ours, const json_t *theirs, Buffer *differences) {

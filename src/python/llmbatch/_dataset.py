@@ -13,6 +13,7 @@ from ._errors import DataError
 from ._folder import open_folder
 from ._kept import kept_numbers
 from ._part import Integers, Row
+from ._replaced import current_numbers
 from ._table import Table
 from ._vocabulary import Tokenizer, check_student
 
@@ -34,6 +35,8 @@ class Dataset:
     and the numbers `record`, `sample`, `prompt_length` and `vocab_size`. With `log_normalizer`
     come its `kd_temperatures`.
 
+    A row that was cut is left out if another of the folders made it again, under `--after`.
+
     A Dataset never changes and keeps no file open, so threads and processes may share it.
     """
 
@@ -46,7 +49,7 @@ class Dataset:
         paths = [Path(folder).expanduser().resolve() for folder in given]
         self._table = Table([open_folder(path, allow_unfinished) for path in paths])
         self._columns = ("input_ids", *self._table.columns)
-        self._subset: Integers | None = None  # the table's numbers of our rows; None for all
+        self._subset = current_numbers(self._table)  # the table's numbers of our rows; None for all
 
     @property
     def folders(self) -> list[Path]:

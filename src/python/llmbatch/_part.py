@@ -126,6 +126,15 @@ class Part:
                 "target_count": int(index.target_start[place + 1] - index.target_start[place]),
             } | self._parsed(lines[place])
 
+    def read_replaced(self) -> Integers:
+        """For a job with `--after`: (folder, record, sample) of each row that ours replace."""
+        with open_part(self.path, self.job_id) as file:
+            self.check_attributes(file)
+            replaced = np.column_stack(
+                [StoredArray(file, f"rows/{name}").whole() for name in ("replaces", "sample")]
+            )
+            return replaced[replaced[:, 0] >= 0].astype(np.int64)
+
     def read_rejects(self) -> list[Row]:
         lines = self._lines("rejects/json", self.rejects)
         rejects = [{"job_id": self.job_id} | self._parsed(line) for line in lines]

@@ -1,9 +1,10 @@
 /* Records go in rounds. While the pool parses one, the caller visits the round before and reads the
  * round after into its place. */
-#include "input_walk.h"
+#include "input_walk_orders.h"
 
 #include <math.h>
 
+#include "llmbatch/base/pulse.h"
 #include "llmbatch/base/thread.h"
 #include "llmbatch/base/thread_pool.h"
 #include "llmbatch/input/field_check.h"
@@ -30,28 +31,28 @@ typedef struct {
 
 typedef struct {
     ExampleParser **parsers; /* each thread's */
+    bool weighs_details;
     Buffer text;
     ARRAY(Item) items;
     ARRAY(Bunch) bunches;
 } Round;
 
 typedef struct {
+    const WalkOrders *orders;
     const Options *options;
     RecordReader *reader;
     InputSample sample; /* takes the reader's place under --sample */
     int64_t records_read;
     ReadStatus status;
     InputTrial trial;
-    RecordVisitor *visit;
-    void *context;
-    bool goes_on;
+    bool takes_sample, goes_on, has_failed;
     int64_t detail_bytes;
 } Walk;
 
 static ReadStatus next_record(Walk *walk, Record *record, Error *error) {
     const Options *options = walk->options;
     int64_t index = walk->records_read++;
-    if (options->sample == 0) {
+    if (!walk->takes_sample) {
         return options->limit > 0 && index == options->limit
                    ? READ_END
                    : record_reader_next(walk->reader, record, error);
@@ -91,6 +92,7 @@ static void parse_bunch(void *context, int64_t task, int thread) {
     for (size_t i = bunch->first; i < bunch->end; i++) {
         Item *item = &round->items.items[i];
         item->record.json.data = buffer_text(&round->text).data + item->start;
+        pulse_beat();
         Error reason;
         if (!example_parse(round->parsers[thread], &item->record, &item->example, &reason)) {
             item->reason = string_copy(reason.message);
@@ -103,27 +105,41 @@ static void parse_bunch(void *context, int64_t task, int thread) {
         double repeats = (double)item->example.rows.count - 1;
         copied_bytes += size * (1 + repeats * fmin(size / CHUNK_BYTES, 1));
     }
-    double stored_bytes = (double)row_details_stored_bytes(buffer_text(&details));
+    double stored_bytes =
+        round->weighs_details ? (double)row_details_stored_bytes(buffer_text(&details)) : 0;
     bunch->detail_bytes = llround(copied_bytes * stored_bytes / fmax((double)details.size, 1));
     buffer_free(&details);
 }
 
+static void visit_item(Walk *walk, Item *item, Error *error) {
+    const WalkOrders *orders = walk->orders;
+    Example *example = item->reason ? NULL : &item->example;
+    const char *reason = item->reason ? item->reason : "";
+    input_trial_count(&walk->trial, item->record.at, example, reason);
+    walk->has_failed = example && orders->narrow &&
+                       !orders->narrow(orders->narrow_context, item->record.at, example, error);
+    walk->goes_on = !walk->has_failed &&
+                    orders->visit(orders->context, item->record.at, example, reason) &&
+                    !input_trial_is_hopeless(&walk->trial);
+}
+
 /* Leaves the round empty. */
-static void visit_round(Walk *walk, Round *round) {
+static void visit_round(Walk *walk, Round *round, Error *error) {
+    double parsed_rows = 0;
+    double visited_rows = 0;
     for (size_t i = 0; i < round->items.count; i++) {
         Item *item = &round->items.items[i];
-        const Example *example = item->reason ? NULL : &item->example;
-        const char *reason = item->reason ? item->reason : "";
+        parsed_rows += (double)item->example.rows.count;
         if (walk->goes_on) {
-            input_trial_count(&walk->trial, item->record.at, example, reason);
-            walk->goes_on = walk->visit(walk->context, item->record.at, example, reason) &&
-                            !input_trial_is_hopeless(&walk->trial);
+            visit_item(walk, item, error);
         }
+        visited_rows += (double)item->example.rows.count;
         example_clear(&item->example);
         free(item->reason);
     }
     for (size_t i = 0; i < round->bunches.count; i++) {
-        walk->detail_bytes += round->bunches.items[i].detail_bytes;
+        walk->detail_bytes += llround((double)round->bunches.items[i].detail_bytes * visited_rows /
+                                      fmax(parsed_rows, 1));
     }
     round->items.count = round->bunches.count = 0;
     buffer_truncate(&round->text, 0);
@@ -132,16 +148,17 @@ static void visit_round(Walk *walk, Round *round) {
 static void walk_rounds(Walk *walk, ExampleParser **parsers, int threads, Error *error) {
     ThreadPool *pool = thread_pool_create(threads);
     size_t bunches = (size_t)threads * BUNCHES_PER_THREAD;
-    Round rounds[2] = {{.parsers = parsers}, {.parsers = parsers}};
+    Round empty = {.parsers = parsers, .weighs_details = !walk->orders->wants_only_tokens};
+    Round rounds[2] = {empty, empty};
     read_round(walk, &rounds[0], bunches, error);
     int turn = 0;
     for (; rounds[turn].bunches.count > 0; turn = !turn) {
         thread_pool_start(pool, (int64_t)rounds[turn].bunches.count, parse_bunch, &rounds[turn]);
-        visit_round(walk, &rounds[!turn]);
+        visit_round(walk, &rounds[!turn], error);
         read_round(walk, &rounds[!turn], bunches, error);
         thread_pool_finish(pool);
     }
-    visit_round(walk, &rounds[!turn]);
+    visit_round(walk, &rounds[!turn], error);
     for (size_t i = 0; i < COUNT_OF(rounds); i++) {
         buffer_free(&rounds[i].text);
         free(rounds[i].items.items);
@@ -167,33 +184,33 @@ static bool walk_records(Walk *walk, const ExampleRules *rules, Error *error) {
     }
     free((void *)parsers);
     /* A fault in what was only read ahead is none. */
-    return ok && (walk->status != READ_FAILED || !walk->goes_on);
+    return ok && !walk->has_failed && (walk->status != READ_FAILED || !walk->goes_on);
 }
 
-bool input_walk(const Options *options, const Teacher *teacher, RecordVisitor *visit, void *context,
-                WalkCounts *counts, Error *error) {
-    ExampleRules rules = teacher_rules(teacher, options, time(NULL));
-    Walk walk = {.options = options,
+bool input_walk_run(const WalkOrders *orders, WalkCounts *counts, Error *error) {
+    const Options *options = orders->options;
+    ExampleRules rules = teacher_rules(orders->teacher, options, orders->date);
+    Walk walk = {.orders = orders,
+                 .options = options,
                  .status = READ_RECORD,
-                 .visit = visit,
-                 .context = context,
+                 .takes_sample = options->sample > 0 && !orders->wants_only_tokens,
                  .goes_on = true};
     if (input_trial_init(&walk.trial, options, &rules, error) &&
-        field_check_input(options->fields, options->operands.items, options->operands.count,
-                          error)) {
+        (orders->wants_only_tokens || field_check_input(options->fields, options->operands.items,
+                                                        options->operands.count, error))) {
         walk.reader = record_reader_set(
             record_reader_open(options->operands.items, options->operands.count, error),
             (Reading){.renames = options->fields});
     }
-    bool ok = walk.reader &&
-              (options->sample == 0 ||
-               input_sample_draw(options, options->sample, &walk.sample, error)) &&
-              walk_records(&walk, &rules, error) && input_trial_check(&walk.trial, options, error);
+    bool ok =
+        walk.reader &&
+        (!walk.takes_sample || input_sample_draw(options, options->sample, &walk.sample, error)) &&
+        walk_records(&walk, &rules, error) && input_trial_check(&walk.trial, options, error);
     *counts = (WalkCounts){.records = walk.trial.tried,
                            .rejects = walk.trial.tried - walk.trial.usable,
                            .input_records = MAX(walk.sample.input_records, walk.trial.tried),
                            .detail_bytes = walk.detail_bytes};
-    if (ok) {
+    if (ok && !orders->wants_only_tokens) {
         input_trial_warn(&walk.trial);
     }
     input_sample_free(&walk.sample);
