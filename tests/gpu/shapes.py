@@ -11,6 +11,7 @@ _SIZES = {
     "Llama-3-8B": ("llama", 4096, 14336, 32, 8, 128),
     "Llama-3.1-70B": ("llama", 8192, 28672, 64, 8, 128),
     "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 32, 4, 128),
+    "Qwen3.5-27B": ("qwen3_5_text", 5120, 17408, 24, 4, 256),
     "Gemma-2-9B": ("gemma2", 3584, 14336, 16, 8, 256),
 }
 _SETTINGS = {
@@ -20,6 +21,11 @@ _SETTINGS = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 128 if DRY_RUN else 768,
         "norm_topk_prob": True,
+    },
+    "Qwen3.5-27B": {
+        "vocab_size": 32000,
+        "linear_num_key_heads": 1 if DRY_RUN else 16,
+        "linear_num_value_heads": 3 if DRY_RUN else 48,
     },
     # The window is narrower than the published one, so that short rows outgrow it.
     "Gemma-2-9B": {"vocab_size": 256000, "sliding_window": 100},

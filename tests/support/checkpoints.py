@@ -226,6 +226,12 @@ VARIANTS = {
         1,
         fused=True,
     ),
+    "fp8-qwen3.5-moe": Variant(
+        "qwen3_5_moe_text",
+        hybrids.SETTINGS | hybrids.MROPE | hybrids.EXPERTS | {"moe_intermediate_size": 160},
+        multimodal=True,
+        scheme="qwen3.5",
+    ),
     "fp8-qwen3-next": Variant(
         "qwen3_next",
         hybrids.SETTINGS | hybrids.EXPERTS | {"rope_theta": 1e5, "mlp_only_layers": [0]},

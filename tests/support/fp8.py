@@ -76,6 +76,8 @@ def _modelopt(algorithm):
 # What `--quantization fp8` makes.
 AT_LOAD = Scheme((1, None), {})
 _MODELOPT = {"file": "hf_quant_config.json", "modules": r"attn\.._proj|0\.mlp\.\w+_proj"}
+_WIDE_IN_QWEN3_5 = ["linear_attn.conv1d", "linear_attn.in_proj_a", "linear_attn.in_proj_b"]
+_WIDE_IN_QWEN3_5 += ["mlp.gate", "mlp.shared_expert_gate"]
 SCHEMES = {
     "blocks": Scheme(
         (128, 128),
@@ -92,6 +94,26 @@ SCHEMES = {
         },
         "_scale_inv",
         "bfloat16",
+    ),
+    # The gates of Gated DeltaNet and of the shared expert stay wide.
+    "qwen3.5": Scheme(
+        (128, 128),
+        {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_per_tensor": False,
+            "act_per_tensor": False,
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": ["lm_head", "model.language_model.embed_tokens", "mtp.fc"]
+            + [
+                f"model.language_model.layers.{layer}.{module}"
+                for layer in range(3)
+                for module in _WIDE_IN_QWEN3_5
+            ],
+        },
+        "_scale_inv",
+        "bfloat16",
+        modules=r"_proj(?!_[ab]\.)",
     ),
     "minimax": Scheme(
         (128, 128),

@@ -13,6 +13,7 @@ SETTINGS = {
     "linear_value_head_dim": 20,
     "linear_conv_kernel_dim": 4,
 }
+GPU_SIZES = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 MROPE = {
     "rope_parameters": {
         "rope_type": "default",
