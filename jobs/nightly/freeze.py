@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 SETTLE_SECONDS = 600  # a file that was written to more recently may not be whole
 BLOCK = 1 << 20
+DATASET_NOTES = {"README.md", "dataset_info.json", "dataset_dict.json"}
 
 
 class Taken(NamedTuple):
@@ -32,8 +33,41 @@ def stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def inbox_files(inbox: Path, complain: Callable[[object], None]) -> Iterator[Path]:
+def is_settled(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime >= SETTLE_SECONDS
+
+
+def plan(job: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+    words = ["llmbatch", "plan", f"--config={job}", *arguments]
+    return subprocess.run(words, capture_output=True, text=True, errors="replace")
+
+
+def is_dataset(folder: Path, names: list[str]) -> bool:
+    tables = (path for path in folder.rglob("*") if path.suffix in (".parquet", ".arrow"))
+    return not DATASET_NOTES.isdisjoint(names) and any(tables)
+
+
+def dataset_files(folder: Path, job: Path) -> list[Path]:
+    """Those that a job on the folder would read, once all of it has arrived."""
+    if not all(is_settled(path) for path in folder.rglob("*") if path.is_file()):
+        print(f"{folder.name!r}: left for the next run, as it may still be written to")
+        return []
+    planned = plan(job, "--json", "--limit=1000", str(folder.absolute()))
+    if planned.returncode != 0:
+        raise ValueError(f"its plan failed:\n{planned.stderr.strip()}")
+    paths = map(Path, json.loads(planned.stdout)["inputs"])
+    return [folder / path.relative_to(folder.absolute()) for path in paths]
+
+
+def inbox_files(inbox: Path, job: Path, complain: Callable[[object], None]) -> Iterator[Path]:
     for folder, folders, names in os.walk(inbox, onerror=complain, followlinks=True):
+        if Path(folder) != inbox and is_dataset(Path(folder), names):
+            folders.clear()
+            try:
+                yield from dataset_files(Path(folder), job)
+            except (OSError, ValueError) as error:
+                complain(f"{os.path.relpath(folder, inbox)!r} was left out: {error}")
+            continue
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
             if not name.startswith(".") and not name.endswith((".tmp", ".part")):
@@ -81,8 +115,7 @@ def take(path: Path, name: str, history: list[Taken], run: Path) -> Taken:
         return Taken(name, before, size, hashes[size], None)
     copy = f"inputs/{hashes[size][:12]}-" + re.sub(r"[^\w.-]", "_", name)[-60:]
     write(run / copy, read(path, start, size))
-    plan = ["llmbatch", "plan", f"--config={run}/job.json", f"{run}/{copy}"]
-    planned = subprocess.run(plan, capture_output=True, text=True, errors="replace")
+    planned = plan(run / "job.json", f"{run}/{copy}")
     said = (planned.stdout + planned.stderr).strip()
     if planned.returncode != 0 or stamp(path) != before:
         (run / copy).unlink()
@@ -103,12 +136,12 @@ def freeze(inbox: Path, runs: Path, job: Path, complain: Callable[[object], None
         draft = Path(scratch, "run")
         (draft / "inputs").mkdir(parents=True)
         write(draft / "job.json", [job.read_bytes()])
-        for path in inbox_files(inbox, complain):
+        for path in inbox_files(inbox, job, complain):
             name = str(path.relative_to(inbox))
             try:
                 if stamp(path) == stamps.get(name):
                     continue
-                if time.time() - path.stat().st_mtime < SETTLE_SECONDS:
+                if not is_settled(path):
                     print(f"{name!r}: left for the next run, as it may still be written to")
                 else:
                     history.append(take(path, name, history, draft))

@@ -205,6 +205,11 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
     for (size_t i = 0; i < COUNT_OF(figures); i++) {
         json_put(report, figures[i].key, json_integer(figures[i].value));
     }
+    json_t *inputs = json_array();
+    for (size_t i = 0; i < options->operands.count; i++) {
+        json_push(inputs, json_string_lossy(text_of(options->operands.items[i])));
+    }
+    json_put(report, "inputs", inputs);
     json_put(report, "sampled", json_boolean(census_is_sampled(census)));
     json_put(report, "replicas_span_nodes", json_boolean(plan->spans_nodes));
     json_put(report, "estimated_seconds", json_real(plan->time.seconds));

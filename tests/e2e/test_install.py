@@ -13,6 +13,7 @@ from support.documents import code_blocks
 from support.harness import (
     BUILD,
     ROOT,
+    TEACHER,
     assert_same_output,
     command,
     llmbatch,
@@ -21,6 +22,7 @@ from support.harness import (
     run,
 )
 from support.installation import first_on_path, make
+from support.tables import MODULE
 
 INSTALL_PAGE = ROOT / "docs/install.md"
 
@@ -47,6 +49,20 @@ def assert_runs_the_job(prefix, small_job):
     assert_same_output("out", small_job.expected)
 
 
+def tokenize_parquet(prefix, **options):
+    rows = Path(__file__).with_name("tables") / "chats.parquet"
+    words = command("tokenize", "--model", TEACHER, rows, program=prefix / "bin/llmbatch")
+    return run(words, **options)
+
+
+def assert_has_arrow_of_its_own(prefix):
+    """The Python environment that the build took it from may be gone."""
+    if MODULE.exists():
+        loaded = tokenize_parquet(prefix, env={"LD_DEBUG": "libs"}).stderr
+        started = re.findall(r"calling init: (.*(?:arrow|parquet)\.so.*)", loaded)
+        assert len(started) == 3 and not any("/pyarrow/" in path for path in started)
+
+
 def assert_h5dump_reads(part, plugins):
     dump = ["h5dump", "-d", "tokens/id", "-b", "LE", "-o", "ids", part]
     run(dump, env={"HDF5_PLUGIN_PATH": plugins})
@@ -67,6 +83,7 @@ def test_install_and_uninstall(small_job, tmp_path):
     assert all(path.stat().st_mode & 0o004 for path in prefix.rglob("*"))
     assert os.access(prefix / "share/llmbatch/slurm/submit-array", os.X_OK)
     assert_runs_the_job(prefix, small_job)
+    assert_has_arrow_of_its_own(prefix)
     assert_h5dump_reads(part_paths("out")[0], prefix / "lib/hdf5/plugin")
     [trial] = [code for code in code_blocks(INSTALL_PAGE, "sh") if "trial.logprobs" in code]
     run(["bash", "-ec", trial], env=first_on_path(prefix / "bin"))
@@ -99,6 +116,7 @@ def test_nccl_is_found_beside_nvcc(tmp_path, monkeypatch):
         ("CUDA=/opt/cuda", "CUDA must be 0 or 1"),
         ("CUDA_HOME=/none", "holds no bin/nvcc"),
         ("NCCL_HOME=/none", "holds no include/nccl.h"),
+        ("ARROW_HOME=/none", "holds no include/parquet"),
         ("HDF5_HOME=/none", "holds no include/hdf5.h"),
     ],
 )
@@ -124,7 +142,7 @@ def test_the_tarball_builds_and_installs_without_git(small_job, tmp_path, versio
     assert files_in(source) == set(run(["git", "ls-files"], cwd=ROOT).stdout.splitlines())
     borrow_objects(source / "build")
     there = {"folder": source, "build": "build"}
-    make("CUDA=0", **there)
+    make("CUDA=0", "ARROW=0", **there)
 
     # As under sudo, which knows nothing of the build's modules and settings.
     installed = make("install", f"PREFIX={prefix}", env={"MPICC": "absent"}, **there)
@@ -133,6 +151,7 @@ def test_the_tarball_builds_and_installs_without_git(small_job, tmp_path, versio
     assert "run make first" in make("install", f"PREFIX={prefix}", status=2, **there).stderr
     shutil.rmtree(source)
     assert_runs_the_job(prefix, small_job)
+    assert "`make arrow`" in tokenize_parquet(prefix, status=2).stderr
 
 
 @pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="this machine lacks dpkg-dev")
@@ -147,6 +166,7 @@ def test_the_debian_package(small_job, tmp_path, version):
         assert name in depends
     run(["dpkg-deb", "--extract", package, "root"])
     assert_runs_the_job(tmp_path / "root/usr", small_job)
+    assert_has_arrow_of_its_own(tmp_path / "root/usr")
     [plugins] = tmp_path.glob("root/usr/lib/*/hdf5/serial/plugins")
     assert_h5dump_reads(part_paths("out")[0], plugins)
 

@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from support.harness import BUILD, ROOT, TEACHER
+from support.tables import needs_arrow, table_of, write_table
 
 sys.path.insert(0, str(ROOT / "jobs/nightly"))
 import freeze
@@ -35,6 +37,9 @@ def night():
     freeze.freeze(Path("inbox"), Path("runs"), Path("job.json"), complaints.append)
     for run in set(Path("runs").iterdir()) - before:
         for name in (run / "inputs.txt").read_text().splitlines():
+            if name.endswith(".parquet"):
+                ids += pq.read_table(name)["id"].to_pylist()
+                continue
             content = Path(name).read_bytes()
             text = gzip.decompress(content) if name.endswith(".gz") else content
             ids += [json.loads(line)["id"] for line in text.splitlines()]
@@ -137,3 +142,30 @@ def test_what_cannot_be_read_is_named():
     assert ids == [0]
     assert "'link' was left out" in complaints
     assert "'pipe' was left out" in complaints
+
+
+def parquet(*ids):
+    return write_table("rows", table_of([{"id": n, "text": "a cat"} for n in ids])).read_bytes()
+
+
+@needs_arrow
+def test_parquet_files_and_whole_datasets_are_taken():
+    put("loose.parquet", parquet(1))
+    put("cut.parquet", parquet(2)[:-1])
+    put("set/README.md", b"# A dataset")
+    put("set/data/train-00000-of-00002.parquet", parquet(3))
+    ids, complaints = night()
+    assert ids == [1] and "'cut.parquet' was left out" in complaints
+    assert "'set' was left out" in complaints and "not 2" in complaints
+
+    put("cut.parquet", parquet(2))
+    late = put("set/data/train-00001-of-00002.parquet", parquet(4))
+    os.utime(late)
+    assert night() == ([2], "")
+    os.utime(late, (0, 0))
+    assert night() == ([3, 4], "")
+    assert night() == ([], "")
+
+    put("set/data/test-00000-of-00001.parquet", parquet(5))
+    ids, complaints = night()
+    assert not ids and "2 splits" in complaints
