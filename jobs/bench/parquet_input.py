@@ -81,7 +81,7 @@ def measure(program: str, folder: Path, shape: str, rows: list[dict[str, Any]]) 
     table, lines = folder / "rows.parquet", folder / "rows.jsonl"
     pq.write_table(pa.Table.from_struct_array(pa.array(rows)), table, row_group_size=GROUP_ROWS)
     lines.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    options = [f"--model={folder}", "--threads=1"]
+    options = [f"--model={folder}", "--load-format=dummy", "--threads=1"]
     printed = run(program, "plan", "--json", *options, str(table))
     tokens = json.JSONDecoder().raw_decode(printed[printed.index("{\n") :])[0]["tokens"]
 
