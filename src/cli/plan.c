@@ -131,7 +131,9 @@ static bool derive(const Options *options, const Teacher *teacher, Plan *plan, E
         return false;
     }
     const Census *census = &plan->census;
-    int64_t mean_length = divide_up(census->cache_blocks, census->rows) * BLOCK_TOKENS;
+    /* --after may leave no row. */
+    int64_t mean_length =
+        MAX(divide_up(census->cache_blocks, MAX(census->rows, 1)), 1) * BLOCK_TOKENS;
     int64_t blocks_per_row = state_row_blocks(&plan->memory.state, mean_length);
     plan->rows_at_once =
         MIN(plan->memory.blueprint.limits.slots, (plan->memory.cache_blocks - 1) / blocks_per_row);
@@ -174,6 +176,8 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
         {"records", census->counts.records},
         {"tokenized_records", census->tokenized_records},
         {"rows", census->rows},
+        {"old_rows", census->counts.matched.asked - census->counts.matched.lacking},
+        {"replacing_rows", census->counts.matched.replacing},
         {"rejects", census->counts.rejects},
         {"truncated", census->truncated},
         {"truncated_tokens", census->notes.cut_tokens},
@@ -235,6 +239,12 @@ static void print_input(const Census *census) {
            readable_count(census->rows).text, plural(census->rows),
            readable_count(census->counts.rejects).text, plural(census->counts.rejects),
            readable_count(census->truncated).text);
+    if (census->counts.matched.asked > 0) {
+        Buffer line = {0};
+        match_counts_describe(&census->counts.matched, &line);
+        printf("         %s\n", line.data);
+        buffer_free(&line);
+    }
     const char *task = NULL;
     json_t *shapes = NULL;
     json_object_foreach (census->shapes, task, shapes) {
@@ -294,7 +304,7 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
     if (teacher->config->has_fp8_weights) {
         printf(", with FP8 GEMMs at %.0f TFLOP/s", options->gpu_tflops * plan->time.fp8_speedup);
     }
-    if (plan->shards > 1) {
+    if (plan->shards > 1 && plan->time.seconds > 0) {
         printf(", %.0f%% of it waiting for links of %g GB/s",
                100 * plan->time.link_seconds / plan->time.seconds,
                plan->spans_nodes ? options->network_speed : options->link_speed);
