@@ -1,5 +1,7 @@
 #include "preference.h"
 
+#include "padding.h"
+
 /* Stands in messages as a field's name. */
 static const char implied_prompt_name[] = "the start of both answers";
 
@@ -20,11 +22,20 @@ static bool has_prompt(const FieldNames *names, const json_t *record) {
     return false;
 }
 
+/* Arrow pads each column with the members of its own turns. */
+static bool is_same_turn(const json_t *a, const json_t *b) {
+    json_t *turns = json_pack("[oo]", json_deep_copy(a), json_deep_copy(b));
+    padding_drop_from_value(turns, NULL);
+    bool same = json_equal(json_array_get(turns, 0), json_array_get(turns, 1));
+    json_decref(turns);
+    return same;
+}
+
 /* Each answer keeps at least its last. */
 static size_t count_common_turns(const json_t *chosen, const json_t *rejected) {
     size_t count = 0;
     while (count + 1 < MIN(json_array_size(chosen), json_array_size(rejected)) &&
-           json_equal(json_array_get(chosen, count), json_array_get(rejected, count))) {
+           is_same_turn(json_array_get(chosen, count), json_array_get(rejected, count))) {
         count++;
     }
     return count;

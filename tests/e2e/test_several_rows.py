@@ -135,6 +135,7 @@ def sharegpt(turn):
         ),
         ({"prompt": ASKED, "chosen": [GOOD], "rejected": [BAD]}, [], AS_CHATS),
         (WHOLE, [], AS_CHATS),
+        (WHOLE | {"chosen": [turn | {"name": None} for turn in WHOLE["chosen"]]}, [], AS_CHATS),
         (WHOLE | {"prompt": ASKED}, [], AS_CHATS),
         (WHOLE | {"prompt": "Name a colour.", "messages": WHOLE["chosen"]}, [], AS_CHATS),
         (STRINGS | {"instruction": "Name a colour."}, [], AS_TURNS),
