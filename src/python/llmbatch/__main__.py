@@ -67,6 +67,7 @@ def _describe_export(parser: argparse.ArgumentParser) -> None:
     add("--skip-unfit", action="store_true", help="leave out and count the rows that do not fit")
     add("--file-rows", metavar="N", type=_count, help="rows in each file")
     add("--kd-temperature", metavar="T", type=_temperature, help="axolotl's kd_temperature")
+    add("--model", metavar="DIR", type=_path, help="where tokenizer.json is, for a 0.1.0 folder")
     add("--allow-unfinished", action="store_true", help="export the parts that exist so far")
     parser.set_defaults(prepare=_prepare_export)
 
@@ -74,7 +75,12 @@ def _describe_export(parser: argparse.ArgumentParser) -> None:
 def _prepare_export(given: argparse.Namespace) -> Work:
     rows = Dataset(given.folders, allow_unfinished=given.allow_unfinished)
     settings = Settings(
-        given.logprobs, given.max_length, given.file_rows, given.kd_temperature, given.skip_unfit
+        given.logprobs,
+        given.max_length,
+        given.file_rows,
+        given.kd_temperature,
+        given.skip_unfit,
+        given.model,
     )
     kept = rows.keep(given.keep) if given.keep else rows
     return Export(kept, FORMS[given.format], settings, given.output).write

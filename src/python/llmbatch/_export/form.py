@@ -24,6 +24,7 @@ class Settings:
     file_rows: int | None
     kd_temperature: float | None
     skip_unfit: bool
+    model: Path | None = None
 
 
 class Form(ABC):
@@ -34,7 +35,7 @@ class Form(ABC):
     options: ClassVar[tuple[str, ...]] = ("logprobs",)
 
     def __init__(self, rows: Dataset, settings: Settings) -> None:
-        for option in ("logprobs", "kd_temperature"):
+        for option in ("logprobs", "kd_temperature", "model"):
             if getattr(settings, option) and option not in self.options:
                 flag = "--" + option.replace("_", "-")
                 raise DataError(f"{flag} has no meaning for --format {self.name}")

@@ -7,18 +7,28 @@ import numpy as np
 from .._best_entries import with_best_entries
 from .._dataset import Dataset
 from .._part import Row
-from .form import Form
+from .form import Form, Settings
 from .json_files import json_text, write_json_lines
+from .raw_text import RawTexts
 
 # What a chat's template was given, in a row's details.
 CHAT_KEYS = ("messages", "tools", "chat_template_kwargs")
 
 
-class Parquet(Form):
+class WithAnswers(Form):
+    """A form that has the generated text."""
+
+    def __init__(self, rows: Dataset, settings: Settings) -> None:
+        super().__init__(rows, settings)
+        self.raw_texts = RawTexts(rows, settings.model)
+
+
+class Parquet(WithAnswers):
     """All that a row has, aligned as it is stored."""
 
     name = "parquet"
     is_parquet = True
+    options = ("logprobs", "model")
 
     def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
         from .parquet_files import write_parquet
@@ -27,9 +37,10 @@ class Parquet(Form):
             "kd_temperatures": rows.kd_temperatures,
             "vocab_size": {job["job_id"]: job["vocab_size"] for job in rows.manifests},
         }
-        records = (self._record(*both) for both in zip(rows, rows.details(), strict=True))
+        details = self.raw_texts.details(rows)
+        records = (self._record(*both) for both in zip(rows, details, strict=True))
         write_parquet(records, folder, self.settings.file_rows, json_text(about))
-        return []
+        return self.raw_texts.notices
 
     def _record(self, row: Row, details: Row) -> Row:
         if self.settings.logprobs:
@@ -41,6 +52,7 @@ class Parquet(Form):
             "id": identifier if isinstance(identifier, str | None) else json_text(identifier),
             "finish": details["finish"],
             "text": details.get("text"),
+            "raw_text": details.get("raw_text"),
             **{key: json_text(details[key]) if key in details else None for key in CHAT_KEYS},
             "extra": json_text(details["extra"]),
             "prompt_length": details["prompt_length"],
@@ -55,11 +67,11 @@ class Parquet(Form):
         return record | {"labels": labels}
 
 
-class Chat(Form):
+class Chat(WithAnswers):
     """Each prompt's messages with the teacher's answer, for plain fine-tuning."""
 
     name = "chat"
-    options = ()
+    options = ("model",)
 
     def objection(self, details: Row) -> str | None:
         if details["finish"] == "scored":
@@ -75,14 +87,14 @@ class Chat(Form):
         return super().objection(details)
 
     def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
-        chats = map(self._answered, rows.details())
+        chats = map(self._answered, self.raw_texts.details(rows))
         write_json_lines(chats, folder, "train-{:06}.jsonl", self.settings.file_rows)
-        return []
+        return self.raw_texts.notices
 
     @staticmethod
     def _answered(details: Row) -> Row:
         chat = {key: details[key] for key in CHAT_KEYS if key in details}
-        messages, text = details["messages"], details["text"]
+        messages, text = details["messages"], details["raw_text"]
         variables = dict(chat.pop("chat_template_kwargs", {}))
         is_continued = variables.pop("continue_final_message", False)
         if variables:

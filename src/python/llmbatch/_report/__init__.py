@@ -6,9 +6,9 @@ from .._dataset import Dataset
 from .._errors import DataError
 from .._paths import path_kind
 from .._publish import published
+from .._token_bytes import Vocabulary
 from .figures import gather_figures
 from .page import OPENING, render_page
-from .vocabulary import Vocabulary
 
 
 class Report:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from .._best_entries import with_best_entries
 from .._part import Row
+from .._token_bytes import Vocabulary
 from .._wording import counted, visible
 from .markup import Markup, quoted, shortened, tag
-from .vocabulary import Vocabulary
 
 # The least probability of each colour, p0 to p4 in the style sheet.
 _SHADES = {"over 80%": 0.8, "40-80%": 0.4, "10-40%": 0.1, "1-10%": 0.01, "under 1%": 0.0}

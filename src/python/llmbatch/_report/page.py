@@ -8,12 +8,12 @@ from importlib.resources import files
 
 import numpy as np
 
+from .._token_bytes import Vocabulary
 from .._wording import counted
 from . import charts
 from .examples import article, legend
 from .figures import FINISHES, Figures
 from .markup import Markup, join, quoted, table, tag
-from .vocabulary import Vocabulary
 
 OPENING = '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8"><!-- llmbatch report -->\n'
 

@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .._errors import DataError
-from .._paths import path_kind
+from ._errors import DataError
+from ._paths import path_kind
 
 
 class Vocabulary:
@@ -52,6 +52,12 @@ class Vocabulary:
             more = json.loads(config.read_bytes()).get("added_tokens_decoder") or {}
             added |= {int(token): about["content"] for token, about in more.items()}
         return cls(pieces, added, '"ByteLevel"' in json.dumps(tokenizer.get("decoder")))
+
+    def has(self, token: int) -> bool:
+        return token in self._pieces or token in self._added
+
+    def is_added(self, token: int) -> bool:
+        return token in self._added
 
     def bytes_of(self, token: int) -> bytes:
         if token in self._added:
