@@ -33,6 +33,9 @@ const Option option_table[] = {
      0, .high = MAX_DRAW_COUNT},
     {"kd-temperatures", "T,...", VALUE_TEMPERATURES, AT(kd_temperatures),
      "also store the normaliser at each temperature", .low = 0.01, .high = 100},
+    {"query-ids", "N", VALUE_INTEGER, AT(query_ids),
+     "also store the logprobs at up to N given ids for each target", "0", 0,
+     .high = MAX_QUERY_COUNT},
     {"targets", "response|all", VALUE_CHOICE, AT(targets), "'all' scores the prompts' tokens too",
      .fallback = "response"},
 

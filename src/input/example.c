@@ -3,6 +3,7 @@
 #include "decode.h"
 #include "llmbatch/base/log.h"
 #include "preference.h"
+#include "query_ids.h"
 #include "rendering.h"
 #include "row_cutting.h"
 #include "settings.h"
@@ -27,6 +28,11 @@ static bool check_rules(const ExampleRules *rules, Error *error) {
     if (rules->preference && (rules->regenerate || rules->task == TASK_GENERATE)) {
         return FAIL(error, "--preference scores both answers, so it cannot go with %s",
                     rules->regenerate ? "--regenerate" : "--task generate");
+    }
+    if (rules->preference && rules->query_count > 0) {
+        return FAIL(
+            error,
+            "--query-ids takes one answer of each record, so it cannot go with --preference");
     }
     if (rules->split_overlap > 0 && !rules->split_long) {
         return FAIL(error, "--split-overlap is that of the windows of --split-long: give both");
@@ -72,6 +78,7 @@ void example_clear(Example *example) {
     free(example->is_target);
     free(example->rows.items);
     json_decref(example->generation.stop);
+    free(example->query_ids);
     free(example->biases.items);
     free(example->stop_tokens.items);
     json_decref(example->id);
@@ -370,6 +377,7 @@ static bool read_fields(ExampleParser *parser, Fields *fields, Example *example,
         (is_cut ? rows_cut(rules, example, reason)
                 : fit_length(rules, example, reason) && settle_targets(rules, example, reason)) &&
         settle_generation(rules, fields, example, reason) &&
+        query_ids_read(fields, rules, example, reason) &&
         settle_unused(rules, fields, example, reason);
     if (ok && !is_cut) {
         rows_repeat_whole(example);

@@ -28,6 +28,7 @@ static const char *const keys[FIELD_COUNT] = {
     [FIELD_TOOLS] = "tools",
     [FIELD_DOCUMENTS] = "documents",
     [FIELD_CHAT_TEMPLATE_KWARGS] = "chat_template_kwargs",
+    [FIELD_QUERY_IDS] = "query_ids",
     [FIELD_BODY] = "body",
     [FIELD_ID] = "id",
     [FIELD_CUSTOM_ID] = "custom_id",

@@ -75,6 +75,9 @@ static const struct {
     {"position_ids", packed},
     {"seq_lengths", packed},
 
+    {"query_ids", "it is for rows to score, with --query-ids N"},
+    {"--query-ids", "they generate or have no query_ids, so they store -1 and -inf"},
+
     /* A request's parameters. */
     {"max_tokens", "it is for rows that generate and have no max_completion_tokens"},
     {"max_completion_tokens", for_generation},

@@ -9,6 +9,7 @@ TargetFormat sizing_target_format(const Teacher *teacher, const Options *options
         .draw_count = (int32_t)options->draws,
         .temperatures = options->kd_temperatures,
         .has_origins = options->after != NULL,
+        .query_count = (int32_t)options->query_ids,
     };
 }
 
@@ -20,7 +21,8 @@ PlanRequest sizing_request(const Teacher *teacher, const Options *options, bool 
         .activation_type = on_gpu ? teacher->gpu_type : TYPE_FLOAT32,
         .report = {.top_count = sizing_target_format(teacher, options).top_count,
                    .draw_count = (int32_t)options->draws,
-                   .temperatures = options->kd_temperatures},
+                   .temperatures = options->kd_temperatures,
+                   .query_count = (int32_t)options->query_ids},
         .max_length = teacher->max_length,
         .shards = (int32_t)options->tensor_parallel_size,
         .max_rows = (int32_t)options->max_num_seqs,

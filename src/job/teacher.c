@@ -242,6 +242,7 @@ ExampleRules teacher_rules(const Teacher *teacher, const Options *options, time_
         .split_packed = options->split_packed,
         .preference = options->preference,
         .split_overlap = (int32_t)options->split_overlap,
+        .query_count = (int32_t)options->query_ids,
         .has_think_marks = teacher->think_marks != NULL,
         .vocab_size = teacher->vocab_size,
         .max_length = teacher->max_length,

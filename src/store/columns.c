@@ -10,6 +10,7 @@ Column column_describe(ColumnId id, const TargetFormat *format) {
         format->stored_type == TYPE_FLOAT16 ? ELEMENT_FLOAT16 : ELEMENT_FLOAT32;
     const int64_t draws = format->draw_count;
     const int64_t temperatures = format->temperatures.count;
+    const int64_t queries = format->query_count;
     const PackedOffsets at = packed_offsets(format);
     const Column columns[COLUMN_COUNT] = {
         [COLUMN_RECORD] = {"rows/record", PER_ROW, ELEMENT_INT64, true, 0, 0},
@@ -38,6 +39,10 @@ Column column_describe(ColumnId id, const TargetFormat *format) {
                                   at.draw_logprobs},
         [COLUMN_LOG_NORMALIZER] = {"targets/log_normalizer", PER_TARGET, ELEMENT_FLOAT32,
                                    temperatures > 0, temperatures, at.log_normalizers},
+        [COLUMN_QUERY_IDS] = {"targets/query_ids", PER_TARGET, ELEMENT_INT32, queries > 0, queries,
+                              at.query_ids},
+        [COLUMN_QUERY_LOGPROBS] = {"targets/query_logprobs", PER_TARGET, stored, queries > 0,
+                                   queries, at.query_logprobs},
         [COLUMN_REJECT_JSON] = {"rejects/json", PER_BYTE, ELEMENT_UINT8, true, 0, 0},
         [COLUMN_ORIGIN] = {"rows/origin", PER_ROW, ELEMENT_INT64, format->has_origins, 0, 0},
         [COLUMN_REPLACES] = {"rows/replaces", PER_ROW, ELEMENT_INT64, format->has_origins, 2, 0},

@@ -71,6 +71,9 @@ void manifest_format(const Manifest *manifest, Buffer *text) {
     json_put(root, "mass", json_real(format->mass));
     json_put(root, "draws", json_integer(format->draw_count));
     json_put(root, "kd_temperatures", manifest_temperatures(format));
+    if (format->query_count > 0) {
+        json_put(root, "query_ids", json_integer(format->query_count));
+    }
     json_put(root, "device", json_string_lossy(text_of(manifest->device)));
     json_put(root, "tensor_parallel_size", json_integer(manifest->tensor_parallel_size));
     json_put(root, "shard_count", json_integer(manifest->share_count));
@@ -145,7 +148,9 @@ static bool parse_sparsity(const json_t *root, TargetFormat *format, Error *erro
     int64_t draws = 0;
     bool ok = expect(are_valid, "kd_temperatures", error) &&
               expect(format->mass > 0 && format->mass <= 1, "mass", error) &&
-              get_number(root, "draws", 0, MAX_DRAW_COUNT, &draws, error);
+              get_number(root, "draws", 0, MAX_DRAW_COUNT, &draws, error) &&
+              (!json_object_get(root, "query_ids") ||
+               get_size(root, "query_ids", MAX_QUERY_COUNT, &format->query_count, error));
     format->draw_count = (int32_t)draws;
     return ok;
 }

@@ -53,7 +53,9 @@ static bool check_repeated_settings(const json_t *root, const Manifest *manifest
             return FAIL(error, "\"%s\" is not what its settings say", keys[i][0]);
         }
     }
-    return true;
+    return json_integer_value(json_object_get(manifest->settings, "query-ids")) ==
+               manifest->format.query_count ||
+           FAIL(error, "\"query_ids\" is not what its settings say");
 }
 
 static bool check_edges(const Manifest *manifest, Error *error) {

@@ -26,6 +26,8 @@ struct PartReader {
     int32_t ids[MAX_TOP_COUNT], draw_ids[MAX_DRAW_COUNT];
     float *stored, *logprobs;
     float draw_logprobs[MAX_DRAW_COUNT], log_normalizers[MAX_TEMPERATURES];
+    int32_t query_ids[MAX_QUERY_COUNT];
+    float query_logprobs[MAX_QUERY_COUNT];
 };
 
 PartReader *part_reader_open(const char *path, const Manifest *manifest, int64_t part,
@@ -252,7 +254,7 @@ static bool read_logprobs(PartReader *reader, ColumnId id, int64_t index, float 
     if (!part_reader_read(reader, id, index, 1, reader->stored, error)) {
         return false;
     }
-    int64_t count = id == COLUMN_DRAW_LOGPROBS ? format->draw_count : logprobs_per_target(format);
+    int64_t count = column_describe(id, format).width;
     numbers_to_float(logprobs, reader->stored, format->stored_type, (size_t)count);
     return true;
 }
@@ -261,7 +263,8 @@ static bool read_entries(PartReader *reader, int64_t index, PartTarget *target, 
     const TargetFormat *format = &reader->manifest->format;
     target->entry_count = (int32_t)logprobs_per_target(format);
     if (!reader->logprobs) {
-        reader->stored = NEW_ARRAY(float, MAX(target->entry_count, format->draw_count));
+        reader->stored = NEW_ARRAY(
+            float, MAX(target->entry_count, MAX(format->draw_count, format->query_count)));
         reader->logprobs = NEW_ARRAY(float, target->entry_count);
     }
     target->logprobs = reader->logprobs;
@@ -280,7 +283,12 @@ static bool read_optional(PartReader *reader, int64_t index, PartTarget *target,
     target->draw_ids = reader->draw_ids;
     target->draw_logprobs = reader->draw_logprobs;
     target->log_normalizers = reader->log_normalizers;
-    return (format->draw_count == 0 ||
+    target->query_ids = reader->query_ids;
+    target->query_logprobs = reader->query_logprobs;
+    return (format->query_count == 0 ||
+            (part_reader_read(reader, COLUMN_QUERY_IDS, index, 1, reader->query_ids, error) &&
+             read_logprobs(reader, COLUMN_QUERY_LOGPROBS, index, reader->query_logprobs, error))) &&
+           (format->draw_count == 0 ||
             (part_reader_read(reader, COLUMN_DRAW_IDS, index, 1, reader->draw_ids, error) &&
              read_logprobs(reader, COLUMN_DRAW_LOGPROBS, index, reader->draw_logprobs, error))) &&
            (format->temperatures.count == 0 ||

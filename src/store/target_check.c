@@ -118,17 +118,15 @@ static bool check_cut(const PartTarget *target, const Entries *entries, const Ta
                 entries->count, entries->mass, format->mass);
 }
 
-/* A draw has the logprob of its entry, or one that fits in the tail. */
-static bool check_draw(const PartTarget *target, const Entries *entries, int32_t index,
-                       const int32_t *entry_of, Error *error) {
-    int32_t id = target->draw_ids[index];
-    float logprob = target->draw_logprobs[index];
+/* A draw or a query has the logprob of its entry, or one that fits in the tail. */
+static bool check_token(const PartTarget *target, const Entries *entries, const char *kind,
+                        int32_t id, float logprob, const int32_t *entry_of, Error *error) {
     int32_t entry = target->ids ? entry_of[id] - 1 : id;
     double most = fminf(target->logprobs[entries->count - 1], target->tail_logprob);
     bool fits = entry >= 0 ? logprob == target->logprobs[entry]
                            : logprob * (1 + entries->rounding) <= at_most(entries, most);
     return (isfinite(logprob) && fits) ||
-           FAIL(error, "the draw of %d has the logprob %g, which the entries rule out", id,
+           FAIL(error, "the %s of %d has the logprob %g, which the entries rule out", kind, id,
                 logprob);
 }
 
@@ -139,7 +137,27 @@ static bool check_draws(const PartTarget *target, const Entries *entries,
         if (id < (i > 0 ? target->draw_ids[i - 1] : 0) || id >= format->vocab_size) {
             return FAIL(error, "draw_ids has %d out of order or outside the vocabulary", id);
         }
-        if (!check_draw(target, entries, i, entry_of, error)) {
+        if (!check_token(target, entries, "draw", id, target->draw_logprobs[i], entry_of, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool check_queries(const PartTarget *target, const Entries *entries,
+                          const TargetFormat *format, const int32_t *entry_of, Error *error) {
+    for (int32_t i = 0; i < format->query_count; i++) {
+        int32_t id = target->query_ids[i];
+        float logprob = target->query_logprobs[i];
+        if (id == -1 && logprob == -INFINITY) {
+            continue;
+        }
+        if (id < 0 || id >= format->vocab_size) {
+            return FAIL(error,
+                        "query_ids has %d, which is outside the vocabulary, with the logprob %g",
+                        id, logprob);
+        }
+        if (!check_token(target, entries, "query", id, logprob, entry_of, error)) {
             return false;
         }
     }
@@ -180,7 +198,8 @@ bool target_check(const PartTarget *target, const TargetFormat *format, int32_t 
               check_logprob(target, &entries, error) &&
               check_tail_and_entropy(target, &entries, format->vocab_size, error) &&
               check_cut(target, &entries, format, error) &&
-              check_draws(target, &entries, format, entry_of, error);
+              check_draws(target, &entries, format, entry_of, error) &&
+              check_queries(target, &entries, format, entry_of, error);
     for (int32_t i = 0; ok && i < format->temperatures.count; i++) {
         ok = check_normalizer(target, &entries, format->vocab_size, format->temperatures.values[i],
                               target->log_normalizers[i], error);

@@ -126,12 +126,16 @@ def test_a_broken_invariant_is_named(name, index, value, message):
         ("targets/draw_logprobs", (2, 0), np.nan, "has the logprob nan"),
         ("targets/log_normalizer", (2, 0), 0.1, "log_normalizer at 1 is 0.1"),
         ("targets/log_normalizer", (2, 1), 0, "log_normalizer at 2 is 0"),
+        ("targets/query_ids", (2, 0), 10**6, "query_ids has 1000000, which is outside"),
+        ("targets/query_ids", (2, 1), 5, "the query of 5 has the logprob -inf"),
+        ("targets/query_logprobs", (2, 0), 0, "the query of 900 has the logprob 0"),
+        ("targets/query_logprobs", (2, 1), -3, "query_ids has -1"),
     ],
 )
-def test_a_wrong_draw_or_normaliser_is_named(name, index, value, message):
-    inputs = write_jsonl("in.jsonl", [{"text": "The cat sat on the mat."}])
+def test_a_wrong_draw_query_or_normaliser_is_named(name, index, value, message):
+    inputs = write_jsonl("in.jsonl", [{"input_ids": [*range(300, 308)], "query_ids": [[900]] * 7}])
     job = ["--model", TEACHER, "--device=cpu", "--overwrite", "-o", "out", inputs]
-    llmbatch(*job, "--draws=8", "--kd-temperatures=1,2")
+    llmbatch(*job, "--draws=8", "--query-ids=2", "--kd-temperatures=1,2")
     with edited() as part:
         part[name][index] = value
     assert message in fault()

@@ -56,6 +56,7 @@ typedef struct {
      * noted, and stop strings have no limit. */
     bool is_lenient;
     bool has_think_marks; /* so a thinking budget can be kept */
+    int32_t query_count;  /* --query-ids */
     int32_t vocab_size;
     int32_t max_length;
     GenerationSettings generation;
@@ -92,6 +93,8 @@ typedef struct {
     bool continues_turn;   /* the last of `messages` is left open, and the answer goes on in it */
     /* To generate: max_tokens is at least 1 and fits in max_length. To score: one completion. */
     GenerationSettings generation;
+    /* [targets of all its rows, the rules' query_count], with -1 for none; or NULL. */
+    int32_t *query_ids;
     ARRAY(TokenBias) biases; /* ascending by id */
     bool has_stop_tokens;    /* of its own, though they may be none */
     TokenList stop_tokens;

@@ -5,7 +5,7 @@
 
 #include "llmbatch/base/json.h"
 
-enum { KNOWN_FIELD_COUNT = 70 };
+enum { KNOWN_FIELD_COUNT = 72 };
 
 /* Of one record. All zeros is empty. */
 typedef struct {

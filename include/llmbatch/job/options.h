@@ -39,7 +39,7 @@ typedef struct {
     int64_t logprobs; /* 0: all */
     int store;
     double mass;
-    int64_t draws;
+    int64_t draws, query_ids;
     Temperatures kd_temperatures;
 
     int task, targets;

@@ -21,6 +21,7 @@ typedef struct {
     int32_t draw_count;
     Temperatures temperatures;
     bool has_origins; /* rows/origin and rows/replaces, which --after adds */
+    int32_t query_count;
 } TargetFormat;
 
 typedef struct {

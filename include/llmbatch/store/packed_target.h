@@ -12,7 +12,8 @@ typedef struct {
 
 /* The offsets of the arrays, in the types of their columns. The size keeps the next aligned. */
 typedef struct {
-    int64_t top_ids, draw_ids, log_normalizers, logprobs, draw_logprobs, size;
+    int64_t top_ids, draw_ids, query_ids, log_normalizers, logprobs, draw_logprobs, query_logprobs,
+        size;
 } PackedOffsets;
 
 static inline int64_t logprobs_per_target(const TargetFormat *format) {
@@ -24,10 +25,12 @@ static inline PackedOffsets packed_offsets(const TargetFormat *format) {
     const int64_t stored = number_type_size(format->stored_type);
     PackedOffsets at = {.top_ids = sizeof(TargetHead)};
     at.draw_ids = at.top_ids + format->top_count * word;
-    at.log_normalizers = at.draw_ids + format->draw_count * word;
+    at.query_ids = at.draw_ids + format->draw_count * word;
+    at.log_normalizers = at.query_ids + format->query_count * word;
     at.logprobs = at.log_normalizers + format->temperatures.count * word;
     at.draw_logprobs = at.logprobs + logprobs_per_target(format) * stored;
-    at.size = round_up(at.draw_logprobs + format->draw_count * stored, word);
+    at.query_logprobs = at.draw_logprobs + format->draw_count * stored;
+    at.size = round_up(at.query_logprobs + format->query_count * stored, word);
     return at;
 }
 

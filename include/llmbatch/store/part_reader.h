@@ -58,8 +58,8 @@ typedef struct {
     int32_t entry_count;
     const int32_t *ids; /* NULL with the whole vocabulary: entry i is id i */
     const float *logprobs;
-    const int32_t *draw_ids; /* these three are as wide as the format says */
-    const float *draw_logprobs, *log_normalizers;
+    const int32_t *draw_ids, *query_ids; /* these five are as wide as the format says */
+    const float *draw_logprobs, *log_normalizers, *query_logprobs;
 } PartTarget;
 
 /* `index` counts the row's targets from 0. */

@@ -57,6 +57,12 @@ float pack_target(const TargetFormat *format, const Target *target, char *packed
         numbers_from_float(packed + at.draw_logprobs, format->stored_type, target->draw_logprobs,
                            (size_t)format->draw_count);
     }
+    if (format->query_count > 0) {
+        memcpy(packed + at.query_ids, target->query_ids,
+               (size_t)format->query_count * sizeof(int32_t));
+        numbers_from_float(packed + at.query_logprobs, format->stored_type, target->query_logprobs,
+                           (size_t)format->query_count);
+    }
     if (format->temperatures.count > 0) {
         memcpy(packed + at.log_normalizers, target->log_normalizers,
                (size_t)format->temperatures.count * sizeof(float));

@@ -45,6 +45,21 @@ static void make_rows(Ticket *ticket) {
     }
 }
 
+/* The example has them for all its targets, also in rows that --after left out. */
+static void share_out_query_ids(Ticket *ticket, int64_t query_count) {
+    const Example *example = &ticket->example;
+    int64_t token = 0;
+    int64_t targets = 0;
+    for (int32_t i = 0; example->query_ids && i < ticket->row_count; i++) {
+        Row *row = &ticket->rows[i];
+        for (; token < row->given->start; token++) {
+            targets += example->is_target[token];
+        }
+        row->sequence.query_ids = example->query_ids + targets * query_count;
+        ticket->bytes += row->target_count * query_count * (int64_t)sizeof(int32_t);
+    }
+}
+
 static int64_t queue_weight(const Ticket *ticket) {
     int64_t tokens = 0;
     for (int32_t i = 0; i < ticket->row_count; i++) {
@@ -96,6 +111,7 @@ static Ticket *make_ticket(const Flow *flow, ExampleParser *parser, PartFeed *fe
         keep_lacking_rows(ticket);
         ticket->steering = row_steering_create(flow->teacher, &ticket->example);
         make_rows(ticket);
+        share_out_query_ids(ticket, flow->rules.query_count);
         ticket->starts_turn = ticket->example.messages && !ticket->example.continues_turn;
         row_details_take(&ticket->example, &ticket->details);
         ticket->bytes += (int64_t)(record.json.size + ticket->details.capacity) +

@@ -125,6 +125,9 @@ static json_t *describe_settings(const Teacher *teacher, const Options *options,
     json_put(settings, "mass", json_real(format->mass));
     json_put(settings, "draws", json_integer(format->draw_count));
     json_put(settings, "kd-temperatures", manifest_temperatures(format));
+    if (format->query_count > 0) { /* absent otherwise, or older job_ids would change */
+        json_put(settings, "query-ids", json_integer(format->query_count));
+    }
     json_put(settings, "dtype", json_string(number_type_name(teacher->gpu_type)));
     json_put(settings, "quantization",
              teacher->config->has_fp8_weights ? json_string("fp8") : json_null());

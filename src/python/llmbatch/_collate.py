@@ -25,9 +25,20 @@ _PADDING = {
     "draw_ids": -1,
     "draw_logprobs": -np.inf,
     "log_normalizer": 0,
+    "query_ids": -1,
+    "query_logprobs": -np.inf,
 }
-_INTEGERS = {"input_ids", "labels", "position", "top_ids", "draw_ids"}
-_MATRICES = {"top_ids", "top_logprobs", "logprobs", "draw_ids", "draw_logprobs", "log_normalizer"}
+_INTEGERS = {"input_ids", "labels", "position", "top_ids", "draw_ids", "query_ids"}
+_MATRICES = {
+    "top_ids",
+    "top_logprobs",
+    "logprobs",
+    "draw_ids",
+    "draw_logprobs",
+    "log_normalizer",
+    "query_ids",
+    "query_logprobs",
+}
 
 
 def collate(rows: Rows) -> dict[str, torch.Tensor]:

@@ -24,6 +24,8 @@ def check_manifest(manifest: Manifest) -> None:
     for key in _REPEATED_SETTINGS:
         if manifest["settings"].get(key.replace("_", "-"), manifest[key]) != manifest[key]:
             raise ValueError(f'"{key}" is not what its settings say')
+    if manifest["settings"].get("query-ids") != manifest.get("query_ids"):
+        raise ValueError('"query_ids" is not what its settings say')
     _check_edges(manifest)
     if "checksum" in manifest and manifest["checksum"] != derive_checksum(manifest):
         raise ValueError("it is not what its checksum stands for")

@@ -77,6 +77,7 @@ def _kind(folder: Folder) -> dict[str, str]:
     return {
         "--logprobs": "all" if "logprobs" in folder.columns else "a number",
         "--draws": str(draws.shape[0] if draws else 0),
+        "--query-ids": "given" if "query_ids" in folder.columns else "not given",
         "--kd-temperatures": ",".join(map(str, folder.kd_temperatures)) or "none",
     }
 
