@@ -1,4 +1,4 @@
-"""Draws run.py's results as an SVG on standard output: each rate as a share of its reference."""
+"""Draws run.py's results as an SVG on standard output: llmbatch's rate over vLLM's."""
 
 import argparse
 from collections.abc import Iterator
@@ -8,13 +8,7 @@ from statistics import median
 
 from common import results
 
-SERIES = {
-    "llmbatch": ("llmbatch", "#1f6fb2"),
-    "compiled": ("Compiled PyTorch", "#e08a1e"),
-    "transformers": ("Transformers", "#8a8a8a"),
-    "vllm": ("vLLM", "#3d9a50"),
-}
-LEFT, SPAN, RIGHT, TOP, BAR, GAP = 150, 480, 40, 64, 16, 16
+LEFT, UNIT, RIGHT, TOP, BAR, GAP = 150, 240, 60, 40, 16, 6
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:
@@ -26,33 +20,26 @@ def box(x: float, y: float, width: float, height: float, colour: str) -> str:
 
 
 def draw(device: str, runs: list[results.Run]) -> Iterator[str]:
-    groups: dict[str, dict[str, float]] = {}
-    for workload in results.medians(runs):
-        for name in SERIES:
-            if ratios := results.ratios(runs, workload, name, "limit"):
-                groups.setdefault(workload, {})[name] = median(ratios)
-    series = [SERIES[name] for name in SERIES if any(name in shares for shares in groups.values())]
-    bottom = TOP + sum(BAR * len(shares) + GAP for shares in groups.values())
-    width, height = LEFT + SPAN + RIGHT, bottom + 20
+    bars = {
+        workload: median(ratios)
+        for workload in results.medians(runs)
+        if (ratios := results.ratios(runs, workload, "llmbatch", "vllm"))
+    }
+    bottom = TOP + len(bars) * (BAR + GAP)
+    width, height = LEFT + round(UNIT * max([1, *bars.values()])) + RIGHT, bottom + 20
     yield (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         'font-family="sans-serif" font-size="12">'
     )
     yield box(0, 0, width, height, "white")
-    yield text(LEFT, 18, f"Share of the reference on one {device}")
-    for index, (label, colour) in enumerate(series):
-        yield box(LEFT + 130 * index, 30, 12, 12, colour) + text(LEFT + 130 * index + 18, 40, label)
-    for share in (0, 0.25, 0.5, 0.75, 1):
-        yield box(LEFT + SPAN * share, TOP - 8, 1, bottom - TOP, "#d0d0d0")
-        yield text(LEFT + SPAN * share, bottom + 8, f"{share:g}", "middle")
-    y = TOP
-    for workload, shares in groups.items():
-        yield text(LEFT - 10, y + BAR * len(shares) / 2 + 3, workload, "end")
-        for name, share in shares.items():
-            yield box(LEFT, y, SPAN * share, BAR - 2, SERIES[name][1])
-            yield text(LEFT + SPAN * share + 5, y + 11, f"{share:.2f}")
-            y += BAR
-        y += GAP
+    yield text(LEFT, 18, f"llmbatch's rate over vLLM's, with 64 logprobs, on one {device}")
+    for index, (workload, ratio) in enumerate(bars.items()):
+        y = TOP + index * (BAR + GAP)
+        yield text(LEFT - 10, y + 12, workload, "end")
+        yield box(LEFT, y, UNIT * ratio, BAR, "#1f6fb2")
+        yield text(LEFT + UNIT * max(ratio, 1) + 5, y + 12, f"{ratio:.2f}")
+    yield box(LEFT + UNIT, TOP - 8, 1, bottom - TOP + 8, "#e08a1e")
+    yield text(LEFT + UNIT, bottom + 14, "vLLM", "middle")
     yield "</svg>"
 
 

@@ -8,26 +8,35 @@ import argparse
 import gc
 import json
 import os
-import shlex
 import shutil
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common import job_files, pieces, results, whole_job
-from common.checkpoint import checkpoint_bytes, write_checkpoint
+from common import job_files, results, whole_job
+from common.checkpoint import WEIGHTS_FILE, checkpoint_bytes, write_checkpoint
 from common.results import Figures, Report, Run
-from common.workloads import VARIANTS, WORKLOADS, Setup, Shape, Variant, Workload
-from peers import compiled, hugging_face, limit, vllm_peer
+from common.workloads import (
+    BOTH_VLLMS,
+    VARIANTS,
+    WORKLOADS,
+    Setup,
+    Shape,
+    Variant,
+    Workload,
+    by_setup,
+)
+from peers import hugging_face, limit, vllm_peer
 
-PYTORCH_PEERS = {"limit": limit, "compiled": compiled, "transformers": hugging_face}
+PYTORCH_PEERS = {"limit": limit, "transformers": hugging_face}
 SPARE_DISK_BYTES = 4 * 2**30
 DRY_RUN_CARD_BYTES = 80 * 2**30
 
@@ -43,50 +52,29 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--program", type=Path, default=Path("build/llmbatch"), help="default: %(default)s")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--peers", nargs="*", choices=[*PYTORCH_PEERS, "vllm"], help="`limit` is the reference")
+    add(
+        "--peers", nargs="*", choices=[*PYTORCH_PEERS, *BOTH_VLLMS], help="`limit` is the reference"
+    )
     add("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="of each workload")
-    add("--repeats", type=positive, default=1, help="runs of each, on other rows and seeds")
-    add("--first-repeat", type=positive, default=1, help="the number of the first of those")
+    add("--repeats", type=positive, help="runs of each; default: three of the headline ones")
+    add("--checkpoints", type=Path, metavar="DIR", help="keep the random ones here for next time")
     add("--vllm-python", default=sys.executable, help="the Python that has vLLM")
     add("--vllm-settings", type=json.loads, default={}, help="JSON for LLM(), over those chosen")
     add("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
-    add("--pieces", action="store_true", help="print commands of under ten minutes for this run")
     add("--merge", type=Path, nargs="+", metavar="JSON", help="join earlier results; run nothing")
     add("--dry-run", action="store_true", help="tiny sizes on the CPU; the figures mean nothing")
     add("options", nargs="*", help="for llmbatch")
     arguments = parser.parse_args()
-    first = arguments.first_repeat - 1
-    arguments.repeats = range(first, first + arguments.repeats)
     if arguments.merge or (arguments.peers is not None and "vllm" not in arguments.peers):
         return arguments
     has_vllm = arguments.dry_run or vllm_peer.is_installed(arguments.vllm_python)
     if arguments.peers is None:
-        arguments.peers = [*PYTORCH_PEERS, *["vllm"] * has_vllm]
+        arguments.peers = [*PYTORCH_PEERS, *BOTH_VLLMS * has_vllm]
         if not has_vllm:
             print(f"{arguments.vllm_python} has no vLLM, so it is no peer", file=sys.stderr)
-    elif not has_vllm and not arguments.pieces:
+    elif not has_vllm:
         parser.error(f"{arguments.vllm_python} has no vLLM; see --vllm-python")
     return arguments
-
-
-def print_pieces(arguments: argparse.Namespace) -> None:
-    workloads = {name: WORKLOADS[name] for name in arguments.workloads}
-    start = ["python", sys.argv[0]]
-    paths: list[str] = []
-    shared = [f"--program={arguments.program}", *["--dry-run"] * arguments.dry_run]
-    if arguments.vllm_python != sys.executable:
-        shared.append(f"--vllm-python={arguments.vllm_python}")
-    if arguments.vllm_settings:
-        shared.append(f"--vllm-settings={json.dumps(arguments.vllm_settings)}")
-    for piece in pieces.pieces(workloads, arguments.peers, arguments.variants, arguments.repeats):
-        paths.append(str(arguments.json.with_stem(f"{arguments.json.stem}-{len(paths) + 1}")))
-        words = [*start, *shared, "--workloads", *piece.workloads, "--peers", *piece.peers]
-        if piece.variants != list(VARIANTS):
-            words += ["--variants", *piece.variants]
-        words += [f"--first-repeat={piece.repeats.start + 1}", f"--repeats={len(piece.repeats)}"]
-        words += [f"--json={paths[-1]}", *["--"] * bool(arguments.options), *arguments.options]
-        print(f"{shlex.join(words)}  # an estimated {piece.seconds:.0f} s")
-    print(shlex.join([*start, f"--json={arguments.json}", "--merge", *paths]))
 
 
 def ask_card(gpu: str, what: str) -> str:
@@ -96,16 +84,18 @@ def ask_card(gpu: str, what: str) -> str:
 
 
 @contextmanager
-def shared_model(shape: Shape, positions: int) -> Iterator[tuple[Path, bool]]:
+def shared_model(shape: Shape, positions: int, kept: Path | None) -> Iterator[tuple[Path, bool]]:
     """A model's folder, and whether it has weights. A GPU's speed depends on the values that it
     multiplies, so each side makes its own only where the disk has no room for a checkpoint."""
     with tempfile.TemporaryDirectory(prefix="llmbatch-bench-") as name:
-        has_room = shutil.disk_usage(name).free > checkpoint_bytes(shape) + SPARE_DISK_BYTES
-        if has_room:
-            write_checkpoint(Path(name), shape, positions)
-        else:
-            Path(name, "config.json").write_text(json.dumps(shape.config(positions)))
-        yield Path(name), has_room
+        size = checkpoint_bytes(shape)
+        folder = (kept or Path(name)) / f"{shape.family}-{size}"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(shape.config(positions)))
+        weights = folder / WEIGHTS_FILE
+        if not weights.exists() and shutil.disk_usage(folder).free > size + SPARE_DISK_BYTES:
+            write_checkpoint(folder, shape)
+        yield folder, weights.exists()
 
 
 class Benchmark:
@@ -114,7 +104,8 @@ class Benchmark:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         os.environ["CUDA_VISIBLE_DEVICES"] = "" if arguments.dry_run else gpu
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-        chosen = {name: WORKLOADS[name] for name in arguments.workloads}
+        chosen = {name: self.narrowed(WORKLOADS[name]) for name in arguments.workloads}
+        self.lengths: vllm_peer.Lengths = {}
         if arguments.dry_run:
             device, self.card_bytes = "CPU, dry run", DRY_RUN_CARD_BYTES
             self.workloads = {name: one.shrunk() for name, one in chosen.items()}
@@ -123,6 +114,15 @@ class Benchmark:
             self.card_bytes = int(ask_card(gpu, "memory.total")) * 2**20
             self.workloads = {name: one.fitted(self.card_bytes) for name, one in chosen.items()}
         self.report = Report(device, arguments.options, str(torch.__version__))
+
+    def narrowed(self, workload: Workload) -> Workload:
+        arguments = self.arguments
+        return replace(
+            workload,
+            runs=arguments.repeats or workload.runs,
+            peers=tuple(peer for peer in workload.peers if peer in arguments.peers),
+            variants=tuple(name for name in workload.variants if name in arguments.variants),
+        )
 
     def record(self, workload: str, name: str, repeat: int, measure: Callable[[], Figures]) -> None:
         """GPU time is dear, so one failure does not cost the other figures."""
@@ -138,52 +138,60 @@ class Benchmark:
     def measure_job(
         self, workload: Workload, variant: Variant, repeat: int, model: Path | None
     ) -> Figures:
+        wants_lengths = workload.same_lengths and "vllm" in workload.peers and variant == Variant()
+        lengths = self.lengths.setdefault((workload, repeat), []) if wants_lengths else None
         options = [f"--device={'cpu' if self.arguments.dry_run else 'cuda'}"]
         options += self.arguments.options + variant.options.split()
         workload = workload.with_shape(fp8_block=variant.fp8_block)
         with job_files.written(workload, repeat, None if variant.fp8_block else model) as job:
-            figures = whole_job.measure(self.arguments.program.resolve(), job, options)
+            figures = whole_job.measure(self.arguments.program.resolve(), job, options, lengths)
         if workload.shape.experts:
             figures["layers"] = workload.shape.layers
         return figures
 
     def run_llmbatch(self, workloads: dict[str, Workload], model: Path | None = None) -> None:
         for name, workload in workloads.items():
-            chosen = {k: VARIANTS[k] for k in workload.variants if k in self.arguments.variants}
-            for repeat in self.arguments.repeats:
-                for label, variant in ({"llmbatch": Variant()} | chosen).items():
+            variants = {label: VARIANTS[label] for label in workload.variants}
+            for repeat in range(workload.runs):
+                # A variant runs once, beside the first.
+                for label, variant in (
+                    {"llmbatch": Variant()} | ({} if repeat else variants)
+                ).items():
                     measure = partial(self.measure_job, workload, variant, repeat, model)
                     self.record(name, label, repeat, measure)
 
     def run_beside_vllm(self, setup: Setup, workloads: dict[str, Workload]) -> None:
         arguments = self.arguments
         chosen: dict[str, Any] = vllm_peer.settings(setup, [*workloads.values()], self.card_bytes)
-        with shared_model(setup.shape, chosen["max_model_len"]) as (folder, has_weights):
+        with shared_model(setup.shape, chosen["max_model_len"], arguments.checkpoints) as (
+            folder,
+            has_weights,
+        ):
             self.run_llmbatch(workloads, folder if has_weights else None)
             chosen |= {"model": str(folder), "load_format": "auto" if has_weights else "dummy"}
             chosen |= arguments.vllm_settings
             if arguments.dry_run:
-                tasks = sum(1 for _ in vllm_peer.tasks(workloads, arguments.repeats))
+                tasks = sum(1 for _ in vllm_peer.tasks(workloads, self.lengths))
                 print(f"vLLM needs a GPU. It would run {tasks} tasks with {json.dumps(chosen)}")
                 return
             python = arguments.vllm_python
-            vllm_peer.measure(python, chosen, workloads, arguments.repeats, self.report)
+            vllm_peer.measure(python, chosen, workloads, self.lengths, self.report)
         self.report.save(arguments.json)
 
     def run_pytorch_peer(self, peer: str) -> None:
         torch.set_grad_enabled(False)
         for name, workload in self.workloads.items():
-            for repeat in self.arguments.repeats if peer in workload.peers else ():
-                self.record(name, peer, repeat, partial(PYTORCH_PEERS[peer].measure, workload))
+            if peer in workload.peers:
+                self.record(name, peer, 0, partial(PYTORCH_PEERS[peer].measure, workload))
                 gc.collect()
                 torch.cuda.empty_cache()
 
     def run(self) -> Report:
         """The peers in this process go last, since PyTorch keeps some of the GPU's memory."""
         peers, everything = self.arguments.peers, self.workloads.items()
-        beside_vllm = {n: w for n, w in everything if "vllm" in peers and "vllm" in w.peers}
+        beside_vllm = {n: w for n, w in everything if "vllm" in w.peers}
         self.run_llmbatch({name: one for name, one in everything if name not in beside_vllm})
-        for setup, workloads in pieces.by_setup(beside_vllm).items():
+        for setup, workloads in by_setup(beside_vllm).items():
             self.run_beside_vllm(setup, workloads)
         for peer in peers:
             if peer in PYTORCH_PEERS:
@@ -193,9 +201,6 @@ class Benchmark:
 
 def main() -> int:
     arguments = parse_arguments()
-    if arguments.pieces:
-        print_pieces(arguments)
-        return 0
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     if arguments.merge:
         try:

@@ -12,6 +12,7 @@ from common.workloads import Shape
 # The weights are one run of random values over and over. Its length is a prime, so that each row of
 # a matrix starts at another place in it.
 RUN_VALUES = 4_194_301
+WEIGHTS_FILE = "model.safetensors"
 BFLOAT16_ONE = b"\x80\x3f"
 
 Tensors = Iterator[tuple[str, list[int]]]
@@ -56,9 +57,8 @@ def checkpoint_bytes(shape: Shape) -> int:
     return sum(2 * math.prod(size) for _, size in tensors(shape))
 
 
-def write_checkpoint(folder: Path, shape: Shape, positions: int) -> None:
-    """Matrices have a deviation of 0.02, and norms are 1."""
-    (folder / "config.json").write_text(json.dumps(shape.config(positions)))
+def write_checkpoint(folder: Path, shape: Shape) -> None:
+    """Matrices have a deviation of 0.02, and norms are 1. The file is named when it is whole."""
     header, end = {}, 0
     for name, size in tensors(shape):
         start, end = end, end + 2 * math.prod(size)
@@ -67,7 +67,8 @@ def write_checkpoint(folder: Path, shape: Shape, positions: int) -> None:
     text += b" " * (-len(text) % 8)
     floats = np.random.default_rng(0).normal(0, 0.02, RUN_VALUES).astype("<f4")
     run, place = (floats.view("<u4") >> 16).astype("<u2"), 0
-    with (folder / "model.safetensors").open("wb") as file:
+    draft = folder / "draft"
+    with draft.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, size in tensors(shape):
             if len(size) == 1:
@@ -78,3 +79,4 @@ def write_checkpoint(folder: Path, shape: Shape, positions: int) -> None:
                 piece = run[place : place + left]
                 file.write(piece.data)
                 left, place = left - len(piece), (place + len(piece)) % RUN_VALUES
+    draft.rename(folder / WEIGHTS_FILE)

@@ -82,7 +82,7 @@ def written(workload: Workload, seed: int = 0, model: Path | None = None) -> Ite
                     print(json.dumps(row), file=file)
                     targets += count
         if workload.stored:
-            write_checkpoint(folder, workload.shape, workload.positions)
+            write_checkpoint(folder, workload.shape)
         arguments = [f"--model={model or folder}", *job_options(workload, seed)]
         arguments += ["--load-format=dummy"] * (not model and not workload.stored)
         known = targets if targets and not workload.mean_answer else None

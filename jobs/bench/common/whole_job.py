@@ -12,6 +12,9 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
+import h5py
+import numpy as np
+
 from common.job_files import Job
 
 TIME_LINE = re.compile(r"time: ([\d.]+) s to start, ([\d.]+) s of work")
@@ -41,29 +44,51 @@ def run_watched(*command: str) -> tuple[str, float]:
 
 
 @contextmanager
-def gpu_activity(wanted: bool) -> Iterator[list[tuple[float, float]]]:
+def gpu_activity() -> Iterator[list[tuple[float, float]]]:
     """On the way out, fills a list with times and the share of each that a kernel was running."""
     samples: list[tuple[float, float]] = []
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not (wanted and gpu):
+    if not gpu:
         yield samples
         return
     query = ["--query-gpu=timestamp,utilization.gpu", "--format=csv,noheader,nounits"]
-    command = ["nvidia-smi", f"--id={gpu}", *query, "--loop-ms=100"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
-        try:
-            yield samples
-        finally:
-            watcher.terminate()
-        for when, percent in re.findall(r"(.+), (\d+)\n", watcher.communicate()[0]):
+    command = ["nvidia-smi", f"--id={gpu}", *query, "--loop-ms=250"]
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(command, stdout=log) as watcher:
+            try:
+                yield samples
+            finally:
+                watcher.terminate()
+        log.seek(0)
+        for when, percent in re.findall(r"(.+), (\d+)\n", log.read()):
             moment = datetime.strptime(when, "%Y/%m/%d %H:%M:%S.%f").astimezone()
             samples.append((moment.timestamp(), int(percent) / 100))
 
 
-def measure(program: Path, job: Job, options: list[str]) -> dict[str, float]:
-    """The rate counts generated tokens if there are any, and else given ones."""
+def busy_share(samples: list[tuple[float, float]], end: float, seconds: float) -> dict[str, float]:
+    """As a figure, if gpu_activity() has samples of the seconds before `end`."""
+    shares = [share for when, share in samples if 0 <= end - when <= seconds]
+    return {"gpu_busy": sum(shares) / len(shares)} if shares else {}
+
+
+def answer_lengths(program: Path, output: Path) -> list[int]:
+    """In the order of the records."""
+    h5py.h5pl.append(bytes(program.parent / "plugin"))
+    lengths = {}
+    for path in output.glob("part-*.h5"):
+        with h5py.File(path) as part:
+            counts = np.diff(part["rows/target_start"]).tolist()
+            lengths.update(zip(part["rows/record"][:].tolist(), counts, strict=True))
+    return [lengths[record] for record in sorted(lengths)]
+
+
+def measure(
+    program: Path, job: Job, options: list[str], lengths: list[int] | None = None
+) -> dict[str, float]:
+    """The rate counts generated tokens if there are any, and else given ones. The answers' lengths
+    are added to `lengths`."""
     output = job.folder / "out"
-    with gpu_activity(job.workload.text) as samples:
+    with gpu_activity() as samples:
         start = time.time()
         log, host_gib = run_watched(str(program), *job.arguments, "-o", str(output), *options)
         wall_seconds = time.time() - start
@@ -71,6 +96,8 @@ def measure(program: Path, job: Job, options: list[str]) -> dict[str, float]:
     run(str(program), "verify", str(output))
     stored = json.loads(run(str(program), "status", "--json", str(output)))
     work_ended = (output / "_SUCCESS").stat().st_mtime
+    if lengths is not None:
+        lengths += answer_lengths(program, output)
     shutil.rmtree(output)
     if job.targets not in (None, stored["targets"]):
         raise RuntimeError(f"the job stored {stored['targets']} targets, which is not the workload")
@@ -88,8 +115,7 @@ def measure(program: Path, job: Job, options: list[str]) -> dict[str, float]:
     }
     if job.workload.mean_answer:
         figures["mean_answer"] = tokens / job.workload.rows
-    if busy := [share for when, share in samples if 0 <= work_ended - when <= work_seconds]:
-        figures["gpu_busy"] = sum(busy) / len(busy)
+    figures |= busy_share(samples, work_ended, work_seconds)
     if slots := SLOTS_LINE.search(log):
         figures["slots_full"] = float(slots[1]) / 100
     return figures

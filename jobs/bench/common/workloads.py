@@ -123,6 +123,7 @@ VARIANTS = {
     "draws": Variant("--draws=50"),
     "kd-temperatures": Variant("--kd-temperatures=2,4"),
     "fp8": Variant("--quantization=fp8"),
+    "float16": Variant("--dtype=float16"),
     "fp8-cache": Variant("--kv-cache-dtype=fp8"),
     "fp8-blocks": Variant(fp8_block=128),
 }
@@ -145,12 +146,16 @@ class Workload:
     shape: Shape = LLAMA_3_8B
     ragged: tuple[int, int] | None = None  # rows' lengths, uniform, in place of `given`
     mean_answer: int = 0  # one id in so many is a stop token, so no side can foresee an end
+    # In a single run the luck of each side's longest answer would decide the ratio. With this, vLLM
+    # is told to make answers as long as llmbatch's turned out.
+    same_lengths: bool = False
     cache_share: float = 0  # of the cache that all its answers would take at their peak
     fp8: bool = False  # weights
     fp8_cache: bool = False
     prefix: int = 0  # tokens that all rows start with, and that are not scored
     text: bool = False  # rows are text, of about `given` tokens
     stored: bool = False  # weights come from a safetensors file
+    runs: int = 1  # on other rows and seeds
     peers: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     variants: tuple[str, ...] = ()
@@ -189,10 +194,10 @@ class Workload:
         return replace(self, shape=replace(self.shape, **changes))
 
     def fitted(self, card_bytes: int) -> "Workload":
-        """A mixture of experts keeps only the layers that fit the card, with their cache. Those
-        beside vLLM are small enough as they are, and must stay one model."""
+        """A mixture of experts keeps only the layers that fit the card, with their cache. The
+        halved one is small enough as it is, and must stay one model for one start of vLLM."""
         shape = self.shape
-        if not shape.experts or "vllm" in self.peers:
+        if not shape.experts or shape == HALF_QWEN3_30B_A3B:
             return self
         cached = self.rows * (self.given + self.generated) if self.generated else PASS_TOKENS
         layer_bytes = 2 * shape.layer_weights(shape.experts) + cached * shape.layer_cache_bytes
@@ -219,37 +224,51 @@ def mixture(shape: Shape, rows: int, given: int, generated: int = 0) -> Workload
     return Workload(rows, given, generated, shape, peers=("limit", "transformers"), options=options)
 
 
-def answers(rows: int, mean: int, shape: Shape = LLAMA_3_8B, **more: Any) -> Workload:
+def answers(
+    rows: int, mean: int, shape: Shape = LLAMA_3_8B, runs: int = 1, **more: Any
+) -> Workload:
     """Of unknown length, under a high limit."""
-    return Workload(
-        rows, 128, 16384, shape, mean_answer=mean, peers=VLLM, options=("--refill",), **more
-    )
+    more |= {"mean_answer": mean, "runs": runs, "same_lengths": runs == 1}
+    return Workload(rows, 128, 16384, shape, peers=VLLM, options=("--refill",), **more)
+
+
+def by_setup(workloads: dict[str, Workload]) -> dict[Setup, dict[str, Workload]]:
+    groups: dict[Setup, dict[str, Workload]] = {}
+    for name, workload in workloads.items():
+        groups.setdefault(workload.setup, {})[name] = workload
+    return groups
 
 
 VLLM = ("vllm",)
-ALL_PEERS = ("limit", "compiled", "transformers", "vllm")
+BOTH_VLLMS = ("vllm", "vllm-bare")  # the second gives no logprobs
+ALL_PEERS = ("limit", "transformers", *BOTH_VLLMS)
 TARGETS = ("k-1024", "mass", "draws", "kd-temperatures")
 WORKLOADS = {
-    "score-1024": Workload(512, 1024, peers=ALL_PEERS, variants=(*TARGETS, "fp8", "fp8-blocks")),
+    "score-1024": Workload(
+        256, 1024, runs=3, peers=ALL_PEERS, variants=(*TARGETS, "fp8", "fp8-blocks", "float16")
+    ),
     "score-ragged": Workload(256, 1024, ragged=(50, 4000), peers=("limit",)),
-    "score-8192": Workload(64, 8192, peers=("limit", "compiled")),
-    "score-32768": Workload(8, 32768, peers=VLLM),
+    "score-8192": Workload(64, 8192, peers=("limit",)),
+    "score-32768": Workload(4, 32768, peers=BOTH_VLLMS),
     "generate-128-128": Workload(
-        1024, 128, 128, peers=ALL_PEERS, variants=(*TARGETS, "top-p", "penalties", "eager", "fp8")
+        1024,
+        128,
+        128,
+        runs=3,
+        peers=ALL_PEERS,
+        variants=(*TARGETS, "top-p", "penalties", "eager", "fp8", "float16"),
     ),
-    "generate-1024-512": Workload(
-        256, 1024, 512, peers=("limit", "compiled", "vllm"), variants=("eager",)
-    ),
-    "few-rows": Workload(16, 128, 512, peers=VLLM),
-    "uneven-answers": answers(768, 400, variants=("static",)),
+    "generate-1024-512": Workload(256, 1024, 512, peers=("limit", "vllm"), variants=("eager",)),
+    "few-rows": Workload(16, 128, 512, peers=VLLM, variants=("eager",)),
+    "uneven-answers": answers(768, 400, runs=3, variants=("static",)),
     "uneven-answers-32b": answers(320, 400, QWEN3_32B),
     "short-cache": answers(320, 2000, cache_share=1 / 3, variants=("fp8-cache",)),
     "short-fp8-cache": answers(320, 2000, cache_share=1 / 3, fp8_cache=True),
-    "fp8-score": Workload(512, 1024, fp8=True, peers=VLLM),
+    "fp8-score": Workload(256, 1024, fp8=True, peers=VLLM),
     "fp8-generate": Workload(1024, 128, 128, fp8=True, peers=VLLM),
     "fp8-few-rows": Workload(16, 128, 512, fp8=True, peers=VLLM),
-    "experts-score": Workload(512, 1024, shape=HALF_QWEN3_30B_A3B, peers=VLLM),
-    "experts-generate": Workload(1024, 128, 128, HALF_QWEN3_30B_A3B, peers=VLLM),
+    "experts-score": Workload(256, 1024, shape=HALF_QWEN3_30B_A3B, peers=VLLM),
+    "experts-generate": Workload(1024, 128, 128, HALF_QWEN3_30B_A3B, peers=BOTH_VLLMS),
     "experts-few-rows": Workload(16, 128, 512, HALF_QWEN3_30B_A3B, peers=VLLM),
     "mixtral-score": mixture(MIXTRAL_8X7B, 192, 1024),
     "mixtral-generate": mixture(MIXTRAL_8X7B, 512, 128, 128),

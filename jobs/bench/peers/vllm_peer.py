@@ -16,6 +16,7 @@ from typing import Any
 
 from common.job_files import stop_tokens, token_records
 from common.results import Report, Run
+from common.whole_job import busy_share, gpu_activity
 from common.workloads import MOST_ROWS, PASS_TOKENS, TOP_COUNT, Setup, Workload
 
 ENVIRONMENT = {
@@ -29,7 +30,10 @@ ENVIRONMENT = {
 DEFAULT_UTILIZATION = 0.92
 # For each logit of a prompt: itself, its logprob in float32, and the work of ranking it.
 BYTES_A_LOGIT = 12
-WARM_UP_SEED, WARM_UP_ANSWER = -1, 16
+WARM_UP_SEED, WARM_UP_ANSWER, WARM_UP_PROMPT = -1, 32, 128
+
+# Of llmbatch's answers, by workload and repeat.
+Lengths = dict[tuple[Workload, int], list[int]]
 
 
 def is_installed(python: str) -> bool:
@@ -65,37 +69,49 @@ def settings(setup: Setup, workloads: list[Workload], card_bytes: int) -> dict[s
     return chosen
 
 
-def task(workload: Workload, seed: int, logprobs: int | None) -> dict[str, Any]:
-    """The rows that llmbatch gets with that seed."""
+def task(
+    workload: Workload, seed: int, logprobs: int | None, lengths: list[int] | None = None
+) -> dict[str, Any]:
+    """The rows that llmbatch gets with that seed. `lengths` take the place of stop tokens."""
     records = (record for record, _ in token_records(workload, Random(seed)))
     return {
         "rows": [record.get("input_ids") or record["prompt_token_ids"] for record in records],
-        "generated": workload.generated,
-        "stop_tokens": stop_tokens(workload.shape, workload.mean_answer),
+        "most_generated": lengths or [workload.generated] * workload.rows,
+        "stop_tokens": [] if lengths else stop_tokens(workload.shape, workload.mean_answer),
         "logprobs": logprobs,
     }
 
 
-def tasks(workloads: dict[str, Workload], repeats: range) -> Iterator[dict[str, Any]]:
-    """Triton compiles a kernel when a step first has its size, so the warm-up, which has no label,
-    is the whole workload. For long answers it is short ones, whose batch shrinks likewise."""
+def warm_up(workload: Workload) -> dict[str, Any]:
+    """Triton compiles a kernel when a step first has its size. With experts many kernels are
+    Triton's, so all is rehearsed. Otherwise fewer or shorter rows will do."""
+    lengths = None
+    if workload.mean_answer:  # a batch that shrinks likewise
+        lengths = [1 + row % WARM_UP_ANSWER for row in range(workload.rows)]
+    elif workload.generated and not workload.shape.experts:
+        given = min(workload.given, WARM_UP_PROMPT)
+        workload = replace(workload, given=given, generated=WARM_UP_ANSWER)
+    elif not workload.shape.experts:
+        workload = replace(workload, rows=max(workload.rows // 8, 1))
+    return task(workload, WARM_UP_SEED, TOP_COUNT, lengths)
+
+
+def tasks(workloads: dict[str, Workload], lengths: Lengths) -> Iterator[dict[str, Any]]:
+    """A warm-up has no label."""
     for name, workload in workloads.items():
-        sides: dict[str, int | None] = {"vllm": TOP_COUNT}
-        if workload.mean_answer:
-            yield task(replace(workload, mean_answer=WARM_UP_ANSWER), WARM_UP_SEED, TOP_COUNT)
-        else:
-            yield task(workload, WARM_UP_SEED, TOP_COUNT)
-            sides["vllm-bare"] = None
-        for repeat in repeats:
-            for side, logprobs in sides.items():
-                yield task(workload, repeat, logprobs) | {"label": [name, side, repeat]}
+        yield warm_up(workload)
+        for repeat in range(workload.runs):
+            told = lengths.get((workload, repeat))
+            yield task(workload, repeat, TOP_COUNT, told) | {"label": [name, "vllm", repeat]}
+        if "vllm-bare" in workload.peers:
+            yield task(workload, 0, None) | {"label": [name, "vllm-bare", 0]}
 
 
 def measure(
     python: str,
     chosen: dict[str, Any],
     workloads: dict[str, Workload],
-    repeats: range,
+    lengths: Lengths,
     report: Report,
 ) -> None:
     """Adds to the report what it finished, also if it then failed. `chosen` has its "model"."""
@@ -103,18 +119,20 @@ def measure(
         orders, answers = Path(folder, "orders.jsonl"), Path(folder, "answers.jsonl")
         with orders.open("w") as file:
             print(json.dumps(chosen), file=file)
-            file.writelines(json.dumps(one) + "\n" for one in tasks(workloads, repeats))
+            file.writelines(json.dumps(one) + "\n" for one in tasks(workloads, lengths))
         answers.touch()
         script = Path(__file__).with_name("vllm_process.py")
         # What is set for the PyTorch peers is not for it.
         own = {key: value for key, value in os.environ.items() if key != "PYTORCH_ALLOC_CONF"}
-        status = subprocess.run(
-            [python, script, orders, answers], env=ENVIRONMENT | own, check=False
-        ).returncode
+        with gpu_activity() as samples:
+            status = subprocess.run(
+                [python, script, orders, answers], env=ENVIRONMENT | own, check=False
+            ).returncode
         lines = [json.loads(line) for line in answers.read_text().splitlines()]
     report.vllm += [{"workloads": list(workloads)} | start for start in lines[:1]]
     for line in lines[1:]:
         workload, side, repeat = line["label"]
-        report.runs.append(Run(workload, side, repeat, line["figures"]))
+        busy = busy_share(samples, line["ended"], line["figures"]["work_seconds"])
+        report.runs.append(Run(workload, side, repeat, line["figures"] | busy))
     if status != 0:
         report.failed.append(f"{', '.join(workloads)}, vllm")

@@ -38,11 +38,11 @@ def describe_start(engine: Any, settings: dict[str, Any], seconds: float) -> dic
 def count_tokens(task: dict[str, Any], outputs: list[Any]) -> int:
     """As llmbatch's rate counts them, after checking that the work was done."""
     tokens = 0
-    for row, output in zip(task["rows"], outputs, strict=True):
+    for row, most, output in zip(task["rows"], task["most_generated"], outputs, strict=True):
         answer = output.outputs[0]
-        count = len(answer.token_ids) if task["generated"] else len(row)
-        logprobs = answer.logprobs if task["generated"] else output.prompt_logprobs
-        if task["generated"] and not task["stop_tokens"] and count != task["generated"]:
+        count = len(answer.token_ids) if most else len(row)
+        logprobs = answer.logprobs if most else output.prompt_logprobs
+        if most and not task["stop_tokens"] and count != most:
             raise RuntimeError(f"an answer has {count} tokens, which is not the workload")
         if task["logprobs"] and (len(logprobs) != count or len(logprobs[-1]) < task["logprobs"]):
             raise RuntimeError("a row lacks logprobs")
@@ -50,16 +50,19 @@ def count_tokens(task: dict[str, Any], outputs: list[Any]) -> int:
     return tokens
 
 
-def run_task(engine: Any, sampling: type, task: dict[str, Any]) -> dict[str, float]:
+def run_task(engine: Any, sampling: type, task: dict[str, Any]) -> dict[str, Any]:
     # No seed for a request, which would make it sample row by row.
-    parameters = sampling(
-        max_tokens=task["generated"] or 1,
-        stop_token_ids=task["stop_tokens"],
-        ignore_eos=True,
-        detokenize=False,
-        flat_logprobs=True,
-        **{"logprobs" if task["generated"] else "prompt_logprobs": task["logprobs"]},
-    )
+    parameters = [
+        sampling(
+            max_tokens=most or 1,
+            stop_token_ids=task["stop_tokens"],
+            ignore_eos=True,
+            detokenize=False,
+            flat_logprobs=True,
+            **{"logprobs" if most else "prompt_logprobs": task["logprobs"]},
+        )
+        for most in task["most_generated"]
+    ]
     prompts = [{"prompt_token_ids": row} for row in task["rows"]]
     if not engine.reset_prefix_cache():
         raise RuntimeError("vLLM kept its cache of prefixes, and might skip rows that it has seen")
@@ -69,13 +72,14 @@ def run_task(engine: Any, sampling: type, task: dict[str, Any]) -> dict[str, flo
     start, start_busy = time.perf_counter(), time.process_time()
     outputs = engine.generate(prompts, parameters, use_tqdm=False)
     seconds, busy = time.perf_counter() - start, time.process_time() - start_busy
+    ended = time.time()
     gc.enable()
     tokens = count_tokens(task, outputs)
     # Near 1, the rate is that of this process's Python, and not of the GPU.
     figures = {"rate": tokens / seconds, "work_seconds": seconds, "front_end_busy": busy / seconds}
     if task["stop_tokens"]:
         figures["mean_answer"] = tokens / len(outputs)
-    return figures
+    return {"figures": figures, "ended": ended}
 
 
 def main() -> None:
@@ -88,10 +92,10 @@ def main() -> None:
             json.dumps(describe_start(engine, settings, time.perf_counter() - start)), file=answers
         )
         for task in map(json.loads, orders):
-            figures = run_task(engine, SamplingParams, task)
+            answer = run_task(engine, SamplingParams, task)
+            print(*task.get("label", ["warm-up"])[:2], json.dumps(answer["figures"]), flush=True)
             if "label" in task:
-                print(f"{', '.join(task['label'][:2])}: {figures['rate']:,.0f}/s", flush=True)
-                print(json.dumps({"label": task["label"], "figures": figures}), file=answers)
+                print(json.dumps({"label": task["label"]} | answer), file=answers)
 
 
 if __name__ == "__main__":
