@@ -166,6 +166,11 @@ void embed_norm(Device *device, const DeviceStep &step, const Matrix *table, flo
     finish(device, {0, step.shape.tokens}, plain, embedded, nullptr, scale);
 }
 
+void norm(Device *device, Rows rows, const ResidualNorm *stream) {
+    REQUIRE(!stream->addend_weight);
+    finish(device, rows, *stream, nullptr, nullptr);
+}
+
 void produce_add_norm(Device *device, const DeviceStep &step, const AddendWork &produce,
                       const float *bias, const ResidualNorm *stream) {
     void *addend = device->work.addend;

@@ -23,6 +23,7 @@ void moe_add_norm(Device *device, const DeviceStep &step, const Moe *moe,
 void select(Device *device, const DeviceStep &step, const void *normed, const Matrix *head);
 
 /* These are called for each run of rows as soon as it is normed, and may touch no other. */
+void norm(Device *device, Rows rows, const ResidualNorm *stream);
 void linear(Device *device, Rows rows, const void *input, const Matrix *weights, void *output);
 void gated_linear(Device *device, Rows rows, const void *input, const GatedLinear *gated,
                   void *output);
