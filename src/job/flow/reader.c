@@ -14,6 +14,21 @@
  * this, since the fields that it carries along take memory too. */
 enum { BYTES_PER_QUEUED_TOKEN = 256 };
 
+/* The tokens with which a record's row and its next both start. */
+static int32_t common_tokens(const Example *example, size_t index) {
+    if (index + 1 == example->rows.count) {
+        return 0;
+    }
+    const ExampleRow *row = &example->rows.items[index];
+    const int32_t *tokens = example->tokens.items;
+    int32_t count = 0;
+    while (count < MIN(row[0].length, row[1].length) &&
+           tokens[row[0].start + count] == tokens[row[1].start + count]) {
+        count++;
+    }
+    return count;
+}
+
 static void make_rows(Ticket *ticket) {
     const Example *example = &ticket->example;
     const GenerationSettings *settings = &example->generation;
@@ -35,6 +50,7 @@ static void make_rows(Ticket *ticket) {
         sequence.token_count = given->length;
         const LackingRow *lacking = ticket->lacking.count > 0 ? &ticket->lacking.items[i] : NULL;
         int64_t origin = lacking ? lacking->origin : ticket->at.record;
+        sequence.common_tokens = common_tokens(example, (size_t)i);
         sequence.key = random_key(random_key(seed, (uint64_t)origin), (uint64_t)given->sample);
         int32_t targets = sequence.max_new_tokens + example_given_targets(example, given);
         ticket->rows[i] = (Row){.sequence = sequence,
