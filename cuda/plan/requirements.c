@@ -26,22 +26,23 @@ static const char *lacking_kernels(const SublayerShape *shape) {
     if (shape->kind == SUBLAYER_MOE && shape->moe.expert.gate == GATE_CLAMPED) {
         return "gpt-oss";
     }
-    if (shape->kind == SUBLAYER_DELTA_NET) {
-        return "Gated DeltaNet";
-    }
-    if (shape->kind == SUBLAYER_ATTENTION && shape->attention.has_output_gate) {
-        return "attention with an output gate";
-    }
     const AttentionShape *attention = &shape->attention;
     if (shape->kind == SUBLAYER_ATTENTION &&
         (attention->has_value_norm || attention->across_heads.query_heads > 0 ||
          attention->query_growth.rate != 0)) {
         return "a norm on v, a norm across heads or a scale of q by position";
     }
-    if (shape->kind == SUBLAYER_MOE && moe_has_sigmoid_router(&shape->moe)) {
-        return "a sigmoid router";
-    }
-    return shape->kind == SUBLAYER_MOE && shape->moe.shared_width > 0 ? "a shared expert" : NULL;
+    return NULL;
+}
+
+static bool supports_delta_net(const DeltaNetShape *shape, Error *error) {
+    return (shape->key_size == DELTA_HEAD_SIZE && shape->value_size == DELTA_HEAD_SIZE &&
+            shape->conv_taps == DELTA_CONV_TAPS) ||
+           FAIL(error,
+                "the GPU back end has no kernels for Gated DeltaNet with heads of %d x %d and %d "
+                "taps (it takes %d x %d and %d)" USE_THE_CPU,
+                shape->key_size, shape->value_size, shape->conv_taps, DELTA_HEAD_SIZE,
+                DELTA_HEAD_SIZE, DELTA_CONV_TAPS);
 }
 
 bool cuda_supports(const Blueprint *blueprint, Error *error) {
@@ -53,6 +54,9 @@ bool cuda_supports(const Blueprint *blueprint, Error *error) {
                         lacking_kernels(shape));
         }
         if (shape->kind == SUBLAYER_ATTENTION && !supports_attention(&shape->attention, error)) {
+            return false;
+        }
+        if (shape->kind == SUBLAYER_DELTA_NET && !supports_delta_net(&shape->delta_net, error)) {
             return false;
         }
         if (shape->fp8_columns > 0) {

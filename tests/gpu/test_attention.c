@@ -11,6 +11,7 @@ typedef struct {
     bool has_fp8_cache;
     float fault; /* unless 0, put among the keys and values of the longest row's token FAULTY */
     int32_t faulty_column;
+    bool has_output_gate;
 } Case;
 
 static const Case cases[] = {
@@ -35,6 +36,8 @@ static const Case cases[] = {
     {TYPE_FLOAT16, 2, 1, 64, 64, 0, false, false, 8300, .cap = 0},
     {TYPE_BFLOAT16, 2, 1, 256, 16, 0, true, false, 600, .cap = 0},
     {TYPE_FLOAT16, 3, 1, 64, 0, 0, false, true, 600, .cap = 0},
+    {TYPE_BFLOAT16, 12, 2, 256, 64, 0, true, true, 600, .has_output_gate = true},
+    {TYPE_FLOAT16, 4, 1, 128, 32, 0, false, true, 600, .has_output_gate = true},
 };
 
 /* Each row's last DECODED tokens are generated ones. */
@@ -96,10 +99,15 @@ static void place_rows(Run *run, int32_t longest, Schedule schedule) {
 }
 
 static AttentionShape shape_of(const Case *one) {
-    return (AttentionShape){one->query_heads, one->kv_heads,
-                            one->head_size,   one->rotary_size,
-                            one->window,      1 / sqrtf((float)one->head_size),
-                            one->cap,         .has_fp8_cache = one->has_fp8_cache};
+    return (AttentionShape){one->query_heads,
+                            one->kv_heads,
+                            one->head_size,
+                            one->rotary_size,
+                            one->window,
+                            1 / sqrtf((float)one->head_size),
+                            one->cap,
+                            .has_fp8_cache = one->has_fp8_cache,
+                            .has_output_gate = one->has_output_gate};
 }
 
 static Layer layer_create(const Run *run, const Case *one, int32_t table) {

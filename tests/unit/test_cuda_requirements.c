@@ -87,7 +87,18 @@ START_TEST(fp8_needs_a_hidden_size_in_sixteens) {
 }
 END_TEST
 
+START_TEST(gated_delta_net_needs_the_published_heads) {
+    Blueprint blueprint = blueprint_of(576, 256, 64);
+    blueprint.shapes[1] = (SublayerShape){SUBLAYER_DELTA_NET, .delta_net = {16, 48, 128, 128, 4}};
+    ck_assert(cuda_supports(&blueprint, &error));
+    blueprint.shapes[1].delta_net.key_size = 96;
+    ck_assert(!cuda_supports(&blueprint, &error));
+    assert_contains(error.message, "heads of 96 x 128 and 4 taps (it takes 128 x 128 and 4)");
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, gated_delta_net_needs_the_published_heads);
     tcase_add_test(tests, fp8_needs_a_hidden_size_in_sixteens);
     tcase_add_test(tests, ptx_needs_the_minor_version_too);
     tcase_add_test(tests, an_old_driver_is_named_with_both_versions);
