@@ -64,6 +64,8 @@ struct Matrix {
     const float *scales = nullptr;
     int32_t tile_rows = 0, tile_columns = 0, tiles_across = 0;
     float input_scale = 0;
+    InputRounding input_rounding = {};
+    int32_t widened_rows = 0;      /* see register_widening() */
     int32_t mxfp4_expert_rows = 0; /* 0 unless it is MXFP4, which has an order of its own */
 };
 

@@ -77,6 +77,12 @@ typedef struct {
     float input_scale;
 } Fp8Scales;
 
+/* What a checkpoint asks of that rounding. */
+typedef struct {
+    bool is_forbidden; /* as in a weight-only scheme */
+    float limit;       /* unless 0, it stands for any greater magnitude, so such values saturate */
+} InputRounding;
+
 /* The one operation that may read a matrix. Knowing it, a back end can choose the matrix's GEMM and
  * prove it batch-invariant before any step runs. */
 typedef enum {
@@ -97,7 +103,8 @@ typedef struct {
     /* The CPU keeps weights as this type, and a GPU as its activation type. Both keep TYPE_FLOAT8,
      * which is for any use but an embedding, a head and a router. */
     NumberType type;
-    Fp8Scales scales; /* of TYPE_FLOAT8 */
+    Fp8Scales scales; /* of TYPE_FLOAT8, like the next */
+    InputRounding input_rounding;
     /* In place of `type`, for experts. Both keep it packed. Columns are whole blocks. */
     bool is_mxfp4;
     int32_t experts; /* that share its rows, with is_mxfp4 */

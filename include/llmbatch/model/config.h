@@ -34,6 +34,8 @@ typedef struct {
     bool has_fp8_weights, has_fp8_cache;
     /* The FP8 weights that share a scale; both 0 where whole rows or tensors do. */
     int32_t block_rows, block_columns;
+    bool is_weight_only; /* its FP8 scheme leaves a GEMM's input as it is */
+    float input_limit;   /* FBGEMM's activation_scale_ub; 0: none */
 
     TokenList end_tokens; /* of both files */
     json_t *source;       /* config.json */

@@ -118,6 +118,8 @@ static Matrix *create_matrix(const ModelSetup *setup, const Stack *stack, Matrix
                        .experts = stack->pieces.items[stack->pieces.count - 1].expert + 1};
     if (is_fp8) {
         spec.scales = scales_of_stack(setup, stack);
+        spec.input_rounding =
+            (InputRounding){setup->config->is_weight_only, setup->config->input_limit};
     }
     Matrix *matrix = setup->backend->matrix_create(setup->device, &spec);
     free((float *)spec.scales.scales);
