@@ -17,6 +17,8 @@ CUDA_ARCHS ?= 80 86 90
 # 1 requires Apache Arrow, for Parquet and Arrow input, and 0 leaves it out. Else it is used if found.
 ARROW ?=
 ARROW_HOME ?=
+# The same for libmicrohttpd, which `llmbatch serve` needs.
+HTTP ?=
 CFLAGS ?= -O3 -g
 # For example address,undefined. Give each setting its own BUILD.
 SANITIZE ?=
@@ -30,6 +32,7 @@ HDF5_PLUGIN_DIR ?= $(PREFIX)/lib/hdf5/plugin
 export MPICC NVCC HDF5_HOME NCCL_HOME
 
 python := $(or $(PYTHON),.venv/bin/python)
+include src/serve/library.mk
 include src/install/libraries.mk
 
 warnings := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wvla -Wundef \
@@ -43,7 +46,7 @@ c_flags += $(if $(filter environment,$(origin CFLAGS)),-O3)
 link_flags := -pthread $(sanitizers) $(LDFLAGS)
 libraries := $(package_libs) -lm
 
-sources := $(filter-out src/cli/main.c,$(wildcard src/*/*.c src/*/*/*.c)) \
+sources := $(filter-out src/cli/main.c $(unused_http_source),$(wildcard src/*/*.c src/*/*/*.c)) \
            $(filter-out cuda/plan/absent.c,$(wildcard cuda/plan/*.c))
 ifeq ($(CUDA),1)
 include cuda/cuda.mk

@@ -7,6 +7,7 @@
 #include "llmbatch/cli/commands.h"
 #include "llmbatch/cluster/launch.h"
 #include "llmbatch/job/job.h"
+#include "llmbatch/serve/serve.h"
 
 const Command command_table[] = {
     {"", COMMAND_RUN, job_run, "INPUT...",
@@ -19,6 +20,8 @@ const Command command_table[] = {
      "Prints each record's token ids and targets."},
     {"doctor", COMMAND_DOCTOR, job_doctor, "",
      "Launched like a job, checks devices, binding, drivers, links and the output folder."},
+    {"serve", COMMAND_SERVE, serve_run, "",
+     "Launched like a job, keeps the teacher loaded and scores token ids over HTTP."},
     {"status", COMMAND_STATUS, command_status, "OUT",
      "Says what an output folder holds and lacks."},
     {"verify", COMMAND_VERIFY, command_verify, "OUT", "Reads and checks every byte of it."},
@@ -28,7 +31,7 @@ const Command command_table[] = {
 };
 
 static ExitCode refuse(const Command *command, const Error *error) {
-    if (launch_is_parallel() && command->id & (COMMAND_RUN | COMMAND_DOCTOR)) {
+    if (launch_is_parallel() && command->id & (COMMAND_RUN | COMMAND_DOCTOR | COMMAND_SERVE)) {
         return job_refuse(error);
     }
     log_error("%s", error->message);

@@ -69,9 +69,10 @@ static bool refuse_flag(const char *word, int key, Error *error) {
     if (key == ':') {
         return FAIL(error, "%s needs a value", word);
     }
-    return meant ? FAIL(error, "unknown option %s; it is spelt %s%s", word, dashes(meant),
+    int length = (int)strcspn(word, "="); /* the value may be a key */
+    return meant ? FAIL(error, "unknown option %.*s; it is spelt %s%s", length, word, dashes(meant),
                         meant->name)
-                 : FAIL(error, "unknown option %s; see `llmbatch --help`", word);
+                 : FAIL(error, "unknown option %.*s; see `llmbatch --help`", length, word);
 }
 
 /* Collects the flags, and moves the other words to the front of argv + 1. */
@@ -123,9 +124,11 @@ static bool takes_paths(const Option *option) {
     return option->kind == VALUE_PATH || option->kind == VALUE_PATHS;
 }
 
-/* Nodes may differ in their paths and their CPUs, and in nothing else. */
+/* Nodes may differ in their paths and their CPUs, and in nothing else but the words that only rank
+ * 0 reads. */
 static void note_common(Options *options, const Option *option, Text text, bool adds) {
-    if (!takes_paths(option) && option->offset != offsetof(Options, threads)) {
+    if (!takes_paths(option) && option->kind != VALUE_WORD &&
+        option->offset != offsetof(Options, threads)) {
         const char *before = json_text(json_object_get(options->common, option->name)).data;
         char *all = string_format("%s%s%s", adds ? before : "", adds ? " " : "", text.data);
         json_put(options->common, option->name, json_string_lossy(text_of(all)));
@@ -196,7 +199,7 @@ static bool apply_json(Settings *settings, const Option *option, json_t *value, 
         }
     } else if (json_is_string(value)) {
         ok = set(settings, option, json_text(value), text_of(key), error);
-    } else if (takes_paths(option) || option->kind == VALUE_TEXTS) {
+    } else if (takes_paths(option) || option->kind == VALUE_WORD || option->kind == VALUE_TEXTS) {
         ok = FAIL(error, "%s must be a string", key);
     } else {
         int64_t whole = 0;

@@ -75,6 +75,10 @@ static bool expand_folders(Options *options, Error *error) {
     return ok;
 }
 
+static bool check_model(const Options *options, Error *error) {
+    return options->model || FAIL(error, "no model was given; use --model or set LLMBATCH_MODEL");
+}
+
 bool operands_read(char *const *words, int count, CommandLine *line, Error *error) {
     Options *options = &line->options;
     const Command *command = line->command;
@@ -84,6 +88,10 @@ bool operands_read(char *const *words, int count, CommandLine *line, Error *erro
         }
         ARRAY_PUSH(&options->operands, string_copy(words[0]));
         return true;
+    }
+    if (command->id == COMMAND_SERVE) {
+        return count == 0 ? check_model(options, error)
+                          : FAIL(error, "`llmbatch serve` takes only options; rows come over HTTP");
     }
     for (int i = 0; i < count; i++) {
         if (words[i][0] != '@') {
@@ -108,6 +116,5 @@ bool operands_read(char *const *words, int count, CommandLine *line, Error *erro
     if (!exists) {
         return FAIL(error, "'%s' is neither a command nor a file; see `llmbatch --help`", words[0]);
     }
-    return options->model ? expand_folders(options, error)
-                          : FAIL(error, "no model was given; use --model or set LLMBATCH_MODEL");
+    return check_model(options, error) && expand_folders(options, error);
 }

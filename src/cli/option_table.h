@@ -13,8 +13,11 @@ typedef enum {
     COMMAND_VERIFY = 1 << 5,
     COMMAND_SHOW = 1 << 6,
     COMMAND_PREPARE = 1 << 7,
+    COMMAND_SERVE = 1 << 8,
     /* These take all of a job's options, so that one command line or file serves for each. */
     JOB_COMMANDS = COMMAND_RUN | COMMAND_PLAN | COMMAND_PREPARE | COMMAND_TOKENIZE | COMMAND_DOCTOR,
+    /* These take the options of the model, of its report and of its devices. */
+    MODEL_COMMANDS = JOB_COMMANDS | COMMAND_SERVE,
     /* These are told of the GPUs, since they run without them. */
     PLANNING_COMMANDS = COMMAND_PLAN | COMMAND_PREPARE,
     FOLDER_COMMANDS = COMMAND_STATUS | COMMAND_VERIFY | COMMAND_SHOW,
@@ -24,6 +27,7 @@ typedef enum {
 typedef enum {
     VALUE_SWITCH,       /* bool */
     VALUE_PATH,         /* char * */
+    VALUE_WORD,         /* char *; like a path, it is neither compared across ranks nor echoed */
     VALUE_INTEGER,      /* int64_t */
     VALUE_REAL,         /* double */
     VALUE_CHOICE,       /* int: the index in `placeholder`, whose words are split by | */

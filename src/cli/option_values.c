@@ -182,9 +182,10 @@ bool option_set(const Option *option, Text text, Options *options, Error *error)
     case VALUE_SWITCH:
         return set_switch(text.data, field, error);
     case VALUE_PATH:
+    case VALUE_WORD:
         free(*(char **)field);
         *(char **)field = string_copy(text.data);
-        return text.size > 0 || FAIL(error, "a path");
+        return text.size > 0 || FAIL(error, "%s", option->kind == VALUE_PATH ? "a path" : "a word");
     case VALUE_LOGPROBS:
         *(int64_t *)field = 0;
         return strcmp(text.data, "all") == 0 || set_integer(option, text.data, field, error);
@@ -217,7 +218,7 @@ bool option_set(const Option *option, Text text, Options *options, Error *error)
 void options_free(Options *options) {
     for (const Option *option = option_table; option->name; option++) {
         void *field = (char *)options + option->offset;
-        if (option->kind == VALUE_PATH) {
+        if (option->kind == VALUE_PATH || option->kind == VALUE_WORD) {
             free(*(char **)field);
         } else if (option->kind >= VALUE_OBJECT) {
             json_decref(*(json_t **)field);

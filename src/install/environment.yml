@@ -16,6 +16,7 @@ dependencies:
   - oniguruma
   - libutf8proc
   - xxhash
+  - libmicrohttpd
   # For Parquet and Arrow files.
   - gxx_linux-64>=12,<14
   - libparquet>=24

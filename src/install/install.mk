@@ -8,7 +8,7 @@ installer = src/install/files $(1) $(BUILD) $(call quote,$(DESTDIR)) $(call quot
 # sudo and later logins lose the modules and settings of a build, and would build without CUDA. So
 # a finished build is installed as it is, unless the command line asks for another.
 build_settings := MPICC NVCC HDF5_HOME CUDA CUDA_HOME NCCL_HOME CUDA_ARCHS HOPPER_KERNELS \
-                  ARROW ARROW_HOME CXX CFLAGS CPPFLAGS LDFLAGS NVCCFLAGS SANITIZE
+                  ARROW ARROW_HOME HTTP CXX CFLAGS CPPFLAGS LDFLAGS NVCCFLAGS SANITIZE
 given_settings := $(strip $(foreach name,$(build_settings),$(call is_given,$(name))))
 needs_build := $(or $(if $(wildcard $(BUILD)/complete),,1),$(given_settings),$(filter all,$(MAKECMDGOALS)))
 newer_sources = $(if $(needs_build),,$(shell find cuda include src -newer $(BUILD)/complete \

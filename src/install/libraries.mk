@@ -25,7 +25,7 @@ run_path = $(foreach folder,$(filter-out $(loader_folders),$(sort $(abspath $(1)
 
 # HDF5 has no file for pkg-config where autotools built it, as in conda and in most modules.
 hdf5_package := $(if $(HDF5_HOME),,$(shell pkg-config --exists hdf5 2>/dev/null && echo hdf5))
-packages := $(hdf5_package) libzstd zlib jansson oniguruma libutf8proc libxxhash
+packages := $(hdf5_package) $(http_package) libzstd zlib jansson oniguruma libutf8proc libxxhash
 hdf5_folders := $(call library_folders,$(HDF5_HOME))
 
 package_cflags := $(call system_includes,$(HDF5_HOME:%=-I%/include) \

@@ -9,7 +9,7 @@ import pytest
 from support.documents import PAGES, README, anchors, links
 from support.harness import BUILD, ROOT, llmbatch, run, tool
 
-COMMANDS = ["", "plan", "prepare", "tokenize", "doctor", "status", "verify", "show"]
+COMMANDS = ["", "plan", "prepare", "tokenize", "doctor", "serve", "status", "verify", "show"]
 USAGE = ROOT / "docs/usage.md"
 PAGE = BUILD / "pages/llmbatch.1"
 

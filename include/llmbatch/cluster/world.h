@@ -18,6 +18,8 @@ enum {
     CHANNEL_PART_REQUEST, /* to the dispatcher */
     CHANNEL_SETUP,        /* of the collectives below */
     CHANNEL_PART,         /* from the dispatcher; add the receiving worker's number */
+    /* A server has no parts. To and from a leader; add its number in its rank. */
+    CHANNEL_ROWS = CHANNEL_PART,
     /* The first of one for each group id, receiving worker and sending worker. */
     CHANNEL_GROUP = CHANNEL_PART + MAX_WORKERS_PER_RANK,
 };

@@ -71,6 +71,11 @@ typedef struct {
     PartShare share; /* a count of 0: from the Slurm array */
     double timeout, max_reject_fraction;
 
+    /* For serve alone: */
+    char *host, *api_key, *address_file, *served_model_name;
+    int64_t port, client_timeout;
+    int64_t max_request_bytes, max_request_tokens, max_queued_tokens;
+
     int64_t gpus, gpus_per_node;                                 /* plan, prepare */
     double gpu_memory;                                           /* the same, in GiB */
     ArrayIndices array;                                          /* the same */

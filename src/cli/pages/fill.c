@@ -48,7 +48,7 @@ static void print_commands(void) {
 /* Nothing for an ordinary option of a job. */
 static void print_scope(const Option *option) {
     const char *joint = option_applies(option, COMMAND_RUN) ? "Also for " : "Only for ";
-    unsigned named = option_applies(option, COMMAND_RUN) ? FOLDER_COMMANDS : ~0U;
+    unsigned named = option_applies(option, COMMAND_RUN) ? ~(unsigned)JOB_COMMANDS : ~0U;
     for (const Command *command = command_table; command->name; command++) {
         if (option_applies(option, command->id & named)) {
             printf("%s%s", *joint == ',' ? "" : ".br\n", joint);
