@@ -1,8 +1,19 @@
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from unittest.mock import Mock
+
 import pytest
 import torch
 import transformers
 
 from gpu_jobs import DEVICE, DRY_RUN
+
+# A GPU machine may lack the package's two ways to zstd. The package then reads a part as it does a
+# repacked one, through h5py, to which harness has given the build's own filter.
+if lacking := [name for name in ("hdf5plugin", "zstandard") if not find_spec(name)]:
+    sys.modules |= dict.fromkeys(lacking, Mock())
+    import_module("llmbatch._stored_array")._FILTERS = None
 
 # cuDNN's attention spends longer planning for each length than these tests spend computing.
 torch.backends.cuda.enable_cudnn_sdp(False)

@@ -1,28 +1,17 @@
 """`--draws` and `--kd-temperatures` against `--logprobs all`, and kd_loss on the GPU's tensors."""
 
-import sys
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import product
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
+import llmbatch
 from divergence import stored_logprobs
 from gpu_jobs import DEVICE, chosen, run_job, run_jobs
 from records import random_records, teacher_records
 from shapes import DUMMY, write_shape
 from support.harness import TEACHER
-
-# A GPU machine may lack the package's two ways to zstd. The package then reads a part as it does a
-# repacked one, through h5py, to which harness has given the build's own filter.
-if lacking := [name for name in ("hdf5plugin", "zstandard") if not find_spec(name)]:
-    sys.modules |= dict.fromkeys(lacking, Mock())
-    import_module("llmbatch._stored_array")._FILTERS = None
-
-import llmbatch
 
 TEMPERATURES, DRAWS = [0.5, 1, 2, 8], 200
 DISTILLING = [f"--draws={DRAWS}", f"--kd-temperatures={','.join(map(str, TEMPERATURES))}"]

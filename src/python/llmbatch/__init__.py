@@ -11,6 +11,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "Stream",
+    "Teacher",
     "collate",
     "collate_packed",
     "kd_linear_loss",
@@ -24,11 +25,13 @@ if TYPE_CHECKING:
     from ._linear_loss import kd_linear_loss
     from ._loss import kd_loss
     from ._stream import Stream
+    from ._teacher import Teacher
     from ._trainer import trainer_collate, trainer_loss
 else:
     # These import PyTorch, which is slow and optional, so they wait until they are asked for.
     _LAZY = {
         "Stream": "._stream",
+        "Teacher": "._teacher",
         "collate": "._collate",
         "collate_packed": "._collate",
         "kd_linear_loss": "._linear_loss",
