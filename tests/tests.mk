@@ -60,6 +60,7 @@ on_every_core = --numprocesses=auto --maxprocesses=8 --dist=loadfile
 # $(call prepare,REQUIREMENTS,GOALS[,SYSTEM PACKAGE GROUPS])
 define prepare
 @src/install/system-packages install build launch test $(3)
+@src/install/system-packages install serve || echo "The tests of llmbatch serve will be skipped."
 @$(call pip_install,tests/$(1).txt)
 +@$(MAKE) $(second_make) --output-sync=target $(2)
 endef
@@ -79,7 +80,7 @@ test-gpu:
 	$(pytest) -s tests/gpu
 
 test-slurm:
-	$(call prepare,requirements,test-programs,slurm)
+	$(call prepare,requirements-reference,test-programs,slurm)
 	$(pytest) tests/slurm
 
 # Several minutes of jobs killed at random moments.
@@ -115,7 +116,7 @@ shell_scripts = $(shell grep -rlsIE '^.!.*\b(ba)?sh$$' .ci jobs slurm src/instal
 
 lint: slow_linters = lint-tidy
 lint lint-quick:
-	@src/install/system-packages install build test lint
+	@src/install/system-packages install build serve test lint
 	@$(call pip_install,tests/requirements-reference.txt)
 	@$(MAKE) $(second_make) --keep-going --output-sync=target \
 	    lint-format lint-includes lint-python lint-shell $(slow_linters)
