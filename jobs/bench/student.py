@@ -1,4 +1,5 @@
-"""Trains one small student three ways on SmolLM2's answers, and draws how close each gets.
+"""Trains one small student three ways on SmolLM2's answers and once on its own, and draws how close
+each gets.
 
 Closeness is the KL divergence from the teacher's whole distribution, on answers to other prompts.
 It needs the Python package, and writes FOLDER/curves.svg. Stages that are finished are not redone.
@@ -17,25 +18,30 @@ import llmbatch
 from chart import box, text
 from common.chat_prompts import TEACHER, prompts, write_prompts
 from common.job_files import ROOT
+from common.server import HOST, serving
 from common.whole_job import run
 
 TRAINING_ANSWERS, HELD_OUT_ANSWERS, STEPS = 512, 32, 768
 CHECKED = range(STEPS // 12, STEPS + 1, STEPS // 12)
-TRAINING = (
-    f"--max_steps {STEPS} --per_device_train_batch_size 2 --learning_rate 5e-3 --warmup_steps 30 "
-    f"--save_steps {CHECKED.step} --save_only_model --seed 0 --use_cpu --bf16 --disable_tqdm true"
+SCHEDULE = f"--learning_rate 5e-3 --warmup_steps 30 --save_steps {CHECKED.step} --seed 0"
+OFFLINE = (
+    f"--max_steps {STEPS} --per_device_train_batch_size 2 --save_only_model --use_cpu --bf16 "
+    "--disable_tqdm true"
 )
+# As many answers and steps as offline, and so about as much work for the teacher.
+ON_POLICY = "--round_size 8 --passes 3 --batch_size 2 --max_new_tokens 160 --device cpu"
 # The teacher's jobs. The two for training give the same tokens, as they have the same seed.
 JOBS = {
     "train": (prompts()[:TRAINING_ANSWERS], "--logprobs=64"),
     "train-draws": (prompts()[:TRAINING_ANSWERS], "--logprobs=1 --draws=50"),
     "held-out": (prompts()[-HELD_OUT_ANSWERS:], "--logprobs=all"),
 }
-# A run's label, colour, job and loss.
+# A run's label, colour, job and options. The one without a job has a server.
 RUNS = {
     "tokens": ("Tokens alone", "#8a8a8a", "train", "--token_weight 1"),
     "draws": ("50 draws", "#2e9e6b", "train-draws", "--tail draws"),
     "top": ("Top 64", "#e08a1e", "train", "--tail bucket"),
+    "on-policy": ("On-policy, top 64", "#3b6fd4", None, "--top_k 64"),
 }
 LEFT, SPAN, RIGHT, TOP, RISE, BOTTOM = 50, 560, 60, 64, 280, 46
 Curves = dict[str, dict[int, float]]
@@ -104,16 +110,27 @@ def ask_teacher(program: str, folder: Path, name: str) -> Path:
     return folder / name
 
 
+def train(program: str, folder: Path, name: str) -> None:
+    _, _, job, own = RUNS[name]
+    write_student(folder / name / "checkpoint-0")
+    words = [f"--student={folder / name}/checkpoint-0", f"--output_dir={folder / name}"]
+    words += f"{SCHEDULE} {OFFLINE if job else ON_POLICY} {own}".split()
+    if job:
+        data = ask_teacher(program, folder, job)
+        run(sys.executable, f"{ROOT}/jobs/train_student.py", f"--data={data}", *words)
+        return
+    words.append(f"--prompts={write_prompts(folder / f'{name}.jsonl', JOBS['train'][0])}")
+    with serving([program, "serve", f"--model={TEACHER}", "--max-model-len=512"]) as server:
+        url = f"http://{HOST}:{server.port}"
+        run(sys.executable, f"{ROOT}/jobs/train_on_policy.py", f"--teacher={url}", *words)
+
+
 def learn(program: str, folder: Path, name: str) -> dict[int, float]:
     """The run's divergence by step."""
-    _, _, job, loss = RUNS[name]
     student, curve = folder / name, folder / f"{name}.json"
-    if not (student / "model.safetensors").exists():
-        write_student(student / "checkpoint-0")
-        paths = [f"--student={student}/checkpoint-0", f"--output_dir={student}"]
-        paths += [f"--data={ask_teacher(program, folder, job)}"]
-        run(sys.executable, f"{ROOT}/jobs/train_student.py", *paths, *f"{TRAINING} {loss}".split())
     if not curve.exists():
+        if not (student / "model.safetensors").exists():
+            train(program, folder, name)
         held_out = [
             {key: torch.tensor(row[key]) for key in ("input_ids", "position", "logprobs")}
             for row in llmbatch.Dataset(ask_teacher(program, folder, "held-out"))
