@@ -320,6 +320,7 @@ void register_gemm(Device *device, Matrix *matrix) {
     case USE_ROUTER:
     case USE_EXPERT_GATE_UP:
     case USE_EXPERT_DOWN:
+    case USE_LATENT_UP:
         break;
     }
 }

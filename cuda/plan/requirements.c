@@ -59,6 +59,9 @@ bool cuda_supports(const Blueprint *blueprint, Error *error) {
         if (shape->kind == SUBLAYER_DELTA_NET && !supports_delta_net(&shape->delta_net, error)) {
             return false;
         }
+        if (shape->kind == SUBLAYER_LATENT_ATTENTION) {
+            return FAIL(error, "the GPU back end has no kernels for latent attention" USE_THE_CPU);
+        }
         if (shape->fp8_columns > 0) {
             unit = FP8_VECTOR_VALUES;
         }

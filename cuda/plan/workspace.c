@@ -34,6 +34,8 @@ static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *s
     case SUBLAYER_DELTA_NET:
         (void)take_delta_scratch(&scratch, blueprint, &shape->delta_net);
         break;
+    case SUBLAYER_LATENT_ATTENTION:
+        break;
     }
     Arena fp8_input = {0};
     if (shape->fp8_columns > 0) {

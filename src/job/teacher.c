@@ -206,8 +206,10 @@ Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error) {
     if (teacher->config && options->quantization == QUANTIZATION_FP8) {
         model_config_quantize(teacher->config);
     }
-    if (teacher->config && options->kv_cache_dtype == KV_CACHE_FP8) {
-        model_config_quantize_cache(teacher->config);
+    if (teacher->config && options->kv_cache_dtype == KV_CACHE_FP8 &&
+        !model_config_quantize_cache(teacher->config, error)) {
+        teacher_free(teacher);
+        return NULL;
     }
     return teacher;
 }

@@ -57,13 +57,18 @@ void model_config_free(ModelConfig *config) {
     }
 }
 
-void model_config_quantize_cache(ModelConfig *config) {
+bool model_config_quantize_cache(ModelConfig *config, Error *error) {
     config->has_fp8_cache = true;
     for (size_t i = 0; i < config->sublayers.count; i++) {
+        if (config->sublayers.items[i].type == &latent_attention_type) {
+            return FAIL(error, "--kv-cache-dtype fp8 is not supported for latent attention (MLA), "
+                               "whose cache is compressed already");
+        }
         if (config->sublayers.items[i].type == &attention_type) {
             config->sublayers.items[i].shape.attention.has_fp8_cache = true;
         }
     }
+    return true;
 }
 
 const char *model_config_fp8_note(const ModelConfig *config) {

@@ -82,7 +82,7 @@ StepCost model_step_cost(const ModelConfig *config, double tokens, double fp8_sp
             step.flops += 2 * tokens * matrix_values(sublayer, &whole, experts, 1 / fp8_speedup);
             step.copied_bytes += cost.copied_bytes;
             read += matrix_values(sublayer, &whole, cost.busy_experts, 1);
-            all += matrix_values(sublayer, &whole, whole.experts, 1);
+            all += matrix_values(sublayer, &whole, (double)whole.experts.size, 1);
         }
     }
     step.weights_read = read / all;

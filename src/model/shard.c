@@ -52,6 +52,8 @@ static bool shapes_are_equal(const SublayerShape *a, const SublayerShape *b) {
                a->moe.sigmoid.scale == b->moe.sigmoid.scale;
     case SUBLAYER_DELTA_NET:
         return memcmp(&a->delta_net, &b->delta_net, sizeof a->delta_net) == 0;
+    case SUBLAYER_LATENT_ATTENTION:
+        return true; /* a model has only one */
     }
     return false;
 }
@@ -107,7 +109,7 @@ static int64_t weight_bytes(const ModelConfig *config, const Sublayer *sublayer,
             bytes += values * number_type_size(kind->form == WEIGHT_MATRIX ? type : TYPE_FLOAT32);
         }
     }
-    return kind->is_per_expert ? slice->experts * bytes : bytes;
+    return kind->is_per_expert ? slice->experts.count * bytes : bytes;
 }
 
 int64_t model_weight_bytes(const ModelConfig *config, Shard shard, NumberType type) {

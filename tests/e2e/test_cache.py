@@ -36,6 +36,7 @@ def cap(variant, **keywords):
         ("gemma3", 1, "--refill", "fp8"),
         ("qwen3.5-moe", 2, "--refill", "auto"),
         ("fp8-minimax-m2", 2, "--refill", "auto"),
+        ("glm4.7-flash", 1, "--refill", "auto"),
         pytest.param("qwen2-window", 2, "--refill=false", "auto", marks=pytest.mark.threads),
     ],
 )

@@ -36,7 +36,7 @@ def with_config(**settings):
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "'low_freq_factor'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"model_type": "deepseek_v3", "architectures": None}, "'deepseek_v3') is not supported"),
+        ({"model_type": "deepseek_v2", "architectures": None}, "'deepseek_v2') is not supported"),
         ({"model_type": "gemma3", "architectures": None}, "'text_config' must be an object"),
         (
             {"model_type": "mixtral", "architectures": None, "num_local_experts": 1},

@@ -1,4 +1,4 @@
-"""What is particular to the folders of GLM-4.5 and MiniMax-M2, and their kin that we refuse."""
+"""What is particular to the folders of GLM, DeepSeek and MiniMax-M2, and kin that we refuse."""
 
 import json
 from pathlib import Path
@@ -19,9 +19,9 @@ def score(name, variant, **keywords):
     return read_rows(f"{name}.out")
 
 
-def refusal(model):
+def refusal(model, *options):
     rows = write_jsonl("in.jsonl", [{"input_ids": [5, 6]}])
-    return only_error(llmbatch("plan", "--model", model, rows, status=2).stderr)
+    return only_error(llmbatch("plan", "--model", model, *options, rows, status=2).stderr)
 
 
 def with_layers(*layers):
@@ -33,6 +33,7 @@ def with_layers(*layers):
     ("variant", "settings", "layers"),
     [
         ("glm4.5", {"num_nextn_predict_layers": 1}, [3]),
+        ("fp8-deepseek-v3", {"num_nextn_predict_layers": 1}, [3]),
         ("fp8-minimax-m2", {"num_mtp_modules": 3}, [2, 3, 4]),
     ],
 )
@@ -71,23 +72,43 @@ def test_a_router_that_cannot_be(settings, message):
     assert message in refusal(model)
 
 
-LATENT = "multi-head latent attention (MLA)"
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"index_topk": 2048}, "sparse attention with an indexer (DSA)"),
+        ({"scoring_func": "softmax"}, "'scoring_func' must be sigmoid"),
+        ({"attention_bias": True}, "'attention_bias' is not supported"),
+        ({"qk_rope_head_dim": 7}, "an even 'qk_rope_head_dim'"),
+        ({"kv_lora_rank": 2**20}, "'kv_lora_rank' must be at most"),
+        ({"v_head_dim": 40}, "kv_b_proj.weight is 320 x 50, but config.json makes it 300 x 50"),
+        ({"mlp_layer_types": ["dense"]}, "dense or sparse for all 2 layers"),
+        ({"mlp_layer_types": ["sparse"] * 2}, "layers.0.mlp.gate.weight is missing"),
+    ],
+)
+def test_a_latent_model_that_cannot_be(settings, message):
+    model = write_checkpoint("model", "glm4.7-flash")
+    edit_json(model / "config.json", **settings)
+    assert message in refusal(model)
+
+
+def test_a_cache_of_latents_is_not_rounded_to_fp8():
+    said = refusal(write_checkpoint("model", "glm4.7-flash"), "--kv-cache-dtype=fp8")
+    assert "--kv-cache-dtype fp8 is not supported for latent attention" in said
+
+
+INDEXER = "sparse attention with an indexer (DSA)"
 INT4 = {"config_groups": {"group_0": {"weights": {"num_bits": 4, "type": "int"}}}}
 
 
 @pytest.mark.parametrize(
     ("model_type", "settings", "needs"),
     [
-        ("deepseek_v3", {"kv_lora_rank": 512}, LATENT),
-        (
-            "glm_moe_dsa",
-            {"kv_lora_rank": 512, "index_topk": 2048},
-            f"{LATENT} and sparse attention with an indexer (DSA)",
-        ),
+        ("deepseek_v32", {"kv_lora_rank": 512, "index_topk": 2048}, INDEXER),
+        ("glm_moe_dsa", {"index_topk": 2048}, INDEXER),
         (
             "kimi_k25",
-            {"text_config": {"kv_lora_rank": 512, "quantization_config": INT4}},
-            f"{LATENT} and INT4 weights",
+            {"text_config": {"model_type": "kimi_k2", "quantization_config": INT4}},
+            "a tiktoken tokenizer and INT4 weights",
         ),
         ("nemotron_h", {"mamba_num_heads": 64, "moe_latent_size": None}, "Mamba-2 layers"),
     ],

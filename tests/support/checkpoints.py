@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import fp8, gemma4, gpt_oss, hybrids, mixtures, multimodal
+from support import fp8, gemma4, gpt_oss, hybrids, latent, mixtures, multimodal
 from support.harness import TEACHER
 
 # Three special tokens, then the 256 bytes. The ids after them have no token.
@@ -249,6 +249,9 @@ VARIANTS = {
     "mistral3": Variant("mistral", {"sliding_window": None} | _old_rope(1e9), multimodal=True),
     "fp8-ministral3": Variant("ministral3", _GROWING_QUERIES, multimodal=True, scheme="static"),
     "olmo3": Variant("olmo3", _OLMO3, 6, 2),
+    "fp8-deepseek-v3": Variant("deepseek_v3", latent.DEEPSEEK, 6, 6, files=2, scheme="deepseek"),
+    "deepseek-plain-queries": Variant("deepseek_v3", latent.PLAIN_QUERIES, 4, 4, "float16"),
+    "glm4.7-flash": Variant("glm4_moe_lite", latent.GLM_FLASH, 5, 5),
 }
 # The GPU back end has no kernels for the others.
 GPU_VARIANTS = [

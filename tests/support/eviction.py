@@ -35,4 +35,7 @@ def cache_bytes(config, value_bytes, shards=1, tokens=LONGEST_ROW, *, fp8=False)
     head_bytes = head_size + 2 if fp8 else head_size * value_bytes
     layers = config["num_hidden_layers"] - config.get("layer_types", []).count("linear_attention")
     block = 2 * 64 * kv_heads * head_bytes * layers
+    if "kv_lora_rank" in config:
+        entry = config["kv_lora_rank"] + config["qk_rope_head_dim"]
+        block = 64 * -(-entry // 32) * 32 * value_bytes * layers
     return (-(-tokens // 64) + 1) * block

@@ -44,6 +44,7 @@ class Scheme:
         stack = [re.sub(r"\.[qkv]_proj", f".{letter}_proj", name) for letter in "qkv"]
         is_fp8 = all(re.search(self.modules, member) for member in stack)
         fits = self.block[1] is None or all(side % 32 == 0 for side in self.block)
+        is_fp8 = is_fp8 and "kv_b_proj" not in name  # a device widens it
         return is_fp8 and fits and "_proj" in name and not name.endswith("bias")
 
     def input_scale(self, name):
@@ -123,6 +124,16 @@ SCHEMES = {
             "activation_scheme": "dynamic",
             "weight_block_size": [128, 128],
             "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
+        },
+        "_scale_inv",
+    ),
+    "deepseek": Scheme(
+        (128, 128),
+        {
+            "activation_scheme": "dynamic",
+            "fmt": "e4m3",
+            "quant_method": "fp8",
+            "weight_block_size": [128, 128],
         },
         "_scale_inv",
     ),

@@ -1,11 +1,12 @@
-"""What checkpoints.py needs for GLM-4.5, MiniMax-M2 and Qwen2-MoE, with the publishers' names."""
+"""What checkpoints.py needs for GLM, DeepSeek, MiniMax-M2 and Qwen2-MoE, as they are published."""
 
-from support import fp8, hybrids
+from support import fp8, hybrids, latent
 
 ARCHITECTURES = {
     "glm4_moe": "Glm4MoeForCausalLM",
     "minimax_m2": "MiniMaxM2ForCausalLM",
     "qwen2_moe": "Qwen2MoeForCausalLM",
+    **latent.ARCHITECTURES,
 }
 _GLM = {"num_experts_per_tok": 3, "attention_bias": True, "rope_theta": 1e5}
 GLM = _GLM | {
@@ -25,6 +26,8 @@ QWEN2 = hybrids.EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "max_
 
 
 def head_settings(family, head_size):
+    if family in latent.ARCHITECTURES:
+        return latent.head_settings(family, head_size)
     if family == "minimax_m2":
         return {"head_dim": head_size, "rotary_dim": head_size // 2}
     return {"head_dim": head_size, "hidden_size": 3 * head_size} if family == "glm4_moe" else {}
@@ -48,7 +51,7 @@ def _feed_forward_shapes(config, layer):
         count = config["num_local_experts"]
         yield from _routed_shapes("block_sparse_moe", count, hidden, width, ("w1", "w3", "w2"))
         yield "block_sparse_moe.e_score_correction_bias", (count,)
-    elif family == "glm4_moe" and layer >= config.get("first_k_dense_replace", 1):
+    elif "n_routed_experts" in config and layer >= config.get("first_k_dense_replace", 1):
         count, shared = config["n_routed_experts"], config.get("n_shared_experts", 1)
         yield from _routed_shapes("mlp", count, hidden, width)
         yield "mlp.gate.e_score_correction_bias", (count,)
@@ -60,7 +63,7 @@ def _feed_forward_shapes(config, layer):
         yield from _mlp_shapes("mlp", hidden, config["intermediate_size"])
 
 
-def layer_shapes(config, layer):
+def _attention_shapes(config):
     family, hidden = config["model_type"], config["hidden_size"]
     head = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
@@ -71,6 +74,12 @@ def layer_shapes(config, layer):
         if letter != "v" and (config.get("use_qk_norm") or family == "minimax_m2"):
             yield f"self_attn.{letter}_norm.weight", (rows if family == "minimax_m2" else head,)
     yield "self_attn.o_proj.weight", (hidden, queries)
+
+
+def layer_shapes(config, layer):
+    hidden = config["hidden_size"]
+    is_latent = config["model_type"] in latent.ARCHITECTURES
+    yield from latent.attention_shapes(config) if is_latent else _attention_shapes(config)
     yield "input_layernorm.weight", (hidden,)
     yield "post_attention_layernorm.weight", (hidden,)
     yield from _feed_forward_shapes(config, layer)

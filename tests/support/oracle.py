@@ -91,7 +91,7 @@ def through_fp8(values, scale=None):
 
 def is_rounded_at_load(name, tensor):
     is_router = name.endswith((".gate.weight", ".router.proj.weight"))
-    return ".layers." in name and tensor.ndim > 1 and not is_router
+    return ".layers." in name and tensor.ndim > 1 and not is_router and "kv_b_proj" not in name
 
 
 def rounded(folder, new_folder):

@@ -95,6 +95,7 @@ typedef enum {
     USE_ROUTER,        /* moe_add_norm(), like the next two */
     USE_EXPERT_GATE_UP,
     USE_EXPERT_DOWN,
+    USE_LATENT_UP, /* latent_attend(); never FP8 */
 } MatrixUse;
 
 typedef struct {
@@ -159,6 +160,24 @@ PORTABLE int64_t attention_block_stride(const Attention *attention) {
     return attention_block_values(&attention->shape) + attention->block_gap;
 }
 
+/* Multi-head latent attention (MLA). The cache holds a token's normed latent and one rotary key,
+ * whole on every shard. A head's key is its part of up * latent and then that rotary key, and its
+ * value is its other part. A back end may multiply queries and outputs by `up` instead. */
+typedef struct {
+    LatentShape shape;
+    const void *compressed; /* [tokens, latent_compressed_width()], activation type */
+    void *query_latents;    /* [tokens, query_rank], activation type */
+    void *queries;          /* [tokens, latent_query_width()], activation type */
+    const float *query_norm, *latent_norm; /* [query_rank] and [latent_size] */
+    float epsilon;
+    const Matrix *up; /* for each head in turn: key_size rows, then value_size */
+    void *cache;      /* [cache_blocks, BLOCK_TOKENS, latent_entry_values()], activation type */
+    int32_t cache_blocks;
+    int32_t block_table;           /* its column of Step.blocks */
+    const float *rope_frequencies; /* [rotary_size / 2]; these two are as in Attention */
+    float rope_scale;
+} LatentAttention;
+
 /* Gated DeltaNet. q, k and v pass through a causal convolution by channel, and SiLU. Each head of q
  * and k is divided by sqrt(its sum of squares + 1e-6), and q also by sqrt(key_size). A value head
  * has a matrix S, which starts at zero. With its key head's q and k, each token does:
@@ -187,7 +206,8 @@ typedef struct {
 } GatedLinear;
 
 /* A mixture of gated MLPs. Every shard has its columns of every expert, so its work does not depend
- * on the routing, and no token leaves its device.
+ * on the routing; or it has some experts whole, and leaves the others out of its addend. Either
+ * way, no token leaves its device.
  *
  * A token's router logits are normed * router', kept in float32. Its experts are those with the
  * experts_per_token greatest, ties by lower index, and all shards must get the same bits for them.
@@ -206,9 +226,9 @@ typedef struct {
 typedef struct {
     MoeShape shape;
     const Matrix *router; /* [expert_count, hidden_size], whole on every shard */
-    /* For each expert in turn: `width` rows of gate, then as many of up. */
+    /* For each held expert in turn: `width` rows of gate, then as many of up. */
     const Matrix *gate_up;
-    /* For each expert in turn: hidden_size rows, padded to EXPERT_ROW_ALIGNMENT. */
+    /* For each held expert in turn: hidden_size rows, padded to EXPERT_ROW_ALIGNMENT. */
     const Matrix *down;
     /* With a shared_width; their uses are those of the three above. The first may be NULL. */
     const Matrix *shared_router, *shared_gate_up, *shared_down;
@@ -302,6 +322,13 @@ typedef struct {
     /* Causal, over the KV cache. `output` is [tokens, attention_output_width()]. */
     void (*attend)(Device *device, const DeviceStep *step, const Attention *attention,
                    void *output);
+    /* From `compressed`: norms both latents, applies RoPE to the key, fills query_latents, and
+     * stores the rest in the cache. */
+    void (*latent_store)(Device *device, const DeviceStep *step, const LatentAttention *layer);
+    /* Applies RoPE to the queries, which it may overwrite, and attends causally over the cache.
+     * `output` is [tokens, latent_output_width()]. */
+    void (*latent_attend)(Device *device, const DeviceStep *step, const LatentAttention *layer,
+                          void *output);
     /* Moves the rows' states on. `output` is [tokens, delta_net_output_width()]. A NaN may reach
      * the earlier tokens of its own block. */
     void (*delta_rule)(Device *device, const DeviceStep *step, const DeltaNet *layer, void *output);

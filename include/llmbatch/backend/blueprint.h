@@ -56,6 +56,18 @@ typedef struct {
 /* A GPU cuts a head that is wider than a slice, and gives the slices to different warps. */
 enum { MAX_HEAD_SLICE = 256, MAX_HEAD_SIZE = 4096 };
 
+/* Multi-head latent attention (MLA). A head's query and key have key_size values without positions,
+ * and then rotary_size with RoPE. */
+typedef struct {
+    int32_t heads, key_size, rotary_size, value_size;
+    int32_t latent_size; /* of what a token's keys and values are all made from */
+    int32_t query_rank;  /* of what its queries are made from; 0: the sublayer's input */
+    float score_scale;
+    bool rotates_neighbours; /* RoPE's pairs; otherwise they are half of rotary_size apart */
+} LatentShape;
+
+enum { LATENT_ENTRY_ALIGNMENT = 32 };
+
 enum { MAX_DELTA_HEAD_SIZE = 256, DELTA_GATE_ALIGNMENT = 4 };
 
 /* Gated DeltaNet: value_heads is a multiple of key_heads. */
@@ -90,9 +102,17 @@ typedef struct {
     int32_t shared_width; /* of an expert that every token has; 0: none */
     SigmoidRouter sigmoid;
     bool is_mxfp4; /* the experts' matrices are */
+    /* Where shards hold whole experts, this one's; with a count of 0 it has columns of all. */
+    int32_t first_dealt, dealt_count;
 } MoeShape;
 
-typedef enum { SUBLAYER_ATTENTION, SUBLAYER_MLP, SUBLAYER_MOE, SUBLAYER_DELTA_NET } SublayerKind;
+typedef enum {
+    SUBLAYER_ATTENTION,
+    SUBLAYER_MLP,
+    SUBLAYER_MOE,
+    SUBLAYER_DELTA_NET,
+    SUBLAYER_LATENT_ATTENTION,
+} SublayerKind;
 
 typedef struct {
     SublayerKind kind;
@@ -101,6 +121,7 @@ typedef struct {
         MlpShape mlp;
         MoeShape moe;
         DeltaNetShape delta_net;
+        LatentShape latent;
     };
     int32_t fp8_columns; /* of the widest FP8 matrix in any sublayer of this shape; 0: none */
 } SublayerShape;
@@ -153,6 +174,29 @@ PORTABLE float query_growth_at(QueryGrowth growth, int32_t position) {
 
 PORTABLE bool moe_has_sigmoid_router(const MoeShape *shape) {
     return shape->sigmoid.group_count > 0;
+}
+
+/* Those that the shard's matrices have, from first_dealt on. */
+PORTABLE int32_t moe_held_experts(const MoeShape *shape) {
+    return shape->dealt_count > 0 ? shape->dealt_count : shape->expert_count;
+}
+
+/* Values in a token's row of `compressed`: the queries' latent, its own, and its rotary key. */
+PORTABLE int64_t latent_compressed_width(const LatentShape *shape) {
+    return (int64_t)shape->query_rank + shape->latent_size + shape->rotary_size;
+}
+
+PORTABLE int64_t latent_query_width(const LatentShape *shape) {
+    return (int64_t)shape->heads * (shape->key_size + shape->rotary_size);
+}
+
+PORTABLE int64_t latent_output_width(const LatentShape *shape) {
+    return (int64_t)shape->heads * shape->value_size;
+}
+
+/* Of a token in the cache: its latent and its rotary key, padded. */
+PORTABLE int64_t latent_entry_values(const LatentShape *shape) {
+    return round_up(shape->latent_size + shape->rotary_size, LATENT_ENTRY_ALIGNMENT);
 }
 
 PORTABLE int64_t delta_net_key_width(const DeltaNetShape *shape) {

@@ -32,6 +32,7 @@ typedef struct {
     NumberType weight_type; /* as declared, of the weights that are not FP8 */
     bool overflows_float16; /* its activations are known to */
     bool has_fp8_weights, has_fp8_cache;
+    bool may_deal_experts; /* whole, to shards whose slices of them would be narrow */
     /* The FP8 weights that share a scale; both 0 where whole rows or tensors do. */
     int32_t block_rows, block_columns;
     bool is_weight_only; /* its FP8 scheme leaves a GEMM's input as it is */
@@ -50,8 +51,8 @@ void model_config_free(ModelConfig *config); /* accepts NULL */
  * each row. A model that has FP8 weights stays as it is. Comes after model_match_checkpoint(). */
 void model_config_quantize(ModelConfig *config);
 
-/* Has every attention layer keep its KV cache in FP8. */
-void model_config_quantize_cache(ModelConfig *config);
+/* Has every attention layer keep its KV cache in FP8. Fails for latent attention. */
+MUST_CHECK bool model_config_quantize_cache(ModelConfig *config, Error *error);
 
 /* What is in FP8, to follow the name of the activation type; empty if nothing is. */
 const char *model_config_fp8_note(const ModelConfig *config);

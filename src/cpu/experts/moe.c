@@ -165,18 +165,20 @@ void cpu_moe_add_norm(Device *device, const DeviceStep *step, const Moe *moe,
     thread_pool_run(device->pool, tokens, route_token, &batch);
 
     memset(scratch.addend, 0, (size_t)(tokens * device->blueprint.hidden_size) * sizeof(float));
-    for (int64_t index = 0; index < experts; index++) {
+    int64_t held = moe_held_experts(&moe->shape);
+    for (int64_t index = 0; index < held; index++) {
+        int64_t column = moe->shape.first_dealt + index;
         batch.expert = (Expert){.shape = moe->shape.expert,
                                 .gate_up = moe->gate_up,
                                 .down = moe->down,
                                 .index = index,
-                                .routing_weights = scratch.routing_weights + index,
+                                .routing_weights = scratch.routing_weights + column,
                                 .routing_stride = experts};
         if (moe->gate_up_bias) {
-            batch.expert.gate_up_bias = moe->gate_up_bias + index * (moe->gate_up->rows / experts);
-            batch.expert.down_bias = moe->down_bias + index * (moe->down->rows / experts);
+            batch.expert.gate_up_bias = moe->gate_up_bias + index * (moe->gate_up->rows / held);
+            batch.expert.down_bias = moe->down_bias + index * (moe->down->rows / held);
         }
-        run_on_tokens(&batch, tokens, scratch.chosen + index);
+        run_on_tokens(&batch, tokens, scratch.chosen + column);
     }
     if (moe->shape.shared_width > 0) {
         run_shared_expert(&batch, tokens);

@@ -34,6 +34,10 @@ static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *s
                         cpu_moe_bytes(blueprint, &shape->moe), 0};
     case SUBLAYER_DELTA_NET:
         return (Demand){delta_net_output_width(&shape->delta_net), 0, 0};
+    case SUBLAYER_LATENT_ATTENTION:
+        return (Demand){MAX(latent_output_width(&shape->latent), shape->latent.query_rank),
+                        cpu_latent_bytes(blueprint, &shape->latent),
+                        cpu_latent_thread_bytes(&shape->latent)};
     }
     die("internal error: a sublayer of kind %d", shape->kind);
 }

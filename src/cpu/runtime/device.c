@@ -163,6 +163,8 @@ const Backend *cpu_backend(void) {
         .linear = cpu_linear,
         .rope_store = cpu_rope_store,
         .attend = cpu_attend,
+        .latent_store = cpu_latent_store,
+        .latent_attend = cpu_latent_attend,
         .delta_rule = cpu_delta_rule,
         .gated_linear = cpu_gated_linear,
         .linear_add_norm = cpu_linear_add_norm,

@@ -79,6 +79,9 @@ void cpu_linear(Device *device, const DeviceStep *step, const void *input, const
                 void *output);
 void cpu_rope_store(Device *device, const DeviceStep *step, const Attention *attention);
 void cpu_attend(Device *device, const DeviceStep *step, const Attention *attention, void *output);
+void cpu_latent_store(Device *device, const DeviceStep *step, const LatentAttention *layer);
+void cpu_latent_attend(Device *device, const DeviceStep *step, const LatentAttention *layer,
+                       void *output);
 void cpu_delta_rule(Device *device, const DeviceStep *step, const DeltaNet *layer, void *output);
 void cpu_gated_linear(Device *device, const DeviceStep *step, const void *input,
                       const GatedLinear *gated, void *output);
@@ -94,6 +97,8 @@ void cpu_add_norm(Device *device, int64_t tokens, float *addend, const float *bi
 
 /* The scratch that each operation takes: attention's for each thread, and the others' once. */
 int64_t cpu_attend_bytes(const AttentionShape *shape);
+int64_t cpu_latent_thread_bytes(const LatentShape *shape);
+int64_t cpu_latent_bytes(const Blueprint *blueprint, const LatentShape *shape);
 int64_t cpu_gated_linear_bytes(const Blueprint *blueprint, const MlpShape *shape);
 int64_t cpu_moe_bytes(const Blueprint *blueprint, const MoeShape *shape);
 SelectMemory *cpu_select_memory(Arena *arena, const Blueprint *blueprint);

@@ -16,7 +16,7 @@ static void place_in_tensor(const Sublayer *sublayer, const SublayerSlice *slice
         }
     }
     if (kind->is_per_expert && !strchr(names[part], '#')) {
-        piece->planes = slice->experts;
+        piece->planes = slice->experts.size;
         piece->plane = piece->expert;
     }
 }
@@ -46,7 +46,9 @@ Stack stack_describe(const ModelConfig *config, const Sublayer *sublayer, int we
     const WeightKind *kind = &sublayer->type->weights[weight];
     SublayerSlice slice = sublayer_slice(config, sublayer, shard);
     Stack stack = {0};
-    for (int32_t expert = 0; expert < (kind->is_per_expert ? slice.experts : 1); expert++) {
+    Extent experts = kind->is_per_expert ? slice.experts : extent_whole(1);
+    for (int32_t expert = (int32_t)experts.start; expert < experts.start + experts.count;
+         expert++) {
         for (int part = 0; part < MAX_WEIGHT_PARTS && sublayer->names[weight][part]; part++) {
             Piece piece = {.rows = slice.axes[kind->parts[part].rows],
                            .columns = slice.axes[kind->parts[part].columns],

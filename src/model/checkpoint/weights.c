@@ -115,7 +115,8 @@ static Matrix *create_matrix(const ModelSetup *setup, const Stack *stack, Matrix
                        .use = use,
                        .type = is_fp8 ? TYPE_FLOAT8 : common_type(setup, stack),
                        .is_mxfp4 = stack->pieces.items[0].format.is_mxfp4,
-                       .experts = stack->pieces.items[stack->pieces.count - 1].expert + 1};
+                       .experts = stack->pieces.items[stack->pieces.count - 1].expert -
+                                  stack->pieces.items[0].expert + 1};
     if (is_fp8) {
         spec.scales = scales_of_stack(setup, stack);
         spec.input_rounding =

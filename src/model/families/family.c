@@ -35,6 +35,8 @@ static const Family *const families[] = {
     &ministral3_family,
     &mistral3_family,
     &olmo3_family,
+    &deepseek_v3_family,
+    &glm4_moe_lite_family,
 };
 
 /* clang-format off */

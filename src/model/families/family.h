@@ -38,7 +38,7 @@ extern const Family llama_family, gpt_oss_family, mistral_family, mixtral_family
     qwen3_5_moe_family, qwen3_5_moe_text_family, qwen3_next_family, qwen2_moe_family,
     glm4_moe_family, minimax_m2_family, gemma4_family, gemma4_text_family, gemma4_unified_family,
     gemma4_unified_text_family, qwen3_vl_family, qwen3_vl_moe_family, ministral3_family,
-    mistral3_family, olmo3_family;
+    mistral3_family, olmo3_family, deepseek_v3_family, glm4_moe_lite_family;
 
 /* Finds the family of config->source and has it describe the model. Returns the Description's
  * settings, which the caller releases, or NULL after refusing the family. */

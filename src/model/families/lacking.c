@@ -1,4 +1,4 @@
-/* It goes by keys, not by model_type, so that it also knows each architecture's descendants. */
+/* Where it can, it goes by keys, so that it also knows each architecture's descendants. */
 #include "lacking.h"
 
 #include "llmbatch/base/memory.h"
@@ -9,7 +9,6 @@ typedef struct {
 } Feature;
 
 static const Feature features[] = {
-    {"multi-head latent attention (MLA)", {"kv_lora_rank"}},
     {"sparse attention with an indexer (DSA)", {"index_topk"}},
     {"Mamba-2 layers", {"mamba_num_heads", "mamba_n_heads"}},
     {"experts in a latent space", {"moe_latent_size"}},
@@ -41,12 +40,15 @@ static bool has_int4_weights(const json_t *quantization) {
 char *lacking_features(const json_t *source) {
     const json_t *text_model = json_member(source, "text_config");
     const json_t *settings = text_model ? text_model : source;
-    const char *names[COUNT_OF(features) + 1];
+    const char *names[COUNT_OF(features) + 2];
     size_t count = 0;
     for (size_t i = 0; i < COUNT_OF(features); i++) {
         if (has_feature(settings, &features[i])) {
             names[count++] = features[i].name;
         }
+    }
+    if (text_equal(json_text(json_member(settings, "model_type")), text_of("kimi_k2"))) {
+        names[count++] = "a tiktoken tokenizer";
     }
     /* Alone, it would suggest that the same model runs in 16 bits. */
     if (count > 0 && (has_int4_weights(json_member(settings, "quantization_config")) ||

@@ -217,6 +217,16 @@ const Rope *rope_read(const Description *model, RopeSource source, int32_t head_
     return rope;
 }
 
+double rope_score_gain(const Description *model, RopeSource source) {
+    Scaling scaling = {.reader = model->reader, .parameters = source.parameters};
+    double strength = parameter_unless_zero(&scaling, "mscale_all_dim", 0);
+    if (strength == 0 || strcmp(rope_type(&scaling), "default") == 0) {
+        return 1;
+    }
+    double gain = yarn_gain(parameter(&scaling, "factor", REQUIRED), strength);
+    return gain * gain;
+}
+
 void rope_assign(Sublayer *attention, const Rope *rope) {
     attention->rope = rope;
     attention->shape.attention.rotary_size = rope ? rope->rotary_size : 0;

@@ -18,6 +18,9 @@ bool rope_is_by_layer_type(const json_t *parameters);
 /* The config owns the result, which after a refusal is harmless. */
 const Rope *rope_read(const Description *model, RopeSource source, int32_t head_size);
 
+/* What a scaled RoPE's mscale_all_dim multiplies the scores of latent attention by. */
+double rope_score_gain(const Description *model, RopeSource source);
+
 /* NULL leaves the sublayer without positions. */
 void rope_assign(Sublayer *attention, const Rope *rope);
 

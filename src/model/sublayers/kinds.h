@@ -4,8 +4,8 @@
 
 #include "sublayer.h"
 
-extern const SublayerType embedding_type, attention_type, delta_net_type, mlp_type, moe_type,
-    head_type;
+extern const SublayerType embedding_type, attention_type, latent_attention_type, delta_net_type,
+    mlp_type, moe_type, head_type;
 
 /* Of the embedding and of the head. A head that lacks it is tied to the embedding. */
 enum { VOCAB_MATRIX = FIRST_OWN_WEIGHT };
@@ -28,6 +28,21 @@ void attention_norm_across_heads(Sublayer *attention);
 
 /* It has no v_proj. Comes after any bias is enabled. */
 void attention_take_values_from_keys(Sublayer *attention);
+
+enum {
+    LATENT_DOWN = FIRST_OWN_WEIGHT,
+    LATENT_QUERY_NORM,
+    LATENT_QUERY_UP,
+    LATENT_NORM,
+    LATENT_UP,
+    LATENT_OUTPUT,
+    /* In place of the first three, where the queries have no latent. */
+    LATENT_DOWN_ALONE,
+    LATENT_QUERIES,
+};
+
+/* Gives it the weights that its shape's query_rank calls for. */
+void latent_attention_name_queries(Sublayer *attention);
 
 enum {
     DELTA_NET_QKVZ = FIRST_OWN_WEIGHT,

@@ -1,10 +1,15 @@
 /* A mixture of experts (MoE), each a gated MLP. Every shard has the whole router, and its own
- * middle columns of every expert, a shared one too. */
+ * middle columns of a shared expert. Of the others it has its columns too, or some of them whole.
+ */
 #include <math.h>
 
 #include "kinds.h"
 
 enum { EXPERTS_AXIS = FIRST_OWN_AXIS, MIDDLE_AXIS, OUTPUT_AXIS, OUTPUT_BIAS_AXIS, SHARED_AXIS };
+
+/* With a narrower slice, copying each token to and from its experts, which every shard then does
+ * for all of them, takes about as long as the shard's part of their GEMMs. */
+enum { LEAST_SLICE_WIDTH = 512 };
 
 typedef struct {
     const char *router, *gate, *up, *down;
@@ -143,11 +148,16 @@ static Extent deal_columns(const ModelConfig *config, const MoeShape *shape, int
                            : extent_of_mlp(config, width, shard);
 }
 
+static bool deals_whole(const ModelConfig *config, const MoeShape *shape, int32_t shards) {
+    return config->may_deal_experts && shards > 1 && shape->expert_count % shards == 0 &&
+           shape->expert.width / shards < LEAST_SLICE_WIDTH;
+}
+
 static bool can_be_split(const ModelConfig *config, const Sublayer *sublayer, int32_t count,
                          Error *error) {
     const MoeShape *shape = &sublayer->shape.moe;
-    int32_t width =
-        MIN(shape->expert.width, shape->shared_width > 0 ? shape->shared_width : INT32_MAX);
+    int32_t width = MIN(deals_whole(config, shape, count) ? INT32_MAX : shape->expert.width,
+                        shape->shared_width > 0 ? shape->shared_width : INT32_MAX);
     return deal_columns(config, shape, width, (Shard){count - 1, count}).count > 0 ||
            FAIL(error, "the model's experts of %d are too small to split %d ways", width, count);
 }
@@ -155,15 +165,19 @@ static bool can_be_split(const ModelConfig *config, const Sublayer *sublayer, in
 static void slice_moe(const ModelConfig *config, Shard shard, SublayerSlice *slice) {
     MoeShape *shape = &slice->shape.moe;
     slice->axes[EXPERTS_AXIS] = extent_whole(shape->expert_count);
-    slice->axes[MIDDLE_AXIS] = deal_columns(config, shape, shape->expert.width, shard);
+    bool is_whole = deals_whole(config, shape, shard.count);
+    Shard of_columns = is_whole ? WHOLE_MODEL : shard;
+    slice->experts = extent_dealt(shape->expert_count, is_whole ? shard : WHOLE_MODEL);
+    shape->first_dealt = (int32_t)slice->experts.start;
+    shape->dealt_count = is_whole ? (int32_t)slice->experts.count : 0;
+    slice->axes[MIDDLE_AXIS] = deal_columns(config, shape, shape->expert.width, of_columns);
     slice->axes[OUTPUT_AXIS] = extent_whole(config->hidden_size);
     slice->axes[OUTPUT_AXIS].padded = round_up(config->hidden_size, EXPERT_ROW_ALIGNMENT);
-    /* The shards' addends are summed, so all but the first get a bias of zeros. */
+    /* The shards' addends are summed, so all slices but the first get a bias of zeros. */
     slice->axes[OUTPUT_BIAS_AXIS] = slice->axes[OUTPUT_AXIS];
-    slice->axes[OUTPUT_BIAS_AXIS].count = shard.index == 0 ? config->hidden_size : 0;
+    slice->axes[OUTPUT_BIAS_AXIS].count = of_columns.index == 0 ? config->hidden_size : 0;
     slice->axes[SHARED_AXIS] = extent_of_mlp(config, shape->shared_width, shard);
     shape->shared_width = (int32_t)slice->axes[SHARED_AXIS].padded;
-    slice->experts = shape->expert_count;
     shape->expert.width = (int32_t)slice->axes[MIDDLE_AXIS].padded;
 }
 

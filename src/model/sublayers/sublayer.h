@@ -62,7 +62,7 @@ typedef struct {
 typedef struct {
     SublayerShape shape;
     Extent axes[MAX_AXES];
-    int32_t experts;                            /* the copies of a weight that is_per_expert */
+    Extent experts;                             /* the copies of a weight that is_per_expert */
     int64_t scratch_widths[MAX_SCRATCH_ARRAYS]; /* the activations a token that it needs in each */
     int32_t interleaved_heads; /* of the whole model, by which a tensor is_interleaved */
     StatePool pool;

@@ -162,6 +162,7 @@ static ModelClass class_of_model(const char *model_type) {
         {"granite", &plain, true},       {"glm4_moe", &plain, true},
         {"minimax_m2", &plain, true},    {"olmo3", &plain, true},
         {"qwen3_vl", &qwen2, false},     {"qwen3_vl_moe", &qwen2, false},
+        {"glm4_moe_lite", &plain, true},
     };
     for (size_t i = 0; i < COUNT_OF(models); i++) {
         if (strcmp(model_type, models[i].model_type) == 0) {
