@@ -192,9 +192,6 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
     }
     const Flight &flight = steps->flights[steps->submitted % STEPS_IN_FLIGHT];
     steps->submitted++;
-    if (step->steering_count > 0 || blueprint->report.query_count > 0) {
-        fail(device, "steering and query ids need --device cpu");
-    }
     if (device->failed) {
         return;
     }

@@ -3,10 +3,13 @@
  *
  *     gather, GEMM     the targets' rows times this shard's head, to float32 logits
  *     soft_cap.cu      the soft cap, if the model has one
+ *     steering.cu      the edits to the logits, if a target is steered
  *     filter.cu        the thresholds of top-k and top-p, if a target uses them
+ *     steering.cu      the steered targets' draws, after which the edits are undone
  *     statistics.cu    each shard's top logits, softmax sums and sampled token
  *     merge.cu         the results, from all shards' statistics
  *     draws.cu         the stored draws and the normalisers, if the job wants them
+ *     queries.cu       the logprobs at given ids, likewise
  *
  * Shards exchange statistics, and logits only for a report of the whole vocabulary. */
 #include "../collectives/communicator.h"
@@ -48,6 +51,10 @@ static Chunk describe_chunk(const Device *device, const DeviceStep &step,
     chunk.maxima = scratch.maxima;
     chunk.searches = scratch.searches;
     chunk.histograms = scratch.histograms;
+    chunk.steered_draws = scratch.steered_draws;
+    int32_t blocks = MIN(device->multiprocessors, int32_t(MAX_PIECE_BLOCKS));
+    auto sweeps = int32_t(divide_up(chunk.vocab.count, SWEEP_LOGITS));
+    chunk.pieces = MAX(MIN(blocks / chunk.count, MIN(sweeps, int32_t(MAX_ROW_PIECES))), 1);
     return chunk;
 }
 
@@ -98,8 +105,14 @@ void select(Device *device, const DeviceStep &step, const void *normed, const Ma
         if (float cap = device->blueprint.head.logit_cap; cap != 0) {
             cap_logits(device, chunk, cap);
         }
+        if (step.shape.is_steered) {
+            edit_logits(device, step, chunk, scratch);
+        }
         if (step.shape.filters) {
             find_filter_floors(device, chunk, step.shape.filters);
+        }
+        if (step.shape.is_steered) {
+            draw_and_restore(device, step, chunk, scratch);
         }
         measure_logits(device, chunk, token_weights);
         if (chunk.top_count == 0) {
@@ -109,6 +122,9 @@ void select(Device *device, const DeviceStep &step, const void *normed, const Ma
         merge_statistics(device, step, chunk, scratch.logits);
         if (token_weights.total_count) {
             report_weighed(device, step, chunk, token_weights);
+        }
+        if (step.shape.query_count) {
+            report_queries(device, step, chunk, scratch.query_bits);
         }
     }
 }

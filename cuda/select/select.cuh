@@ -17,6 +17,8 @@ struct Chunk {
     float *maxima; /* over all shards; only for the filters */
     FilterSearch *searches;
     uint64_t *histograms;
+    uint64_t *steered_draws; /* this shard's, as keys */
+    int32_t pieces;          /* of a row, for passes with no sum whose order matters; at least 1 */
 
     DEVICE_INLINE ShardStatistics *statistics(int of_shard) const {
         return reinterpret_cast<ShardStatistics *>(
@@ -36,11 +38,19 @@ void cap_logits(Device *device, const Chunk &chunk, float cap);
 /* Collective. For targets with filters: their greatest logit, and the least that top-k and top-p
  * keep. */
 void find_filter_floors(Device *device, const Chunk &chunk, int32_t filters);
+/* For steered targets. The first edits their logits in place; the second draws from those, and
+ * restores them. */
+void edit_logits(Device *device, const DeviceStep &step, const Chunk &chunk,
+                 const SelectScratch &scratch);
+void draw_and_restore(Device *device, const DeviceStep &step, const Chunk &chunk,
+                      const SelectScratch &scratch);
 /* Leaves this shard's statistics. */
 void measure_statistics(Device *device, const Chunk &chunk);
 /* From all shards' statistics, the results and the slots. */
 void merge_statistics(Device *device, const DeviceStep &step, const Chunk &chunk,
                       const float *all_logits);
+/* Collective. From those statistics too, the logprobs at the targets' query ids. */
+void report_queries(Device *device, const DeviceStep &step, const Chunk &chunk, uint64_t *bits);
 
 DEVICE_INLINE float exponential(float exponent) {
     return power_of_two(exponent * LOG2_E);
@@ -78,13 +88,23 @@ DEVICE_INLINE Distribution combine_statistics(const Chunk &chunk) {
 
 constexpr int PASS_THREADS = 512;
 constexpr int PASS_BATCH = 16; /* logits that a thread has in flight */
+constexpr int SWEEP_LOGITS = PASS_THREADS * PASS_BATCH;
+
+/* Few targets would leave most multiprocessors idle, so a block may take only the piece blockIdx.y
+ * of its row. A piece starts where a sweep of the whole row does. */
+DEVICE_INLINE Chunk own_piece(Chunk chunk) {
+    const int length = int(round_up(divide_up(chunk.vocab.count, chunk.pieces), SWEEP_LOGITS));
+    const int start = min(int(blockIdx.y) * length, chunk.vocab.count);
+    chunk.logits += start;
+    chunk.vocab = {chunk.vocab.first + start, min(length, chunk.vocab.count - start)};
+    return chunk;
+}
 
 /* One pass of a block over its row: visit(logit, id, place in the batch), and after each batch
  * between(), which all threads reach together. */
 template <class Visit, class Between>
 DEVICE_INLINE void pass_over_logits(const Chunk &chunk, Visit visit, Between between) {
     constexpr int STRIDE = PASS_THREADS * 4;
-    constexpr int SWEEP = PASS_THREADS * PASS_BATCH;
     const float *row = chunk.row();
     /* `is_whole` is a constant, so only the last sweep checks bounds. */
     auto sweep = [&](int first, auto is_whole) {
@@ -106,7 +126,7 @@ DEVICE_INLINE void pass_over_logits(const Chunk &chunk, Visit visit, Between bet
     };
     int start = 0;
 #pragma unroll 1
-    for (; start + SWEEP <= chunk.vocab.count; start += SWEEP) {
+    for (; start + SWEEP_LOGITS <= chunk.vocab.count; start += SWEEP_LOGITS) {
         sweep(start + threadIdx.x * 4, std::true_type());
     }
     sweep(start + threadIdx.x * 4, std::false_type());
