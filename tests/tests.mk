@@ -133,9 +133,11 @@ lint-shell:
 	@shellcheck $(shell_scripts)
 
 # `make tidy/src/base/queue.c` checks one file.
-lint-tidy: $(addprefix tidy/,$(if $(arrow_found),$(arrow_sources)) $(filter %.c,$(c_files)))
-$(addprefix tidy/,$(arrow_sources)): tidy/%: FORCE
-	@clang-tidy --quiet $* -- -std=c++20 -fno-caret-diagnostics $(arrow_preprocessor)
+lint-tidy: $(addprefix tidy/,$(if $(arrow_found),src/input/arrow) $(filter %.c,$(c_files)))
+# The module shares headers with C, which has no nullptr.
+tidy/src/input/arrow: $(arrow_source) FORCE
+	@clang-tidy --quiet --config-file=.clang-tidy --checks=-readability-implicit-bool-conversion \
+	    $< -- -std=c++20 -fno-caret-diagnostics $(arrow_preprocessor)
 tidy/%: FORCE
 	@clang-tidy --quiet $* -- -std=c11 -fno-caret-diagnostics $(preprocessor) \
 	    $(call system_includes,$(shell $(MPICC) --showme:compile))

@@ -133,8 +133,8 @@ static void fail_fatally(const char *message) {
 }
 
 #define BUS_FAILURE                                                                                \
-    "a mapped file cannot be read (SIGBUS): the weights were cut short or rewritten as they "      \
-    "loaded, or their file system failed, or /dev/shm is full"
+    "a mapped file cannot be read (SIGBUS): the weights or an Arrow input were cut short or "      \
+    "rewritten as they were read, or their file system failed, or /dev/shm is full"
 
 /* The thread never goes on, and may hold a lock that the verdict needs: hence the deadline. */
 static void fail_on_bus_error(int number) {

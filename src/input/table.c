@@ -87,11 +87,6 @@ static void note_left_out(void *context, const char *column) {
     }
 }
 
-static void extend_hash(void *context, Text bytes) {
-    Table *table = context;
-    table->hash = hash_more(table->hash, bytes);
-}
-
 /* `error` holds the cause. */
 static bool refuse(const Table *table, Error *error) {
     return FAIL(error, "%s is %s that is cut, damaged or unreadable (%s): copy or write it again",
@@ -114,7 +109,7 @@ static bool open_file(Table *table, Error *error) {
                           .context = table,
                           .is_used = is_used,
                           .note_left_out = note_left_out,
-                          .extend_hash = extend_hash,
+                          .hash_more = hash_more,
                           .beat = pulse_beat};
     table->file = table->arrow->open(&source, &table->group_count, error);
     if (!table->file) {
@@ -157,8 +152,7 @@ static bool hash_group(Table *table, Error *error) {
     if (fstat(table->descriptor, &table->hashed) != 0) {
         return FAIL_ERRNO(error, "cannot read %s", table->path);
     }
-    table->hash = (uint64_t)table->size.rows;
-    return table->arrow->hash_group(table->file, error) || refuse(table, error);
+    return table->arrow->hash_group(table->file, &table->hash, error) || refuse(table, error);
 }
 
 bool table_confirm(Table *table, Error *error) {

@@ -25,15 +25,19 @@ from support.harness import (
     read_rejects,
     read_rows,
     run,
+    started,
     tool,
     write_jsonl,
 )
 from support.small_jobs import (
     assert_no_fork,
+    gpus,
     mixed_records,
+    on_mock_gpus,
     only_error,
     trace_processes,
     traced_calls,
+    wait_for_parts,
 )
 from support.tables import FORMATS, MODULE, chats_with_tools, needs_arrow, table_of, write_table
 
@@ -277,11 +281,30 @@ def test_a_file_is_the_same_job_only_with_the_same_content(small_job, form):
     assert len(part_paths("out")) == 2
 
 
+@pytest.mark.parametrize("form", ["parquet", "stream"])
+@pytest.mark.parametrize(("word", "status"), [(b"dog", 1), (b"cat", 0)])
+def test_an_edit_inside_the_group_that_a_job_is_reading(small_job, form, word, status):
+    """Also without a change, a write has the group hashed again."""
+    rows = [{"input_ids": [1, 2], "note": f"{'cow' if n < 7 else 'cat'} {n}"} for n in range(8)]
+    plain = {"compression": "none", "write_statistics": False} if form == "parquet" else {}
+    path = write_table("rows", table_of(rows), form, **plain)
+    words = [*small_job.settings, path, "-o", "out", "--part-rows=1"]
+    words += ["--max-num-seqs=1", "--max-num-batched-tokens=2"]
+    with started(on_mock_gpus(*words), env=gpus(1, "slow")) as process:
+        wait_for_parts("out")
+        with path.open("r+b") as file:
+            file.seek(file.read().index(b"cat 7"))
+            file.write(word)
+        said = process.communicate(timeout=120)[1]
+    assert process.returncode == status, said
+    assert ("rows has changed while it was read" in said) == (status == 1)
+
+
 def test_the_identity_does_not_depend_on_the_version_of_arrow():
     """These hashes were taken with Arrow 27, of files that are never written again."""
     folder = Path(__file__).with_name("tables")
     hashes = {path.name: prepared(path)["inputs"][0]["hash"] for path in folder.iterdir()}
-    assert hashes == {"chats.parquet": "108709167d2663e9", "chats.arrow": "cdaa34f3f3c3c423"}
+    assert hashes == {"chats.parquet": "108709167d2663e9", "chats.arrow": "515fd5752812f121"}
     content = (folder / "chats.parquet").read_bytes()
     Path("newer").write_bytes(content.replace(b"arrow version 27", b"arrow version 99"))
     assert Path("newer").read_bytes() != content

@@ -16,7 +16,7 @@ class GroupReader {
     virtual ~GroupReader() = default;
     virtual int64_t group_count() const = 0;
     virtual GroupSize enter(int64_t group) = 0;
-    virtual void hash() = 0;
+    virtual uint64_t hash() = 0;
     /* The group's next rows, or null after the last. */
     virtual std::shared_ptr<arrow::RecordBatch> next_batch() = 0;
     /* Says that about so many more bytes of the rows have been used. */
@@ -31,13 +31,17 @@ std::unique_ptr<GroupReader> ipc_reader_open(const TableSource &source);
 /* Stored bytes are hashed in pieces of this size, so it is part of every job's identity. */
 constexpr int64_t hashed_piece_bytes = MIB;
 
-inline void hash_number(const TableSource &source, int64_t number) {
-    source.extend_hash(source.context, {reinterpret_cast<const char *>(&number), sizeof number});
-}
+struct Hash {
+    const TableSource &source;
+    uint64_t value = 0;
 
-inline void hash_name(const TableSource &source, const std::string &name) {
-    source.extend_hash(source.context, {name.data(), name.size()});
-}
+    void add(std::string_view bytes) {
+        value = source.hash_more(value, {bytes.data(), bytes.size()});
+    }
+    void add(int64_t number) {
+        add({reinterpret_cast<const char *>(&number), sizeof number});
+    }
+};
 
 inline void check(const arrow::Status &status) {
     if (!status.ok()) {

@@ -1,5 +1,6 @@
 /* Arrow's file and stream formats. The file is mapped, so that a batch of any size is used in
  * place, and the columns and batches that are passed over are not read. */
+#include <map>
 #include <sys/mman.h>
 
 #include <arrow/array/data.h>
@@ -67,15 +68,19 @@ class SkippingMessages final : public ipc::MessageReader {
     void (*beat)();
 };
 
-/* Calls `visit` for each array that is read, a dictionary's values too if it returns true. */
-template <typename Visit> void walk(const Column &column, const ArrayData &array, Visit &visit) {
-    if (column.is_left_out || !visit(column, array)) {
-        return;
+/* Without a dictionary's values, which all batches may share. */
+int64_t stored_bytes(const Column &column, const ArrayData &array) {
+    if (column.is_left_out) {
+        return 0;
     }
-    for (size_t i = 0; i < column.children.size(); i++) {
-        walk(column.children[i], array.dictionary ? *array.dictionary : *array.child_data[i],
-             visit);
+    int64_t bytes = 0;
+    for (const auto &buffer : array.buffers) {
+        bytes += buffer ? buffer->size() : 0;
     }
+    for (size_t i = 0; i < array.child_data.size(); i++) {
+        bytes += stored_bytes(column.children[i], *array.child_data[i]);
+    }
+    return bytes;
 }
 
 /* What tells two types of one kind apart, where that changes their JSON. */
@@ -121,28 +126,23 @@ class IpcReader final : public GroupReader {
         mapping->release_pages();
         batch = file ? take(file->ReadRecordBatch(static_cast<int>(group))) : read_stream(group);
         check(batch->Validate());
-        is_batch_given = false;
+        is_batch_given = is_batch_hashed = false;
         GroupSize size = {batch->num_rows(), 0};
-        walk_batch([&size](const Column &, const ArrayData &array) {
-            for (const auto &buffer : array.buffers) {
-                size.bytes += buffer ? buffer->size() : 0;
-            }
-            return !array.dictionary;
-        });
+        for (size_t i = 0; i < columns.size(); i++) {
+            size.bytes += stored_bytes(columns[i], *batch->column_data()[i]);
+        }
         return size;
     }
 
-    void hash() override {
-        walk_batch([this](const Column &column, const ArrayData &array) {
-            hash_name(source, column.name);
-            hash_name(source, column.extension);
-            hash_number(source, column.type->id());
-            hash_number(source, parameter_of(*column.type));
-            for (size_t i = array.MayHaveNulls() ? 0 : 1; i < array.buffers.size(); i++) {
-                hash_buffer(array.buffers[i].get());
-            }
-            return true;
-        });
+    uint64_t hash() override {
+        if (std::exchange(is_batch_hashed, true)) {
+            dictionaries.clear();
+        }
+        Hash hash{source, static_cast<uint64_t>(batch->num_rows())};
+        for (size_t i = 0; i < columns.size(); i++) {
+            hash_array(hash, columns[i], *batch->column_data()[i]);
+        }
+        return hash.value;
     }
 
     std::shared_ptr<arrow::RecordBatch> next_batch() override {
@@ -229,20 +229,43 @@ class IpcReader final : public GroupReader {
         return next;
     }
 
-    template <typename Visit> void walk_batch(Visit visit) {
-        for (size_t i = 0; i < columns.size(); i++) {
-            walk(columns[i], *batch->column_data()[i], visit);
+    void hash_buffer(Hash &hash, std::string_view bytes) {
+        for (size_t done = 0; done < bytes.size(); done += hashed_piece_bytes) {
+            std::string_view piece = bytes.substr(done, hashed_piece_bytes);
+            hash.add(piece);
+            note_progress(std::ssize(piece));
+            source.beat();
         }
     }
 
-    void hash_buffer(const arrow::Buffer *buffer) {
-        int64_t size = buffer == nullptr ? 0 : buffer->size();
-        for (int64_t done = 0; done < size; done += hashed_piece_bytes) {
-            int64_t bytes = MIN(size - done, hashed_piece_bytes);
-            source.extend_hash(source.context,
-                               {buffer->data_as<char>() + done, static_cast<size_t>(bytes)});
-            note_progress(bytes);
-            source.beat();
+    uint64_t hash_dictionary(const Column &column, const std::shared_ptr<ArrayData> &values) {
+        HashedDictionary &known = dictionaries[&column];
+        if (known.values != values) {
+            Hash hash{source};
+            hash_array(hash, column, *values);
+            known = {values, hash.value};
+        }
+        return known.hash;
+    }
+
+    void hash_array(Hash &hash, const Column &column, const ArrayData &array) {
+        if (column.is_left_out) {
+            return;
+        }
+        hash.add(column.name);
+        hash.add(column.extension);
+        hash.add(column.type->id());
+        hash.add(parameter_of(*column.type));
+        for (size_t i = array.MayHaveNulls() ? 0 : 1; i < array.buffers.size(); i++) {
+            if (array.buffers[i]) {
+                hash_buffer(hash, std::string_view(*array.buffers[i]));
+            }
+        }
+        for (size_t i = 0; i < array.child_data.size(); i++) {
+            hash_array(hash, column.children[i], *array.child_data[i]);
+        }
+        if (array.dictionary) {
+            hash.add(static_cast<int64_t>(hash_dictionary(column.children[0], array.dictionary)));
         }
     }
 
@@ -258,7 +281,14 @@ class IpcReader final : public GroupReader {
     std::shared_ptr<ipc::RecordBatchStreamReader> stream;
 
     std::shared_ptr<arrow::RecordBatch> batch;
-    bool is_batch_given = false;
+    bool is_batch_given = false, is_batch_hashed = false;
+
+    /* The latest of each column, which would otherwise be hashed for every batch. */
+    struct HashedDictionary {
+        std::shared_ptr<ArrayData> values;
+        uint64_t hash = 0;
+    };
+    std::map<const Column *, HashedDictionary> dictionaries;
 };
 
 } // namespace

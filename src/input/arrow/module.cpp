@@ -47,8 +47,8 @@ bool enter_group(TableFile *file, int64_t group, GroupSize *size, Error *error) 
     return guard(error, [&] { *size = file->groups->enter(group); });
 }
 
-bool hash_group(TableFile *file, Error *error) {
-    return guard(error, [&] { file->groups->hash(); });
+bool hash_group(TableFile *file, uint64_t *hash, Error *error) {
+    return guard(error, [&] { *hash = file->groups->hash(); });
 }
 
 void take_next_batch(TableFile &file) {

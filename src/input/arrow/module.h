@@ -23,7 +23,7 @@ typedef struct {
     bool (*is_used)(void *context, const char *column);
     /* Called for each column that loses some or all of its values. */
     void (*note_left_out)(void *context, const char *column);
-    void (*extend_hash)(void *context, Text bytes);
+    uint64_t (*hash_more)(uint64_t hash, Text bytes);
     void (*beat)(void);
 } TableSource;
 
@@ -42,9 +42,9 @@ typedef struct {
     /* Groups may be entered in any order. The two calls below are about the latest. */
     bool (*enter_group)(TableFile *file, int64_t group, GroupSize *size, Error *error);
 
-    /* Gives extend_hash() the names, types and stored bytes of the columns that are read. None is
-     * decoded or printed for that, so the version of Arrow makes no difference. */
-    bool (*hash_group)(TableFile *file, Error *error);
+    /* Of the names, types and stored bytes of the columns that are read. None is decoded or printed
+     * for that, so the version of Arrow makes no difference. A second call reads them again. */
+    bool (*hash_group)(TableFile *file, uint64_t *hash, Error *error);
 
     /* A row as a JSON object, which lasts until the next call. Rows are asked for in ascending
      * order. The text is incomplete if it is longer than `most_bytes`. */

@@ -2,15 +2,17 @@
 # Arrow, so the program is the same with and without it. The top Makefile includes this.
 
 # Arrow's headers and its two libraries, or nothing.
-arrow_found := $(if $(filter 0,$(ARROW)),,$(shell src/install/find-arrow $(python) $(ARROW_HOME)))
+arrow_found := $(if $(filter 0,$(ARROW)),,$(shell \
+    src/install/find-arrow "$(CXX)" $(python) $(ARROW_HOME)))
 arrow_headers := $(word 1,$(arrow_found))
 arrow_libraries := $(wordlist 2,3,$(arrow_found))
 arrow_folder := $(BUILD)/arrow
 arrow_module := $(arrow_folder)/llmbatch-arrow.so
-arrow_sources := $(wildcard src/input/arrow/*.cpp)
-arrow_objects := $(arrow_sources:%=$(BUILD)/%.o)
+# Arrow's headers take most of the time to compile or to lint, so one file includes all the sources.
+# Clang's analyser looks into the files that one of this name includes.
+arrow_source := $(BUILD)/src/input/arrow/UnifiedSource.cpp
 
-arrow_preprocessor := -Iinclude $(addprefix -isystem ,$(filter-out /usr/include,$(arrow_headers)))
+arrow_preprocessor := -I. -Iinclude $(addprefix -isystem ,$(filter-out /usr/include,$(arrow_headers)))
 # ThreadSanitizer cannot see Arrow's own locks, and would blame the module for them.
 arrow_flags := -std=c++20 -fPIC \
     $(filter-out -std=c11 -W%-prototypes $(if $(filter thread,$(SANITIZE)),$(sanitizers)),$(c_flags))
@@ -28,14 +30,16 @@ all: $(if $(arrow_found),$(arrow_module),no-arrow-module)
 $(BUILD)/arrow-settings: FORCE
 	$(call keep,$(CXX) $(arrow_found) $(filter-out -Werror,$(arrow_flags)) $(LDFLAGS))
 
-$(arrow_objects): $(BUILD)/%.o: % $(BUILD)/arrow-settings
+$(arrow_source): src/input/arrow
 	@mkdir -p $(@D)
-	@echo "CXX $<"
+	@printf '#include "%s" // NOLINT(bugprone-suspicious-include)\n' $(wildcard $</*.cpp) >$@
+
+$(arrow_source).o: $(arrow_source) $(BUILD)/arrow-settings
+	@echo "CXX src/input/arrow"
 	@$(CXX) $(arrow_preprocessor) $(arrow_flags) -MMD -MP -c -o $@ $<
 
-$(arrow_module): $(arrow_objects)
+$(arrow_module): $(arrow_source).o
 	@mkdir -p $(@D)
-	@echo "CXX $@"
 	@$(CXX) $(arrow_flags) -shared -Wl,-rpath,'$$ORIGIN' $(LDFLAGS) -o $@ $^ $(arrow_libraries) \
 	    $(call run_path,$(dir $(arrow_libraries)))
 	@printf '%s\n' $@ $(arrow_carried) >$(@D)/files

@@ -75,17 +75,19 @@ class ParquetReader final : public GroupReader {
         return size;
     }
 
-    void hash() override {
+    uint64_t hash() override {
         auto metadata = footer->RowGroup(group);
+        Hash hash{source, static_cast<uint64_t>(metadata->num_rows())};
         for (int leaf : leaves) {
             const parquet::ColumnDescriptor *column = footer->schema()->Column(leaf);
-            hash_name(source, column->path()->ToDotString());
-            hash_number(source, column->physical_type());
-            hash_number(source, column->converted_type());
-            hash_number(source, MAX(column->type_scale(), 0));
+            hash.add(column->path()->ToDotString());
+            hash.add(column->physical_type());
+            hash.add(column->converted_type());
+            hash.add(MAX(column->type_scale(), 0));
             read_pieces(extent_of(*metadata->ColumnChunk(leaf)), 0,
-                        [this](Text piece) { source.extend_hash(source.context, piece); });
+                        [&hash](std::string_view piece) { hash.add(piece); });
         }
+        return hash.value;
     }
 
     std::shared_ptr<arrow::RecordBatch> next_batch() override {
@@ -148,8 +150,8 @@ class ParquetReader final : public GroupReader {
         }
         const std::string_view joint = "PAR1PAR1";
         int64_t gap = MAX(source.size - footer->size() - end, 0);
-        read_pieces({end, gap}, std::ssize(joint), [joint](Text piece) {
-            if (std::string_view(piece.data, piece.size).find(joint) != std::string_view::npos) {
+        read_pieces({end, gap}, std::ssize(joint), [joint](std::string_view piece) {
+            if (piece.find(joint) != std::string_view::npos) {
                 throw std::runtime_error("it is several files, joined end to end");
             }
         });
@@ -169,7 +171,7 @@ class ParquetReader final : public GroupReader {
             if (take(file->ReadAt(extent.start + done, bytes, piece.data())) != bytes) {
                 throw std::runtime_error("it has become shorter since it was opened");
             }
-            use(Text{piece.data(), piece.size()});
+            use(piece);
             source.beat();
         }
     }
