@@ -141,10 +141,12 @@ class Benchmark:
         wants_lengths = workload.same_lengths and "vllm" in workload.peers and variant == Variant()
         lengths = self.lengths.setdefault((workload, repeat), []) if wants_lengths else None
         options = [f"--device={'cpu' if self.arguments.dry_run else 'cuda'}"]
-        options += self.arguments.options + variant.options.split()
+        options += self.arguments.options
+        program = self.arguments.program.resolve()
         workload = workload.with_shape(fp8_block=variant.fp8_block)
         with job_files.written(workload, repeat, None if variant.fp8_block else model) as job:
-            figures = whole_job.measure(self.arguments.program.resolve(), job, options, lengths)
+            timed = whole_job.on_own_output(program, job, options) if variant.reads_output else job
+            figures = whole_job.measure(program, timed, options + variant.options.split(), lengths)
         if workload.shape.experts:
             figures["layers"] = workload.shape.layers
         return figures

@@ -47,10 +47,26 @@ static char *default_output(const char *input) {
             length -= ending;
         }
     }
-    char *output = string_format("./%.*s.logprobs", (int)length, name);
+    /* The output of NAME.logprobs stands beside it. */
+    const size_t own = strlen(".logprobs");
+    bool is_output = length > own && strcmp(name + length - own, ".logprobs") == 0;
+    char *output = is_output ? string_format("./%.*s.scored.logprobs", (int)(length - own), name)
+                             : string_format("./%.*s.logprobs", (int)length, name);
     free(name);
     free(path);
     return output;
+}
+
+static bool list_folder(const char *folder, Options *options, PathList *files, Error *error) {
+    bool is_output = false;
+    if (!dataset_folder_is_output(folder, &is_output, error)) {
+        return false;
+    }
+    if (is_output && !options->input_folders) {
+        options->input_folders = input_folders_create((int32_t)options->query_ids);
+    }
+    return is_output ? input_folders_add(options->input_folders, folder, files, error)
+                     : dataset_folder_list(folder, files, error);
 }
 
 /* Whatever is not known to be a folder stays, for its reader to judge. */
@@ -61,7 +77,7 @@ static bool expand_folders(Options *options, Error *error) {
         char *input = options->operands.items[i];
         struct stat status;
         if (ok && stat(input, &status) == 0 && S_ISDIR(status.st_mode)) {
-            ok = dataset_folder_list(input, &files, error);
+            ok = list_folder(input, options, &files, error);
             free(input);
         } else {
             ARRAY_PUSH(&files, input);

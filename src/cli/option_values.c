@@ -228,5 +228,6 @@ void options_free(Options *options) {
         free(options->operands.items[i]);
     }
     free(options->operands.items);
+    input_folders_free(options->input_folders);
     json_decref(options->common);
 }

@@ -36,7 +36,7 @@ static bool read_note(const char *folder, const char *name, json_t **object, Err
 }
 
 /* A user's own manifest.json may hold anything, so one that does not parse is no failure. */
-static bool check_is_output(const char *folder, bool *is_output, Error *error) {
+bool dataset_folder_is_output(const char *folder, bool *is_output, Error *error) {
     json_t *manifest = NULL;
     Error reason;
     if (!read_note(folder, "manifest.json", &manifest, &reason) && reason.system_code != 0) {
@@ -66,7 +66,7 @@ static bool walk_entry(Walk *walk, const char *prefix, const struct dirent *entr
     PathKind kind = PATH_FILE;
     bool is_output = false;
     bool ok = (entry->d_type == DT_REG || path_examine(path, &kind, error)) &&
-              (kind != PATH_DIRECTORY || check_is_output(path, &is_output, error));
+              (kind != PATH_DIRECTORY || dataset_folder_is_output(path, &is_output, error));
     if (ok && kind != PATH_DIRECTORY) {
         PathList *list = &walk->of_kind[file_kind_of(name)];
         ARRAY_PUSH(list, string_copy(name));
@@ -208,15 +208,12 @@ static bool list_main_snapshot(const char *folder, PathList *paths, Error *error
 bool dataset_folder_list(const char *folder, PathList *paths, Error *error) {
     json_t *dictionary = NULL;
     json_t *state = NULL;
-    bool is_output = false;
     bool has_snapshots = false;
     bool has_blobs = false;
-    bool ok = check_is_output(folder, &is_output, error) &&
-              read_note(folder, "dataset_dict.json", &dictionary, error) &&
+    bool ok = read_note(folder, "dataset_dict.json", &dictionary, error) &&
               read_note(folder, "state.json", &state, error) &&
               directory_has(folder, "snapshots", &has_snapshots, error) &&
-              directory_has(folder, "blobs", &has_blobs, error) &&
-              (!is_output || FAIL(error, "%s is a job's output, not an input", folder));
+              directory_has(folder, "blobs", &has_blobs, error);
     if (ok && dictionary) {
         ok = list_only_split(folder, json_member(dictionary, "splits"), paths, error);
     } else if (ok && json_member(state, "_data_files")) {

@@ -7,6 +7,7 @@
 #include "rendering.h"
 #include "row_cutting.h"
 #include "settings.h"
+#include "stored_example.h"
 #include "token_ids.h"
 #include "token_settings.h"
 #include "unused_fields.h"
@@ -342,13 +343,17 @@ static bool settle_targets(const ExampleRules *rules, Example *example, Error *r
                         "masks that leave none; --targets all scores the prompt too");
 }
 
+static void settle_scoring(const ExampleRules *rules, Example *example) {
+    example->generation = rules->generation;
+    example->generation.completions = 1;
+    example->generation.stop = NULL;
+}
+
 static bool settle_generation(const ExampleRules *rules, Fields *fields, Example *example,
                               Error *reason) {
     GenerationSettings *settings = &example->generation;
     if (example->task == TASK_SCORE) {
-        *settings = rules->generation;
-        settings->completions = 1;
-        settings->stop = NULL;
+        settle_scoring(rules, example);
         return true;
     }
     bool ok = row_settings_read(fields, &rules->generation, settings, reason) &&
@@ -428,22 +433,44 @@ static bool read_pair(ExampleParser *parser, const json_t *record, json_t *origi
     return ok;
 }
 
-bool example_parse(ExampleParser *parser, const Record *record, Example *example, Error *reason) {
-    *example = (Example){0};
-    if (record->too_large) {
-        return FAIL(reason, "the record is larger than %s: split it",
-                    readable_bytes(MAX_RECORD_BYTES).text);
+static bool read_stored_row(const ExampleRules *rules, const Record *record, Example *example,
+                            Error *reason) {
+    if (!stored_example_read(rules, record->json, example, reason)) {
+        return false;
     }
+    settle_scoring(rules, example);
+    if (rows_need_cutting(rules, example)) {
+        return rows_cut(rules, example, reason);
+    }
+    bool ok = fit_length(rules, example, reason) && settle_targets(rules, example, reason);
+    rows_repeat_whole(example);
+    return ok;
+}
+
+static bool read_json(ExampleParser *parser, const Record *record, Example *example,
+                      Error *reason) {
     json_t *originals = NULL;
     json_t *object = record_decode(record->json, &originals, reason);
     bool is_pair = parser->rules->preference && preference_is_pair(&parser->names, object);
     bool ok = object &&
               (is_pair ? read_pair(parser, object, originals, example, reason)
                        : read_object(parser, &parser->names, object, originals, example, reason));
+    json_decref(object);
+    json_decref(originals);
+    return ok;
+}
+
+bool example_parse(ExampleParser *parser, const Record *record, Example *example, Error *reason) {
+    *example = (Example){0};
+    if (record->too_large) {
+        return FAIL(reason, "the record is larger than %s: %s",
+                    readable_bytes(MAX_RECORD_BYTES).text,
+                    record->is_stored_row ? "lower --query-ids" : "split it");
+    }
+    bool ok = record->is_stored_row ? read_stored_row(parser->rules, record, example, reason)
+                                    : read_json(parser, record, example, reason);
     if (!ok) {
         example_clear(example);
     }
-    json_decref(object);
-    json_decref(originals);
     return ok;
 }

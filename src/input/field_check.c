@@ -14,7 +14,7 @@ enum { RECORDS_IN_ALL = 1000000, LEAST_RECORDS_OF_A_FILE = 1000 };
 typedef struct {
     FieldNames wanted;       /* a field stops being chosen once it is seen */
     bool hides[FIELD_COUNT]; /* a record has it under its usual name, and can do without */
-    const json_t *renames;
+    Reading reading;
     int64_t records;
     json_t *first; /* the first record that is valid, or NULL */
 } Search;
@@ -74,14 +74,16 @@ static void search_record(Search *search, Text json) {
 }
 
 static bool search_file(Search *search, char *const *path, int64_t most_records, Error *error) {
-    RecordReader *reader = record_reader_set(record_reader_open(path, 1, error),
-                                             (Reading){.renames = search->renames});
+    RecordReader *reader = record_reader_set(record_reader_open(path, 1, error), search->reading);
     ReadStatus status = reader ? READ_RECORD : READ_FAILED;
     for (int64_t count = 0;
          status == READ_RECORD && count < most_records && first_wanted(search) < FIELD_COUNT;
          count++) {
         Record record;
         status = record_reader_next(reader, &record, error);
+        if (status == READ_RECORD && record.is_stored_row) {
+            break; /* it has no fields */
+        }
         if (status == READ_RECORD && (!search->first || may_hold_wanted(search, record.json))) {
             search_record(search, record.json);
         }
@@ -111,9 +113,9 @@ static bool judge_unseen(const Search *search, Field field, Error *error) {
     return false;
 }
 
-bool field_check_input(const json_t *renames, char *const *paths, size_t count, Error *error) {
-    Search search = {.renames = renames};
-    bool ok = field_names_init(&search.wanted, renames, error);
+bool field_check_input(Reading reading, char *const *paths, size_t count, Error *error) {
+    Search search = {.reading = reading};
+    bool ok = field_names_init(&search.wanted, reading.renames, error);
     for (size_t i = 0; ok && i < count && first_wanted(&search) < FIELD_COUNT; i++) {
         ok = search_file(&search, &paths[i],
                          MAX(RECORDS_IN_ALL / (int64_t)count, LEAST_RECORDS_OF_A_FILE), error);

@@ -37,7 +37,7 @@ static const ForeignFormat foreign_formats[] = {
     {257, BYTES("ustar  \0"), "a tar archive", unpack_cure},
     {0, BYTES("\x1f\x8b"), "compressed twice", "unpack it once"},
     {0, BYTES("\x28\xb5\x2f\xfd"), "compressed twice", "unpack it once"},
-    {0, BYTES("\x89HDF"), "an HDF5 file", "a job's input is JSON, Parquet or Arrow"},
+    {0, BYTES("\x89HDF"), "an HDF5 file", "if it is a part of a job's output, name its folder"},
     {0, BYTES("version https://git-lfs"), "a Git LFS pointer, not the data",
      "fetch the data with git lfs pull"},
 };

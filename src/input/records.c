@@ -5,6 +5,7 @@
 #include "framing.h"
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/pulse.h"
+#include "llmbatch/input/stored_row.h"
 #include "stream.h"
 #include "table.h"
 
@@ -20,7 +21,8 @@ struct RecordReader {
     int64_t record, file, line; /* at the cursor */
     Reading reading;
 
-    /* A file has one of these two. */
+    /* A file has one of these three. */
+    StoredRows *stored;
     Table *table;
     InputStream *stream;
     RecordFraming framing;
@@ -54,6 +56,10 @@ RecordReader *record_reader_set(RecordReader *reader, Reading reading) {
 }
 
 static void close_file(RecordReader *reader) {
+    if (reader->stored) {
+        reader->reading.stored->close(reader->stored);
+        reader->stored = NULL;
+    }
     table_close(reader->table);
     reader->table = NULL;
     input_stream_close(reader->stream);
@@ -75,13 +81,20 @@ static void empty_window(RecordReader *reader, int64_t offset) {
 }
 
 static bool open_file(RecordReader *reader, Error *error) {
-    if (reader->stream || reader->table) {
+    if (reader->stream || reader->table || reader->stored) {
         return true;
     }
     const char *path = reader->paths[reader->file];
     empty_window(reader, 0);
     reader->line = 1;
     reader->state = WANT_OPENING;
+    const StoredRowSource *source = reader->reading.stored;
+    if (source && !source->open(source, path, reader->reading.depth, &reader->stored, error)) {
+        return false;
+    }
+    if (reader->stored) {
+        return true;
+    }
     reader->stream = input_stream_open(path, error);
     if (!reader->stream || !input_stream_read(reader->stream, &reader->window, PIECE, error)) {
         return false;
@@ -276,13 +289,22 @@ static ReadStatus next_in_text(RecordReader *reader, Record *record, Error *erro
     return READ_RECORD;
 }
 
+static ReadStatus next_in_file(RecordReader *reader, Record *record, Error *error) {
+    if (!reader->stored) {
+        return reader->table ? table_next(reader->table, record, error)
+                             : next_in_text(reader, record, error);
+    }
+    const InputPosition at = {.offset = reader->line - 1, .line = reader->line};
+    reader->line++;
+    ReadStatus status = reader->reading.stored->read(reader->stored, at.offset, record, error);
+    record->at = at;
+    return status;
+}
+
 ReadStatus record_reader_next(RecordReader *reader, Record *record, Error *error) {
     for (; reader->file < reader->path_count; reader->file++) {
-        ReadStatus status = READ_FAILED;
-        if (open_file(reader, error)) {
-            status = reader->table ? table_next(reader->table, record, error)
-                                   : next_in_text(reader, record, error);
-        }
+        ReadStatus status =
+            open_file(reader, error) ? next_in_file(reader, record, error) : READ_FAILED;
         if (status == READ_RECORD) {
             record->at.record = reader->record++;
             record->at.file = reader->file;
@@ -306,6 +328,15 @@ static bool move_cursor(RecordReader *reader, int64_t offset, Error *error) {
     return input_stream_seek(reader->stream, offset, error);
 }
 
+/* A stored row is found by its line alone. */
+static bool seek_in_file(RecordReader *reader, InputPosition position, Error *error) {
+    if (reader->stored) {
+        return position.line > 0 || FAIL(error, "record %" PRId64 " has no line", position.record);
+    }
+    return reader->table ? table_seek(reader->table, position, error)
+                         : move_cursor(reader, position.offset, error);
+}
+
 bool record_reader_seek(RecordReader *reader, InputPosition position, Error *error) {
     if (position.file < 0 || position.file >= reader->path_count || position.offset < 0) {
         return FAIL(error, "record %" PRId64 " lies outside the inputs", position.record);
@@ -314,9 +345,7 @@ bool record_reader_seek(RecordReader *reader, InputPosition position, Error *err
         close_file(reader);
         reader->file = position.file;
     }
-    if (!open_file(reader, error) ||
-        !(reader->table ? table_seek(reader->table, position, error)
-                        : move_cursor(reader, position.offset, error))) {
+    if (!open_file(reader, error) || !seek_in_file(reader, position, error)) {
         close_file(reader);
         return false;
     }

@@ -196,11 +196,12 @@ bool input_walk_run(const WalkOrders *orders, WalkCounts *counts, Error *error) 
                  .takes_sample = options->sample > 0 && !orders->wants_only_tokens,
                  .goes_on = true};
     if (input_trial_init(&walk.trial, options, &rules, error) &&
-        (orders->wants_only_tokens || field_check_input(options->fields, options->operands.items,
-                                                        options->operands.count, error))) {
+        (orders->wants_only_tokens ||
+         field_check_input(options_reading(options, READ_TEXT), options->operands.items,
+                           options->operands.count, error))) {
         walk.reader = record_reader_set(
             record_reader_open(options->operands.items, options->operands.count, error),
-            (Reading){.renames = options->fields});
+            options_reading(options, READ_TEXT));
     }
     bool ok =
         walk.reader &&

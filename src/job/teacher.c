@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <sys/stat.h>
 
+#include "input_match.h"
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/cluster/launch.h"
@@ -199,7 +200,8 @@ Teacher *teacher_load(const Options *options, TeacherNeed need, Error *error) {
         !load_config(teacher, need, error) || !load_checkpoint(teacher, options, need, error) ||
         !load_adapter(teacher, error) || !load_text(teacher, options, need, error) ||
         !settle_sizes(teacher, options, error) || !settle_stop_tokens(teacher, options, error) ||
-        !think_marks_load(teacher, options, error)) {
+        !think_marks_load(teacher, options, error) ||
+        !input_folders_match(teacher, options, error)) {
         teacher_free(teacher);
         return NULL;
     }

@@ -106,6 +106,15 @@ bool folder_count_strays(const char *folder, const Manifest *manifest, int64_t *
     return ok;
 }
 
+bool folder_has_all_parts(const char *folder, const Manifest *manifest, bool *has_all,
+                          Error *error) {
+    bool *done = NEW_ARRAY(bool, manifest->part_count);
+    bool ok = folder_list_parts(folder, manifest, done, error);
+    *has_all = ok && !memchr(done, false, (size_t)manifest->part_count);
+    free(done);
+    return ok;
+}
+
 bool folder_has_output(const char *folder, bool *has_output, Error *error) {
     Listing listing;
     bool ok = list_folder(folder, &listing, error);

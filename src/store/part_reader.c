@@ -182,14 +182,20 @@ static bool read_line(PartReader *reader, Source *source, Error *error) {
     return true;
 }
 
+bool part_reader_next_line(PartReader *reader, ColumnId id, Text *line, Error *error) {
+    bool ok = open_column(reader, id, error) && read_line(reader, &reader->sources[id], error);
+    *line = buffer_text(&reader->line);
+    return ok;
+}
+
 bool part_reader_next_json(PartReader *reader, ColumnId id, json_t **object, Text *line,
                            Error *error) {
     *object = NULL;
     Source *source = &reader->sources[id];
-    if (!open_column(reader, id, error) || !read_line(reader, source, error)) {
+    Text text;
+    if (!part_reader_next_line(reader, id, &text, error)) {
         return false;
     }
-    Text text = buffer_text(&reader->line);
     if (line) {
         *line = text;
     }

@@ -46,7 +46,6 @@ def test_the_output_is_named_after_the_folder_and_is_never_read_as_input(where, 
         llmbatch("--model", TEACHER, "--device=cpu", name, cwd=where)
     output = Path(where, "data.logprobs")
     assert [Path(row.json["file"]).name for row in read_rows(output)] == ["a.jsonl", "b.jsonl"]
-    assert "a job's output" in llmbatch("plan", "--model", TEACHER, output, status=2).stderr
 
 
 @needs_arrow

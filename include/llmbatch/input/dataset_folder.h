@@ -10,6 +10,9 @@ typedef ARRAY(char *) PathList;
 
 void path_list_free(PathList *paths);
 
+/* Whether the folder is a job's output, which holds no files of records. */
+MUST_CHECK bool dataset_folder_is_output(const char *folder, bool *is_output, Error *error);
+
 /* Appends the paths of the folder's files of records, in an order that depends only on their names.
  * Fails where the folder has none, has several splits, or is known to lack a file. */
 MUST_CHECK bool dataset_folder_list(const char *folder, PathList *paths, Error *error);

@@ -1,13 +1,15 @@
 /* Input files as one stream of records: the non-blank lines of JSON Lines, or the elements of one
  * JSON array, plain, gzip or zstd; or the rows of a *table*, a Parquet or Arrow file, written as
- * JSON. Records are cut out here, not parsed. Memory is bounded by the longest record, or by a few
- * rows of a table. A reader belongs to one thread. */
+ * JSON; or the rows of an output folder's part, which count as a table's. Records are cut out here,
+ * not parsed. Memory is bounded by the longest record, or by a few rows of a table. A reader
+ * belongs to one thread. */
 #ifndef LLMBATCH_INPUT_RECORDS_H
 #define LLMBATCH_INPUT_RECORDS_H
 
 #include "llmbatch/base/json.h"
 
 typedef struct RecordReader RecordReader;
+typedef struct StoredRowSource StoredRowSource;
 
 enum { MAX_RECORD_BYTES = 64 * MIB };
 
@@ -24,6 +26,7 @@ typedef struct {
     Text json;      /* lasts until the reader's next call */
     bool too_large; /* then `json` is empty, and the record is a reject */
     bool is_table_row;
+    bool is_stored_row;    /* then `json` has the form of stored_row.h */
     uint64_t group_hash;   /* of the stored group that a table's row is in; 0 under READ_TEXT */
     int64_t guessed_bytes; /* above 0 for a row that a skim did not decode: `json` is empty */
 } Record;
@@ -41,7 +44,8 @@ typedef enum {
 
 typedef struct {
     ReadDepth depth;
-    const json_t *renames; /* --field's, which may name a binary column; or NULL */
+    const json_t *renames;         /* --field's, which may name a binary column; or NULL */
+    const StoredRowSource *stored; /* NULL unless an input is an output folder */
 } Reading;
 
 typedef enum { READ_RECORD, READ_END, READ_FAILED } ReadStatus;
@@ -51,7 +55,7 @@ RecordReader *record_reader_open(char *const *paths, size_t count, Error *error)
 void record_reader_close(RecordReader *reader); /* accepts NULL */
 
 /* For the files that are opened from here on; until then it is all zeros. Accepts NULL, and returns
- * the reader, which the renames must outlive. */
+ * the reader, which what the reading points to must outlive. */
 RecordReader *record_reader_set(RecordReader *reader, Reading reading);
 
 /* Fails on a file of another format, and on an archive, array or table that is cut or corrupt.

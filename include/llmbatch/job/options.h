@@ -5,6 +5,7 @@
 
 #include "llmbatch/backend/step.h"
 #include "llmbatch/input/example.h"
+#include "llmbatch/store/input_folders.h"
 
 typedef enum { DEVICE_AUTO, DEVICE_CUDA, DEVICE_CPU } DeviceChoice;
 typedef enum { DTYPE_AUTO, DTYPE_BFLOAT16, DTYPE_FLOAT16 } DtypeChoice;
@@ -27,7 +28,8 @@ typedef struct {
 
 /* A choice is held as an int. A size of 0, or a NULL, was not given and is planned. */
 typedef struct {
-    ARRAY(char *) operands; /* the inputs, with each @LIST expanded, or the output folder */
+    ARRAY(char *) operands;      /* the inputs, with each @LIST expanded, or the output folder */
+    InputFolders *input_folders; /* whose parts are among those inputs; or NULL */
     char *model;
     char *lora;
     char *output; /* for a job, never NULL */
@@ -87,6 +89,11 @@ typedef struct {
     bool rejects;                                                /* status */
     int64_t record;                                              /* show; -1: the first few */
 } Options;
+
+static inline Reading options_reading(const Options *options, ReadDepth depth) {
+    return (Reading){depth, options->fields,
+                     options->input_folders ? &options->input_folders->source : NULL};
+}
 
 static inline bool rejects_are_allowed(const Options *options, int64_t rejects, int64_t records) {
     return rejects == 0 || (double)rejects / (double)records <= options->max_reject_fraction;

@@ -11,6 +11,9 @@
 MUST_CHECK bool folder_list_parts(const char *folder, const Manifest *manifest, bool *done,
                                   Error *error);
 
+MUST_CHECK bool folder_has_all_parts(const char *folder, const Manifest *manifest, bool *has_all,
+                                     Error *error);
+
 /* Whether the folder holds a part or _SUCCESS. False for one that does not exist. */
 MUST_CHECK bool folder_has_output(const char *folder, bool *has_output, Error *error);
 

@@ -40,6 +40,9 @@ MUST_CHECK bool part_reader_read(PartReader *reader, ColumnId id, int64_t first,
 MUST_CHECK bool part_reader_next_json(PartReader *reader, ColumnId id, json_t **object, Text *line,
                                       Error *error);
 
+/* The same, without parsing it. The line is empty at the end. */
+MUST_CHECK bool part_reader_next_line(PartReader *reader, ColumnId id, Text *line, Error *error);
+
 /* All zeros to begin with, then reused; free(row.tokens.items) ends it. */
 typedef struct {
     int64_t record;

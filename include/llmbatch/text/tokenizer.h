@@ -30,6 +30,7 @@ int32_t tokenizer_end_token(const Tokenizer *tokenizer);
 
 /* Of each token's id and spelling and nothing else, as docs/output.md defines it. */
 uint64_t tokenizer_vocabulary_hash(const Tokenizer *tokenizer);
+uint64_t tokenizer_vocabulary_hash_below(const Tokenizer *tokenizer, int32_t id_end);
 
 /* The bytes that a token stands for in the middle of a text, which need not be whole characters.
  * Empty for an id without a token. They last as long as the tokenizer. */

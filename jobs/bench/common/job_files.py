@@ -21,7 +21,7 @@ CHARACTERS_A_TOKEN = 1.5
 class Job(NamedTuple):
     workload: Workload
     folder: Path
-    arguments: list[str]
+    arguments: list[str]  # the last is the input
     targets: int | None  # that the job must store; not known for text or with stop tokens
 
 

@@ -82,6 +82,13 @@ def answer_lengths(program: Path, output: Path) -> list[int]:
     return [lengths[record] for record in sorted(lengths)]
 
 
+def on_own_output(program: Path, job: Job, options: list[str]) -> Job:
+    """Runs the job, and returns the same one with that output for its input."""
+    earlier = str(job.folder / "earlier")
+    run(str(program), *job.arguments, "-o", earlier, *options)
+    return job._replace(arguments=[*job.arguments[:-1], earlier])
+
+
 def measure(
     program: Path, job: Job, options: list[str], lengths: list[int] | None = None
 ) -> dict[str, float]:

@@ -108,6 +108,7 @@ class Variant(NamedTuple):
 
     options: str = ""
     fp8_block: int = 0
+    reads_output: bool = False  # its input is the folder that the plain job makes
 
 
 VARIANTS = {
@@ -122,6 +123,7 @@ VARIANTS = {
     "mass": Variant("--mass=0.99"),
     "draws": Variant("--draws=50"),
     "kd-temperatures": Variant("--kd-temperatures=2,4"),
+    "query-ids": Variant("--query-ids=16", reads_output=True),
     "fp8": Variant("--quantization=fp8"),
     "float16": Variant("--dtype=float16"),
     "fp8-cache": Variant("--kv-cache-dtype=fp8"),
@@ -245,7 +247,11 @@ ALL_PEERS = ("limit", "transformers", *BOTH_VLLMS)
 TARGETS = ("k-1024", "mass", "draws", "kd-temperatures")
 WORKLOADS = {
     "score-1024": Workload(
-        256, 1024, runs=3, peers=ALL_PEERS, variants=(*TARGETS, "fp8", "fp8-blocks", "float16")
+        256,
+        1024,
+        runs=3,
+        peers=ALL_PEERS,
+        variants=(*TARGETS, "query-ids", "fp8", "fp8-blocks", "float16"),
     ),
     "score-ragged": Workload(256, 1024, ragged=(50, 4000), peers=("limit",)),
     "score-8192": Workload(64, 8192, peers=("limit",)),

@@ -48,15 +48,12 @@ static const char *find_other_teacher(const Options *options, const Teacher *tea
 }
 
 static bool check_finished(const char *path, const Manifest *manifest, Error *error) {
-    bool *done = NEW_ARRAY(bool, manifest->part_count);
-    bool ok = folder_list_parts(path, manifest, done, error) &&
-              (!memchr(done, false, (size_t)manifest->part_count) ||
-               FAIL(error,
-                    "%s is unfinished, so what it lacks may yet change: run its job's "
-                    "command again first",
-                    path));
-    free(done);
-    return ok;
+    bool is_finished = false;
+    return folder_has_all_parts(path, manifest, &is_finished, error) &&
+           (is_finished || FAIL(error,
+                                "%s is unfinished, so what it lacks may yet change: run its job's "
+                                "command again first",
+                                path));
 }
 
 static bool check_not_output(const Options *options, const char *path, Error *error) {

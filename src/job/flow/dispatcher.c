@@ -19,7 +19,8 @@ typedef struct {
 typedef struct {
     InputPosition at;
     int64_t size; /* -1: too large */
-    int64_t lacking_rows;
+    int32_t lacking_rows;
+    int32_t is_stored_row;
 } RecordHead;
 
 struct Dispatcher {
@@ -48,7 +49,7 @@ static bool pack_record(Dispatcher *dispatcher, const Record *record) {
         return false;
     }
     RecordHead head = {record->at, record->too_large ? -1 : (int64_t)record->json.size,
-                       (int64_t)count};
+                       (int32_t)count, record->is_stored_row};
     buffer_append(&dispatcher->parcel, &head, sizeof head);
     if (count > 0) {
         buffer_append(&dispatcher->parcel, &lacking->items[first], count * sizeof(LackingRow));
@@ -138,7 +139,7 @@ static void *dispatch(void *argument) {
     Error error;
     dispatcher->reader = record_reader_set(
         record_reader_open(options->operands.items, options->operands.count, &error),
-        (Reading){.depth = READ_HASHED, .renames = options->fields});
+        options_reading(options, READ_HASHED));
     if (!dispatcher->reader) {
         supervisor_fail(EXIT_FAILED, "", &error);
     }
@@ -211,7 +212,10 @@ Record part_feed_next_record(PartFeed *feed, LackingRowList *lacking) {
     }
     feed->records_left--;
     size_t size = (size_t)MAX(head.size, 0);
-    return (Record){.at = head.at, .json = {unpack(feed, size), size}, .too_large = head.size < 0};
+    return (Record){.at = head.at,
+                    .json = {unpack(feed, size), size},
+                    .too_large = head.size < 0,
+                    .is_stored_row = head.is_stored_row};
 }
 
 bool part_feed_is_at_end(const PartFeed *feed) {

@@ -68,7 +68,7 @@ ReadStatus pass_reader_next(PassReader *reader, Record *record, Error *error) {
         const InputPass *pass = reader->state->pass;
         reader->records = record_reader_set(
             record_reader_open(pass->options->operands.items + reader->file, 1, error),
-            (Reading){.depth = pass->depth, .renames = pass->options->fields});
+            options_reading(pass->options, pass->depth));
     }
     ReadStatus status =
         reader->records ? record_reader_next(reader->records, record, error) : READ_FAILED;

@@ -260,7 +260,7 @@ static bool find_usable_record(Scan *scan, Error *error) {
     CostModel *costs = &scan->costs[0];
     RecordReader *reader = record_reader_set(
         record_reader_open(options->operands.items, options->operands.count, error),
-        (Reading){.renames = options->fields});
+        options_reading(options, READ_TEXT));
     ReadStatus status = reader ? READ_RECORD : READ_FAILED;
     while (status == READ_RECORD && costs->trial.usable == 0 &&
            !input_trial_is_hopeless(&costs->trial) &&

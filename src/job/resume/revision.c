@@ -39,8 +39,8 @@ ExampleRules revision_rules(const Teacher *teacher, const Options *options,
 
 bool revision_check_new_job(const Teacher *teacher, const Options *options, Error *error) {
     return teacher_check_adapter(teacher, error) &&
-           field_check_input(options->fields, options->operands.items, options->operands.count,
-                             error);
+           field_check_input(options_reading(options, READ_TEXT), options->operands.items,
+                             options->operands.count, error);
 }
 
 static void add_finding(Findings *findings, const Record *record) {

@@ -124,9 +124,13 @@ int32_t tokenizer_end_token(const Tokenizer *tokenizer) {
     return tokenizer->end_token;
 }
 
+uint64_t tokenizer_vocabulary_hash_below(const Tokenizer *tokenizer, int32_t id_end) {
+    return vocabulary_hash(&tokenizer->model.vocabulary, id_end) +
+           vocabulary_hash(&tokenizer->added.beyond_model, id_end);
+}
+
 uint64_t tokenizer_vocabulary_hash(const Tokenizer *tokenizer) {
-    return vocabulary_hash(&tokenizer->model.vocabulary) +
-           vocabulary_hash(&tokenizer->added.beyond_model);
+    return tokenizer_vocabulary_hash_below(tokenizer, INT32_MAX);
 }
 
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {

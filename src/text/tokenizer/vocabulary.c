@@ -64,7 +64,7 @@ static uint64_t fnv1a_more(uint64_t hash, uint8_t byte) {
 }
 
 /* FNV-1a, because the Python package computes the same without a library. */
-uint64_t vocabulary_hash(const Vocabulary *vocabulary) {
+uint64_t vocabulary_hash(const Vocabulary *vocabulary, int32_t id_end) {
     uint64_t sum = 0;
     for (size_t entry = 0; entry < vocabulary->entries.count; entry++) {
         uint32_t id = (uint32_t)vocabulary->entries.items[entry].id;
@@ -76,7 +76,7 @@ uint64_t vocabulary_hash(const Vocabulary *vocabulary) {
         for (size_t i = 0; i < spelling.size; i++) {
             hash = fnv1a_more(hash, (uint8_t)spelling.data[i]);
         }
-        sum += hash ^ (hash >> 32);
+        sum += id < (uint32_t)id_end ? hash ^ (hash >> 32) : 0;
     }
     return sum;
 }

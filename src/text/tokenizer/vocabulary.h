@@ -37,8 +37,8 @@ int32_t vocabulary_find(const Vocabulary *vocabulary, Text spelling);
 /* Valid until the next addition. */
 Text vocabulary_spelling(const Vocabulary *vocabulary, size_t entry);
 
-/* A sum over the entries, so that of two vocabularies together is the sum of theirs. */
-uint64_t vocabulary_hash(const Vocabulary *vocabulary);
+/* A sum over the entries below `id_end`, so that of two vocabularies is the sum of theirs. */
+uint64_t vocabulary_hash(const Vocabulary *vocabulary, int32_t id_end);
 
 void vocabulary_free(Vocabulary *vocabulary);
 
