@@ -27,9 +27,10 @@ class Options:
     data: list[str]
     # JSON Lines that name the rows to train on, as Dataset.keep takes them.
     keep: str | None = None
-    # These three are kd_loss's.
+    # These four are kd_loss's.
     divergence: Literal["forward", "reverse", "jsd"] = "forward"
-    tail: Literal["bucket", "renormalize", "draws"] = "bucket"
+    beta: float | None = None
+    tail: Literal["bucket", "renormalize", "draws", "sampled"] = "bucket"
     temperature: float = 1.0
     # The share of the loss that is plain cross-entropy on the tokens.
     token_weight: float = 0.0
@@ -65,6 +66,7 @@ class StudentTrainer(Trainer):
                     output.logits,
                     inputs,
                     divergence=options.divergence,
+                    beta=options.beta,
                     tail=options.tail,
                     temperature=options.temperature,
                     target_count=count,

@@ -241,6 +241,78 @@ def test_few_draws_do_not_reward_a_wrong_student(batch_of, teacher_logits, diver
     assert draws > bucket > 0
 
 
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+@pytest.mark.parametrize("beta", [0, 0.1, 0.9, 1])
+def test_beta_is_that_of_trl(batch_of, logits, teacher_logits, beta):
+    from trl.experimental.gkd import GKDTrainer
+
+    batch = batch_of("dense")
+    shifted = logits[:, :-1], teacher_logits[:, :-1], batch["labels"][:, 1:]
+    expected = GKDTrainer.generalized_jsd_loss(*shifted, beta=beta).double()
+    assert_same_loss(kd_loss(logits, batch, divergence="jsd", beta=beta), expected, logits)
+    options = {"divergence": "jsd", "beta": beta}
+    bucket, draws = (kd_loss(logits, batch_of("many draws"), tail=t, **options) for t in TAILS[::2])
+    assert abs(draws - expected) < 0.25 * (expected - bucket)
+
+
+def with_queries(rows, dense, logits, count=12):
+    """At the student's best ids, of which some are entries, one stands twice and one is absent."""
+    for row, whole, own in zip(rows, dense, logits, strict=True):
+        ids = own[torch.tensor(row["position"]) - 1].topk(count).indices.numpy()
+        ids[:, 3], ids[:, 5] = ids[:, -1], -1
+        logprobs = np.where(ids < 0, -np.inf, np.take_along_axis(whole["logprobs"], ids, 1))
+        yield row | {"query_ids": ids, "query_logprobs": logprobs.astype(row["top_logprobs"].dtype)}
+
+
+@pytest.mark.parametrize("temperature", TEMPERATURES)
+@pytest.mark.parametrize("divergence", DIVERGENCES)
+@pytest.mark.parametrize(
+    ("job", "tail"), [("top", "bucket"), ("mass", "bucket"), ("top", "renormalize")]
+)
+def test_query_ids_are_further_entries(rows_of, logits, job, tail, divergence, temperature):
+    rows = list(with_queries(rows_of(job), rows_of("dense"), logits))
+    entries = [
+        {
+            "top_ids": [
+                np.union1d(*ids) for ids in zip(row["top_ids"], row["query_ids"], strict=True)
+            ]
+        }
+        for row in rows
+    ]
+    options = {"divergence": divergence, "temperature": temperature}
+    expected = expected_loss(
+        rows_of("dense"), logits, **options, entries=entries, bucket=tail == "bucket"
+    )
+    assert_same_loss(kd_loss(logits, collate(rows), tail=tail, **options), expected, logits)
+
+
+@pytest.mark.parametrize("job", ["plain", "whole"])
+def test_queries_that_take_all_of_the_tail_leave_the_dense_loss(rows_of, logits, job):
+    """In float16 the first job's queries add up to more than its tail, or to less."""
+    batch = collate(list(with_queries(rows_of(job), rows_of("dense"), logits, VOCAB)))
+    loss = kd_loss(logits, batch, divergence="reverse")
+    expected = expected_loss(rows_of("dense"), logits, "reverse")
+    assert loss.item() == pytest.approx(expected.item(), rel=0.01)
+    assert torch.autograd.grad(loss, logits)[0].isfinite().all()
+
+
+def test_the_sampled_token_has_no_bias(rows_of, logits):
+    """With each token as the student's draw in turn, weighted by its chance, the loss is exact."""
+    dense = rows_of("dense")[0]
+    first = {"position": dense["position"][:1]}
+    batch = collate(
+        [
+            first
+            | {"input_ids": np.array([dense["input_ids"][0], token]), "logprob": logprob[None]}
+            for token, logprob in enumerate(dense["logprobs"][0])
+        ]
+    )
+    copies = logits[:1, :2].expand(VOCAB, -1, -1)
+    values = kd_loss(copies, batch, divergence="reverse", tail="sampled", reduction="none")
+    mean = logits[0, 0].detach().softmax(0) @ values[:, 1]
+    assert_same_loss(mean, expected_loss([dense | first], logits, "reverse"), logits)
+
+
 def test_a_larger_student_pays_for_its_own_tokens(rows_of, batch_of, logits):
     student = torch.nn.functional.pad(logits, (0, 50), value=3)
     lost = -student.log_softmax(2)[..., :VOCAB].logsumexp(2)[:, :-1]
@@ -381,6 +453,10 @@ def test_chunks_change_nothing_and_bound_the_memory(batch_of, logits, monkeypatc
         ("plain", {"reduction": "max"}, "not one of mean, sum, none"),
         ("plain", {"reduction": "none", "target_count": 3}, "target_count divides a mean"),
         ("plain", {"tail": "drop"}, "not one of bucket, renormalize, draws"),
+        ("plain", {"beta": 0.5}, "beta is for divergence='jsd'"),
+        ("plain", {"divergence": "jsd", "beta": 2}, "must be from 0 to 1"),
+        ("plain", {"tail": "sampled"}, "only divergence='reverse'"),
+        ("top", {"tail": "sampled", "divergence": "reverse", "temperature": 2}, "at temperature 1"),
         ("plain", {"divergence": "kl"}, "not one of forward, reverse, jsd"),
     ],
 )
@@ -526,6 +602,18 @@ def test_linear_loss_equals_kd_loss(rows_of, job, tail, divergence, collator, vo
     options = options | {"tail": tail, "divergence": divergence}
     values = kd_linear_loss(hidden, weight, batch, bias=bias, chunk_size=7, **options)
     assert_same_through_head(values, kd_loss(linear(*inputs), batch, **options), inputs, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{"divergence": "jsd", "beta": 0.2}, {"divergence": "reverse", "tail": "sampled"}]
+)
+def test_on_policy_losses_through_the_head_and_packed(rows_of, logits, options):
+    rows = list(with_queries(rows_of("top"), rows_of("dense"), logits))
+    batch = collate(rows)
+    hidden, weight, bias = inputs = random_head(batch)
+    packed = hidden[batch["attention_mask"] == 1][None]
+    loss = kd_linear_loss(packed, weight, collate_packed(rows), bias=bias, chunk_size=7, **options)
+    assert_same_through_head(loss, kd_loss(linear(*inputs), batch, **options), inputs, 1e-4)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

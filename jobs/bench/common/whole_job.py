@@ -74,7 +74,7 @@ def busy_share(samples: list[tuple[float, float]], end: float, seconds: float) -
 def answer_lengths(program: Path, output: Path) -> list[int]:
     """In the order of the records."""
     h5py.h5pl.append(bytes(program.parent / "plugin"))
-    lengths = {}
+    lengths: dict[int, int] = {}
     for path in output.glob("part-*.h5"):
         with h5py.File(path) as part:
             counts = np.diff(part["rows/target_start"]).tolist()

@@ -35,16 +35,25 @@ def _reverse(teacher: Tensor, student: Tensor) -> Tensor:
     return _forward(student, teacher)
 
 
-def _jsd(teacher: Tensor, student: Tensor) -> Tensor:
-    mixture = torch.logaddexp(teacher, student) - math.log(2)
-    return (_forward(teacher, mixture) + _forward(student, mixture)) / 2
+FORWARD = Divergence(_forward, None)
+REVERSE = Divergence(_reverse, lambda ratio: ratio + 1)
 
 
-DIVERGENCES = {
-    "forward": Divergence(_forward, None),
-    "reverse": Divergence(_reverse, lambda ratio: ratio + 1),
-    "jsd": Divergence(_jsd, lambda ratio: (logsigmoid(ratio) + math.log(2)) / 2),
-}
+def jensen_shannon(beta: float) -> Divergence:
+    """`beta` is the teacher's share of the mixture. At either end that divergence vanishes, and
+    the KL that it approaches in proportion stands for it, as in TRL."""
+    if beta in (0, 1):
+        return REVERSE if beta else FORWARD
+    of_teacher, of_student = math.log(beta), math.log1p(-beta)
+
+    def terms(teacher: Tensor, student: Tensor) -> Tensor:
+        mixture = torch.logaddexp(teacher + of_teacher, student + of_student)
+        return beta * _forward(teacher, mixture) + (1 - beta) * _forward(student, mixture)
+
+    def slope(ratio: Tensor) -> Tensor:
+        return (1 - beta) * (logsigmoid(ratio + of_student - of_teacher) - of_student)
+
+    return Divergence(terms, slope)
 
 
 def dense(logits: Tensor, stored: Stored, kind: Divergence, temperature: float) -> Tensor:
@@ -52,6 +61,13 @@ def dense(logits: Tensor, stored: Stored, kind: Divergence, temperature: float) 
     extra = logits.shape[1] - teacher.shape[1]  # if negative, the padding cuts
     teacher = pad(teacher, (0, extra), value=_ABSENT)
     return kind.terms(_normalized(teacher), _normalized(logits)).sum(1)
+
+
+def sampled(logits: Tensor, stored: Stored, kind: Divergence, temperature: float) -> Tensor:
+    """The reverse KL from the token alone. If the student drew it, neither has a bias: the value,
+    which is the log of the ratio, nor the gradient, which is that times the logprob's own."""
+    student = _normalized(logits).gather(1, stored["token"][:, None])[:, 0]
+    return (student.detach() - stored["logprob"]) * (student - student.detach()).exp()
 
 
 def renormalized(logits: Tensor, stored: Stored, kind: Divergence, temperature: float) -> Tensor:
@@ -135,7 +151,8 @@ def _tempered(stored: Stored, temperature: float) -> tuple[Tensor, Tensor]:
     remainder = (-tempered.exp().sum(1, True).clamp(max=1)).log1p()
     # The entries' rounding can swamp a small remainder. The truth lies between that of a tail
     # spread over the vocabulary and that of one whose tokens are as likely as they can be.
-    last = top.where(stored["top_ids"] >= 0, 0).amin(1, True)
+    best = slice(top.shape[1] - (stored["query_ids"].shape[1] if "query_ids" in stored else 0))
+    last = top.where(stored["top_ids"] >= 0, 0)[:, best].amin(1, True)
     spread, peaked = (
         tail + each * (1 / temperature - 1) - normalizer
         for each in (tail - stored["vocab_size"].log(), last.minimum(tail))

@@ -23,6 +23,7 @@ def kd_linear_loss(
     logit_softcap: float | None = None,
     chunk_size: int | None = None,
     divergence: DivergenceName = "forward",
+    beta: float | None = None,
     tail: TailName = "bucket",
     temperature: float = 1.0,
     reduction: Reduction = "mean",
@@ -48,7 +49,7 @@ def kd_linear_loss(
             raise ValueError(f"{name} is {value}, and must be above 0 or None")
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}, and must be at least 1")
-    objective = Objective(batch, divergence, tail, temperature, reduction, target_count)
+    objective = Objective(batch, divergence, beta, tail, temperature, reduction, target_count)
 
     def measure(logits: Tensor, chunk: slice) -> Tensor:
         if logit_scale is not None:

@@ -18,6 +18,7 @@ def kd_loss(
     batch: Batch,
     *,
     divergence: DivergenceName = "forward",
+    beta: float | None = None,
     tail: TailName = "bucket",
     temperature: float = 1.0,
     reduction: Reduction = "mean",
@@ -28,11 +29,14 @@ def kd_loss(
     Args:
         logits: The student's for `batch["input_ids"]`, [rows, tokens, vocabulary], not shifted.
         batch: From `collate` or `collate_packed`, on any device. A target whose entry in `labels`
-            is -100 does not count.
+            is -100 does not count. Its query ids, if any, are entries like the teacher's best.
         divergence: KL(teacher || student), KL(student || teacher), or Jensen-Shannon's.
+        beta: For "jsd", the teacher's share of the mixture; 0.5 by default. As in TRL, 0 gives the
+            forward KL and 1 the reverse.
         tail: What becomes of the tokens that are not stored. They are one outcome; or both sides
             are renormalised over the stored entries; or the job's `--draws` estimate their part
-            without bias. With `--logprobs all` there is no tail, and the loss is exact.
+            without bias. With `--logprobs all` there is no tail, and the loss is exact. "sampled"
+            takes no entries, and estimates the reverse KL from tokens that the student drew.
         temperature: Softens both sides. The loss is not multiplied by its square.
         reduction: "none" gives [rows, tokens], aligned as `labels` is and 0 where nothing counts.
         target_count: What a mean divides by, in place of the number of targets that count.
@@ -40,7 +44,7 @@ def kd_loss(
     if not isinstance(logits, Tensor):
         raise TypeError(f"logits is a {type(logits).__name__}; pass the model's output's .logits")
     check_every_token("logits", logits, batch)
-    objective = Objective(batch, divergence, tail, temperature, reduction, target_count)
+    objective = Objective(batch, divergence, beta, tail, temperature, reduction, target_count)
     return objective.reduce(_FromLogits.apply(logits, objective))  # type: ignore[no-untyped-call]
 
 
