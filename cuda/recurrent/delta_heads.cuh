@@ -3,12 +3,13 @@
  * A row's state is a matrix for each value head, and then the convolution's last inputs as
  * activations, [past token][channel]. A matrix is kept as S', with a row for each column of the
  * value, and in the order in which a block of STATE_THREADS holds it: warp w has rows 16 w to
- * 16 w + 15 as the accumulator fragments that mma.cuh draws. */
+ * 16 w + 15 as the accumulator fragments that mma.cuh draws. Each head's Deferred comes last. */
 #ifndef LLMBATCH_CUDA_RECURRENT_DELTA_HEADS_CUH
 #define LLMBATCH_CUDA_RECURRENT_DELTA_HEADS_CUH
 
 #include "../common/shared_rows.cuh"
 #include "delta_rule.h"
+#include "llmbatch/backend/delta_state.h"
 
 namespace gpu {
 
@@ -62,18 +63,30 @@ struct Gates {
     float log_decay; /* to the base 2 */
 };
 
+/* The updates of a head's last generated tokens, which its stored matrix still lacks. Each is
+ * S' = decay * S' + correction * key'. */
+struct alignas(16) Deferred {
+    struct alignas(16) Header {
+        int32_t count;
+        float decays[DELTA_DEFERRED_UPDATES];
+    } header;
+    float vectors[DELTA_DEFERRED_UPDATES][2 * HEAD]; /* the correction, then the key */
+};
+static_assert(sizeof(Deferred) == 4 * (1 + DELTA_DEFERRED_UPDATES * (1 + 2 * HEAD)));
+
 template <class T> struct DeltaHeads {
     DeltaNet layer;
     DeltaScratch scratch;
     T *output;
     int key_heads, value_heads, gate_width, max_tokens;
-    int64_t state_values;
+    int64_t state_stride, deferred_offset;
 
     DeltaHeads(const Device *device, const DeltaNet *of, void *output)
         : layer(*of), output(static_cast<T *>(output)), key_heads(of->shape.key_heads),
           value_heads(of->shape.value_heads), gate_width(int(delta_net_gate_width(&of->shape))),
           max_tokens(device->blueprint.limits.max_tokens),
-          state_values(delta_net_state_values(&of->shape)) {
+          state_stride(delta_net_state_stride(&of->shape)),
+          deferred_offset(delta_net_state_values(&of->shape)) {
         REQUIRE(of->shape.key_size == HEAD && of->shape.value_size == HEAD &&
                 of->shape.conv_taps == DELTA_CONV_TAPS);
         Arena arena = device->work.scratch;
@@ -126,8 +139,15 @@ template <class T> struct DeltaHeads {
     }
 
     DEVICE_INLINE ByToken<T> history(int state, int index) const {
-        float *end_of_matrices = layer.state + state * state_values + value_heads * HEAD * HEAD;
-        return {reinterpret_cast<T *>(end_of_matrices), index, convolved_heads()};
+        return {reinterpret_cast<T *>(matrix(state, value_heads)), index, convolved_heads()};
+    }
+
+    DEVICE_INLINE float *matrix(int state, int head) const {
+        return layer.state + state * state_stride + head * HEAD * HEAD;
+    }
+
+    DEVICE_INLINE Deferred *deferred(int state, int head) const {
+        return reinterpret_cast<Deferred *>(matrix(state, 0) + deferred_offset) + head;
     }
 
     DEVICE_INLINE Gates gates(int64_t token, int head) const {
@@ -158,6 +178,7 @@ template <class T> struct DeltaHeads {
         }
     }
 
+    /* The matrix has all updates. */
     DEVICE_INLINE void store_state(const float (&matrix)[STATE_TILES][4], int state,
                                    int head) const {
 #pragma unroll
@@ -165,12 +186,14 @@ template <class T> struct DeltaHeads {
             __stcs(fragment(state, head, tile),
                    {matrix[tile][0], matrix[tile][1], matrix[tile][2], matrix[tile][3]});
         }
+        if (threadIdx.x == 0 && state != EMPTY_STATE) {
+            deferred(state, head)->header.count = 0;
+        }
     }
 
   private:
     DEVICE_INLINE float4 *fragment(int state, int head, int tile) const {
-        float *matrix = layer.state + state * state_values + head * HEAD * HEAD;
-        return reinterpret_cast<float4 *>(matrix) + threadIdx.x + tile * STATE_THREADS;
+        return reinterpret_cast<float4 *>(matrix(state, head)) + threadIdx.x + tile * STATE_THREADS;
     }
 };
 

@@ -7,6 +7,7 @@
 #include <stdio.h>
 
 #include "llmbatch/backend/backend.h"
+#include "llmbatch/backend/delta_state.h"
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/random.h"
 #include "llmbatch/base/thread.h"
@@ -233,7 +234,7 @@ static void build_delta_net(const Bench *bench, Layer *layer, uint64_t key) {
         .step_bias = powers_of(bench, -1, shape->value_heads),
         .norm_weight = powers_of(bench, 1, shape->value_size),
         .epsilon = 1e-6F,
-        .state = bench->backend->allocate(bench->device, ROWS * delta_net_state_values(shape) * 4)};
+        .state = bench->backend->allocate(bench->device, ROWS * delta_net_state_stride(shape) * 4)};
 }
 
 static void build(Bench *bench) {

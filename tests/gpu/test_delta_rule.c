@@ -1,4 +1,5 @@
 /* delta_rule(), over states that start full of NaN. */
+#include "llmbatch/backend/delta_state.h"
 #include "rig.h"
 
 typedef struct {
@@ -20,7 +21,7 @@ static const Case cases[] = {
 };
 
 /* Each row's last DECODED tokens are generated ones. */
-enum { HEAD = 128, TAPS = 4, ROWS = 9, DECODED = 5, SNAPSHOTS = 2 * ROWS };
+enum { HEAD = 128, TAPS = 4, ROWS = 9, DECODED = 11, SNAPSHOTS = 2 * ROWS };
 static const int32_t given_lengths[ROWS - 1] = {1, 2, 17, 63, 64, 65, 130, 320};
 
 /* How the rows are put into steps. */
@@ -87,7 +88,7 @@ static Tensor create_layer(Run *run, const Case *one) {
         rates[head] = one->log_decay_rate + (float)(head % 6 * 2);
     }
     Tensor states = rig_tensor(&run->rig, TYPE_FLOAT32,
-                               (ROWS + SNAPSHOTS) * delta_net_state_values(shape), NULL);
+                               (ROWS + SNAPSHOTS) * delta_net_state_stride(shape), NULL);
     run->layer = (DeltaNet){.shape = *shape,
                             .qkvz = run->qkvz.tensor.data,
                             .gates = run->gates.tensor.data,
@@ -235,7 +236,7 @@ START_TEST(the_delta_rule_matches_the_cpu_however_it_is_cut) {
     }
     const int32_t unit = one->longest > 2000 ? 16 * BLOCK_TOKENS : BLOCK_TOKENS;
     const Schedule others[] = {{"in short spans and graphs", unit, 1, 1, true},
-                               {"with many decode spans a row", 3 * unit, 1, 4, true},
+                               {"with many decode spans a row", 3 * unit, 1, 5, true},
                                {"through snapshots", unit, MAX_WAVES, 2, false}};
     for (const Schedule *other = others; other < others + COUNT_OF(others); other++) {
         Run cut = compute(TESTED, one, *other, -1);

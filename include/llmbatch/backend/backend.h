@@ -193,7 +193,7 @@ typedef struct {
     const float *log_decay_rates, *step_bias; /* [value_heads] */
     const float *norm_weight;                 /* [value_size] */
     float epsilon;
-    /* [recurrent_state_count(), delta_net_state_values()], in the back end's order. A span that
+    /* [recurrent_state_count(), delta_net_state_stride()], in the back end's order. A span that
      * starts at position 0 ignores what is there. */
     float *state;
 } DeltaNet;

@@ -6,6 +6,7 @@
 
 #include "../common/rows.h"
 #include "../runtime/device.h"
+#include "llmbatch/backend/delta_state.h"
 
 typedef struct {
     const Step *step;
@@ -139,7 +140,7 @@ static void fill_key_head(const DeltaNetShape *shape, float *state, const float 
 static float *state_of(const Scanning *scanning, int32_t slot, int32_t snapshot) {
     const DeltaNet *layer = scanning->layer;
     return layer->state + recurrent_state_index(scanning->limits, slot, snapshot) *
-                              delta_net_state_values(&layer->shape);
+                              delta_net_state_stride(&layer->shape);
 }
 
 static bool continues_decoding(const Step *step, int64_t span) {

@@ -1,6 +1,7 @@
 /* Gated DeltaNet: linear attention, whose state has one size however long the row is. Shards divide
  * the key heads, each with its value heads. */
 #include "kinds.h"
+#include "llmbatch/backend/delta_state.h"
 
 enum { KEY_AXIS = FIRST_OWN_AXIS, VALUE_AXIS, VALUE_HEADS_AXIS, HEAD_AXIS, TAPS_AXIS };
 
@@ -37,7 +38,7 @@ static void slice_delta_net(const ModelConfig *config, Shard shard, SublayerSlic
     slice->scratch_widths[1] = delta_net_output_width(shape);
     slice->scratch_widths[2] = 2 * delta_net_gate_width(shape);
     slice->pool = (StatePool){.kind = STATE_PER_ROW};
-    slice->state_values = delta_net_state_values(shape);
+    slice->state_values = delta_net_state_stride(shape);
 }
 
 static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
