@@ -100,16 +100,56 @@ static bool load_config(Teacher *teacher, TeacherNeed need, Error *error) {
            (need == NEED_TOKENIZER && (error->system_code == 0 || error->system_code == ENOENT));
 }
 
+/* Trainers save the tokenizer beside an adapter, often with another template or end token. */
+static bool choose_tokenizer(Teacher *teacher, const char *lora, Error *error) {
+    bool has_tokenizer = false;
+    bool has_settings = false;
+    if (lora && (!directory_has(lora, "tokenizer.json", &has_tokenizer, error) ||
+                 !directory_has(lora, "tokenizer_config.json", &has_settings, error))) {
+        return false;
+    }
+    teacher->tokenizer_directory = has_tokenizer ? lora : teacher->directory;
+    if (has_tokenizer && launch_is_first_task()) {
+        log_info("tokenizer: the one beside the adapter, in %s", lora);
+    } else if (has_settings && launch_is_first_task()) {
+        log_warning("%s has a tokenizer_config.json but no tokenizer.json, so the model's "
+                    "tokenizer and its settings are used",
+                    lora);
+    }
+    return true;
+}
+
+/* The first there is of --chat-template, the adapter's and the model's. */
+static bool load_chat_template(Teacher *teacher, const Options *options, Error *error) {
+    static const char name[] = "chat_template.jinja";
+    const char *directory = teacher->tokenizer_directory;
+    bool is_beside_adapter = false;
+    if (options->lora && !options->chat_template &&
+        !directory_has(options->lora, name, &is_beside_adapter, error)) {
+        return false;
+    }
+    char *lone =
+        is_beside_adapter && directory != options->lora ? path_join(options->lora, name) : NULL;
+    bool ok =
+        chat_template_load(directory, lone ? lone : options->chat_template, &teacher->chat, error);
+    free(lone);
+    return ok && (teacher->chat || directory == teacher->directory ||
+                  chat_template_load(teacher->directory, NULL, &teacher->chat, error));
+}
+
 static bool load_text(Teacher *teacher, const Options *options, TeacherNeed need, Error *error) {
-    teacher->tokenizer = tokenizer_load(teacher->directory, error);
+    if (!choose_tokenizer(teacher, options->lora, error)) {
+        return false;
+    }
+    teacher->tokenizer = tokenizer_load(teacher->tokenizer_directory, error);
     if (teacher->tokenizer) {
-        return chat_template_load(teacher->directory, options->chat_template, &teacher->chat,
-                                  error);
+        return load_chat_template(teacher, options, error);
     }
     bool has_file = true;
-    bool can_do_without = (error->system_code == 0 || error->system_code == ENOENT) &&
-                          directory_has(teacher->directory, "tokenizer.json", &has_file, error) &&
-                          !has_file && need != NEED_TOKENIZER && !options->generation.stop;
+    bool can_do_without =
+        (error->system_code == 0 || error->system_code == ENOENT) &&
+        directory_has(teacher->tokenizer_directory, "tokenizer.json", &has_file, error) &&
+        !has_file && need != NEED_TOKENIZER && !options->generation.stop;
     if (can_do_without && options->load_format != LOAD_DUMMY && launch_is_first_task()) {
         log_warning("only rows of token ids can be used: %s", error->message);
     }

@@ -1,6 +1,7 @@
 """--lora, with adapters that PEFT saved and logprobs that it gave."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,8 @@ import pytest
 from llmbatch import Dataset
 from support.accuracy import Expected, assert_accurate
 from support.adapters import EXPECTED, STORED, arguments, score, write_base, write_stored_adapter
-from support.checkpoints import write_checkpoint, write_safetensors
-from support.harness import assert_same_rows, llmbatch
+from support.checkpoints import EOS, FIRST_BYTE, write_checkpoint, write_safetensors
+from support.harness import assert_same_rows, llmbatch, write_jsonl
 from support.model_folders import edit_json
 from support.small_jobs import only_error
 
@@ -41,6 +42,33 @@ def test_bits_depend_neither_on_the_threads_nor_on_where_the_adapter_lies(base, 
     rows = score(base, "--lora=lora", "--threads=1", quantization)
     write_stored_adapter(base, "fused")
     assert_same_rows(score(base, "--threads=3", quantization), rows)
+
+
+def test_a_template_and_a_tokenizer_beside_the_adapter_are_used(base):
+    chat = [{"role": "user", "content": "a"}]
+
+    def special_tokens(*options):
+        job = ["--model", base, write_jsonl("in.jsonl", [{"prompt": chat}])]
+        done = llmbatch("tokenize", *job, *options)
+        ids = json.loads(done.stdout)["input_ids"]
+        return [token if token < FIRST_BYTE else None for token in ids], done.stderr
+
+    own, _ = special_tokens()
+    assert special_tokens("--lora=lora")[0] == own
+    Path("lora/chat_template.jinja").write_text("{{ eos_token }}{{ messages[0].content }}")
+    assert special_tokens("--lora=lora")[0] == [EOS, None]
+    assert special_tokens("--lora=lora", "--chat-template", base / "chat_template.jinja")[0] == own
+
+    edit_json(Path(shutil.copy(base / "tokenizer_config.json", "lora")), eos_token="<|endoftext|>")
+    tokens, said = special_tokens("--lora=lora")
+    assert tokens == [EOS, None] and "no tokenizer.json" in said
+    score(base, "--lora=lora")
+    shutil.copy(base / "tokenizer.json", "lora")
+    tokens, said = special_tokens("--lora=lora")
+    assert tokens == [0, None] and "the one beside the adapter" in said
+    assert "tokenizer differs" in refusal(base, "--lora=lora")
+    Path("lora/chat_template.jinja").unlink()
+    assert special_tokens("--lora=lora")[0] == own
 
 
 def test_the_adapter_is_part_of_the_identity(base):

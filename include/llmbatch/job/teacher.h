@@ -15,11 +15,12 @@ typedef enum { NEED_TOKENIZER, NEED_CONFIG, NEED_WEIGHTS } TeacherNeed;
 typedef struct {
     char *directory;
     ModelConfig *config;
-    Tokenizer *tokenizer;          /* NULL: only rows of token ids can be used */
-    ChatTemplate *chat;            /* or NULL */
-    Checkpoint *checkpoint;        /* NULL with --load-format dummy */
-    Adapter *adapter;              /* or NULL */
-    const char *adapter_directory; /* with an adapter: `directory`, or the options' --lora */
+    Tokenizer *tokenizer;            /* NULL: only rows of token ids can be used */
+    ChatTemplate *chat;              /* or NULL */
+    Checkpoint *checkpoint;          /* NULL with --load-format dummy */
+    Adapter *adapter;                /* or NULL */
+    const char *adapter_directory;   /* with an adapter: `directory`, or the options' --lora */
+    const char *tokenizer_directory; /* one of the same two */
     int32_t vocab_size;
     int32_t max_length;     /* after --max-model-len */
     TokenList stop_tokens;  /* ascending; after --ignore-eos and --stop-token-ids */

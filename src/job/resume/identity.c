@@ -47,7 +47,7 @@ static json_t *describe_tokenizer(const Teacher *teacher, Error *error) {
     Buffer content = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
-        char *path = path_join(teacher->directory, names[i]);
+        char *path = path_join(teacher->tokenizer_directory, names[i]);
         bool exists = false;
         ok = path_check_exists(path, &exists, error);
         if (exists) {
