@@ -81,3 +81,18 @@ def test_a_full_batch_of_longest_rows_fits_the_plan():
     shapes = [row.targets["top_ids"].shape for row in read_rows("in.logprobs")]
     assert shapes == [(191, 1024)] * 16
     llmbatch("verify", "in.logprobs")
+
+
+def test_a_recurrent_model_computes_a_common_start_once():
+    """The second row shows where rows part, so it computes the system prompt again."""
+    system, rows = random_tokens(256), 20
+    chats = [{"prompt_token_ids": system + random_tokens(64, seed + 1)} for seed in range(rows)]
+    completions = [{"prompt_token_ids": [*system, 7], "n": rows}]
+    job = ["--model", write_checkpoint("model", "qwen3.5"), "--device=cpu", "--max-tokens=3"]
+    for name, records, computed, length in [("n", completions, 1, 257), ("chats", chats, 2, 320)]:
+        inputs = write_jsonl(f"{name}.jsonl", records)
+        log = llmbatch(*job, inputs, "-o", name).stderr
+        share = (rows - computed) * len(system) / (rows * length)
+        assert f"{share:.0%} of the given tokens were shared prefixes" in log
+        llmbatch(*job, inputs, "--no-prefix-sharing", "-o", f"{name}-unshared")
+        assert_same_output(name, f"{name}-unshared")
