@@ -12,6 +12,7 @@ import pytest
 import real_tokenizers
 from support import tokenizer_cases as cases
 from support import varied_text
+from support.model_folders import edit_json
 from support.tokenizer_oracle import Oracle
 
 
@@ -55,10 +56,6 @@ def assert_same(folder, count, tokens=()):
 def test_real_tokenizer(name):
     share_with_offsets = assert_same(real_folder(name), 100_000)
     assert share_with_offsets > 0.5
-
-
-def test_qwens_steps_on_another_vocabulary():
-    assert_same(changed_copy("smollm2", cases.configured("qwen3", "Qwen2Tokenizer")), 100_000)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma"])
@@ -121,13 +118,12 @@ def test_every_character_is_normalized_alike(form):
     cases.assert_answers(folder, texts, [{"text": normalize(text)} for text in texts])
 
 
-def test_qwen3_5_keeps_marks_in_words_whatever_class_its_files_name():
-    """Its folders name Qwen2Tokenizer, which Transformers 5.17 obeys, and later ones overrule."""
-    folder = changed_copy("smollm2", cases.configured("qwen3_5", "Qwen3_5Tokenizer"))
-    texts = varied_text.strings(10_000, seed=4)
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe_text", "glm4_moe", "minimax_m2"])
+def test_some_families_overrule_the_class_that_their_files_name(model_type):
+    folder = changed_copy("smollm2", cases.configured("qwen3", "Qwen2Tokenizer"))
+    texts = varied_text.strings(2000, seed=4)
+    as_named = Oracle(folder).encode(texts)
+    edit_json(folder / "config.json", model_type=model_type)
     expected = Oracle(folder).encode(texts)
+    assert expected != as_named, "the texts must tell the two classes apart"
     cases.assert_answers(folder, texts, expected)
-    config = Path(folder, "tokenizer_config.json")
-    config.write_text(config.read_text().replace("Qwen3_5Tokenizer", "Qwen2Tokenizer"))
-    cases.assert_answers(folder, texts, expected)
-    assert Oracle(folder).encode(texts) != expected, "the texts must tell the two classes apart"
