@@ -22,8 +22,9 @@ from typing import Any
 import torch
 
 from common import job_files, results, whole_job
-from common.checkpoint import WEIGHTS_FILE, checkpoint_bytes, write_checkpoint
+from common.checkpoint import WEIGHTS_FILE, can_be_written, checkpoint_bytes, write_checkpoint
 from common.results import Figures, Report, Run
+from common.teachers import TEACHER_WORKLOADS, Teacher
 from common.workloads import (
     BOTH_VLLMS,
     VARIANTS,
@@ -36,6 +37,7 @@ from common.workloads import (
 )
 from peers import hugging_face, limit, vllm_peer
 
+ALL_WORKLOADS = WORKLOADS | TEACHER_WORKLOADS
 PYTORCH_PEERS = {"limit": limit, "transformers": hugging_face}
 SPARE_DISK_BYTES = 4 * 2**30
 DRY_RUN_CARD_BYTES = 80 * 2**30
@@ -51,7 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--program", type=Path, default=Path("build/llmbatch"), help="default: %(default)s")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--workloads", nargs="+", choices=ALL_WORKLOADS, default=list(ALL_WORKLOADS))
     add(
         "--peers", nargs="*", choices=[*PYTORCH_PEERS, *BOTH_VLLMS], help="`limit` is the reference"
     )
@@ -86,14 +88,15 @@ def ask_card(gpu: str, what: str) -> str:
 @contextmanager
 def shared_model(shape: Shape, positions: int, kept: Path | None) -> Iterator[tuple[Path, bool]]:
     """A model's folder, and whether it has weights. A GPU's speed depends on the values that it
-    multiplies, so each side makes its own only where the disk has no room for a checkpoint."""
+    multiplies, so each side makes its own only where a checkpoint cannot be written."""
     with tempfile.TemporaryDirectory(prefix="llmbatch-bench-") as name:
         size = checkpoint_bytes(shape)
         folder = (kept or Path(name)) / f"{shape.family}-{size}"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(shape.config(positions)))
         weights = folder / WEIGHTS_FILE
-        if not weights.exists() and shutil.disk_usage(folder).free > size + SPARE_DISK_BYTES:
+        has_room = shutil.disk_usage(folder).free > size + SPARE_DISK_BYTES
+        if not weights.exists() and has_room and can_be_written(shape):
             write_checkpoint(folder, shape)
         yield folder, weights.exists()
 
@@ -104,7 +107,7 @@ class Benchmark:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         os.environ["CUDA_VISIBLE_DEVICES"] = "" if arguments.dry_run else gpu
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-        chosen = {name: self.narrowed(WORKLOADS[name]) for name in arguments.workloads}
+        chosen = {name: self.narrowed(ALL_WORKLOADS[name]) for name in arguments.workloads}
         self.lengths: vllm_peer.Lengths = {}
         if arguments.dry_run:
             device, self.card_bytes = "CPU, dry run", DRY_RUN_CARD_BYTES
@@ -112,8 +115,13 @@ class Benchmark:
         else:
             device = ask_card(gpu, "name")
             self.card_bytes = int(ask_card(gpu, "memory.total")) * 2**20
-            self.workloads = {name: one.fitted(self.card_bytes) for name, one in chosen.items()}
+            self.workloads = {name: self.fitted(one) for name, one in chosen.items()}
         self.report = Report(device, arguments.options, str(torch.__version__))
+
+    def fitted(self, workload: Workload) -> Workload:
+        if isinstance(workload.shape, Teacher):
+            return replace(workload, shape=workload.shape.fitted(self.card_bytes))
+        return workload.fitted(self.card_bytes)
 
     def narrowed(self, workload: Workload) -> Workload:
         arguments = self.arguments
@@ -147,7 +155,12 @@ class Benchmark:
         with job_files.written(workload, repeat, None if variant.fp8_block else model) as job:
             timed = whole_job.on_own_output(program, job, options) if variant.reads_output else job
             figures = whole_job.measure(program, timed, options + variant.options.split(), lengths)
-        if workload.shape.experts:
+            if workload.checks_plan:
+                planned = whole_job.planned_gib(program, job, options, self.card_bytes)
+                figures["planned_gib"] = planned
+                if "gpu_gib" in figures:
+                    figures["of_planned"] = figures["gpu_gib"] / planned
+        if workload.shape.experts or isinstance(workload.shape, Teacher):
             figures["layers"] = workload.shape.layers
         return figures
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -43,15 +44,21 @@ def run_watched(*command: str) -> tuple[str, float]:
     return said, peak_kib / 2**20
 
 
+class Sample(NamedTuple):
+    when: float
+    busy: float  # the share of the time that a kernel was running
+    used_gib: float
+
+
 @contextmanager
-def gpu_activity() -> Iterator[list[tuple[float, float]]]:
-    """On the way out, fills a list with times and the share of each that a kernel was running."""
-    samples: list[tuple[float, float]] = []
+def gpu_activity() -> Iterator[list[Sample]]:
+    """The list is filled on the way out."""
+    samples: list[Sample] = []
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not gpu:
         yield samples
         return
-    query = ["--query-gpu=timestamp,utilization.gpu", "--format=csv,noheader,nounits"]
+    query = ["--query-gpu=timestamp,utilization.gpu,memory.used", "--format=csv,noheader,nounits"]
     command = ["nvidia-smi", f"--id={gpu}", *query, "--loop-ms=250"]
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(command, stdout=log) as watcher:
@@ -60,14 +67,14 @@ def gpu_activity() -> Iterator[list[tuple[float, float]]]:
             finally:
                 watcher.terminate()
         log.seek(0)
-        for when, percent in re.findall(r"(.+), (\d+)\n", log.read()):
+        for when, percent, mib in re.findall(r"(.+), (\d+), (\d+)\n", log.read()):
             moment = datetime.strptime(when, "%Y/%m/%d %H:%M:%S.%f").astimezone()
-            samples.append((moment.timestamp(), int(percent) / 100))
+            samples.append(Sample(moment.timestamp(), int(percent) / 100, int(mib) / 2**10))
 
 
-def busy_share(samples: list[tuple[float, float]], end: float, seconds: float) -> dict[str, float]:
+def busy_share(samples: list[Sample], end: float, seconds: float) -> dict[str, float]:
     """As a figure, if gpu_activity() has samples of the seconds before `end`."""
-    shares = [share for when, share in samples if 0 <= end - when <= seconds]
+    shares = [sample.busy for sample in samples if 0 <= end - sample.when <= seconds]
     return {"gpu_busy": sum(shares) / len(shares)} if shares else {}
 
 
@@ -87,6 +94,14 @@ def on_own_output(program: Path, job: Job, options: list[str]) -> Job:
     earlier = str(job.folder / "earlier")
     run(str(program), *job.arguments, "-o", earlier, *options)
     return job._replace(arguments=[*job.arguments[:-1], earlier])
+
+
+def planned_gib(program: Path, job: Job, options: list[str], card_bytes: int) -> float:
+    """What `llmbatch plan` says that the job takes of such a card."""
+    card = ["--gpus=1", f"--gpu-memory={card_bytes / 2**30}"]
+    command = [str(program), "plan", "--json", *job.arguments, *options, *card]
+    plan = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return float(plan["weight_bytes"] + plan["working_bytes"] + plan["cache_bytes"]) / 2**30
 
 
 def measure(
@@ -123,6 +138,8 @@ def measure(
     if job.workload.mean_answer:
         figures["mean_answer"] = tokens / job.workload.rows
     figures |= busy_share(samples, work_ended, work_seconds)
+    if samples:  # all that the driver counts, so the process's CUDA context too
+        figures["gpu_gib"] = max(sample.used_gib for sample in samples)
     if slots := SLOTS_LINE.search(log):
         figures["slots_full"] = float(slots[1]) / 100
     return figures

@@ -18,6 +18,23 @@ ARCHITECTURES = {
 }
 
 
+Matrices = list[tuple[int, int]]  # rows and columns
+
+
+class Layer(NamedTuple):
+    matrices: Matrices  # that every token meets, so without the experts
+    token_bytes: int  # of cache
+    window: float = math.inf
+    state_bytes: int = 0  # of a recurrent layer
+
+    @property
+    def weights(self) -> int:
+        return sum(rows * columns for rows, columns in self.matrices)
+
+    def row_bytes(self, length: float) -> float:
+        return self.state_bytes + min(length, self.window) * self.token_bytes
+
+
 @dataclass(frozen=True)
 class Shape:
     hidden: int
@@ -34,11 +51,8 @@ class Shape:
     active_experts: int = 0  # for each token
     fp8_block: int = 0  # the side of the squares of FP8 weights that share a scale
 
-    def config(self, positions: int = LEAST_POSITIONS) -> dict[str, Any]:
-        """Its config.json."""
-        config: dict[str, Any] = {
-            "model_type": self.family,
-            "architectures": [ARCHITECTURES[self.family]],
+    def common_config(self, positions: int) -> dict[str, Any]:
+        return {
             "dtype": "bfloat16",
             "hidden_size": self.hidden,
             "intermediate_size": self.mlp,
@@ -47,11 +61,18 @@ class Shape:
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_size,
             "vocab_size": self.vocab,
-            "rope_theta": self.rope_theta,
             "rms_norm_eps": 1e-5,
             "max_position_embeddings": positions,
             "tie_word_embeddings": self.tied,
             "eos_token_id": None,
+        }
+
+    def config(self, positions: int = LEAST_POSITIONS) -> dict[str, Any]:
+        """Its config.json."""
+        config = self.common_config(positions) | {
+            "model_type": self.family,
+            "architectures": [ARCHITECTURES[self.family]],
+            "rope_theta": self.rope_theta,
         }
         if self.family == "mixtral":
             config |= {"num_local_experts": self.experts}
@@ -65,23 +86,32 @@ class Shape:
             config |= {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
         return config
 
-    def layer_matrices(self) -> list[tuple[int, int]]:
-        """Rows and columns of a layer's q, k and v; its output; its gate and up; its down."""
-        return [
-            ((self.heads + 2 * self.kv_heads) * self.head_size, self.hidden),
-            (self.hidden, self.heads * self.head_size),
-            (2 * self.mlp, self.hidden),
-            (self.hidden, self.mlp),
-        ]
+    def attention_matrices(self) -> Matrices:
+        qkv = (self.heads + 2 * self.kv_heads) * self.head_size
+        return [(qkv, self.hidden), (self.hidden, self.heads * self.head_size)]
 
-    def layer_weights(self, experts: int) -> int:
-        """How many a layer has, counting its router and that many of its experts."""
-        qkv, output, gate_up, down = (rows * columns for rows, columns in self.layer_matrices())
-        return qkv + output + self.experts * self.hidden + max(experts, 1) * (gate_up + down)
+    def mlp_matrices(self) -> Matrices:
+        return [(2 * self.mlp, self.hidden), (self.hidden, self.mlp)]
+
+    def layer(self, attention: Matrices | None = None) -> Layer:
+        rest = [(self.experts, self.hidden)] if self.experts else self.mlp_matrices()
+        return Layer((attention or self.attention_matrices()) + rest, self.layer_cache_bytes)
+
+    def all_layers(self) -> list[Layer]:
+        return [self.layer()] * self.layers
+
+    def body_weights(self, experts: int) -> int:
+        """How many its layers have, counting that many of each one's experts."""
+        in_experts = experts * 3 * self.mlp * self.hidden
+        return sum(layer.weights + in_experts for layer in self.all_layers())
 
     def weights(self, experts: int) -> int:
         """Those of the layers and the output head."""
-        return self.layers * self.layer_weights(experts) + self.vocab * self.hidden
+        return self.body_weights(experts) + self.vocab * self.hidden
+
+    def shrunk(self) -> "Shape":
+        experts: dict[str, Any] = {"experts": 4, "active_experts": 2} if self.experts else {}
+        return replace(TINY, family=self.family, **experts)
 
     @property
     def layer_cache_bytes(self) -> int:
@@ -157,6 +187,7 @@ class Workload:
     prefix: int = 0  # tokens that all rows start with, and that are not scored
     text: bool = False  # rows are text, of about `given` tokens
     stored: bool = False  # weights come from a safetensors file
+    checks_plan: bool = False  # its memory on the card is compared with `llmbatch plan`
     runs: int = 1  # on other rows and seeds
     peers: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
@@ -202,20 +233,20 @@ class Workload:
         if not shape.experts or shape == HALF_QWEN3_30B_A3B:
             return self
         cached = self.rows * (self.given + self.generated) if self.generated else PASS_TOKENS
-        layer_bytes = 2 * shape.layer_weights(shape.experts) + cached * shape.layer_cache_bytes
+        weights = shape.body_weights(shape.experts) // shape.layers
+        layer_bytes = 2 * weights + cached * shape.layer_cache_bytes
         room = card_bytes - WORKING_BYTES - 2 * 2 * shape.vocab * shape.hidden
         return self.with_shape(layers=max(1, min(shape.layers, room // layer_bytes)))
 
     def shrunk(self) -> "Workload":
         """The same kind of work, small enough to try the benchmark on a CPU."""
-        shape = replace(TINY, family=self.shape.family, experts=4, active_experts=2)
         return replace(
             self,
             rows=4,
             given=16,
             generated=min(self.generated, 20),
             mean_answer=min(self.mean_answer, 8),
-            shape=shape if self.shape.experts else replace(TINY, family=self.shape.family),
+            shape=self.shape.shrunk(),
             ragged=self.ragged and (2, 30),
         )
 

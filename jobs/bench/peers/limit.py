@@ -1,6 +1,7 @@
 """A reference, which `--peers` and the results call `limit`: the rate at which PyTorch does a
-workload's GEMMs and nothing else, except that generating also reads the cache once a token, at the
-speed of a plain copy. It is no bound: a tuned GEMM can beat PyTorch's, and a read a copy.
+workload's GEMMs and nothing else, except that generating also reads the cache and any recurrent
+state once a token, at the speed of a plain copy. It is no bound: a tuned GEMM can beat PyTorch's,
+and a read a copy.
 
 A mixture of experts is held to the rate of a large dense model's GEMMs on its active FLOPs,
 however small its own are and however long its weights take to read."""
@@ -26,8 +27,8 @@ def product_seconds(tokens: int, matrices: list[torch.Tensor]) -> float:
 
 def dense_matrices(shape: Shape) -> list[torch.Tensor]:
     """The output head comes last."""
-    sizes = [*shape.layer_matrices() * shape.layers, (shape.vocab, shape.hidden)]
-    return [random_tensor(*size) for size in sizes]
+    sizes = [size for layer in shape.all_layers() for size in layer.matrices]
+    return [random_tensor(*size) for size in [*sizes, (shape.vocab, shape.hidden)]]
 
 
 @cache
@@ -41,8 +42,8 @@ def cache_read_seconds(workload: Workload) -> float:
     source = random_tensor(2**30 if on_gpu() else 2**10)
     bytes_a_second = 2 * source.nbytes / seconds_sustained(source.clone, 0.5)
     shape, mean_length = workload.shape, workload.given + workload.generated / 2
-    bytes_a_token = shape.layers * shape.layer_cache_bytes
-    return workload.rows * (workload.generated - 1) * mean_length * bytes_a_token / bytes_a_second
+    row_bytes = sum(layer.row_bytes(mean_length) for layer in shape.all_layers())
+    return workload.rows * (workload.generated - 1) * row_bytes / bytes_a_second
 
 
 def dense_seconds(workload: Workload) -> float:
@@ -58,10 +59,7 @@ def dense_seconds(workload: Workload) -> float:
 
 def mixture_seconds(workload: Workload) -> float:
     shape, fed = workload.shape, workload.rows * (workload.given + max(workload.generated - 1, 0))
-    body, head = (
-        shape.layers * shape.layer_weights(shape.active_experts),
-        shape.vocab * shape.hidden,
-    )
+    body, head = shape.body_weights(shape.active_experts), shape.vocab * shape.hidden
     return 2 * (fed * body + workload.tokens * head) / dense_flops_a_second()
 
 

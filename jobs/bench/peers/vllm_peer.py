@@ -16,6 +16,7 @@ from typing import Any
 
 from common.job_files import stop_tokens, token_records
 from common.results import Report, Run
+from common.teachers import Gemma4, Qwen35, Teacher
 from common.whole_job import busy_share, gpu_activity
 from common.workloads import MOST_ROWS, PASS_TOKENS, TOP_COUNT, Setup, Workload
 
@@ -41,13 +42,26 @@ def is_installed(python: str) -> bool:
     return subprocess.run([python, "-c", probe], check=False).returncode == 0
 
 
+def teacher_settings(shape: Teacher) -> dict[str, Any]:
+    """vllm_process.py applies those under "without" if it lacks the package that they name."""
+    # It refuses more rows than it has recurrent states for.
+    chosen: dict[str, Any] = {"max_num_seqs": shape.rows, "max_cudagraph_capture_size": shape.rows}
+    if isinstance(shape, Qwen35):
+        chosen["language_model_only"] = True
+        chosen["without"] = {"flashinfer": {"gdn_prefill_backend": "triton"}}
+    if isinstance(shape, Gemma4):
+        chosen["hf_overrides"] = shape.global_sizes()  # which Transformers drops from the config
+        chosen["without"] = {"cutlass": {"attention_backend": "TRITON_ATTN"}}
+    return chosen
+
+
 def settings(setup: Setup, workloads: list[Workload], card_bytes: int) -> dict[str, Any]:
     """For LLM(). Compilation, async scheduling and prefix caching are on by default."""
     utilization = DEFAULT_UTILIZATION
-    # With experts it takes its older model runner, which holds a whole span's logits for
-    # prompt_logprobs and has not set that memory aside.
+    # With experts or recurrent layers it takes its older model runner, which holds a whole span's
+    # logits for prompt_logprobs and has not set that memory aside.
     scored = [workload.given for workload in workloads if not workload.generated]
-    if setup.shape.experts and scored:
+    if (setup.shape.experts or isinstance(setup.shape, Qwen35)) and scored:
         logits = min(max(scored), PASS_TOKENS) * setup.shape.vocab
         utilization -= BYTES_A_LOGIT * logits / card_bytes
     chosen: dict[str, Any] = {
@@ -60,6 +74,8 @@ def settings(setup: Setup, workloads: list[Workload], card_bytes: int) -> dict[s
         "max_cudagraph_capture_size": MOST_ROWS,
         "gpu_memory_utilization": round(utilization, 2),
     }
+    if isinstance(setup.shape, Teacher):
+        chosen |= teacher_settings(setup.shape)
     if setup.fp8:
         chosen["quantization"] = "fp8"
     if setup.fp8_cache:

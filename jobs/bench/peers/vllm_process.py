@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 # vLLM is faster at some things with these, so a figure must say which it had.
-OPTIONAL_KERNELS = ("flashinfer", "deep_gemm")
+OPTIONAL_KERNELS = ("flashinfer", "deep_gemm", "cutlass")
 
 
 def describe_start(engine: Any, settings: dict[str, Any], seconds: float) -> dict[str, Any]:
@@ -87,6 +87,9 @@ def main() -> None:
 
     with Path(sys.argv[1]).open() as orders, Path(sys.argv[2]).open("w", buffering=1) as answers:
         settings, start = json.loads(next(orders)), time.perf_counter()
+        for package, instead in settings.pop("without", {}).items():
+            if not find_spec(package):
+                settings = instead | settings
         engine = LLM(**settings)
         print(
             json.dumps(describe_start(engine, settings, time.perf_counter() - start)), file=answers
