@@ -5,6 +5,7 @@
 
 #include <math.h>
 
+#include "llmbatch/backend/delta_state.h"
 #include "llmbatch/model/cost.h"
 
 /* Measured on one GPU: prefill attention's rate over that of the GEMMs. */
@@ -105,12 +106,14 @@ static void add_decode_steps(const Machine *machine, double steps, double rows,
     time->link_seconds += links;
 }
 
-/* Of one row, over its whole answer. */
+/* Of one row, over its whole answer. Each token reads any recurrent state, and some write it. */
 static double cache_read_seconds(const Machine *machine, const RowGroup *group) {
     const StatePlan *state = &machine->plan->state;
     double token_bytes = (double)state->block_bytes * state->table_count / BLOCK_TOKENS;
     double end = group->given + group->generated;
-    return model_attention_cost(machine->config, group->given, end).tokens_read * token_bytes /
+    double tokens_read = model_attention_cost(machine->config, group->given, end).tokens_read;
+    double states_moved = group->generated * (1 + 1.0 / (DELTA_DEFERRED_UPDATES + 1));
+    return (tokens_read * token_bytes + states_moved * (double)state->row_bytes) /
            machine->memory_speed;
 }
 

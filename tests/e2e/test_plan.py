@@ -26,6 +26,7 @@ SHAPES = {
     "Qwen3-32B": ("qwen3", 5120, 25600, 64, 64, 8, 151936, 32_762_123_264),
     "Qwen3-30B": ("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, 30_532_122_624),
     "Qwen3-235B": ("qwen3_moe", 4096, 12288, 94, 64, 4, 151936, 235_093_634_560),
+    "Qwen3.5-27B": ("qwen3_5_text", 5120, 17408, 64, 24, 4, 248320, 26_895_998_464),
     "Mixtral-8x7B": ("mixtral", 4096, 14336, 32, 32, 8, 32000, 46_702_792_704),
     "Mixtral-8x22B": ("mixtral", 6144, 16384, 56, 48, 8, 32768, 140_630_071_296),
     "Gemma2-9B": ("gemma2", 3584, 14336, 42, 16, 8, 256000, 9_241_705_984),
@@ -35,6 +36,7 @@ SETTINGS = {
     "Qwen3-0.6B": {"tie_word_embeddings": True},
     "Qwen3-30B": {"num_experts": 128, "moe_intermediate_size": 768},
     "Qwen3-235B": {"num_experts": 128, "moe_intermediate_size": 1536},
+    "Qwen3.5-27B": {"head_dim": 256, "linear_num_value_heads": 48},
     "Mixtral-8x7B": {"num_local_experts": 8},
     "Mixtral-8x22B": {"num_local_experts": 8},
     "Gemma2-9B": {"head_dim": 256},
@@ -152,6 +154,20 @@ def test_a_window_is_read_only_as_far_as_it_goes():
         reads = steps * (2 * SHAPES["Llama-8B"][-1] + mean_length * token_bytes)
         seconds = json.loads(result.stdout)["estimated_seconds"]
         assert seconds == pytest.approx(reads / 2900e9, rel=0.002)
+
+
+def test_a_recurrent_state_takes_memory_and_time_for_each_row():
+    """Of 64 layers, 48 have a state of 144 MiB in all, and 16 a cache of 64 KiB a token."""
+    state_bytes, token_bytes, steps = 144 << 20, 64 << 10, 1024
+    rows = [{"prompt_token_ids": [1], "max_tokens": steps, "n": 32}]
+    few, many = (plan_for("Qwen3.5-27B", rows, "--gpus=1", f"--max-num-seqs={n}") for n in (2, 32))
+    weight_bytes = 2 * SHAPES["Qwen3.5-27B"][-1]
+    assert many["weight_bytes"] == pytest.approx(weight_bytes, rel=0.001)
+    assert many["cache_bytes"] == (many["cache_tokens"] + 64) * token_bytes
+    # Beside its matrices, a row has the convolution's last inputs and the deferred updates.
+    assert 1 < (many["working_bytes"] - few["working_bytes"]) / 30 / state_bytes < 1.1
+    reads = steps * (weight_bytes + 32 * (1.25 * state_bytes + steps / 2 * token_bytes))
+    assert many["estimated_seconds"] == pytest.approx(reads / 2900e9, rel=0.015)
 
 
 def test_the_scan_goes_by_the_whole_input_and_not_by_its_start():
