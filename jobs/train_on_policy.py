@@ -26,6 +26,13 @@ import llmbatch
 Batch = dict[str, torch.Tensor]
 
 
+def logits_of(student: Any, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    ids, mask = ids.to(student.device), mask.to(student.device)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)  # the prompts are padded on the left
+    output = student(ids, attention_mask=mask, position_ids=positions, use_cache=False)
+    return torch.as_tensor(output.logits)
+
+
 @torch.no_grad()
 def write_answers(student: Any, tokenizer: Any, chats: Any, options: argparse.Namespace) -> Batch:
     """Teacher's arguments. An answer's tokens are the targets, up to and with its end token."""
@@ -51,7 +58,12 @@ def write_answers(student: Any, tokenizer: Any, chats: Any, options: argparse.Na
     mask = torch.cat([prompts["attention_mask"], is_end.cumsum(1) == is_end], 1)
     labels = ids.masked_fill(mask == 0, -100)
     labels[:, :start] = -100
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    answers = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    if options.query_ids > 0:
+        pieces = zip(ids.split(options.batch_size), mask.split(options.batch_size), strict=True)
+        best = [logits_of(student, *piece).topk(options.query_ids).indices for piece in pieces]
+        answers["query_ids"] = torch.cat(best)
+    return answers
 
 
 def scored_rounds(teacher: llmbatch.Teacher, rounds: Iterator[Batch]) -> Iterator[Batch]:
@@ -69,13 +81,6 @@ def batches(rounds: Iterator[Batch], options: argparse.Namespace) -> Iterator[Ba
                 yield {name: values[rows] for name, values in scored.items()}
 
 
-def loss_of(student: Any, batch: Batch, options: argparse.Namespace) -> torch.Tensor:
-    ids, mask = (batch[name].to(student.device) for name in ("input_ids", "attention_mask"))
-    positions = (mask.cumsum(1) - 1).clamp(min=0)  # the prompts are padded on the left
-    output = student.train()(ids, attention_mask=mask, position_ids=positions, use_cache=False)
-    return llmbatch.kd_loss(output.logits, batch, divergence=options.divergence)
-
-
 def parse_options(words: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add, url, usual = parser.add_argument, os.environ.get("TEACHER_URL"), "; default: %(default)s"
@@ -89,6 +94,7 @@ def parse_options(words: list[str] | None) -> argparse.Namespace:
     add("--max_new_tokens", type=int, default=512, help=f"of an answer{usual}")
     add("--top_k", type=int, default=0, help="the student draws from its best K; default: all")
     add("--divergence", choices=["forward", "reverse", "jsd"], default="forward")
+    add("--query_ids", type=int, default=0, help="asks the teacher at the student's best N too")
     add("--learning_rate", type=float, default=5e-5, help=f"of AdamW, falling to 0{usual}")
     add("--warmup_steps", type=int, default=0)
     add("--save_steps", type=int, default=500, help=f"between checkpoints of the model{usual}")
@@ -121,7 +127,8 @@ def main(words: list[str] | None = None) -> None:
     answers = (write_answers(student, tokenizer, own, options) for own in rounds)
     scored = scored_rounds(llmbatch.Teacher(options.teacher), answers)
     for step, batch in enumerate(batches(scored, options), 1):
-        loss = loss_of(student, batch, options)
+        logits = logits_of(student.train(), batch["input_ids"], batch["attention_mask"])
+        loss = llmbatch.kd_loss(logits, batch, divergence=options.divergence)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 import llmbatch
 from gpu_jobs import DEVICE, LOOPBACK, MAX_LENGTH, run_job
+from shapes import DUMMY, write_shape
 from support.checkpoints import random_tokens
 from support.harness import TEACHER
 from support.servers import assert_same_bits, serving
@@ -22,9 +23,10 @@ RECORDS = [{"input_ids": random_tokens(2 + 37 * n % 500, n)} for n in range(24)]
 
 
 @pytest.mark.parametrize(("model", "shards"), [("teacher", 1), ("teacher", 2), ("wide", 1)])
-def test_replies_have_the_jobs_bits(request, model, shards):
-    folder = TEACHER if model == "teacher" else request.getfixturevalue("wide_model")
+def test_replies_have_the_jobs_bits(tmp_path, model, shards):
+    folder = TEACHER if model == "teacher" else write_shape(tmp_path, "Llama-3-8B", layers=1)
     common = [f"--tp={shards}", "--kd-temperatures=2", f"--kv-cache-memory-bytes={1 << 28}"]
+    common += [DUMMY] * (model == "wide")
     own = [f"--device={DEVICE}", f"--max-model-len={MAX_LENGTH}", "--store=float32", "--threads=2"]
     own += ["--max-num-batched-tokens=700", "--query-ids=4", "--allow-shared-gpu"]
     launch = {"ranks": shards if shards > 1 else None, "env": LOOPBACK}

@@ -47,15 +47,19 @@ def test_a_student_learns_from_its_own_answers(monkeypatch, capsys):
     monkeypatch.setattr(train_on_policy, "write_answers", noted)
     words = ["--student=student", f"--prompts={prompts}", "--output_dir=trained", "--device=cpu"]
     words += ["--round_size=3", "--passes=2", "--max_new_tokens=12", "--learning_rate=3e-3"]
+    words.append("--query_ids=4")
     # As many entries as the vocabulary has, so that the tail is empty.
-    with serving("--model", TEACHER, "--device=cpu", "--logprobs=958", "--store=float32") as server:
+    options = ["--device=cpu", "--logprobs=958", "--query-ids=4", "--store=float32"]
+    with serving("--model", TEACHER, *options) as server:
         monkeypatch.setenv("TEACHER_URL", server.url)
         train_on_policy.main(words)
         assert server.json("/stats")["rows"] == len(PROMPTS)
 
     rows = []
-    first = written[0]
-    for chat, ids, mask in zip(chats[:3], first["input_ids"], first["attention_mask"], strict=True):
+    first = (written[0][name] for name in ("input_ids", "attention_mask", "query_ids"))
+    for chat, ids, mask, asked in zip(chats[:3], *first, strict=True):
+        best = student(ids[mask == 1][None]).logits[0].topk(4).indices
+        assert torch.equal(asked[mask == 1], best)
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         *before, last = ids[mask == 1][len(prompt) :].tolist()
         assert not set(before) & set(ends)
