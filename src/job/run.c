@@ -11,6 +11,7 @@
 #include "llmbatch/job/sizing.h"
 #include "llmbatch/store/folder.h"
 #include "resume/identity.h"
+#include "resume/revision.h"
 
 _Static_assert((int)TALLY_COUNT <= (int)GAUGE_COUNT, "a tally travels as the supervisor's gauges");
 
@@ -85,6 +86,8 @@ static void set_up(Run *run) {
     }
     supervisor_agree(share_claim(run, ours, &error), &error);
     manifest_free(ours);
+    revision_adopt_arithmetic(run->teacher, run->claim.manifest,
+                              run->has_work && world_rank() == 0);
 }
 
 /* Collective. */

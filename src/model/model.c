@@ -41,6 +41,7 @@ static void allocate_activations(Model *model, const ModelSetup *setup) {
     ActivationSizes sizes = activation_sizes(setup->config, setup->shard, setup->activation_type,
                                              setup->blueprint->limits.max_tokens);
     Pass *pass = &model->pass;
+    pass->activation_type = setup->activation_type;
     pass->stream.residual = setup->backend->allocate(setup->device, sizes.residual_bytes);
     pass->stream.normed = setup->backend->allocate(setup->device, sizes.normed_bytes);
     for (int array = 0; array < MAX_SCRATCH_ARRAYS; array++) {

@@ -3,13 +3,22 @@
 Each has the first of two parts, and the second part's records repeat the first's.
 """
 
+import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from support.harness import TEACHER, assert_same_rows, llmbatch, read_rejects, read_rows
+from support import unrounded_gemma
+from support.harness import (
+    TEACHER,
+    assert_same_rows,
+    llmbatch,
+    read_rejects,
+    read_rows,
+    write_jsonl,
+)
 from support.model_folders import add_adapter, write_base_like_model
 from support.small_jobs import only_error
 
@@ -83,3 +92,19 @@ def test_a_folder_whose_rows_read_the_same_gets_no_warning():
     arguments = ["--model", TEACHER, *job.split(), "-o", "out", "rows.jsonl"]
     stderr = llmbatch(*arguments, cwd="plain", status=3).stderr
     assert "None of its own is among them" in stderr and not warnings_of_age(stderr)
+
+
+def test_gemmas_embedding_scale_stays_unrounded_in_all_that_adds_to_such_a_folder():
+    job = ["--model", unrounded_gemma.write_model("gemma"), "--device=cpu"]
+    job += unrounded_gemma.OPTIONS
+
+    def rounds(folder, records, *options):
+        said = llmbatch(*job, *options, "-o", folder, write_jsonl("in.jsonl", records)).stderr
+        model = json.loads(Path(folder, "manifest.json").read_text())["model"]
+        assert ("did not round" in said) != ("rounds_embedding_scale" in model)
+        return model.get("rounds_embedding_scale", False)
+
+    more = [{"input_ids": [5, 6, 7]}]
+    assert not rounds(unrounded_gemma.begin_folder("old"), unrounded_gemma.RECORDS)
+    assert not rounds("grown", more, "--after", "old")
+    assert rounds("old", more, "--overwrite")

@@ -1,5 +1,5 @@
 /* The model that --model names, as every command sees it before any weight is read.
- * A Teacher owns what it points to; once loaded it never changes, and threads share it. */
+ * A Teacher owns what it points to; once threads share it, it never changes. */
 #ifndef LLMBATCH_JOB_TEACHER_H
 #define LLMBATCH_JOB_TEACHER_H
 

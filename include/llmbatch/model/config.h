@@ -23,6 +23,7 @@ typedef struct {
     ARRAY(Rope *) ropes; /* that the sublayers point to */
 
     float embedding_scale;
+    bool rounds_embedding_scale; /* to the activation type, as Transformers does */
     float norm_epsilon;
     bool norms_add_one; /* a norm multiplies by 1 + its stored weight */
     float logit_cap;    /* a soft cap; 0: none */

@@ -6,6 +6,7 @@
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/hash.h"
 #include "llmbatch/job/sizing.h"
+#include "revision.h"
 
 static json_t *hash_as_text(uint64_t hash) {
     return json_sprintf("%016" PRIx64, hash);
@@ -33,6 +34,9 @@ static json_t *describe_model(const Teacher *teacher, Error *error) {
                                  : json_null());
     if (teacher->adapter) { /* absent otherwise, or older job_ids would change */
         json_put(model, "adapter", hash_as_text(adapter_hash(teacher->adapter)));
+    }
+    if (teacher->config->rounds_embedding_scale) {
+        json_put(model, ROUNDS_EMBEDDING_SCALE, json_true());
     }
     return model;
 }
@@ -165,6 +169,11 @@ static bool describe_forerunners(const Teacher *teacher, const Options *options,
     bool ok = forerunners_open(options, teacher, &folders, error);
     if (ok) {
         forerunners_describe(&folders, manifest);
+    }
+    for (size_t i = 0; i < folders.count; i++) {
+        if (!json_member(folders.items[i].manifest->model, ROUNDS_EMBEDDING_SCALE)) {
+            (void)json_object_del(manifest->model, ROUNDS_EMBEDDING_SCALE); /* it may be absent */
+        }
     }
     forerunners_free(&folders);
     return ok;

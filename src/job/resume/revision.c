@@ -30,6 +30,18 @@ typedef struct {
     Findings remaining; /* records of a revised form, with no stored row to compare */
 } Review;
 
+void revision_adopt_arithmetic(Teacher *teacher, const Manifest *manifest, bool warns) {
+    ModelConfig *config = teacher->config;
+    if (!config->rounds_embedding_scale || json_member(manifest->model, ROUNDS_EMBEDDING_SCALE)) {
+        return;
+    }
+    config->rounds_embedding_scale = false;
+    if (warns) {
+        log_warning("this job adds to rows of an earlier llmbatch, which did not round the model's "
+                    "embedding scale to 16 bits on a GPU. So that all rows agree, neither does it");
+    }
+}
+
 ExampleRules revision_rules(const Teacher *teacher, const Options *options,
                             const Manifest *manifest) {
     ExampleRules rules = teacher_rules(teacher, options, claim_date(manifest));

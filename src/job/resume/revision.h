@@ -7,6 +7,14 @@
 #include "llmbatch/job/teacher.h"
 #include "llmbatch/store/manifest.h"
 
+/* A key of a manifest's model. Version 0.1.0 did not round that scale, so its folders lack the key,
+ * and so do those that grow from them by --after. */
+#define ROUNDS_EMBEDDING_SCALE "rounds_embedding_scale"
+
+/* Has the model compute as it did for the folder's first parts. Comes before any thread shares it.
+ */
+void revision_adopt_arithmetic(Teacher *teacher, const Manifest *manifest, bool warns);
+
 /* The rules for the folder's records. They borrow as teacher_rules() does. */
 ExampleRules revision_rules(const Teacher *teacher, const Options *options,
                             const Manifest *manifest);

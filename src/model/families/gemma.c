@@ -27,6 +27,7 @@ static Sublayer read_gemma_attention(const Description *model) {
 static void describe_gemma(const Description *model, Sublayer global, Sublayer local) {
     ModelConfig *config = model->config;
     config->embedding_scale = (float)sqrt(config->hidden_size);
+    config->rounds_embedding_scale = true;
     config->norms_add_one = true;
     config->overflows_float16 = true;
     config->logit_cap = (float)positive(model, "final_logit_softcapping", 0);

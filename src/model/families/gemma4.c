@@ -142,6 +142,7 @@ static void describe_gemma4(const Description *model) {
     refuse_other_designs(model);
     name_text_model(model);
     config->embedding_scale = (float)sqrt(config->hidden_size);
+    config->rounds_embedding_scale = true;
     config->logit_cap =
         (float)config_positive(model->reader, model->settings, "final_logit_softcapping", 0);
 

@@ -127,6 +127,7 @@ typedef struct {
     Device *device;
     const DeviceStep *step;
     const ModelConfig *config;
+    NumberType activation_type;
     int32_t cache_blocks;
     void *scratch[MAX_SCRATCH_ARRAYS];
     /* `normed` is a sublayer's input. The norm after its addition is the next one's INPUT_NORM,

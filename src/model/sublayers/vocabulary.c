@@ -28,9 +28,19 @@ static void slice_vocabulary(const ModelConfig *config, Shard shard, SublayerSli
     slice->axes[VOCAB_AXIS] = shard_ids(config, shard);
 }
 
+static float embedding_scale(const Pass *pass) {
+    float scale = pass->config->embedding_scale;
+    if (pass->config->rounds_embedding_scale) {
+        char rounded[sizeof scale];
+        numbers_from_float(rounded, pass->activation_type, &scale, 1);
+        numbers_to_float(&scale, rounded, pass->activation_type, 1);
+    }
+    return scale;
+}
+
 static void embed(const LoadedSublayer *sublayer, const Pass *pass) {
     pass->backend->embed_norm(pass->device, pass->step, sublayer->weights[VOCAB_MATRIX].matrix,
-                              pass->config->embedding_scale, &pass->stream);
+                              embedding_scale(pass), &pass->stream);
 }
 
 static void predict(const LoadedSublayer *sublayer, const Pass *pass) {
