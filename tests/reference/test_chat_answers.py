@@ -7,6 +7,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from chat_models import TEMPLATES, fixed_date, write_model
+from llmbatch._export import harmony
 from real_tokenizers import folder
 from support import chats
 from support.chats import covered, marked_characters, request
@@ -102,6 +103,41 @@ def test_qwen3_drops_earlier_reasoning_that_its_variant_keeps(tmp_path):
     text, ranges = transformers_marks("qwen3_training", asked)
     earlier, last = (text[start:end].rstrip() for start, end in ranges)
     assert chats.answers(reply) == [earlier.partition("</think>\n\n")[2], last]
+
+
+def test_gpt_oss_is_scored_on_every_channel_and_on_its_closing_tokens(tmp_path):
+    """Only the last answer keeps its reasoning, and ends as a generated one does."""
+    messages = [
+        chats.user("When?"),
+        chats.assistant("At six.", thinking="Dropped."),
+        chats.user("And then?"),
+        chats.assistant("", tool_calls=[chats.call(1, {"day": 2})]),
+        chats.result(1, "noon"),
+        chats.assistant("At noon.", thinking="It says so."),
+    ]
+    [reply] = our_replies("gptoss", tmp_path, [{"messages": messages, "answers": True}])
+    assert chats.answers(reply) == [
+        "<|channel|>final<|message|>At six.<|end|>",
+        ' to=functions.tide<|channel|>commentary json<|message|>{"day": 2}<|call|>',
+        "<|channel|>analysis<|message|>It says so.<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>At noon.<|return|>",
+    ]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "<|channel|>final<|message|>At\nsix.",
+        "<|channel|>analysis<|message|><|end|><|start|>assistant<|channel|>final<|message|>",
+        "<|channel|>analysis<|message|>Ask.<|end|><|start|>assistant"
+        ' to=functions.tide<|channel|>commentary json<|message|>{"day": 2}',
+    ],
+)
+def test_gpt_oss_renders_an_exported_answer_as_it_was_written(answer):
+    messages = [chats.user("When?"), harmony.as_message(answer)]
+    [text], _ = render_jinja_template([messages], chat_template=TEMPLATES["gptoss"].read_text())
+    closing = "<|call|>" if "functions" in answer else "<|return|>"
+    assert text.endswith(f"When?<|end|><|start|>assistant{answer}{closing}")
 
 
 @pytest.mark.parametrize("name", MARKED)

@@ -7,6 +7,7 @@ import numpy as np
 from .._best_entries import with_best_entries
 from .._dataset import Dataset
 from .._part import Row
+from . import harmony
 from .form import Form, Settings
 from .json_files import json_text, write_json_lines
 from .raw_text import RawTexts
@@ -84,6 +85,9 @@ class Chat(WithAnswers):
             return "with a prompt that is not a chat"
         if details["finish"] == "length":  # a template would close it as if it were whole
             return "with an answer that was cut short"
+        answer = details.get("raw_text", "")
+        if harmony.has_channels(answer) and harmony.as_message(answer) is None:
+            return "with channels that one message cannot hold"
         return super().objection(details)
 
     def write(self, rows: Dataset, longest: int, folder: Path) -> list[str]:
@@ -99,6 +103,8 @@ class Chat(WithAnswers):
         is_continued = variables.pop("continue_final_message", False)
         if variables:
             chat["chat_template_kwargs"] = variables
+        if harmony.has_channels(text) and not is_continued:
+            return chat | {"messages": [*messages, harmony.as_message(text)]}
         if not is_continued:
             return chat | {"messages": [*messages, {"role": "assistant", "content": text}]}
         *earlier, last = messages
