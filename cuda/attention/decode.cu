@@ -4,10 +4,12 @@
  * the GQA group, so the group reads each key once. The warps take pieces of the keys round robin,
  * each with its own double buffer and its own online softmax, and need no barrier until the end.
  * Their partial results are merged in shared memory, and a second kernel merges a token's splits.
+ * With heads of 512, the two warps are instead one team, and take a slice each of every piece.
  *
  * Batch invariance: the splits depend on the token's position alone, and merge in their order. */
 #include "attend.h"
 #include "decode_piece.cuh"
+#include "sliced_scores.cuh"
 
 namespace gpu {
 
@@ -18,7 +20,12 @@ template <int HEAD_SIZE, class Piece> struct Decode {
     static constexpr int THREADS = WARPS * WARP;
     static constexpr int QUERY_BYTES = MMA_ROWS * SharedRows<HEAD_SIZE>::ROW_BYTES;
     static constexpr int WARP_BYTES = 2 * Piece::BYTES;
-    static constexpr int SHARED_BYTES = QUERY_BYTES + WARPS * WARP_BYTES;
+    static constexpr int SLICES = HEAD_SIZE <= MAX_HEAD_SLICE ? 1 : 2;
+    static constexpr int TEAMS = WARPS / SLICES;
+    static constexpr int TEAM_BYTES = SLICES * WARP_BYTES;
+    using Scores = PartialScores<Piece::KEYS>; /* one for each buffer of each slice */
+    static constexpr int SCORES_OFFSET = QUERY_BYTES + WARPS * WARP_BYTES;
+    static constexpr int SHARED_BYTES = SCORES_OFFSET + (SLICES > 1 ? 4 * sizeof(Scores) : 0);
 };
 
 /* Attention over some of a query's keys, not yet divided by the softmax's sum. */
@@ -52,26 +59,28 @@ DEVICE_INLINE Merged merge(const Partial<HEAD_SIZE> *first, int64_t stride, int 
     return merged;
 }
 
-template <class T> DEVICE_INLINE void store_pair(T *head, int pair, const Merged &merged) {
-    float factor = 1 / merged.row_sum;
-    reinterpret_cast<uint32_t *>(head)[pair] =
+template <class T, int HEAD_SIZE>
+DEVICE_INLINE void store_pair(const Heads<T, HEAD_SIZE> &heads, T *output, int64_t token, int head,
+                              int pair, const Merged &merged) {
+    float factor = softmax_factor(merged.row_max, merged.row_sum, heads.sinks, head);
+    reinterpret_cast<uint32_t *>(output + (token * heads.query_heads + head) * HEAD_SIZE)[pair] =
         pack_pair<T>(merged.sums.x * factor, merged.sums.y * factor);
 }
 
 /* One for each of the warp's first `head_count` rows. */
-template <class T, int HEAD_SIZE, int KEYS>
-DEVICE_INLINE void store_partials(const WarpAttention<T, HEAD_SIZE, 1, KEYS> &warp, int head_count,
-                                  Partial<HEAD_SIZE> *partials) {
+template <class T, int HEAD_SIZE, int SLICE, int KEYS>
+DEVICE_INLINE void store_partials(const WarpAttention<T, SLICE, 1, KEYS> &warp, int slice,
+                                  int head_count, Partial<HEAD_SIZE> *partials) {
 #pragma unroll
     for (int r = 0; r < warp.LANE_ROWS; r++) {
         auto *own = partials + warp.row(r);
         float row_sum = warp.total_row_sum(r);
         if (warp.row(r) < head_count) {
 #pragma unroll
-            for (int chunk = 0; chunk < SharedRows<HEAD_SIZE>::CHUNKS; chunk++) {
-                own->sums[chunk * 4 + warp.column() / 2] = warp.pair(r, chunk);
+            for (int chunk = 0; chunk < SharedRows<SLICE>::CHUNKS; chunk++) {
+                own->sums[slice * SLICE / 2 + chunk * 4 + warp.column() / 2] = warp.pair(r, chunk);
             }
-            if (warp.column() == 0) {
+            if (warp.column() == 0 && slice == 0) {
                 own->row_max = warp.row_max[r];
                 own->row_sum = row_sum;
             }
@@ -79,13 +88,32 @@ DEVICE_INLINE void store_partials(const WarpAttention<T, HEAD_SIZE, 1, KEYS> &wa
     }
 }
 
+/* By the block, to one tile for each slice. Rows from `head_count` on become zeros. */
+template <int THREADS, class T, int HEAD_SIZE>
+DEVICE_INLINE void copy_queries_async(uint32_t to, const T *first_head, int head_count) {
+    if constexpr (HEAD_SIZE <= MAX_HEAD_SLICE) {
+        SharedRows<HEAD_SIZE>::template copy_async<MMA_ROWS, THREADS>(to, first_head, head_count,
+                                                                      threadIdx.x);
+    } else {
+        using Rows = SharedRows<MAX_HEAD_SLICE>;
+        static_assert(THREADS * VECTOR_VALUES == HEAD_SIZE);
+        to += threadIdx.x / Rows::CHUNKS * MMA_ROWS * Rows::ROW_BYTES;
+#pragma unroll
+        for (int row = 0; row < MMA_ROWS; row++) {
+            copy_chunk_async(to + Rows::offset(row, threadIdx.x % Rows::CHUNKS),
+                             first_head + row * HEAD_SIZE + threadIdx.x * VECTOR_VALUES,
+                             row < head_count);
+        }
+    }
+    commit_copies();
+}
+
 template <class T, int HEAD_SIZE, class Piece>
 static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
     flash_decode(Heads<T, HEAD_SIZE> heads, const DecodeSplit *splits, ScoreScale scale, int window,
                  T *output, Partial<HEAD_SIZE> *partials) {
-    using Rows = SharedRows<HEAD_SIZE>;
     using Sizes = Decode<HEAD_SIZE, Piece>;
-    constexpr int ROUND_KEYS = Sizes::WARPS * Piece::KEYS;
+    constexpr int ROUND_KEYS = Sizes::TEAMS * Piece::KEYS;
     extern __shared__ __align__(128) char shared[];
 
     const int64_t split_number = blockIdx.x / heads.kv_heads;
@@ -98,10 +126,11 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
     const int group = heads.query_heads / heads.kv_heads;
     const int first_head = kv_head * group + blockIdx.y * MMA_ROWS;
     const int head_count = min(MMA_ROWS, group - int(blockIdx.y) * MMA_ROWS);
-    const uint32_t queries = shared_address(shared);
-    Rows::template copy_async<MMA_ROWS, Sizes::THREADS>(
-        queries, heads.head(split.token, first_head), head_count, threadIdx.x);
-    commit_copies();
+    copy_queries_async<Sizes::THREADS, T, HEAD_SIZE>(
+        shared_address(shared), heads.head(split.token, first_head), head_count);
+    const int team = threadIdx.x / WARP / Sizes::SLICES;
+    const int slice = threadIdx.x / WARP % Sizes::SLICES;
+    const uint32_t queries = shared_address(shared) + slice * Sizes::QUERY_BYTES / Sizes::SLICES;
 
     /* The splits divide the visible blocks evenly. Under a short window, the last ones get none. */
     const int first = first_visible(split.position, window);
@@ -110,22 +139,22 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
     const int begin = first / BLOCK_TOKENS * BLOCK_TOKENS + split.index * split_keys;
     const int end = min(begin + split_keys, split.position + 1);
 
-    const int warp_offset = Sizes::QUERY_BYTES + threadIdx.x / WARP * Sizes::WARP_BYTES;
-    const uint32_t buffers = queries + warp_offset;
+    const int team_offset = Sizes::QUERY_BYTES + team * Sizes::TEAM_BYTES;
+    const uint32_t buffers = shared_address(shared) + team_offset + slice * Sizes::WARP_BYTES;
     typename Piece::Warp warp;
     auto block_of = [&](int start) {
         return heads.block(split.first_block + min(start, split.position) / BLOCK_TOKENS);
     };
     auto fetch = [&](uint32_t to, int32_t block, int start) {
         if (start < end) {
-            Piece::copy_async(to, heads, block, kv_head, start % BLOCK_TOKENS, end - start,
-                              warp.lane);
+            Piece::copy_async(to, heads, block, kv_head * Sizes::SLICES + slice,
+                              start % BLOCK_TOKENS, end - start, warp.lane);
         }
         commit_copies();
     };
 
     /* Prologue: start both of the warp's buffers, and wait for the block's queries alone. */
-    int start = begin + threadIdx.x / WARP * Piece::KEYS;
+    int start = begin + team * Piece::KEYS;
     int32_t block = block_of(start);
     int32_t next_block = block_of(start + ROUND_KEYS);
     fetch(buffers, block, start);
@@ -139,6 +168,13 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
         await_copies<1>();
         __syncwarp();
         Piece::score(warp, queries, piece, scale);
+        if constexpr (Sizes::SLICES > 1) {
+            static_assert(Sizes::TEAMS == 1);
+            auto *parts = reinterpret_cast<typename Sizes::Scores *>(shared + Sizes::SCORES_OFFSET);
+            parts[2 * buffer + slice].write(warp.scores[0]);
+            __syncthreads();
+            parts[2 * buffer + 1 - slice].add_to(warp.scores[0]);
+        }
         warp.mask(0, first - start, split.position - start);
         warp.mask(1, first - start, split.position - start);
         warp.softmax(scale);
@@ -147,18 +183,21 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
         fetch(piece, next_block, start + 2 * ROUND_KEYS);
     }
 
-    /* Epilogue: each warp leaves its partials in its idle buffers, and the block merges them. */
-    static_assert(MMA_ROWS * sizeof(Partial<HEAD_SIZE>) <= Sizes::WARP_BYTES);
-    store_partials(warp, head_count, reinterpret_cast<Partial<HEAD_SIZE> *>(shared + warp_offset));
+    /* Epilogue: each team leaves its partials in its idle buffers, and the block merges them. */
+    static_assert(MMA_ROWS * sizeof(Partial<HEAD_SIZE>) <= Sizes::TEAM_BYTES);
+    if constexpr (Sizes::SLICES > 1) {
+        __syncthreads();
+    }
+    store_partials(warp, slice, head_count,
+                   reinterpret_cast<Partial<HEAD_SIZE> *>(shared + team_offset));
     __syncthreads();
-    auto *of_first_warp = reinterpret_cast<const Partial<HEAD_SIZE> *>(shared + Sizes::QUERY_BYTES);
+    auto *of_first_team = reinterpret_cast<const Partial<HEAD_SIZE> *>(shared + Sizes::QUERY_BYTES);
     for (int i = threadIdx.x; i < head_count * HEAD_SIZE / 2; i += Sizes::THREADS) {
         int row = i / (HEAD_SIZE / 2);
         int pair = i % (HEAD_SIZE / 2);
-        Merged merged = merge(of_first_warp + row, Sizes::WARP_BYTES, Sizes::WARPS, pair);
+        Merged merged = merge(of_first_team + row, Sizes::TEAM_BYTES, Sizes::TEAMS, pair);
         if (split.count == 1) {
-            int64_t head = int64_t(split.token) * heads.query_heads + first_head + row;
-            store_pair(output + head * HEAD_SIZE, pair, merged);
+            store_pair(heads, output, split.token, first_head + row, pair, merged);
             continue;
         }
         Partial<HEAD_SIZE> &partial = partials[split_number * heads.query_heads + first_head + row];
@@ -174,8 +213,9 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
  * a lone long row keeps many multiprocessors busy. */
 template <class T, int HEAD_SIZE>
 static __global__ void __launch_bounds__(MERGE_THREADS)
-    merge_splits(const DecodeSplit *splits, const Partial<HEAD_SIZE> *partials, int query_heads,
-                 T *output) {
+    merge_splits(const DecodeSplit *splits, const Partial<HEAD_SIZE> *partials,
+                 Heads<T, HEAD_SIZE> heads, T *output) {
+    const int query_heads = heads.query_heads;
     const DecodeSplit split = splits[blockIdx.x];
     take_turn();
     if (split.count <= 1) {
@@ -186,7 +226,7 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
          i += split.count * MERGE_THREADS) {
         int head = i / (HEAD_SIZE / 2);
         int pair = i % (HEAD_SIZE / 2);
-        store_pair(output + (int64_t(split.token) * query_heads + head) * HEAD_SIZE, pair,
+        store_pair(heads, output, split.token, head, pair,
                    merge(first + head, query_heads * sizeof *first, split.count, pair));
     }
 }
@@ -194,20 +234,21 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
 template <template <class, int> class Piece, class T, int HEAD_SIZE>
 static void run(Device *device, const DeviceStep &step, const Attention *attention,
                 Heads<T, HEAD_SIZE> heads, void *output) {
-    using Sizes = Decode<HEAD_SIZE, Piece<T, HEAD_SIZE>>;
+    using SlicePiece = Piece<T, Heads<T, HEAD_SIZE>::SLICE>;
+    using Sizes = Decode<HEAD_SIZE, SlicePiece>;
     int64_t splits = step.shape.splits;
     int head_tiles = int(divide_up(heads.query_heads / heads.kv_heads, MMA_ROWS));
     static_assert(sizeof(Partial<HEAD_SIZE>) == (HEAD_SIZE + 2) * sizeof(float));
     Arena scratch = device->work.scratch;
     auto *partials = reinterpret_cast<Partial<HEAD_SIZE> *>(
         take_split_partials(&scratch, &device->blueprint, &attention->shape));
-    launch_early(device, flash_decode<T, HEAD_SIZE, Piece<T, HEAD_SIZE>>,
+    launch_early(device, flash_decode<T, HEAD_SIZE, SlicePiece>,
                  {splits * heads.kv_heads, Sizes::THREADS, Sizes::SHARED_BYTES, head_tiles}, heads,
                  step.splits, ScoreScale(attention->shape), attention->shape.window,
                  static_cast<T *>(output), partials);
     if (splits > step.shape.decode_tokens) {
         launch_early(device, merge_splits<T, HEAD_SIZE>, {splits, MERGE_THREADS}, step.splits,
-                     partials, heads.query_heads, static_cast<T *>(output));
+                     partials, heads, static_cast<T *>(output));
     }
 }
 

@@ -16,10 +16,10 @@ template <class T, int HEAD_SIZE> struct PlainPiece {
     using Warp = WarpAttention<T, HEAD_SIZE, 1, KEYS>;
 
     /* From place `first` of the block. Entries from the `valid`-th on become zeros. */
-    static DEVICE_INLINE void copy_async(uint32_t to, const Heads<T, HEAD_SIZE> &heads,
-                                         int32_t block, int kv_head, int first, int valid,
-                                         uint32_t lane) {
-        const T *from = heads.keys(block, kv_head) + first * HEAD_SIZE;
+    template <class LayerHeads>
+    static DEVICE_INLINE void copy_async(uint32_t to, const LayerHeads &heads, int32_t block,
+                                         int kv_slice, int first, int valid, uint32_t lane) {
+        const T *from = heads.keys(block, kv_slice) + first * HEAD_SIZE;
         Rows::template copy_async<KEYS, WARP>(to, from, valid, lane);
         Rows::template copy_async<KEYS, WARP>(to + KEY_BYTES, from + heads.VALUES_OFFSET, valid,
                                               lane);
@@ -45,10 +45,10 @@ template <class T, int HEAD_SIZE> struct Fp8Piece {
     static constexpr int LOAD_BYTES = WARP * CHUNK_BYTES; /* four chunks of eight tokens */
     using Warp = WarpAttention<T, HEAD_SIZE, 1, KEYS>;
 
-    static DEVICE_INLINE void copy_async(uint32_t to, const Heads<T, HEAD_SIZE> &heads,
-                                         int32_t block, int kv_head, int first, int valid,
-                                         uint32_t lane) {
-        const Block cached(heads, block, kv_head);
+    template <class LayerHeads>
+    static DEVICE_INLINE void copy_async(uint32_t to, const LayerHeads &heads, int32_t block,
+                                         int kv_slice, int first, int valid, uint32_t lane) {
+        const Block cached(heads, block, kv_slice);
         const char *from = cached.chunk(CACHED_KEYS, first, 0) + lane * CHUNK_BYTES;
 #pragma unroll
         for (int part = 0; part < 2; part++) {

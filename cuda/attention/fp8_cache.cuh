@@ -1,6 +1,6 @@
-/* One head's part of a block of an FP8 KV cache: the keys' bytes, the values' bytes, and then a
- * multiplier for each key and each value. Kernels widen the bytes to the activation type, which is
- * exact, and go on as with a 16-bit cache.
+/* One head's or one slice's part of a block of an FP8 KV cache: the keys' bytes, the values' bytes,
+ * and then a multiplier for each key and each value. Kernels widen the bytes to the activation
+ * type, which is exact, and go on as with a 16-bit cache.
  *
  * The bytes lie as [8 tokens][chunk][token][16], so every 128 of them are one matrix for ldmatrix,
  * and need no swizzle. In chunk c the even bytes are the head's columns from 8 c, and the odd bytes
@@ -22,10 +22,11 @@ template <int HEAD_SIZE> struct Fp8Block {
 
     char *start;
 
-    template <class T>
-    DEVICE_INLINE Fp8Block(const Heads<T, HEAD_SIZE> &heads, int64_t block, int kv_head)
-        : start(reinterpret_cast<char *>(heads.cache) +
-                (block * heads.kv_heads + kv_head) * BYTES) {
+    template <class LayerHeads>
+    DEVICE_INLINE Fp8Block(const LayerHeads &heads, int64_t block, int kv_slice)
+        : start(reinterpret_cast<char *>(heads.cache) + block * heads.block_stride +
+                kv_slice * BYTES) {
+        static_assert(LayerHeads::SLICE == HEAD_SIZE);
     }
 
     DEVICE_INLINE char *chunk(CachePart part, uint32_t token, uint32_t index) const {

@@ -1,87 +1,21 @@
 /* Causal flash attention for prefill over the paged KV cache, on any card, as in FlashAttention-2.
  *
- * A block of four warps takes one PrefillTile of one KV head: 128 query rows, or 64 with heads of
+ * A block of four warps takes 128 query rows of a PrefillTile of one KV head, or 64 with heads of
  * 256. The warps divide the rows, and walk the row's cache blocks together, 64 keys at a time. Keys
  * and values have one buffer each: cp.async brings the values while the keys are scored, and the
  * next keys while the values are summed.
  *
  * Fusing both GEMMs with the softmax keeps the [queries, keys] scores out of memory. */
 #include "attend.h"
-#include "fp8_cache.cuh"
+#include "prefill_loader.cuh"
 #include "prefill_tile.cuh"
 
 namespace gpu {
 
-constexpr int WARPS = 4;
-constexpr int THREADS = WARPS * WARP;
+constexpr int THREADS = LOADER_THREADS;
+constexpr int WARPS = THREADS / WARP;
 
 template <int HEAD_SIZE> constexpr int QUERY_ROWS = HEAD_SIZE <= 128 ? 128 : 64;
-
-/* A block's keys or values on their way to shared memory. fetch() starts the copies, and after
- * await() and a barrier they can be read. Rows from `valid` on become zeros. */
-template <class T, int HEAD_SIZE> struct PlainLoader {
-    const T *cached;
-
-    DEVICE_INLINE PlainLoader(const Heads<T, HEAD_SIZE> &heads, int32_t block, int kv_head)
-        : cached(heads.keys(block, kv_head)) {
-    }
-
-    DEVICE_INLINE void fetch(uint32_t to, CachePart part, int valid) {
-        SharedRows<HEAD_SIZE>::template copy_async<BLOCK_TOKENS, THREADS>(
-            to, cached + part * Heads<T, HEAD_SIZE>::VALUES_OFFSET, valid, threadIdx.x);
-        commit_copies();
-    }
-
-    DEVICE_INLINE void await(uint32_t) {
-        await_copies<0>();
-    }
-};
-
-/* A thread takes half of one token's bytes. Each chunk lands where its even bytes belong, and the
- * same thread widens it there, so this needs no other buffer and no other barrier. */
-template <class T, int HEAD_SIZE> struct Fp8Loader {
-    using Rows = SharedRows<HEAD_SIZE>;
-    using Block = Fp8Block<HEAD_SIZE>;
-    static constexpr int OWN_CHUNKS = Block::CHUNKS * BLOCK_TOKENS / THREADS;
-
-    Block cached;
-    uint32_t multiplier = 0;
-
-    DEVICE_INLINE Fp8Loader(const Heads<T, HEAD_SIZE> &heads, int32_t block, int kv_head)
-        : cached(heads, block, kv_head) {
-    }
-
-    static DEVICE_INLINE int token() {
-        return threadIdx.x % BLOCK_TOKENS;
-    }
-    static DEVICE_INLINE int chunk(int i) {
-        return threadIdx.x / BLOCK_TOKENS * OWN_CHUNKS + i;
-    }
-
-    DEVICE_INLINE void fetch(uint32_t to, CachePart part, int valid) {
-#pragma unroll
-        for (int i = 0; i < OWN_CHUNKS; i++) {
-            copy_chunk_async(to + Rows::offset(token(), chunk(i)),
-                             cached.chunk(part, token(), chunk(i)), token() < valid);
-        }
-        commit_copies();
-        multiplier = token() < valid ? *cached.multiplier(part, token()) : 0;
-    }
-
-    DEVICE_INLINE void await(uint32_t buffer) {
-        await_copies<0>();
-#pragma unroll
-        for (int i = 0; i < OWN_CHUNKS; i++) {
-            uint32_t even = buffer + Rows::offset(token(), chunk(i));
-            uint4 bytes;
-            asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(bytes.x), "=r"(bytes.y), "=r"(bytes.z), "=r"(bytes.w)
-                         : "r"(even));
-            widen_chunk<T>(bytes, multiplier, even,
-                           buffer + Rows::offset(token(), chunk(i) + Block::CHUNKS));
-        }
-    }
-};
 
 template <class T, int HEAD_SIZE, class Loader>
 static __global__ void __launch_bounds__(THREADS)
@@ -95,7 +29,11 @@ static __global__ void __launch_bounds__(THREADS)
     const uint32_t keys = queries + ROWS * Rows::ROW_BYTES;
     const uint32_t values = keys + BLOCK_TOKENS * Rows::ROW_BYTES;
 
-    const TileRows tile(heads, list, blockIdx.x, ROWS);
+    const int parts = prefill_tile_rows(HEAD_SIZE) / ROWS;
+    const TileRows tile(heads, list, blockIdx.x / parts, ROWS, blockIdx.x % parts);
+    if (tile.row_count <= 0) {
+        return;
+    }
     /* Prologue: gather the queries, and load the first keys. */
     const int chunk = threadIdx.x % Rows::CHUNKS;
 #pragma unroll 4
@@ -135,21 +73,24 @@ static __global__ void __launch_bounds__(THREADS)
 template <class T, int HEAD_SIZE>
 static void run(Device *device, const DeviceStep &step, const Attention *attention,
                 Heads<T, HEAD_SIZE> heads, void *output) {
-    REQUIRE(QUERY_ROWS<HEAD_SIZE> == prefill_tile_rows(HEAD_SIZE));
+    const int parts = prefill_tile_rows(HEAD_SIZE) / QUERY_ROWS<HEAD_SIZE>;
     int shared_bytes =
         (QUERY_ROWS<HEAD_SIZE> + 2 * BLOCK_TOKENS) * SharedRows<HEAD_SIZE>::ROW_BYTES;
     TileList list(device, step, attention->shape);
     launch(device,
            attention->shape.has_fp8_cache ? flash_prefill<T, HEAD_SIZE, Fp8Loader<T, HEAD_SIZE>>
                                           : flash_prefill<T, HEAD_SIZE, PlainLoader<T, HEAD_SIZE>>,
-           {int64_t(list.count) * heads.kv_heads, THREADS, shared_bytes}, heads, list,
+           {int64_t(list.count) * heads.kv_heads * parts, THREADS, shared_bytes}, heads, list,
            ScoreScale(attention->shape), attention->shape.window, static_cast<T *>(output));
 }
 
 void attend_prefill(Device *device, const DeviceStep &step, const Attention *attention,
                     void *output) {
-    with_heads(device, step, attention,
-               [&](auto heads) { run(device, step, attention, heads, output); });
+    with_heads(device, step, attention, [&](auto heads) {
+        if constexpr (decltype(heads)::SLICES == 1) {
+            run(device, step, attention, heads, output);
+        }
+    });
 }
 
 } // namespace gpu

@@ -21,18 +21,22 @@ struct TileList {
 };
 
 struct TileRows {
+    const float *sinks;
     PrefillTile tile;
     uint32_t group;
     int kv_head, row_count, first_position, last_position;
 
-    /* `item` is the tile's index times kv_heads, plus the KV head. */
+    /* `item` is the tile's index times kv_heads, plus the KV head. These are its `part`-th run of
+     * `rows`, which is empty if row_count is not positive. */
     template <class LayerHeads>
-    DEVICE_INLINE TileRows(const LayerHeads &heads, const TileList &list, uint32_t item, int rows)
-        : tile(list.tiles[item / heads.kv_heads]), group(heads.query_heads / heads.kv_heads),
-          kv_head(item % heads.kv_heads),
-          row_count(min(rows, tile.token_count * int(group) - tile.first_row)),
-          first_position(tile.first_position + token_of(0)),
-          last_position(tile.first_position + token_of(rows)) {
+    DEVICE_INLINE TileRows(const LayerHeads &heads, const TileList &list, uint32_t item, int rows,
+                           int part = 0)
+        : sinks(heads.sinks), tile(list.tiles[item / heads.kv_heads]),
+          group(heads.query_heads / heads.kv_heads), kv_head(item % heads.kv_heads) {
+        tile.first_row += part * rows;
+        row_count = min(rows, tile.token_count * int(group) - tile.first_row);
+        first_position = tile.first_position + token_of(0);
+        last_position = tile.first_position + token_of(rows);
     }
 
     /* Counted from the span's first token. */
@@ -71,6 +75,13 @@ struct TileRows {
         }
     }
 
+    /* What the output of this lane's r-th query is multiplied by. All lanes call it. */
+    template <class Warp>
+    DEVICE_INLINE float final_factor(const Warp &warp, int warp_row, int r) const {
+        return softmax_factor(warp.row_max[r], warp.total_row_sum(r), sinks,
+                              head_of(warp_row + warp.row(r)));
+    }
+
     /* The epilogue: divides by the softmax's sum and stores. The fragments pass through the warp's
      * own `staging` in shared memory, so that the global stores are coalesced. */
     template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS>
@@ -80,7 +91,7 @@ struct TileRows {
         __syncwarp();
 #pragma unroll
         for (int r = 0; r < warp.LANE_ROWS; r++) {
-            float factor = 1 / warp.total_row_sum(r);
+            float factor = final_factor(warp, warp_row, r);
 #pragma unroll
             for (int chunk = 0; chunk < Rows::CHUNKS; chunk++) {
                 float2 pair = warp.pair(r, chunk);

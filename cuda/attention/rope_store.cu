@@ -7,11 +7,15 @@
 
 #include "../common/prefetch.cuh"
 #include "../runtime/operations.h"
+#include "attend.h"
 #include "fp8_cache.cuh"
 
 namespace gpu {
 
+/* With wide heads, a block of THREADS takes many turns, each of which waits for memory. Where a
+ * step has too few tokens to hide that, the blocks are larger. */
 constexpr int THREADS = 128;
+template <int HEAD_SIZE> constexpr int MOST_THREADS = HEAD_SIZE <= 128 ? THREADS : 4 * THREADS;
 
 /* Keeps a NaN from reaching earlier tokens, which may be a prefix that other rows share. The causal
  * mask gives a later token's value a probability of 0, and 0 * NaN is NaN. So a value that is not
@@ -54,13 +58,23 @@ template <int LANES> static DEVICE_INLINE float head_scale(Vector &low, Vector &
     return fp8_cache_scale(lanes_reduce(greatest, Maximum(), LANES));
 }
 
-/* Unless RoPE is partial, a thread's two vectors are exactly one chunk of the cache. */
-template <class T, int HEAD_SIZE, bool IS_PARTIAL>
-static DEVICE_INLINE void store_fp8(Fp8Block<HEAD_SIZE> block, CachePart part, int token,
-                                    Columns columns, Vector &low, Vector &high, float scale) {
-    constexpr int HALF = HEAD_SIZE / 2;
-    auto first_byte = [&](int column) {
-        return block.chunk(part, token, column % HALF / VECTOR_VALUES) + column / HALF;
+/* Unless RoPE is partial or the head is sliced, a thread's two vectors are exactly one chunk of the
+ * cache. A head's slices each keep its scale. */
+template <bool IS_PARTIAL, class T, int HEAD_SIZE>
+static DEVICE_INLINE void store_fp8(const Heads<T, HEAD_SIZE> &heads, int32_t block, int kv_head,
+                                    CachePart part, int token, Columns columns, Vector &low,
+                                    Vector &high, float scale) {
+    constexpr int SLICE = Heads<T, HEAD_SIZE>::SLICE;
+    constexpr int SLICES = HEAD_SIZE / SLICE;
+    constexpr int HALF = SLICE / 2;
+    constexpr bool IS_CHUNK = !IS_PARTIAL && SLICES == 1;
+    auto slice = [&](int index) {
+        return Fp8Block<SLICE>(heads, block, kv_head * SLICES + index);
+    };
+    auto first_byte = [&](uint32_t column) {
+        return slice(SLICES > 1 ? column / SLICE : 0)
+                   .chunk(part, token, column % HALF / VECTOR_VALUES) +
+               column % SLICE / HALF;
     };
     const float factor = 1 / scale;
     struct alignas(CHUNK_BYTES) Chunk {
@@ -70,39 +84,98 @@ static DEVICE_INLINE void store_fp8(Fp8Block<HEAD_SIZE> block, CachePart part, i
     for (int i = 0; i < VECTOR_VALUES; i++) {
         chunk.pairs[i] = __nv_cvt_float2_to_fp8x2({low[i] * factor, high[i] * factor},
                                                   __NV_SATFINITE, __NV_E4M3);
-        if (IS_PARTIAL) {
+        if (!IS_CHUNK) {
             first_byte(columns.low)[2 * i] = char(chunk.pairs[i]);
             first_byte(columns.high)[2 * i] = char(chunk.pairs[i] >> 8);
         }
     }
-    if (!IS_PARTIAL) {
+    if (IS_CHUNK) {
         *reinterpret_cast<Chunk *>(first_byte(columns.low)) = chunk;
     }
-    if (columns.low == 0) {
-        *block.multiplier(part, token) = fp8_multiplier<T>(scale);
+    for (int index = 0; columns.low == 0 && index < SLICES; index++) {
+        *slice(index).multiplier(part, token) = fp8_multiplier<T>(scale);
     }
 }
 
+/* In a 16-bit cache. */
+template <class T, int HEAD_SIZE>
+static DEVICE_INLINE T *cached_column(const Heads<T, HEAD_SIZE> &heads, int32_t block, int kv_head,
+                                      CachePart part, int token, int column) {
+    constexpr int SLICE = Heads<T, HEAD_SIZE>::SLICE;
+    const int slice = HEAD_SIZE > SLICE ? column / SLICE : 0;
+    return heads.keys(block, kv_head * (HEAD_SIZE / SLICE) + slice) +
+           (part * BLOCK_TOKENS + token - slice) * SLICE + column;
+}
+
+static DEVICE_INLINE void multiply(Vector &low, Vector &high, float factor) {
+#pragma unroll
+    for (int i = 0; i < VECTOR_VALUES; i++) {
+        low[i] *= factor;
+        high[i] *= factor;
+    }
+}
+
+/* The block's token's, in the shards' order. */
+static DEVICE_INLINE QkSquares add_shards(const QkSquares *squares, int shards) {
+    QkSquares sum = {};
+    for (int shard = 0; squares && shard < shards; shard++) {
+        const QkSquares part = squares[int64_t(shard) * gridDim.x + blockIdx.x];
+        sum = {sum.of_queries + part.of_queries, sum.of_keys + part.of_keys};
+    }
+    return sum;
+}
+
+/* All lanes call it, for the shuffles. `totals` are for a norm across heads. */
+template <int HEAD_SIZE>
+static DEVICE_INLINE void norm_head(const Attention &attention, int head, QkSquares totals,
+                                    Columns columns, Vector &low, Vector &high) {
+    const AttentionShape &shape = attention.shape;
+    const bool is_query = head < shape.query_heads;
+    float squares = lanes_reduce(high.add_squares_to(low.add_squares_to(0)), Sum(),
+                                 HEAD_SIZE / 2 / VECTOR_VALUES);
+    if (head >= shape.query_heads + shape.kv_heads) {
+        if (shape.has_value_norm) {
+            multiply(low, high, inverse_rms(squares, HEAD_SIZE, attention.epsilon));
+        }
+        return;
+    }
+    const float *weights = is_query ? attention.query_norm : attention.key_norm;
+    int count = HEAD_SIZE;
+    if (shape.across_heads.query_heads > 0) {
+        squares = is_query ? totals.of_queries : totals.of_keys;
+        count *= is_query ? shape.across_heads.query_heads : shape.across_heads.kv_heads;
+        weights += (is_query ? head : head - shape.query_heads) * HEAD_SIZE;
+    }
+    const float factor = inverse_rms(squares, count, attention.epsilon);
+    low.scale(factor, weights + columns.low);
+    high.scale(factor, weights + columns.high);
+}
+
 template <class T, int HEAD_SIZE, bool IS_PARTIAL, bool IS_FP8>
-static __global__ void __launch_bounds__(THREADS)
-    rope_and_store(Heads<T, HEAD_SIZE> heads, Attention attention, const TokenPlace *places) {
+static __global__ void __launch_bounds__(MOST_THREADS<HEAD_SIZE>)
+    rope_and_store(Heads<T, HEAD_SIZE> heads, Attention attention, const TokenPlace *places,
+                   const QkSquares *squares, int shards) {
     constexpr int HALF = HEAD_SIZE / 2;
     constexpr int LANES = HALF / VECTOR_VALUES; /* of one head */
     constexpr float GREATEST = IS_BFLOAT16<T> ? 3.389e38F : 65504.0F;
-    static_assert(HALF <= THREADS && LANES <= WARP);
+    static_assert(LANES <= WARP);
+    const int threads = MOST_THREADS<HEAD_SIZE> > THREADS ? blockDim.x : THREADS;
     __shared__ __align__(16) float cosines[HALF], sines[HALF];
     prefetch_small_weight(attention.query_norm, HEAD_SIZE);
     prefetch_small_weight(attention.key_norm, HEAD_SIZE);
-    prefetch_small_weight(attention.bias, (heads.query_heads + 2 * heads.kv_heads) * HEAD_SIZE);
+    prefetch_small_weight(attention.bias, int(attention_qkv_width(&attention.shape)));
     const int rotary_half = IS_PARTIAL ? attention.shape.rotary_size / 2 : HALF;
     const TokenPlace place = places[blockIdx.x];
     const int32_t block = heads.block(place.block_row);
-    if (int(threadIdx.x) < rotary_half) {
+    const int token = place.position % BLOCK_TOKENS;
+    for (int i = threadIdx.x; i < rotary_half; i += threads) {
         float sine, cosine;
-        sincosf(float(place.position) * attention.rope_frequencies[threadIdx.x], &sine, &cosine);
-        cosines[threadIdx.x] = cosine * attention.rope_scale;
-        sines[threadIdx.x] = sine * attention.rope_scale;
+        sincosf(float(place.position) * attention.rope_frequencies[i], &sine, &cosine);
+        cosines[i] = cosine * attention.rope_scale;
+        sines[i] = sine * attention.rope_scale;
     }
+    const QueryGrowth growth = attention.shape.query_growth;
+    const float query_factor = growth.rate != 0 ? query_growth_at(growth, place.position) : 1;
     __syncthreads();
     /* Admitted sooner, attention's blocks would crowd onto what the GEMM leaves idle. */
     await_earlier_kernels();
@@ -116,31 +189,27 @@ static __global__ void __launch_bounds__(THREADS)
     }
     int first_value = heads.query_heads + heads.kv_heads;
     int head_count = first_value + heads.kv_heads;
+    const QkSquares totals = add_shards(squares, shards);
     bool has_non_finite = false;
-    for (int first = 0; first < head_count; first += THREADS / LANES) {
+    for (int first = 0; first < head_count; first += threads / LANES) {
         int head = first + threadIdx.x / LANES;
         bool exists = head < head_count; /* the others still take part in the norm's shuffles */
-        T *at = heads.head(blockIdx.x, head);
+        bool is_value = head >= first_value;
+        int source = is_value && attention.shape.values_are_keys ? head - heads.kv_heads : head;
+        T *at = heads.head(blockIdx.x, source);
         Vector low = {}, high = {};
         if (exists) {
             low = Vector::load(at + columns.low);
             high = Vector::load(at + columns.high);
         }
         if (exists && attention.bias) {
-            low.add(attention.bias + head * HEAD_SIZE + columns.low);
-            high.add(attention.bias + head * HEAD_SIZE + columns.high);
+            low.add(attention.bias + source * HEAD_SIZE + columns.low);
+            high.add(attention.bias + source * HEAD_SIZE + columns.high);
         }
         if (attention.query_norm) {
-            float squares = lanes_reduce(high.add_squares_to(low.add_squares_to(0)), Sum(), LANES);
-            if (head < first_value) {
-                float factor = inverse_rms(squares, HEAD_SIZE, attention.epsilon);
-                const float *weights =
-                    head < heads.query_heads ? attention.query_norm : attention.key_norm;
-                low.scale(factor, weights + columns.low);
-                high.scale(factor, weights + columns.high);
-            }
+            norm_head<HEAD_SIZE>(attention, head, totals, columns, low, high);
         }
-        if (head >= first_value) {
+        if (is_value) {
             has_non_finite |= clear_not_finite(low, GREATEST);
             has_non_finite |= clear_not_finite(high, GREATEST);
         } else if (columns.rotates) {
@@ -159,34 +228,29 @@ static __global__ void __launch_bounds__(THREADS)
             }
             scale = head_scale<LANES>(low, high);
         }
-        if (head >= heads.query_heads) {
-            bool is_value = head >= first_value;
-            int kv_head = head - (is_value ? first_value : heads.query_heads);
-            if constexpr (IS_FP8) {
-                if (exists) {
-                    store_fp8<T, HEAD_SIZE, IS_PARTIAL>(
-                        {heads, block, kv_head}, is_value ? CACHED_VALUES : CACHED_KEYS,
-                        place.position % BLOCK_TOKENS, columns, low, high, scale);
-                }
-                continue;
-            } else {
-                at = heads.keys(block, kv_head) + (is_value ? heads.VALUES_OFFSET : 0) +
-                     place.position % BLOCK_TOKENS * HEAD_SIZE;
+        const int kv_head = head - (is_value ? first_value : heads.query_heads);
+        const CachePart part = is_value ? CACHED_VALUES : CACHED_KEYS;
+        if (head < heads.query_heads) {
+            if (growth.rate != 0) {
+                multiply(low, high, query_factor);
             }
-        }
-        if (exists) {
             low.store(at + columns.low);
             high.store(at + columns.high);
+        } else if (exists && IS_FP8) {
+            store_fp8<IS_PARTIAL>(heads, block, kv_head, part, token, columns, low, high, scale);
+        } else if (exists) {
+            low.store(cached_column(heads, block, kv_head, part, token, columns.low));
+            high.store(cached_column(heads, block, kv_head, part, token, columns.high));
         }
     }
     if (__syncthreads_or(has_non_finite)) {
-        for (int head = threadIdx.x; head < heads.kv_heads; head += THREADS) {
+        for (int head = threadIdx.x; head < heads.kv_heads; head += threads) {
             if constexpr (IS_FP8) {
-                *Fp8Block(heads, block, head)
-                     .multiplier(CACHED_KEYS, place.position % BLOCK_TOKENS) =
-                    fp8_multiplier<T>(NAN);
+                constexpr int SLICE = Heads<T, HEAD_SIZE>::SLICE;
+                const Fp8Block<SLICE> first(heads, block, head * (HEAD_SIZE / SLICE));
+                *first.multiplier(CACHED_KEYS, token) = fp8_multiplier<T>(NAN);
             } else {
-                T *key = heads.keys(block, head) + place.position % BLOCK_TOKENS * HEAD_SIZE;
+                T *key = cached_column(heads, block, head, CACHED_KEYS, token, 0);
                 *reinterpret_cast<uint32_t *>(key) = pack_pair<T>(NAN, NAN);
             }
         }
@@ -198,10 +262,16 @@ static void run(Device *device, const DeviceStep &step, const Attention *attenti
                 Heads<T, HEAD_SIZE> heads) {
     const int32_t rotary_size = attention->shape.rotary_size;
     REQUIRE(rotary_size <= HEAD_SIZE && rotary_size % (2 * VECTOR_VALUES) == 0);
+    REQUIRE(attention->query_norm || !attention->shape.has_value_norm);
+    const QkSquares *squares = attention->shape.across_heads.query_heads > 0
+                                   ? gather_qk_squares(device, step, attention)
+                                   : nullptr;
+    const bool is_short = step.shape.tokens <= 2 * device->multiprocessors;
     launch_early(device,
                  rotary_size < HEAD_SIZE ? rope_and_store<T, HEAD_SIZE, true, IS_FP8>
                                          : rope_and_store<T, HEAD_SIZE, false, IS_FP8>,
-                 {step.shape.tokens, THREADS}, heads, *attention, step.places);
+                 {step.shape.tokens, is_short ? MOST_THREADS<HEAD_SIZE> : THREADS}, heads,
+                 *attention, step.places, squares, device->blueprint.shards);
 }
 
 void rope_store(Device *device, const DeviceStep &step, const Attention *attention) {

@@ -178,6 +178,15 @@ template <class T, int HEAD_SIZE, int ROW_TILES, int KEYS> struct WarpAttention 
     }
 };
 
+/* What ends every row: one over its softmax's sum. The head's sink, unless `sinks` is null, joins
+ * that sum as a score that has no value. One so great that this overflows rightly gives 0. */
+DEVICE_INLINE float softmax_factor(float row_max, float row_sum, const float *sinks, int head) {
+    if (sinks) {
+        row_sum += power_of_two(fmaf(__ldg(sinks + head), LOG2_E, -row_max));
+    }
+    return 1 / row_sum;
+}
+
 DEVICE_INLINE int first_visible(int position, int window) {
     return window ? max(position - window + 1, 0) : 0;
 }

@@ -9,6 +9,7 @@
  *
  * A shared expert has two GEMMs of its own, over the tokens as they stand. */
 #include "../matmul/gemm.h"
+#include "../matmul/mxfp4_gemm.h"
 #include "../matmul/tiled_gemm.h"
 #include "../norm/residual_norm.h"
 #include "../runtime/operations.h"
@@ -83,6 +84,9 @@ static __global__ void __launch_bounds__(THREADS)
 static int choose_tile_rows(const Device *device, int64_t tokens, const Moe *moe) {
     constexpr int FEWEST_ROWS = 16;
     int64_t mean = divide_up(tokens * moe->shape.experts_per_token, moe->shape.expert_count);
+    if (moe->shape.is_mxfp4) {
+        return mxfp4_tile_rows(device, mean);
+    }
     if (mean > SKINNY_TILE_ROWS / 2 || !has_skinny_gemm(device, *moe->gate_up) ||
         !has_skinny_gemm(device, *moe->down)) {
         return TILE_ROWS;
@@ -96,8 +100,9 @@ static void run_experts(Device *device, int64_t tokens, const void *normed, cons
                         Routes routes, const MoeScratch &scratch) {
     const int32_t hidden_size = device->blueprint.hidden_size;
     const int64_t pairs = tokens * routes.per_token;
-    tiled_gemm(device,
-               TiledGemm(tokens, normed, moe->router, Epilogue::FLOATS, scratch.router_logits));
+    TiledGemm router(tokens, normed, moe->router, Epilogue::FLOATS, scratch.router_logits);
+    router.bias = moe->router_bias;
+    tiled_gemm(device, router);
     const Tiling tiling = {choose_tile_rows(device, tokens, moe),
                            scratch.gate_up_tiles,
                            scratch.down_tiles,
@@ -120,22 +125,24 @@ static void run_experts(Device *device, int64_t tokens, const void *normed, cons
         using T = decltype(type);
         const Matrix *gate = moe->shared_router;
         launch_early(device, gate ? dispatch<T, true> : dispatch<T, false>, {tokens, THREADS},
-                     routes, static_cast<const T *>(normed), hidden_size,
-                     static_cast<T *>(scratch.pair_rows),
+                     routes, static_cast<const T *>(moe->expert_input ? moe->expert_input : normed),
+                     hidden_size, static_cast<T *>(scratch.pair_rows),
                      static_cast<const T *>(gate ? gate->data : nullptr), scratch.shared_weights);
     });
 
-    auto grouped_gemm = [&](TiledGemm gemm, const RowTile *tiles, int32_t outputs) {
+    auto grouped_gemm = [&](TiledGemm gemm, const RowTile *tiles, int32_t outputs,
+                            const float *bias) {
+        gemm.bias = bias;
         gemm.outputs = outputs;
         gemm.gate = moe->shape.expert.gate;
         gemm.groups = {routes.experts, tiles, tiling.tile_count};
         gemm.tile_rows = tiling.tile_rows;
-        tiled_gemm(device, gemm);
+        (moe->shape.is_mxfp4 ? mxfp4_gemm : tiled_gemm)(device, gemm);
     };
     grouped_gemm({pairs, scratch.pair_rows, moe->gate_up, Epilogue::GATED, scratch.pair_gated},
-                 tiling.gate_up_tiles, moe->shape.expert.width);
+                 tiling.gate_up_tiles, moe->shape.expert.width, moe->gate_up_bias);
     grouped_gemm({pairs, scratch.pair_gated, moe->down, Epilogue::ACTIVATIONS, scratch.pair_rows},
-                 tiling.down_tiles, hidden_size);
+                 tiling.down_tiles, hidden_size, moe->down_bias);
 }
 
 /* It takes the whole step: in halves, the experts would read their weights twice. */

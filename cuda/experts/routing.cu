@@ -15,6 +15,7 @@ constexpr int ONE_BLOCK_TOKENS = 32;
 struct Router {
     const float *logits;
     bool renormalises;
+    const float *expert_scales;
     /* The rest is for a sigmoid router. */
     SigmoidRouter sigmoid;
     const float *correction_bias;
@@ -115,6 +116,7 @@ static DEVICE_INLINE void route_token(const Router &router, int64_t token, const
         if (chosen >> lane & 1) {
             int rank = atomicAdd(&routes.counts[expert], 1);
             float routing_weight = score(expert) / sum * (IS_SIGMOID ? router.sigmoid.scale : 1);
+            routing_weight *= router.expert_scales ? router.expert_scales[expert] : 1;
             int chosen_below = __popc(chosen & ((1U << lane) - 1));
             choices[chosen_below] = {expert, rank, routing_weight};
         }
@@ -199,8 +201,8 @@ static __global__ void __launch_bounds__(ONE_BLOCK_TOKENS *WARP)
 
 void route_tokens(Device *device, int64_t tokens, const Moe *moe, const MoeScratch &scratch,
                   const Routes &routes, const Tiling &tiling) {
-    const Router router = {scratch.router_logits, moe->shape.renormalises, moe->shape.sigmoid,
-                           moe->correction_bias, scratch.router_ranks};
+    const Router router = {scratch.router_logits, moe->shape.renormalises, moe->expert_scales,
+                           moe->shape.sigmoid,    moe->correction_bias,    scratch.router_ranks};
     const bool is_sigmoid = moe_has_sigmoid_router(&moe->shape);
     if (tokens <= ONE_BLOCK_TOKENS) {
         launch_early(device, is_sigmoid ? route_and_plan<true> : route_and_plan<false>,

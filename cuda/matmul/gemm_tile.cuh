@@ -39,6 +39,16 @@ DEVICE_INLINE RowTile row_tile(const TiledGemm &gemm, int down) {
     return {first, min(gemm.tile_rows, gemm.rows - first), 0};
 }
 
+/* GATE_CLAMPED, with its factor. NaN stays, as it would not with fminf(). */
+DEVICE_INLINE float clamped_gate(float g, float up) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(g) : "f"(GATE_LIMIT));
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(up) : "f"(GATE_LIMIT));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(up) : "f"(-GATE_LIMIT));
+    float sigmoid = 1 + power_of_two(-LOG2_E * GATE_SLOPE * g);
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+    return fmaf(g, up, g) * sigmoid;
+}
+
 /* A RowTile of the input against WIDTH rows of the weights, which come in two halves. With a
  * gated epilogue they are the gate and the up rows of the same outputs, so that one thread has both
  * sums; otherwise they are neighbours. */
@@ -77,14 +87,22 @@ template <int WIDTH> struct GemmTile {
     /* `staging` is the warp's own STAGING_BYTES of shared memory. */
     template <class T>
     DEVICE_INLINE void run_epilogue(Sums &sums, Gate gate, int warp_row, char *staging) const {
+        if (is_gated()) {
+            round_sums<T>(sums);
+        }
+        if (gemm.bias) {
+            add_bias(sums);
+        }
         if (gemm.epilogue == Epilogue::FLOATS || gemm.epilogue == Epilogue::ADDED_TO_FLOATS) {
             store_floats(sums, warp_row);
             return;
         }
-        if (is_gated()) {
-            apply_gate<T>(sums, gate);
-        } else {
+        if (!is_gated()) {
             store<T, 1>(sums, warp_row, staging);
+        } else if (gemm.gate == GATE_CLAMPED) {
+            apply_gate(sums, [](float g, float up) { return clamped_gate(g, up); });
+        } else {
+            apply_gate(sums, [&](float g, float up) { return up * gate(g); });
         }
         store<T, 0>(sums, warp_row, staging);
     }
@@ -120,9 +138,8 @@ template <int WIDTH> struct GemmTile {
         });
     }
 
-    /* Leaves gate function(gate) * up in the first half. */
-    template <class T> DEVICE_INLINE void apply_gate(Sums &sums, Gate gate) const {
-        /* Round as if the sums had gone through memory, for the bits of the unfused kernels. */
+    /* As if the sums had gone through memory, for the bits of the unfused kernels. */
+    template <class T> DEVICE_INLINE void round_sums(Sums &sums) const {
 #pragma unroll
         for (int i = 0; i < WIDTH / 4; i++) {
             float *two = &sums[i / 2][i % 2 * 2];
@@ -130,19 +147,31 @@ template <int WIDTH> struct GemmTile {
             two[0] = rounded.x;
             two[1] = rounded.y;
         }
-        if (gemm.bias) {
+    }
+
+    /* The branch also keeps ptxas from loading both halves at once, which spills. */
+    DEVICE_INLINE void add_bias(Sums &sums) const {
 #pragma unroll
-            for (int i = 0; i < WIDTH / 2; i++) {
-                /* A chunk past the end reads the last one's bias, and is not stored. */
-                int chunk_column = min(first_column + i / 4 * 8 % HALF, gemm.outputs - 8);
-                int at = chunk_column + threadIdx.x % 4 * 2 + i % 2;
-                int half = i / (HALF / 2);
-                sums[i / 4][i % 4] += __ldg(gemm.bias + half * gemm.outputs + at);
+        for (int half = 0; half < 2; half++) {
+            if (column(half) >= gemm.outputs) {
+                break;
+            }
+            const int first = weight_row(half) + threadIdx.x % 4 * 2;
+            const float *bias = gemm.bias + first;
+            const int count = int(gemm.weights.rows) - first;
+#pragma unroll
+            for (int i = 0; i < HALF / 2; i++) {
+                const int at = i / 4 * 8 + i % 2;
+                sums[half * HALF / 8 + i / 4][i % 4] += at < count ? __ldg(bias + at) : 0;
             }
         }
+    }
+
+    /* Leaves combine(gate, up) in the first half. */
+    template <class Combine> DEVICE_INLINE void apply_gate(Sums &sums, Combine combine) const {
 #pragma unroll
         for (int i = 0; i < HALF / 2; i++) {
-            sums[i / 4][i % 4] = sums[HALF / 8 + i / 4][i % 4] * gate(sums[i / 4][i % 4]);
+            sums[i / 4][i % 4] = combine(sums[i / 4][i % 4], sums[HALF / 8 + i / 4][i % 4]);
         }
     }
 

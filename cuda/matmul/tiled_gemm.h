@@ -35,9 +35,8 @@ struct TiledGemm {
     Matrix weights;
     Epilogue epilogue;
     void *output;
-    /* These two are for GATED. */
-    GateFunction gate = GATE_SILU;
-    const float *bias = nullptr;
+    GateFunction gate = GATE_SILU; /* for GATED */
+    const float *bias = nullptr;   /* for each row of the weights */
     RowGroups groups = {1, nullptr, nullptr};
     int32_t tile_rows = TILE_ROWS; /* at most, in a tile */
 

@@ -45,7 +45,7 @@ static DEVICE_INLINE void for_each_quad(Quad (&batch)[BATCH], int first, int wid
     }
 }
 
-/* These two return the thread's part of the new residual's sum of squares. */
+/* These return the thread's part of the new residual's sum of squares. */
 template <class T>
 static DEVICE_INLINE float add(float *residual, Addend<T> addend, int64_t start, int width) {
     float squares = 0;
@@ -75,28 +75,73 @@ static DEVICE_INLINE float add(float *residual, Addend<T> addend, int64_t start,
     return squares;
 }
 
-template <class T>
-static DEVICE_INLINE float add_normed(const ResidualNorm &stream, Addend<T> addend, int64_t start,
-                                      int width) {
+/* From a function that gives the quad at a column of a row, one that gives that of its RMS norm.
+ * The whole block calls it. */
+template <class Row>
+static DEVICE_INLINE auto normed_row(Row row, const float *weights, int width, float epsilon) {
     float squares = 0;
 #pragma unroll 4
     for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
-        squares = addend.load(start, at).add_squares_to(squares);
+        squares = row(at).add_squares_to(squares);
     }
-    float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, stream.epsilon);
-    squares = 0;
-    for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
-        Quad sum = addend.load(start, at);
-        sum.scale(factor, stream.addend_weight + at);
-        sum.add(stream.residual + start + at);
-        sum.store(stream.residual + start + at);
-        squares = sum.add_squares_to(squares);
+    const float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, epsilon);
+    return [=](int at) {
+        Quad values = row(at);
+        values.scale(factor, weights + at);
+        return values;
+    };
+}
+
+template <class Row>
+static DEVICE_INLINE float add_row(const ResidualNorm &stream, Row row, int64_t start, int width) {
+    const float scale = stream.residual_scale ? *stream.residual_scale : 1;
+    float squares = 0;
+    float *residual = stream.residual + start;
+    for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
+        Quad sums[BATCH] = {};
+        for_each_quad(sums, first, width, [&](Quad &sum, int at) {
+            sum = row(at);
+            sum.add(residual + at);
+        });
+        for_each_quad(sums, first, width, [&](Quad &sum, int at) {
+#pragma unroll
+            for (float &value : sum.values) {
+                value *= scale;
+            }
+            sum.store(residual + at);
+            squares = sum.add_squares_to(squares);
+        });
     }
     return squares;
 }
 
+template <bool IS_BRANCH, class T>
+static DEVICE_INLINE float add_normed(const ResidualNorm &stream, Addend<T> addend, int64_t start,
+                                      int width) {
+    auto own = normed_row([=](int at) { return addend.load(start, at); }, stream.addend_weight,
+                          width, stream.epsilon);
+    if constexpr (IS_BRANCH) {
+        T *branch = static_cast<T *>(stream.branch) + start;
+        if (!stream.sum_weight) {
+            for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
+                own(at).store(branch + at);
+            }
+            return add(stream.residual + start, Addend<T>{}, start, width);
+        }
+        auto both = [=](int at) {
+            Quad sum = own(at);
+            sum.add(branch + at);
+            return sum;
+        };
+        return add_row(stream, normed_row(both, stream.sum_weight, width, stream.epsilon), start,
+                       width);
+    } else {
+        return add_row(stream, own, start, width);
+    }
+}
+
 /* A block takes a token. */
-template <class T>
+template <class T, bool IS_BRANCH>
 static __global__ void __launch_bounds__(THREADS)
     add_and_norm(ResidualNorm stream, int width, Addend<T> addend) {
     prefetch_small_weight(stream.norm_weight, width);
@@ -105,15 +150,19 @@ static __global__ void __launch_bounds__(THREADS)
     take_turn();
     int64_t start = int64_t(blockIdx.x) * width;
     float *residual = stream.residual + start;
-    float squares = stream.addend_weight ? add_normed(stream, addend, start, width)
+    float squares = stream.addend_weight ? add_normed<IS_BRANCH>(stream, addend, start, width)
                                          : add(residual, addend, start, width);
     float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, stream.epsilon);
     for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
         Quad batch[BATCH] = {};
         for_each_quad(batch, first, width, [&](Quad &values, int at) {
             values = Quad::load(residual + at); /* still in cache */
-            values.scale(factor, stream.norm_weight + at);
         });
+        if (stream.norm_weight) {
+            for_each_quad(batch, first, width, [&](Quad &values, int at) {
+                values.scale(factor, stream.norm_weight + at);
+            });
+        }
         for_each_quad(batch, first, width, [&](Quad &values, int at) {
             values.store(static_cast<T *>(stream.normed) + start + at);
         });
@@ -142,13 +191,15 @@ static void finish(Device *device, Rows rows, ResidualNorm stream, void *addend,
     int width = device->blueprint.hidden_size;
     stream.residual += rows.first * width;
     stream.normed = rows.in(stream.normed, width);
+    stream.branch = stream.branch ? rows.in(stream.branch, width) : nullptr;
     if (addend) {
         addend = rows.in(addend, width);
         all_reduce(device, addend, rows.count * width, device->work.slices);
     }
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        launch_early(device, add_and_norm<T>, {rows.count, THREADS}, stream, width,
+        launch_early(device, stream.branch ? add_and_norm<T, true> : add_and_norm<T, false>,
+                     {rows.count, THREADS}, stream, width,
                      Addend<T>{static_cast<const T *>(addend), bias, embedding_scale.has_value(),
                                embedding_scale.value_or(0)});
     });

@@ -25,7 +25,7 @@ typedef struct {
 } PrefillTile;
 
 PORTABLE int32_t prefill_tile_rows(int32_t head_size) {
-    return head_size <= 128 ? 128 : 64;
+    return head_size <= MAX_HEAD_SLICE ? 128 : 64;
 }
 
 /* Attention shapes that cut spans alike share a list of tiles. It has the index in the Blueprint of

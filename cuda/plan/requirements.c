@@ -8,10 +8,15 @@ enum { FIRST_DRIVER_WITH_NCCL_GRAPHS = 11030, FIRST_NCCL_WITH_GRAPHS = 20906 };
 
 static bool supports_attention(const AttentionShape *shape, Error *error) {
     int32_t head = shape->head_size;
-    if (head != 64 && head != 128 && head != 256) {
+    if (head != 64 && head != 128 && head != 256 && head != 512) {
         return FAIL(error,
-                    "the GPU back end has no kernels for attention heads of %d (it takes 64, 128 "
-                    "or 256)" USE_THE_CPU,
+                    "the GPU back end has no kernels for attention heads of %d (it takes 64, 128, "
+                    "256 or 512)" USE_THE_CPU,
+                    head);
+    }
+    if (head > MAX_HEAD_SLICE && shape->score_cap != 0) {
+        return FAIL(error,
+                    "the GPU back end has no kernels for a soft cap on heads of %d" USE_THE_CPU,
                     head);
     }
     const int32_t unit = 2 * VECTOR_VALUES; /* a thread rotates one vector with another */
@@ -20,19 +25,6 @@ static bool supports_attention(const AttentionShape *shape, Error *error) {
                 "the GPU back end has no kernels for RoPE on %d values of a head (it takes "
                 "multiples of %d)" USE_THE_CPU,
                 shape->rotary_size, unit);
-}
-
-static const char *lacking_kernels(const SublayerShape *shape) {
-    if (shape->kind == SUBLAYER_MOE && shape->moe.expert.gate == GATE_CLAMPED) {
-        return "gpt-oss";
-    }
-    const AttentionShape *attention = &shape->attention;
-    if (shape->kind == SUBLAYER_ATTENTION &&
-        (attention->has_value_norm || attention->across_heads.query_heads > 0 ||
-         attention->query_growth.rate != 0)) {
-        return "a norm on v, a norm across heads or a scale of q by position";
-    }
-    return NULL;
 }
 
 static bool supports_delta_net(const DeltaNetShape *shape, Error *error) {
@@ -49,10 +41,6 @@ bool cuda_supports(const Blueprint *blueprint, Error *error) {
     int32_t unit = VECTOR_VALUES;
     for (int32_t i = 0; i < blueprint->shape_count; i++) {
         const SublayerShape *shape = &blueprint->shapes[i];
-        if (lacking_kernels(shape)) {
-            return FAIL(error, "the GPU back end has no kernels for %s" USE_THE_CPU,
-                        lacking_kernels(shape));
-        }
         if (shape->kind == SUBLAYER_ATTENTION && !supports_attention(&shape->attention, error)) {
             return false;
         }
@@ -63,7 +51,10 @@ bool cuda_supports(const Blueprint *blueprint, Error *error) {
             return FAIL(error, "the GPU back end has no kernels for latent attention" USE_THE_CPU);
         }
         if (shape->fp8_columns > 0) {
-            unit = FP8_VECTOR_VALUES;
+            unit = MAX(unit, FP8_VECTOR_VALUES);
+        }
+        if (shape->kind == SUBLAYER_MOE && shape->moe.is_mxfp4) {
+            unit = MXFP4_ALIGNMENT;
         }
     }
     return blueprint->hidden_size % unit == 0 ||

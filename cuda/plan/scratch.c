@@ -24,6 +24,11 @@ DeltaScratch take_delta_scratch(Arena *arena, const Blueprint *blueprint,
     return scratch;
 }
 
+QkSquares *take_qk_squares(Arena *arena, const Blueprint *blueprint, const AttentionShape *shape) {
+    int64_t tokens = shape->across_heads.query_heads > 0 ? blueprint->limits.max_tokens : 0;
+    return ARENA_ARRAY(arena, QkSquares, (blueprint->shards * tokens));
+}
+
 void *take_gate_and_up(Arena *arena, const Blueprint *blueprint, const MlpShape *shape) {
     int64_t tokens = blueprint->limits.max_tokens;
     return arena_take(arena, tokens * 2 * shape->width, ACTIVATION_BYTES);

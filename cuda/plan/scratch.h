@@ -38,6 +38,13 @@ typedef struct {
 DeltaScratch take_delta_scratch(Arena *arena, const Blueprint *blueprint,
                                 const DeltaNetShape *shape);
 
+/* A shard's part of a token's sums, for a norm across heads. */
+typedef struct {
+    float of_queries, of_keys;
+} QkSquares;
+
+QkSquares *take_qk_squares(Arena *arena, const Blueprint *blueprint, const AttentionShape *shape);
+
 /* [tokens, 2 * width] activations, for an MLP whose gate is not fused into its GEMM. */
 void *take_gate_and_up(Arena *arena, const Blueprint *blueprint, const MlpShape *shape);
 

@@ -21,6 +21,7 @@ static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *s
     switch (shape->kind) {
     case SUBLAYER_ATTENTION:
         (void)take_split_partials(&scratch, blueprint, &shape->attention);
+        (void)take_qk_squares(&scratch, blueprint, &shape->attention);
         break;
     case SUBLAYER_MLP:
         (void)take_gate_and_up(&scratch, blueprint, &shape->mlp);

@@ -8,6 +8,7 @@
 
 #include "../common/kernel.cuh"
 #include "../matmul/gemm.h"
+#include "../matmul/mxfp4_gemm.h"
 
 extern "C" {
 #include "llmbatch/base/random.h"
@@ -66,6 +67,9 @@ static __global__ void fill_rows(WeightSlice from, Matrix to, int64_t first_row)
 /* For any thread, so it leaves the device's failure alone. */
 static cudaError_t enqueue_rows(const Device *device, WeightSlice from, Matrix to,
                                 int64_t first_row) {
+    if (to.mxfp4_expert_rows > 0) {
+        return enqueue_mxfp4_rows(device, from, to, first_row);
+    }
     NumberType type = to.scales ? TYPE_FLOAT8 : device->options.activation_type;
     if (from.data && from.type == type) {
         int64_t row_bytes = from.columns * number_type_size(type);
@@ -82,10 +86,35 @@ static cudaError_t enqueue_rows(const Device *device, WeightSlice from, Matrix t
                             0, device->stream);
 }
 
+/* Of `count` of a slice's values, or of their MXFP4 codes. */
+static int64_t data_bytes(const Matrix &matrix, const WeightSlice &slice, int64_t count) {
+    return matrix.mxfp4_expert_rows > 0 ? count / 2 : count * number_type_size(slice.type);
+}
+
+/* Copies rows of a slice into `buffer`, without gaps. Any exponents follow them. */
+static WeightSlice gather_piece(const Transfer &transfer, int64_t first_row, char *buffer) {
+    const WeightSlice &slice = *transfer.slice;
+    WeightSlice piece = slice;
+    piece.data = buffer;
+    piece.rows = MIN(transfer.piece_rows, slice.rows - first_row);
+    piece.row_stride = slice.columns;
+    auto gather = [&](const void *from, int64_t row_bytes, int64_t stride) {
+        for (int64_t row = first_row; row < first_row + piece.rows; row++, buffer += row_bytes) {
+            memcpy(buffer, static_cast<const char *>(from) + row * stride, row_bytes);
+        }
+    };
+    gather(slice.data, data_bytes(*transfer.matrix, slice, slice.columns),
+           data_bytes(*transfer.matrix, slice, slice.row_stride));
+    if (slice.exponents) {
+        piece.exponents = reinterpret_cast<const uint8_t *>(buffer);
+        gather(slice.exponents, slice.columns / MXFP4_BLOCK, slice.row_stride / MXFP4_BLOCK);
+    }
+    return piece;
+}
+
 static void transfer_piece(void *context, int64_t task, int thread) {
     const Transfer &transfer = *static_cast<const Transfer *>(context);
     const Device *device = transfer.device;
-    const WeightSlice &slice = *transfer.slice;
     Lane &lane = device->loader->lanes[thread];
     auto succeeds = [&](cudaError_t status) {
         lane.status = status;
@@ -98,16 +127,7 @@ static void transfer_piece(void *context, int64_t task, int thread) {
     }
 
     int64_t first_row = task * transfer.piece_rows;
-    int64_t size = number_type_size(slice.type);
-    WeightSlice piece = slice;
-    piece.data = lane.buffers[lane.current];
-    piece.rows = MIN(transfer.piece_rows, slice.rows - first_row);
-    piece.row_stride = slice.columns;
-    for (int64_t row = 0; row < piece.rows; row++) {
-        memcpy(lane.buffers[lane.current] + row * slice.columns * size,
-               static_cast<const char *>(slice.data) + (first_row + row) * slice.row_stride * size,
-               slice.columns * size);
-    }
+    WeightSlice piece = gather_piece(transfer, first_row, lane.buffers[lane.current]);
     if (succeeds(enqueue_rows(device, piece, *transfer.matrix, transfer.first_row + first_row))) {
         succeeds(cudaEventRecord(lane.emptied[lane.current], device->stream));
     }
@@ -168,7 +188,10 @@ static void allocate_fp8(Device *device, Matrix *matrix, const Fp8Scales &scales
 Matrix *matrix_create(Device *device, const MatrixSpec *spec) {
     REQUIRE(device->steps && spec->columns % VECTOR_VALUES == 0);
     auto *matrix = new Matrix{nullptr, spec->rows, spec->columns, spec->use};
-    if (spec->type == TYPE_FLOAT8) {
+    if (spec->is_mxfp4) {
+        matrix->mxfp4_expert_rows = int32_t(spec->rows / spec->experts);
+        matrix->data = allocate(device, mxfp4_bytes(spec->rows * spec->columns));
+    } else if (spec->type == TYPE_FLOAT8) {
         /* It runs on our own GEMM, so cuBLASLt has nothing to register. */
         REQUIRE(spec->use != USE_EMBEDDING && spec->use != USE_HEAD && spec->use != USE_ROUTER);
         allocate_fp8(device, matrix, spec->scales);
@@ -193,7 +216,11 @@ void matrix_write(Device *device, Matrix *matrix, int64_t first_row, const Weigh
         check(device, enqueue_rows(device, *slice, *matrix, first_row), "make weights");
         return;
     }
-    int64_t piece_rows = PIECE_BYTES / (slice->columns * number_type_size(slice->type));
+    int64_t piece_rows = PIECE_BYTES / data_bytes(*matrix, *slice, slice->columns);
+    if (slice->exponents) { /* an expert is so small that whole pieces would leave threads idle */
+        piece_rows = MIN(PIECE_BYTES / mxfp4_bytes(slice->columns),
+                         divide_up(slice->rows, thread_pool_size(device->loader->pool)));
+    }
     REQUIRE(piece_rows > 0);
     Transfer transfer = {device, slice, matrix, first_row, piece_rows};
     thread_pool_run(device->loader->pool, divide_up(slice->rows, piece_rows), transfer_piece,

@@ -14,6 +14,19 @@
 
 enum { MAX_LAYERS = 32, HEAD = 128, HEADS = 32, TOKENS = 8192, ROWS = 1024, BLOCKS = 5200 };
 
+/* The last of every `period` layers has the global shape. */
+typedef struct {
+    int32_t period;
+    AttentionShape local, global;
+} Alternation;
+
+static const Alternation gpt_oss = {
+    2, {64, 8, 64, 64, 128, .score_scale = 1.0F / 8}, {64, 8, 64, 64, .score_scale = 1.0F / 8}};
+static const Alternation gemma4 = {
+    6,
+    {32, 16, 256, 256, 1024, .score_scale = 1.0F / 16},
+    {32, 4, 512, 512, .score_scale = 1.0F / 16, .values_are_keys = true}};
+
 typedef struct {
     const char *name;
     int32_t layers, hidden, kv_heads, mlp, vocab;
@@ -22,6 +35,8 @@ typedef struct {
     bool has_fp8_cache;
     bool
         is_hybrid; /* three layers of four are Gated DeltaNet, and attention is as in Qwen3.5-27B */
+    bool is_gpt_oss; /* sinks, and biased experts in MXFP4 */
+    const Alternation *alternation;
 } Shape;
 
 static const DeltaNetShape delta_net_shape = {16, 48, 128, 128, .conv_taps = 4};
@@ -34,6 +49,8 @@ static const Shape shapes[] = {
     {"mixtral", 8, 4096, 8, 14336, 32000, 0, 8, 2, .has_fp8_cache = false},
     {"qwen3-30b-a3b", 24, 2048, 4, 768, 151936, 0, 128, 8, .has_fp8_cache = false},
     {"qwen3.5-27b", 8, 5120, 4, 17408, 248320, .is_hybrid = true},
+    {"gpt-oss-20b", 24, 2880, 8, 2880, 201088, 0, 32, 4, .is_gpt_oss = true, &gpt_oss},
+    {"gemma-4-31b", 6, 5376, 16, 21504, 262144, .alternation = &gemma4},
 };
 
 typedef enum {
@@ -86,6 +103,7 @@ typedef struct {
     Layer layers[MAX_LAYERS];
     ResidualNorm stream;
     void *projected, *gates, *attended, *gated;
+    const float *expert_bias; /* serves for all three, or NULL */
     Operation timed;
 } Bench;
 
@@ -104,7 +122,11 @@ static bool has_operation(const Shape *shape, Operation operation) {
     return shape->experts ? operation != GATED && operation != DOWN : operation != EXPERTS;
 }
 
-static AttentionShape attention_shape(const Shape *shape) {
+static AttentionShape attention_shape(const Shape *shape, int64_t layer) {
+    const Alternation *kinds = shape->alternation;
+    if (kinds) {
+        return (layer + 1) % kinds->period == 0 ? kinds->global : kinds->local;
+    }
     if (shape->is_hybrid) {
         return (AttentionShape){24, shape->kv_heads,          256,
                                 64, .score_scale = 1.0F / 16, .has_output_gate = true};
@@ -118,8 +140,11 @@ static AttentionShape attention_shape(const Shape *shape) {
 }
 
 static MoeShape moe_shape(const Shape *shape) {
-    return (MoeShape){
-        {shape->mlp, GATE_SILU}, shape->experts, shape->experts_per_token, .renormalises = true};
+    return (MoeShape){{shape->mlp, shape->is_gpt_oss ? GATE_CLAMPED : GATE_SILU},
+                      shape->experts,
+                      shape->experts_per_token,
+                      .renormalises = true,
+                      .is_mxfp4 = shape->is_gpt_oss};
 }
 
 static void run_layer(const Bench *bench, const DeviceStep *step, const Layer *layer,
@@ -127,7 +152,13 @@ static void run_layer(const Bench *bench, const DeviceStep *step, const Layer *l
     const Backend *backend = bench->backend;
     Device *device = bench->device;
     const ResidualNorm *stream = &bench->stream;
-    const Moe moe = {moe_shape(bench->shape), layer->router, layer->gate_up, .down = layer->down};
+    const Moe moe = {moe_shape(bench->shape),
+                     layer->router,
+                     layer->gate_up,
+                     .down = layer->down,
+                     .router_bias = bench->expert_bias,
+                     .gate_up_bias = bench->expert_bias,
+                     .down_bias = bench->expert_bias};
     const GatedLinear gated = {moe.shape.expert, layer->gate_up, NULL};
     switch (operation) {
     case LINEAR:
@@ -199,7 +230,10 @@ static Matrix *create_fp8(const Bench *bench, MatrixUse use, int64_t rows, int64
 
 static Matrix *random_matrix(const Bench *bench, MatrixUse use, uint64_t key, int64_t rows,
                              int64_t columns, int32_t fp8_side) {
-    MatrixSpec plain = {rows, columns, use, .type = TYPE_BFLOAT16};
+    bool is_packed =
+        bench->shape->is_gpt_oss && (use == USE_EXPERT_GATE_UP || use == USE_EXPERT_DOWN);
+    MatrixSpec plain = {
+        rows, columns, use, TYPE_BFLOAT16, .is_mxfp4 = is_packed, .experts = bench->shape->experts};
     Matrix *matrix = fp8_side ? create_fp8(bench, use, rows, columns, fp8_side)
                               : bench->backend->matrix_create(bench->device, &plain);
     WeightSlice slice = {NULL,    TYPE_BFLOAT16, rows,
@@ -243,9 +277,7 @@ static void build(Bench *bench) {
     const Shape *shape = bench->shape;
     const int64_t hidden = shape->hidden;
     const int64_t mlp = shape->mlp;
-    const AttentionShape heads = attention_shape(shape);
-    const int64_t qkv = attention_qkv_width(&heads);
-    const int64_t attended = attention_output_width(&heads);
+    const AttentionShape widest = attention_shape(shape, shape->layers - 1);
     const int64_t copies = MAX(shape->experts, 1);
     const int32_t side = shape->fp8_side;
     uint64_t key = 0;
@@ -253,16 +285,24 @@ static void build(Bench *bench) {
     bench->stream =
         (ResidualNorm){take(device, TOKENS * hidden * 4), take(device, TOKENS * hidden * 2),
                        powers_of(bench, 1, hidden), .epsilon = 1e-5F};
-    bench->projected = take(device, TOKENS * MAX(qkv, delta_net_input_width(&delta_net_shape)) * 2);
+    bench->projected = take(
+        device,
+        TOKENS * MAX(attention_qkv_width(&widest), delta_net_input_width(&delta_net_shape)) * 2);
     bench->gates = take(device, delta_net_gate_width(&delta_net_shape) * 2 * TOKENS * 2);
-    bench->attended = take(device, TOKENS * attended * 2);
+    bench->attended = take(device, TOKENS * attention_output_width(&widest) * 2);
     bench->gated = take(device, TOKENS * mlp * 2);
-    Attention attention = {.shape = heads,
-                           .qkv = bench->projected,
+    Attention attention = {.qkv = bench->projected,
                            .cache_blocks = BLOCKS,
-                           .rope_frequencies = powers_of(bench, 0.81F, HEAD / 2),
+                           .rope_frequencies = powers_of(bench, 0.81F, widest.head_size / 2),
                            .rope_scale = 1};
+    if (shape->is_gpt_oss) {
+        attention.sinks = powers_of(bench, 1, widest.query_heads);
+        bench->expert_bias = take(device, copies * 2 * mlp * 4);
+    }
     for (Layer *layer = bench->layers; layer < bench->layers + shape->layers; layer++) {
+        attention.shape = attention_shape(shape, layer - bench->layers);
+        const int64_t qkv = attention_qkv_width(&attention.shape);
+        const int64_t attended = attention_output_width(&attention.shape);
         if (shape->is_hybrid && (layer - bench->layers) % 4 < 3) {
             build_delta_net(bench, layer, key++);
         } else {
@@ -361,7 +401,11 @@ static void time_loading(const Bench *bench) {
 
 static void open_device(Bench *bench) {
     const Shape *shape = bench->shape;
-    SublayerShape heads = {SUBLAYER_ATTENTION, .attention = attention_shape(shape)};
+    SublayerShape heads = {SUBLAYER_ATTENTION, .attention = attention_shape(shape, 0)};
+    SublayerShape other =
+        shape->is_hybrid ? (SublayerShape){SUBLAYER_DELTA_NET, .delta_net = delta_net_shape}
+                         : (SublayerShape){SUBLAYER_ATTENTION,
+                                           .attention = attention_shape(shape, shape->layers - 1)};
     SublayerShape mlp = shape->experts
                             ? (SublayerShape){SUBLAYER_MOE, .moe = moe_shape(shape)}
                             : (SublayerShape){SUBLAYER_MLP, .mlp = moe_shape(shape).expert};
@@ -369,20 +413,19 @@ static void open_device(Bench *bench) {
         heads.fp8_columns = MAX(shape->hidden, HEADS * HEAD);
         mlp.fp8_columns = MAX(shape->hidden, shape->mlp);
     }
-    const Blueprint blueprint = {
-        .shards = 1,
-        .hidden_size = shape->hidden,
-        .shapes = {heads, mlp, {SUBLAYER_DELTA_NET, .delta_net = delta_net_shape}},
-        .shape_count = shape->is_hybrid ? 3 : 2,
-        .head = {.vocab_size = shape->vocab, .vocab_stride = shape->vocab},
-        .report.top_count = 64,
-        .limits = {.max_tokens = TOKENS,
-                   .max_spans = ROWS,
-                   .max_blocks = BLOCKS,
-                   .max_targets = TOKENS,
-                   .max_length = TOKENS,
-                   .slots = ROWS,
-                   .block_tables = 1}};
+    const Blueprint blueprint = {.shards = 1,
+                                 .hidden_size = shape->hidden,
+                                 .shapes = {heads, mlp, other},
+                                 .shape_count = shape->is_hybrid || shape->alternation ? 3 : 2,
+                                 .head = {.vocab_size = shape->vocab, .vocab_stride = shape->vocab},
+                                 .report.top_count = 64,
+                                 .limits = {.max_tokens = TOKENS,
+                                            .max_spans = ROWS,
+                                            .max_blocks = BLOCKS,
+                                            .max_targets = TOKENS,
+                                            .max_length = TOKENS,
+                                            .slots = ROWS,
+                                            .block_tables = 1}};
     DeviceOptions options = {0, usable_cpu_count(), TYPE_BFLOAT16, false};
     Error error;
     double start = clock_seconds();
@@ -443,8 +486,8 @@ static const Shape *find_shape(const char *name) {
             return shape;
         }
     }
-    die("'%s' is none of llama-3-8b, fp8-cache, fp8, fp8-blocks, mixtral, qwen3-30b-a3b and "
-        "qwen3.5-27b",
+    die("'%s' is none of llama-3-8b, fp8-cache, fp8, fp8-blocks, mixtral, qwen3-30b-a3b, "
+        "qwen3.5-27b, gpt-oss-20b and gemma-4-31b",
         name);
 }
 

@@ -56,6 +56,7 @@ def test_batching_changes_no_bit_at_four_shards(job):
         ("gemma2", "--tp=2 --workers-per-device=2"),
         ("gemma3", ""),
         pytest.param("glm4.7-flash", "--tp=2 --workers-per-device=2", marks=pytest.mark.threads),
+        ("gpt-oss", ""),
         pytest.param("qwen3.5", "", marks=pytest.mark.threads),
         ("fp8-uneven-blocks", "--tp=4 --workers-per-device=4"),
     ],

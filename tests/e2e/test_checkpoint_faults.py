@@ -156,7 +156,7 @@ def test_the_newer_names_of_a_multimodal_gemma_change_nothing(body):
     assert_same_output("new.out", "old.out")
 
 
-@pytest.mark.parametrize("variant", ["qwen2", "fp8-uneven-blocks"])
+@pytest.mark.parametrize("variant", ["qwen2", "fp8-uneven-blocks", "gpt-oss"])
 def test_dummy_weights_need_only_a_config_and_do_not_depend_on_the_shards(variant):
     Path("bare").mkdir()
     (write_checkpoint("model", variant) / "config.json").rename("bare/config.json")

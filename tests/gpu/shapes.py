@@ -4,6 +4,7 @@ import json
 
 from gpu_jobs import DRY_RUN
 from support.checkpoints import VARIANTS, write_checkpoint
+from support.gpt_oss import PACKED
 
 DUMMY = "--load-format=dummy"
 _KEYS = "model_type hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
@@ -13,8 +14,11 @@ _SIZES = {
     "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 32, 4, 128),
     "Qwen3.5-27B": ("qwen3_5_text", 5120, 17408, 24, 4, 256),
     "Gemma-2-9B": ("gemma2", 3584, 14336, 16, 8, 256),
+    "Gemma-4-26B-A4B": ("gemma4_text", 2816, 2112, 16, 8, 256),
+    "gpt-oss-20b": ("gpt_oss", 2880, 2880, 64, 8, 64),
 }
 _SETTINGS = {
+    "gpt-oss-20b": {"vocab_size": 201088, "num_local_experts": 32, "sliding_window": 100} | PACKED,
     "Qwen3-30B-A3B": {
         "vocab_size": 151936,
         "num_experts": 16 if DRY_RUN else 128,
@@ -29,6 +33,17 @@ _SETTINGS = {
     },
     # The window is narrower than the published one, so that short rows outgrow it.
     "Gemma-2-9B": {"vocab_size": 256000, "sliding_window": 100},
+    "Gemma-4-26B-A4B": {
+        "vocab_size": 262144,
+        "sliding_window": 100,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "enable_moe_block": True,
+        "num_experts": 16 if DRY_RUN else 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 128 if DRY_RUN else 704,
+    },
 }
 TINY = {
     "hidden_size": 128,
@@ -49,6 +64,8 @@ def write_variant(folder, name, head_size):
     elif variant.family == "minimax_m2":
         # Transformers 5.17 ignores rotary_dim.
         settings = {"partial_rotary_factor": 0.5}
+    elif variant.family.startswith("gemma4"):
+        settings = {"hidden_size": 64}
     elif variant.family.startswith("gemma"):
         # Any wider, it would only repeat its last token, and every error would hide in the tail.
         settings = {"hidden_size": 64, "query_pre_attn_scalar": head_size * 3 // 4}

@@ -12,6 +12,9 @@ typedef struct {
     float fault; /* unless 0, put among the keys and values of the longest row's token FAULTY */
     int32_t faulty_column;
     bool has_output_gate;
+    bool has_sinks;
+    bool has_value_norm, values_are_keys, norms_across_heads, queries_grow;
+    int64_t block_gap;
 } Case;
 
 static const Case cases[] = {
@@ -38,10 +41,27 @@ static const Case cases[] = {
     {TYPE_FLOAT16, 3, 1, 64, 0, 0, false, true, 600, .cap = 0},
     {TYPE_BFLOAT16, 12, 2, 256, 64, 0, true, true, 600, .has_output_gate = true},
     {TYPE_FLOAT16, 4, 1, 128, 32, 0, false, true, 600, .has_output_gate = true},
+    {TYPE_BFLOAT16, 16, 2, 64, 64, 128, true, false, 600, .has_sinks = true},
+    {TYPE_FLOAT16, 16, 2, 64, 64, 0, true, false, 2100, .has_sinks = true},
+    {TYPE_FLOAT16, 42, 2, 128, 128, 0, false, false, 600, 1.5F, .has_sinks = true},
+    {TYPE_BFLOAT16, 3, 1, 256, 0, 70, false, false, 600, .has_fp8_cache = true, .has_sinks = true},
+    {TYPE_FLOAT16, 4, 2, 512, 512, 0, false, false, 600, .has_sinks = true},
+    {TYPE_BFLOAT16, 8, 1, 512, 512, 0, false, true, 1100, .has_value_norm = true,
+     .values_are_keys = true, .block_gap = 65536},
+    {TYPE_FLOAT16, 6, 2, 512, 512, 0, true, true, 600, .has_value_norm = true,
+     .values_are_keys = true},
+    {TYPE_FLOAT16, 18, 1, 512, 128, 100, true, false, 600, .cap = 0},
+    {TYPE_BFLOAT16, 4, 2, 512, 512, 0, false, false, 600, .has_fp8_cache = true, .block_gap = 256},
+    {TYPE_FLOAT16, 3, 1, 512, 320, 70, true, false, 600, .has_fp8_cache = true},
+    {TYPE_FLOAT16, 4, 2, 256, 256, 100, false, true, 600, .has_value_norm = true},
+    {TYPE_FLOAT16, 4, 2, 128, 128, 0, false, false, 600, .queries_grow = true, .block_gap = 8192},
+    /* The last ACROSS_SHARDS are the only ones in which shards meet. */
+    {TYPE_FLOAT16, 10, 2, 128, 128, 0, true, true, 600, .norms_across_heads = true},
+    {TYPE_BFLOAT16, 3, 1, 64, 32, 100, false, true, 600, .norms_across_heads = true},
 };
 
 /* Each row's last DECODED tokens are generated ones. */
-enum { ROWS = 8, DECODED = 3, MOST_LAYERS = 2, FAULTY = 130 };
+enum { ROWS = 8, DECODED = 3, MOST_LAYERS = 2, FAULTY = 130, ACROSS_SHARDS = 2 };
 static const int32_t short_lengths[ROWS - 1] = {4, 19, 65, 66, 67, 130, 514};
 
 /* How the rows are put into steps. */
@@ -99,33 +119,46 @@ static void place_rows(Run *run, int32_t longest, Schedule schedule) {
 }
 
 static AttentionShape shape_of(const Case *one) {
-    return (AttentionShape){one->query_heads,
-                            one->kv_heads,
-                            one->head_size,
-                            one->rotary_size,
-                            one->window,
-                            1 / sqrtf((float)one->head_size),
-                            one->cap,
+    AttentionShape shape = {.query_heads = one->query_heads,
+                            .kv_heads = one->kv_heads,
+                            .head_size = one->head_size,
+                            .rotary_size = one->rotary_size,
+                            .window = one->window,
+                            .score_scale = 1 / sqrtf((float)one->head_size),
+                            .score_cap = one->cap,
                             .has_fp8_cache = one->has_fp8_cache,
-                            .has_output_gate = one->has_output_gate};
+                            .has_output_gate = one->has_output_gate,
+                            .has_value_norm = one->has_value_norm,
+                            .values_are_keys = one->values_are_keys,
+                            .query_growth = {one->queries_grow ? 0.1F : 0, 100}};
+    if (one->norms_across_heads) {
+        /* A lone KV head is the same on every shard. */
+        bool is_copied = one->kv_heads == 1;
+        shape.across_heads = (NormAcrossHeads){one->query_heads * rig_shards(),
+                                               one->kv_heads * (is_copied ? 1 : rig_shards()),
+                                               is_copied && rig_shard() > 0};
+    }
+    return shape;
 }
 
 static Layer layer_create(const Run *run, const Case *one, int32_t table) {
     const Rig *rig = &run->rig;
     const AttentionShape shape = shape_of(one);
-    float frequencies[128];
+    float frequencies[256];
     for (int i = 0; i < one->rotary_size / 2; i++) {
         frequencies[i] = powf(10000, -2.0F * (float)i / (float)one->rotary_size);
     }
     Layer layer = {.qkv_width = attention_qkv_width(&shape),
                    .width = attention_output_width(&shape)};
-    layer.cache = rig_tensor(rig, one->has_fp8_cache ? TYPE_FLOAT8 : rig->type,
-                             run->cache_blocks * attention_block_values(&shape), NULL);
+    layer.cache =
+        rig_tensor(rig, one->has_fp8_cache ? TYPE_FLOAT8 : rig->type,
+                   run->cache_blocks * (attention_block_values(&shape) + one->block_gap), NULL);
     layer.attention = (Attention){
         .shape = shape,
         .kv_cache = layer.cache.data,
         .cache_blocks = run->cache_blocks,
         .block_table = table,
+        .block_gap = one->block_gap,
         .epsilon = 0.125F,
         .rope_frequencies = rig_tensor(rig, TYPE_FLOAT32, one->rotary_size / 2, frequencies).data,
         .rope_scale = 1.125F};
@@ -133,11 +166,15 @@ static Layer layer_create(const Run *run, const Case *one, int32_t table) {
         layer.attention.bias = rig_random_tensor(rig, TYPE_FLOAT32, 2, layer.qkv_width, 0.25F).data;
     }
     if (one->has_norms) {
-        layer.attention.query_norm =
-            rig_random_tensor(rig, TYPE_FLOAT32, 3, one->head_size, 1).data;
-        layer.attention.key_norm = rig_random_tensor(rig, TYPE_FLOAT32, 4, one->head_size, 1).data;
+        int64_t weights = one->norms_across_heads ? layer.width : one->head_size;
+        layer.attention.query_norm = rig_random_tensor(rig, TYPE_FLOAT32, 3, weights, 1).data;
+        layer.attention.key_norm = rig_random_tensor(rig, TYPE_FLOAT32, 4, weights, 1).data;
     }
-    layer.inputs = rig_random(1, run->total * layer.qkv_width, 1);
+    if (one->has_sinks) {
+        layer.attention.sinks =
+            rig_random_tensor(rig, TYPE_FLOAT32, 12, one->query_heads, 2.5F).data;
+    }
+    layer.inputs = rig_random(1 + 10 * (uint64_t)rig_shard(), run->total * layer.qkv_width, 1);
     for (int64_t i = 0; one->has_fp8_cache && i < run->total * layer.qkv_width; i++) {
         /* So that neighbouring tokens and heads have different scales. */
         bool is_query = i % layer.qkv_width < layer.width;
@@ -330,12 +367,10 @@ START_TEST(two_shapes_with_two_block_tables_share_a_step) {
 }
 END_TEST
 
-/* In a key or a value, of an FP8 cache for each head size. */
-START_TEST(a_number_that_does_not_fit_reaches_exactly_those_that_see_it) {
-    Case one = {TYPE_BFLOAT16, 2, 1, 64 << _i % 3, .longest = 520, .has_fp8_cache = true};
+static void expect_fault_to_reach_those_that_see_it(Case one, float fault, int32_t column) {
     Run clean = compute(TESTED, &one, 1, whole);
-    one.fault = _i % 2 ? NAN : 1e5F;
-    one.faulty_column = _i / 3 * one.head_size + 9;
+    one.fault = fault;
+    one.faulty_column = column;
     Run broken = compute(TESTED, &one, 1, whole);
     int64_t before = (broken.total - one.longest + FAULTY) * broken.layers->width;
     expect_same_bits("outputs before the fault", broken.layers->outputs, clean.layers->outputs,
@@ -348,15 +383,34 @@ START_TEST(a_number_that_does_not_fit_reaches_exactly_those_that_see_it) {
     run_free(&broken);
     run_free(&clean);
 }
+
+/* In a key or a value, of an FP8 cache for each head size. */
+START_TEST(a_number_that_does_not_fit_reaches_exactly_those_that_see_it) {
+    Case one = {TYPE_BFLOAT16, 2, 1, 64 << _i % 3, .longest = 520, .has_fp8_cache = true};
+    expect_fault_to_reach_those_that_see_it(one, _i % 2 ? NAN : 1e5F, _i / 3 * one.head_size + 9);
+}
+END_TEST
+
+/* In either slice of a key or of a value, in either type of cache. */
+START_TEST(a_nan_in_one_slice_reaches_the_whole_head) {
+    Case one = {TYPE_BFLOAT16, 2, 1, 512, .longest = 520, .has_fp8_cache = _i / 4};
+    expect_fault_to_reach_those_that_see_it(one, NAN, _i % 4 * MAX_HEAD_SLICE + 9);
+}
 END_TEST
 
 const char *rig_suite(TCase *tests) {
+    if (rig_shards() > 1) {
+        tcase_add_loop_test(tests, attention_matches_the_cpu_however_it_is_cut,
+                            COUNT_OF(cases) - ACROSS_SHARDS, COUNT_OF(cases));
+        return "attention";
+    }
     tcase_add_loop_test(tests, attention_matches_the_cpu_however_it_is_cut, 0,
                         rig_runs_all() ? COUNT_OF(cases) : 7);
     if (rig_runs_all()) {
         tcase_add_loop_test(tests, two_shapes_with_two_block_tables_share_a_step, 0, 2);
         tcase_add_loop_test(tests, a_number_that_does_not_fit_reaches_exactly_those_that_see_it, 0,
                             6);
+        tcase_add_loop_test(tests, a_nan_in_one_slice_reaches_the_whole_head, 0, 8);
     }
     return "attention";
 }

@@ -28,11 +28,15 @@ SHARDED = {"mistral": 64, "qwen2": 64, "qwen3": 128, "mixtral": 128, "qwen3-moe"
 SHARDED |= {"gemma2": 256, "gemma3": 256, "smollm3": 128, "granite": 64, "phi4-mini": 128}
 SHARDED |= {"fp8-blocks": 64, "fp8-channels": 128, "fp8-tensors": 64, "fp8-modelopt": 128}
 SHARDED |= {"qwen2-moe": 64, "glm4.5": 128, "fp8-glm4.5-air": 64, "fp8-minimax-m2": 128}
+SHARDED |= {"gemma4": 256, "gemma4-moe": 256, "olmo3": 128, "fp8-ministral3": 128}
+SHARDED |= {"qwen3-vl-moe": 128, "gpt-oss": 64}
 # The variants take the head sizes in turn, which gives each family both.
 CASES = [Case(name, [64, 128][index % 2]) for index, name in enumerate(GPU_VARIANTS)]
 CASES += [Case("gemma2", 256), Case("gemma3", 256)]
+CASES += [Case(name, 256) for name in ("gemma4", "gemma4-moe", "gemma4-unified")]
+CASES += [Case("gemma4", 256, cache="fp8"), Case("gemma4", 256, "float16")]
 CASES += [Case("gemma2", 128, "float16"), Case("mixtral-fused", 64, "float16")]
-CASES += [Case("fp8-blocks", 128, "float16")]
+CASES += [Case("fp8-blocks", 128, "float16"), Case("gpt-oss", 128, "float16")]
 CASES += [Case(name, size, ranks=ranks) for ranks in (2, 4) for name, size in SHARDED.items()]
 CASES += [Case("qwen2", 128, cache="fp8"), Case("gemma2", 256, cache="fp8")]
 CASES += [Case("phi4-mini", 128, "float16", cache="fp8"), Case("mistral", 64, ranks=2, cache="fp8")]

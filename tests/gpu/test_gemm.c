@@ -6,6 +6,7 @@ typedef struct {
     int32_t shared_width;
     bool has_shared_gate;
     SigmoidRouter sigmoid;
+    bool has_biases, is_mxfp4; /* the first comes with the clamped gate */
 } Mixture;
 
 static const Mixture gated_shared = {.shared_width = 512, .has_shared_gate = true};
@@ -14,6 +15,8 @@ static const Mixture sigmoid_alone = {.sigmoid = {1, 1, 1}};
 static const Mixture sigmoid_and_shared = {.shared_width = 128, .sigmoid = {1, 1, 2.5F}};
 static const Mixture half_the_groups = {.shared_width = 96, .sigmoid = {8, 4, 2.5F}};
 static const Mixture small_groups = {.sigmoid = {MAX_EXPERT_GROUPS, 2, 0.5F}};
+static const Mixture biased = {.has_biases = true};
+static const Mixture packed = {.has_biases = true, .is_mxfp4 = true};
 
 typedef struct {
     NumberType type;
@@ -30,6 +33,7 @@ static const Case cases[] = {
     {TYPE_FLOAT16, 150, 72, 48, 3, 3, 0, 0, false, NULL},
     {TYPE_FLOAT16, 150, 72, 48, 6, 2, 0, 0, false, &gated_shared},
     {TYPE_FLOAT16, 150, 72, 48, 24, 5, 0, 0, false, &half_the_groups},
+    {TYPE_BFLOAT16, 150, 128, 64, 5, 2, 0, 0, false, &packed},
     /* With rows enough for the widest tiles and several of them a block, on an H100. */
     {TYPE_FLOAT16, 2803, 1552, 1568, 0, 0, 1, 0, false, NULL},
     {TYPE_FLOAT16, 2803, 1552, 1568, 0, 0, 128, 128, false, NULL},
@@ -60,6 +64,12 @@ static const Case cases[] = {
     {TYPE_FLOAT16, 333, 128, 32, 13, 4, 0, 0, false, &sigmoid_alone},
     {TYPE_FLOAT16, 700, 128, 64, 256, 8, 0, 0, false, &half_the_groups},
     {TYPE_FLOAT16, 333, 128, 32, 96, 6, 0, 0, false, &small_groups},
+    /* gpt-oss: tiles of every height, several a block, and bands past an expert's end. */
+    {TYPE_FLOAT16, 333, 72, 48, 5, 2, 0, 0, false, &biased},
+    {TYPE_BFLOAT16, 2100, 320, 192, 12, 4, 0, 0, false, &biased},
+    {TYPE_FLOAT16, 2803, 448, 320, 40, 4, 0, 0, false, &packed},
+    {TYPE_BFLOAT16, 2100, 256, 768, 130, 4, 0, 0, false, &packed},
+    {TYPE_BFLOAT16, 400, 2880, 1472, 4, 2, 0, 0, false, &packed},
 };
 
 /* On both sides of each number of rows at which a GPU changes kernels. */
@@ -75,6 +85,7 @@ typedef struct {
     Matrix *linear, *gate_up, *down, *router;
     Matrix *shared_gate_up, *shared_down, *shared_router;
     Tensor input, wide_input, normed, norm_weight, bias;
+    Tensor router_bias, gate_up_bias, down_bias;
     Tensor outputs[OUTPUTS];
     int64_t first; /* of the step's tokens */
 } Run;
@@ -97,6 +108,8 @@ static SublayerShape shape_of(const Case *one) {
     if (one->mixture) {
         moe.shared_width = one->mixture->shared_width;
         moe.sigmoid = one->mixture->sigmoid;
+        moe.is_mxfp4 = one->mixture->is_mxfp4;
+        moe.expert.gate = one->mixture->has_biases ? GATE_CLAMPED : GATE_SILU;
     }
     SublayerShape shape = one->experts ? (SublayerShape){SUBLAYER_MOE, .moe = moe}
                                        : (SublayerShape){SUBLAYER_MLP, .mlp = mlp};
@@ -123,7 +136,10 @@ static void run_operations(void *context, const DeviceStep *step) {
                    .shared_router = run->shared_router,
                    .shared_gate_up = run->shared_gate_up,
                    .shared_down = run->shared_down,
-                   .correction_bias = run->bias.data};
+                   .correction_bias = run->bias.data,
+                   .router_bias = run->router_bias.data,
+                   .gate_up_bias = run->gate_up_bias.data,
+                   .down_bias = run->down_bias.data};
         backend->moe_add_norm(device, step, &moe, &stream);
         return;
     }
@@ -153,11 +169,43 @@ static Tensor exact_input(const Run *run, uint64_t key, int64_t width, float poi
     return tensor;
 }
 
+/* The upper half is a rectangle of a wider tensor, with a scale of its own for each block. It
+ * leaves the last block of its rows at zero. The device makes the lower half. */
+static Matrix *packed_weights(const Run *run, MatrixUse use, uint64_t key, int64_t rows,
+                              int64_t columns) {
+    const Rig *rig = &run->rig;
+    MatrixSpec spec = {rows, columns, use, .is_mxfp4 = true, .experts = run->one->experts};
+    Matrix *matrix = rig->backend->matrix_create(rig->device, &spec);
+    WeightSlice slice = {.rows = rows / 2,
+                         .columns = columns - MXFP4_BLOCK,
+                         .row_stride = columns + MXFP4_BLOCK,
+                         .random_key = key};
+    int64_t blocks = slice.rows * slice.row_stride / MXFP4_BLOCK;
+    uint8_t *codes = NEW_ARRAY(uint8_t, blocks * MXFP4_CODE_BYTES);
+    uint8_t *exponents = NEW_ARRAY(uint8_t, blocks);
+    for (int64_t i = 0; i < blocks; i++) {
+        Mxfp4Block block = mxfp4_random_block(~key, (uint64_t)i);
+        memcpy(codes + i * MXFP4_CODE_BYTES, block.codes, sizeof block.codes);
+        /* A few exceed 2, which one bfloat16 multiplier could not bring a code up to. */
+        exponents[i] = i % 101 == 0 && use == USE_EXPERT_DOWN ? 131 : 118 + block.codes[0] % 5;
+    }
+    rig->backend->matrix_write(rig->device, matrix, slice.rows, &slice);
+    slice.data = codes;
+    slice.exponents = exponents;
+    rig->backend->matrix_write(rig->device, matrix, 0, &slice);
+    free(codes);
+    free(exponents);
+    return matrix;
+}
+
 /* The upper half of an FP8 matrix comes as bytes, and the device narrows the lower. */
 static Matrix *weights_of(const Run *run, MatrixUse use, uint64_t key, int64_t rows,
                           int64_t columns) {
     const Rig *rig = &run->rig;
     const Case *one = run->one;
+    if (one->mixture && one->mixture->is_mxfp4) {
+        return packed_weights(run, use, random_key(key, (uint64_t)rig_shard()), rows, columns);
+    }
     if (one->tile_rows == 0) {
         return rig_random_matrix(rig, use, key, rows, columns);
     }
@@ -220,6 +268,15 @@ static void load_mixture(Run *run, const Mixture *mixture) {
     }
     if (mixture->has_shared_gate) {
         run->shared_router = rig_random_matrix(&run->rig, USE_ROUTER, 11, 1, hidden);
+    }
+    if (mixture->has_biases) { /* the limit cuts one gate or up in ten */
+        const Rig *rig = &run->rig;
+        const int64_t experts = run->one->experts;
+        run->router_bias = rig_random_tensor(rig, TYPE_FLOAT32, 13, experts, 0.5F);
+        run->gate_up_bias =
+            rig_random_tensor(rig, TYPE_FLOAT32, 14, experts * 2 * run->one->width, 5);
+        run->down_bias = rig_random_tensor(rig, TYPE_FLOAT32, 15,
+                                           experts * round_up(hidden, EXPERT_ROW_ALIGNMENT), 1);
     }
     float *bias = rig_random(12, run->one->experts, 0.1F);
     for (int32_t expert = 0; expert < run->one->experts; expert++) {
@@ -400,7 +457,7 @@ END_TEST
 
 const char *rig_suite(TCase *tests) {
     tcase_add_loop_test(tests, gemms_match_the_cpu_in_any_steps, 0,
-                        rig_runs_all() ? COUNT_OF(cases) : 5);
+                        rig_runs_all() ? COUNT_OF(cases) : 6);
     if (rig_runs_all()) {
         tcase_add_test(tests, sublayers_of_many_shapes_give_the_bits_of_each_alone);
     }

@@ -1,4 +1,4 @@
-"""Three layers of Llama-3.1-70B's width, on eight ranks and on one.
+"""Three layers of Llama-3.1-70B's width, on eight ranks and on one; and gpt-oss-120b whole.
 
 The memory is the whole device's, as the driver reports it to this process, so nothing else may
 start or end on the GPU meanwhile.
@@ -99,3 +99,16 @@ def test_the_memory_taken_is_the_plans(jobs, ranks, tmp_path):
         pytest.skip("only a GPU has memory of its own to measure")
     assert large.taken - overhead == pytest.approx(planned, rel=0.03)
     assert 0 < overhead <= 2 * ALLOWANCE
+
+
+def test_gpt_oss_120b_runs_whole_in_its_planned_memory(tmp_path):
+    experts, layers = (8, 2) if DRY_RUN else (128, 36)
+    model = write_shape(tmp_path, "gpt-oss-20b", layers, num_local_experts=experts)
+    records = [{"prompt_token_ids": random_tokens(200, n), "max_tokens": 20} for n in range(40)]
+    got = measure(model, records, [DUMMY, "--max-num-seqs=40"], 1)
+    planned = sum(got.planned)
+    print(f"\ngpt-oss-120b, MiB: planned {planned / MIB:.0f}, taken {got.taken / MIB:.0f}", end=" ")
+    assert [len(row.tokens) for row in got.rows] == [220] * 40
+    if DRY_RUN:
+        pytest.skip("only a GPU has memory of its own to measure")
+    assert got.taken == pytest.approx(planned, rel=0.03)

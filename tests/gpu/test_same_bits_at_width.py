@@ -1,4 +1,4 @@
-"""Batching changes no bit with experts, FP8, Gemma or draws either, at published models' widths."""
+"""Batching changes no bit with experts, FP8, MXFP4, Gemma or draws, at published widths."""
 
 import pytest
 
@@ -12,7 +12,9 @@ MODELS = {
     "experts": ("Qwen3-30B-A3B", {}, []),
     "fp8-rows": ("Llama-3-8B", {}, ["--quantization=fp8"]),
     "fp8-block-experts": ("Qwen3-30B-A3B", BLOCKS, []),
+    "mxfp4": ("gpt-oss-20b", {}, []),
     "gemma": ("Gemma-2-9B", {}, []),
+    "gemma4": ("Gemma-4-26B-A4B", {}, []),
     # A mass that these flat distributions reach within the 64 entries.
     "draws": ("Llama-3-8B", {"num_hidden_layers": 1}, DISTILLING),
 }

@@ -12,6 +12,8 @@ JOBS = {
     "qwen3-yarn": (128, []),
     "fp8-blocks": (64, ["--draws=50", "--kd-temperatures=0.5,2", "--mass=0.9"]),
     "gemma2": (256, []),
+    "gemma4-moe": (256, []),
+    "gpt-oss": (64, []),
 }
 SANITIZER = [] if DRY_RUN else ["compute-sanitizer", "--error-exitcode", 9]
 

@@ -10,7 +10,9 @@ OWN_HOST = ["sh", "-c", 'NCCL_HOSTID=rank$PMIX_RANK exec "$@"', "sh"]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("name", ["gemm", "layers", "select", "steering", "steps", "faults"])
+@pytest.mark.parametrize(
+    "name", ["attention", "gemm", "layers", "residual", "select", "steering", "steps", "faults"]
+)
 def test_operations_in_shards(name, ranks):
     flags = ["--on-cpu", "--few"] if DRY_RUN else []
     program = BUILD / f"tests/gpu/test_{name}"

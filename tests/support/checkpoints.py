@@ -254,9 +254,7 @@ VARIANTS = {
     "glm4.7-flash": Variant("glm4_moe_lite", latent.GLM_FLASH, 5, 5),
 }
 # The GPU back end has no kernels for the others.
-GPU_VARIANTS = [
-    name for name in VARIANTS if VARIANTS[name].family not in (*hybrids.FAMILIES, "gpt_oss")
-]
+GPU_VARIANTS = [name for name in VARIANTS if VARIANTS[name].family not in hybrids.FAMILIES]
 
 
 def make_config(name, head_size=16):

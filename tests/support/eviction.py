@@ -29,6 +29,7 @@ def evictions(stderr):
 
 def cache_bytes(config, value_bytes, shards=1, tokens=LONGEST_ROW, *, fp8=False):
     """Room for one row of that length in every layer, and for the block that no row gets."""
+    config = config.get("text_config", config)
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim", config["hidden_size"] // heads)
     kv_heads = -(-config["num_key_value_heads"] // shards)

@@ -18,7 +18,7 @@ def load(folder, dtype=torch.float32, device="cpu"):
     # Transformers' fused attention leaves a soft cap out.
     config = transformers.AutoConfig.from_pretrained(folder)
     is_capped = getattr(config, "attn_logit_softcapping", 0)
-    is_packed = getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4"
+    is_packed = "mxfp4" in str(getattr(config, "quantization_config", None))
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     kind = (
         transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
@@ -153,7 +153,8 @@ def round_cache(model):
     """Makes the model attend to what `--kv-cache-dtype fp8` stores, and returns it."""
 
     def swap_cache(_, arguments, keywords):
-        return arguments, keywords | {"past_key_values": _Fp8Cache()}
+        name = "cache" if "cache" in keywords else "past_key_values"  # Transformers renames it
+        return arguments, keywords | {name: _Fp8Cache()}
 
     for name, module in model.named_modules():
         if name.endswith(".self_attn"):

@@ -9,7 +9,7 @@ enum { ROWS = 100, LENGTH = 9000, ROW_BLOCKS = LENGTH / BLOCK_TOKENS + 1, TABLES
 static const Blueprint blueprint = {.shapes = {{SUBLAYER_ATTENTION, .attention = {7, 1, 128}},
                                                {SUBLAYER_MLP, .mlp = {64}},
                                                {SUBLAYER_ATTENTION, .attention = {14, 2, 64}},
-                                               {SUBLAYER_ATTENTION, .attention = {7, 1, 256}},
+                                               {SUBLAYER_ATTENTION, .attention = {7, 1, 512}},
                                                {SUBLAYER_ATTENTION, .attention = {2, 1, 128}}},
                                     .shape_count = 5,
                                     .limits = {.max_tokens = ROWS * 19,

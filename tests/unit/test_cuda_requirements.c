@@ -68,7 +68,7 @@ START_TEST(sizes_without_kernels_are_refused) {
     ck_assert(supports(576, 64, 64) && supports(576, 128, 96) && supports(576, 256, 0));
     ck_assert(!supports(576, 96, 96));
     assert_contains(error.message, "heads of 96");
-    ck_assert(!supports(576, 512, 512));
+    ck_assert(supports(576, 512, 512) && !supports(576, 1024, 1024));
     ck_assert(!supports(576, 128, 40));
     assert_contains(error.message, "RoPE on 40 values of a head (it takes multiples of 16)");
     ck_assert(!supports(100, 128, 128));
