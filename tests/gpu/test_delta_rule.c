@@ -215,25 +215,55 @@ static Run compute(Side side, const Case *one, Schedule schedule, int32_t faulty
     return run;
 }
 
-static void expect_close_rows(const char *name, const Run *found, const Run *expected,
-                              int64_t first, int64_t count, NumberType type) {
-    int64_t width = found->output.width;
-    /* q, k, v, the state, both mixers, the update before and after its solver, the read and the
-     * output are each rounded, and the gate makes some errors larger than the row's typical value
-     * would. */
-    expect_close(name, found->output.values + first * width,
-                 expected->output.values + first * width, count, width, 16 * rounding_of(type));
+/* Over one head's outputs for the given tokens or for the generated ones. */
+typedef struct {
+    double squares, error_squares, worst_error_squares;
+    int64_t tokens, worst_token;
+} HeadErrors;
+
+static HeadErrors head_errors(const Run *found, const Run *expected, int32_t head, bool of_given) {
+    HeadErrors errors = {0};
+    for (const Row *row = found->rows; row < found->rows + ROWS; row++) {
+        const int64_t first = row->first + (of_given ? 0 : row->given);
+        const int64_t end = first + (of_given ? row->given : DECODED);
+        for (int64_t token = first; token < end; token++, errors.tokens++) {
+            const int64_t start = token * found->output.width + (int64_t)head * HEAD;
+            double own = 0;
+            for (int64_t i = start; i < start + HEAD; i++) {
+                errors.squares += pow(expected->output.values[i], 2);
+                own += pow(found->output.values[i] - expected->output.values[i], 2);
+            }
+            errors.error_squares += own;
+            if (own > errors.worst_error_squares) {
+                errors.worst_error_squares = own;
+                errors.worst_token = token;
+            }
+        }
+    }
+    return errors;
+}
+
+/* q, k, v, the state, both mixers, the update, the read and the output are each rounded. In exact
+ * arithmetic otherwise, that costs a head up to 1.4 roundings in the mean, and a token up to 13:
+ * where a read's terms cancel, the norm magnifies their errors. So a token is judged against the
+ * head's typical output, not its own. */
+static void expect_close_heads(const Run *found, const Run *expected, const Case *one) {
+    for (int32_t i = 0; i < 2 * one->value_heads; i++) {
+        const HeadErrors errors = head_errors(found, expected, i / 2, i % 2);
+        const double unit = rounding_of(one->type) * sqrt(errors.squares / (double)errors.tokens);
+        const double mean = sqrt(errors.error_squares / (double)errors.tokens) / unit;
+        const double worst = sqrt(errors.worst_error_squares) / unit;
+        expect(mean <= 2.5 && worst <= 24,
+               "head %d of %s tokens is off by %.3g roundings, and by %.3g at token %ld", i / 2,
+               i % 2 ? "given" : "generated", mean, worst, errors.worst_token);
+    }
 }
 
 START_TEST(the_delta_rule_matches_the_cpu_however_it_is_cut) {
     const Case *one = &cases[_i];
     Run expected = compute(REFERENCE, one, whole, -1);
     Run found = compute(TESTED, one, whole, -1);
-    for (const Row *row = found.rows; row < found.rows + ROWS; row++) {
-        expect_close_rows("given", &found, &expected, row->first, row->given, one->type);
-        expect_close_rows("generated", &found, &expected, row->first + row->given, DECODED,
-                          one->type);
-    }
+    expect_close_heads(&found, &expected, one);
     const int32_t unit = one->longest > 2000 ? 16 * BLOCK_TOKENS : BLOCK_TOKENS;
     const Schedule others[] = {{"in short spans and graphs", unit, 1, 1, true},
                                {"with many decode spans a row", 3 * unit, 1, 5, true},
