@@ -41,8 +41,6 @@ static __global__ void __launch_bounds__(CONVOLUTION_THREADS)
     save_history(heads, run, index);
 }
 
-constexpr int RESIDENT_BLOCKS = 2; /* on a multiprocessor */
-
 using State = float[STATE_TILES][4];
 
 /* The lane's first row of the matrix. Its other is 8 further. */
@@ -123,7 +121,7 @@ static DEVICE_INLINE void copy_deferred(Deferred &to, const Deferred *from) {
 }
 
 template <class T>
-static __global__ void __launch_bounds__(STATE_THREADS, RESIDENT_BLOCKS)
+static __global__ void __launch_bounds__(STATE_THREADS, 2)
     advance_states(const __grid_constant__ DeltaHeads<T> heads, const RecurrentRun *runs,
                    int blocks_ahead) {
     static_assert(STATE_THREADS == 2 * HEAD);
@@ -209,7 +207,7 @@ void decode_delta_rule(Device *device, Runs tokens, const DeltaNet *layer, void 
                      heads, tokens.first);
         launch_early(device, advance_states<T>,
                      {int64_t{tokens.count} * heads.value_heads, STATE_THREADS}, heads,
-                     tokens.first, RESIDENT_BLOCKS * device->multiprocessors);
+                     tokens.first, device->multiprocessors);
     });
 }
 
