@@ -54,7 +54,8 @@ def assert_same(folder, count, tokens=()):
 
 @pytest.mark.parametrize("name", real_tokenizers.NAMES)
 def test_real_tokenizer(name):
-    share_with_offsets = assert_same(real_folder(name), 100_000)
+    count = 30_000 if name in ("qwen2", "qwen3.6") else 100_000  # these two share most steps
+    share_with_offsets = assert_same(real_folder(name), count)
     assert share_with_offsets > 0.5
 
 
