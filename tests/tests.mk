@@ -46,7 +46,7 @@ $(BUILD)/tests/support/tools/arrow: FORCE
 	@mkdir -p $(@D) && ln -sfn ../../../arrow $@
 
 test-programs: all $(tool_programs) $(shims) $(BUILD)/tests/support/tools/arrow
-gpu-programs: $(gpu_programs) $(shims) $(BUILD)/tests/support/tools/restless $(BUILD)/jobs/bench/operations
+gpu-programs: $(gpu_programs) $(shims) $(BUILD)/tests/support/tools/restless $(gpu_benchmarks)
 test-unit: $(unit_runs)
 $(unit_runs): %.run: %
 	@$<

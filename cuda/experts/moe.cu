@@ -20,7 +20,7 @@ namespace gpu {
 constexpr int THREADS = 256;
 
 /* It has the token's values at hand, so it also finds the weight of a shared expert with a gate. */
-template <class T, bool WEIGHS_SHARED>
+template <class T, bool WEIGHS_SHARED, bool IS_DEALT>
 static __global__ void __launch_bounds__(THREADS)
     dispatch(Routes routes, const T *normed, int width, T *inputs, const T *shared_router,
              float *shared_weights) {
@@ -40,8 +40,10 @@ static __global__ void __launch_bounds__(THREADS)
         }
 #pragma unroll 8
         for (int i = 0; i < routes.per_token; i++) {
-            int64_t pair = routes.pair_of(routes.choice(blockIdx.x, i));
-            *reinterpret_cast<uint4 *>(inputs + pair * width + at) = bits;
+            const Choice choice = routes.choice(blockIdx.x, i);
+            if (!IS_DEALT || routes.holds(choice.expert)) {
+                *reinterpret_cast<uint4 *>(inputs + routes.pair_of(choice) * width + at) = bits;
+            }
         }
     }
     if constexpr (WEIGHS_SHARED) {
@@ -58,7 +60,7 @@ template <class T> struct SharedExpert {
     const float *weights;
 };
 
-template <class T, bool HAS_SHARED>
+template <class T, bool HAS_SHARED, bool IS_DEALT>
 static __global__ void __launch_bounds__(THREADS)
     combine(Routes routes, int64_t first_token, const T *outputs, SharedExpert<T> shared, int width,
             T *addend) {
@@ -69,7 +71,9 @@ static __global__ void __launch_bounds__(THREADS)
 #pragma unroll 8
         for (int i = 0; i < routes.per_token; i++) {
             Choice choice = routes.choice(token, i);
-            sum.add(outputs + routes.pair_of(choice) * width + at, choice.routing_weight);
+            if (!IS_DEALT || routes.holds(choice.expert)) {
+                sum.add(outputs + routes.pair_of(choice) * width + at, choice.routing_weight);
+            }
         }
         if constexpr (HAS_SHARED) {
             sum.add(shared.outputs + token * width + at,
@@ -77,6 +81,18 @@ static __global__ void __launch_bounds__(THREADS)
         }
         sum.store(addend + int64_t(blockIdx.x) * width + at);
     }
+}
+
+/* Calls `use` with a value of the activation type, and with a constant that says whether the shard
+ * has only some of the experts. */
+template <class Use> static void with_type_and_deal(const Device *device, Routes routes, Use use) {
+    with_activation_type(device, [&](auto type) {
+        if (routes.held < routes.experts) {
+            use(type, std::true_type());
+        } else {
+            use(type, std::false_type());
+        }
+    });
 }
 
 /* Where experts get few pairs, low tiles suit the skinny GEMM. Three times the mean holds nearly
@@ -106,9 +122,10 @@ static void run_experts(Device *device, int64_t tokens, const void *normed, cons
     const Tiling tiling = {choose_tile_rows(device, tokens, moe),
                            scratch.gate_up_tiles,
                            scratch.down_tiles,
-                           int(moe->gate_up->rows / routes.experts),
-                           int(moe->down->rows / routes.experts),
-                           scratch.tile_count};
+                           int(moe->gate_up->rows / routes.held),
+                           int(moe->down->rows / routes.held),
+                           scratch.tile_count,
+                           scratch.pair_count};
     /* Few tokens leave the card idle around the routing, so the shared expert's GEMMs stand there:
      * each loads its weights while the kernel before it runs. */
     if (moe->shared_gate_up) {
@@ -121,11 +138,13 @@ static void run_experts(Device *device, int64_t tokens, const void *normed, cons
         tiled_gemm(device, TiledGemm(tokens, scratch.shared_gated, moe->shared_down,
                                      Epilogue::ACTIVATIONS, scratch.shared_outputs));
     }
-    with_activation_type(device, [&](auto type) {
+    with_type_and_deal(device, routes, [&](auto type, auto is_dealt) {
         using T = decltype(type);
+        constexpr bool IS_DEALT = decltype(is_dealt)::value;
         const Matrix *gate = moe->shared_router;
-        launch_early(device, gate ? dispatch<T, true> : dispatch<T, false>, {tokens, THREADS},
-                     routes, static_cast<const T *>(moe->expert_input ? moe->expert_input : normed),
+        launch_early(device, gate ? dispatch<T, true, IS_DEALT> : dispatch<T, false, IS_DEALT>,
+                     {tokens, THREADS}, routes,
+                     static_cast<const T *>(moe->expert_input ? moe->expert_input : normed),
                      hidden_size, static_cast<T *>(scratch.pair_rows),
                      static_cast<const T *>(gate ? gate->data : nullptr), scratch.shared_weights);
     });
@@ -135,7 +154,8 @@ static void run_experts(Device *device, int64_t tokens, const void *normed, cons
         gemm.bias = bias;
         gemm.outputs = outputs;
         gemm.gate = moe->shape.expert.gate;
-        gemm.groups = {routes.experts, tiles, tiling.tile_count};
+        gemm.groups = {routes.experts, tiles, tiling.tile_count,
+                       routes.held < routes.experts ? tiling.pair_count : nullptr};
         gemm.tile_rows = tiling.tile_rows;
         (moe->shape.is_mxfp4 ? mxfp4_gemm : tiled_gemm)(device, gemm);
     };
@@ -156,18 +176,21 @@ void moe_add_norm(Device *device, const DeviceStep &step, const Moe *moe,
     Arena arena = device->work.scratch;
     Arena counts = device->work.expert_counts;
     MoeScratch scratch = take_moe_scratch(&arena, &device->blueprint, &shape);
-    Routes routes = {shape.expert_count, shape.experts_per_token, scratch.choices,
-                     ARENA_ARRAY(&counts, int32_t, shape.expert_count), scratch.first_pairs};
+    Routes routes = {shape.expert_count,      shape.experts_per_token,
+                     scratch.choices,         ARENA_ARRAY(&counts, int32_t, shape.expert_count),
+                     scratch.first_pairs,     shape.first_dealt,
+                     moe_held_experts(&shape)};
     run_experts(device, step.shape.tokens, stream->normed, moe, routes, scratch);
     auto produce = [&](Rows rows, void *addend) {
-        with_activation_type(device, [&](auto type) {
+        with_type_and_deal(device, routes, [&](auto type, auto is_dealt) {
             using T = decltype(type);
+            constexpr bool IS_DEALT = decltype(is_dealt)::value;
             const SharedExpert<T> shared = {static_cast<T *>(scratch.shared_outputs),
                                             moe->shared_router ? scratch.shared_weights : nullptr};
-            launch_early(device, moe->shared_down ? combine<T, true> : combine<T, false>,
-                         {rows.count, THREADS}, routes, rows.first,
-                         static_cast<T *>(scratch.pair_rows), shared, device->blueprint.hidden_size,
-                         static_cast<T *>(addend));
+            launch_early(
+                device, moe->shared_down ? combine<T, true, IS_DEALT> : combine<T, false, IS_DEALT>,
+                {rows.count, THREADS}, routes, rows.first, static_cast<T *>(scratch.pair_rows),
+                shared, device->blueprint.hidden_size, static_cast<T *>(addend));
         });
     };
     produce_add_norm(device, step, produce, nullptr, stream);

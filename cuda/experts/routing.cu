@@ -114,7 +114,7 @@ static DEVICE_INLINE void route_token(const Router &router, int64_t token, const
     for (int expert = lane; expert - lane < routes.experts; expert += WARP) {
         uint32_t chosen = __ballot_sync(ALL_LANES, is_chosen(expert));
         if (chosen >> lane & 1) {
-            int rank = atomicAdd(&routes.counts[expert], 1);
+            int rank = routes.holds(expert) ? atomicAdd(&routes.counts[expert], 1) : 0;
             float routing_weight = score(expert) / sum * (IS_SIGMOID ? router.sigmoid.scale : 1);
             routing_weight *= router.expert_scales ? router.expert_scales[expert] : 1;
             int chosen_below = __popc(chosen & ((1U << lane) - 1));
@@ -153,8 +153,9 @@ static DEVICE_INLINE void plan_tiles(const Routes &routes, const Tiling &tiling)
         int tile = exclusive_scan((count + tiling.tile_rows - 1) / tiling.tile_rows, tiles);
         for (int done = 0; done < count; done += tiling.tile_rows, tile++) {
             int rows = min(count - done, tiling.tile_rows);
-            tiling.gate_up_tiles[tile] = {start + done, rows, expert * tiling.gate_up_rows};
-            tiling.down_tiles[tile] = {start + done, rows, expert * tiling.down_rows};
+            int place = expert - routes.first_held;
+            tiling.gate_up_tiles[tile] = {start + done, rows, place * tiling.gate_up_rows};
+            tiling.down_tiles[tile] = {start + done, rows, place * tiling.down_rows};
         }
         if (count > 0) {
             routes.first_pairs[expert] = start;
@@ -163,6 +164,7 @@ static DEVICE_INLINE void plan_tiles(const Routes &routes, const Tiling &tiling)
     }
     if (threadIdx.x == 0) {
         *tiling.tile_count = tiles;
+        *tiling.pair_count = pairs;
     }
 }
 

@@ -11,6 +11,11 @@ struct Routes {
     Choice *choices;      /* [tokens, per_token], by ascending expert */
     int32_t *counts;      /* zeros between layers */
     int32_t *first_pairs; /* each expert's first pair */
+    int first_held, held; /* the shard's experts; a choice of another makes no pair */
+
+    DEVICE_INLINE bool holds(int expert) const {
+        return uint32_t(expert - first_held) < uint32_t(held);
+    }
 
     DEVICE_INLINE Choice choice(int64_t token, int i) const {
         return choices[token * per_token + i];
@@ -26,7 +31,7 @@ struct Tiling {
     int tile_rows;
     RowTile *gate_up_tiles, *down_tiles;
     int gate_up_rows, down_rows; /* of an expert's weights */
-    int32_t *tile_count;
+    int32_t *tile_count, *pair_count;
 };
 
 DEVICE_INLINE float router_sigmoid(float logit) {

@@ -15,7 +15,8 @@ constexpr float LEAST_MAGNITUDE = 1e-30F; /* so that a row of zeros has a scale 
 /* `scale` is the checkpoint's static scale, or 0 for a dynamic one. */
 template <class T>
 static __global__ void __launch_bounds__(THREADS)
-    quantize_row(const T *input, int width, float scale, char *values, float *scales) {
+    quantize_row(const T *input, const int32_t *row_count, int width, float scale, char *values,
+                 float *scales) {
     extern __shared__ __align__(128) char shared[];
     const T *row = reinterpret_cast<const T *>(shared);
     const int64_t start = int64_t(blockIdx.x) * width;
@@ -25,6 +26,9 @@ static __global__ void __launch_bounds__(THREADS)
         }
     };
     take_turn();
+    if (row_count && int(blockIdx.x) >= __ldcg(row_count)) {
+        return;
+    }
     for_own_chunks(
         [&](int at) { copy_chunk_async(shared_address(row + at), input + start + at, true); });
     commit_copies();
@@ -66,8 +70,8 @@ TensorInput quantize_input_sm90(Device *device, const TiledGemm &gemm) {
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
         launch_early(device, quantize_row<T>, {gemm.rows, THREADS, int(width * sizeof(T))},
-                     static_cast<const T *>(gemm.input), width, gemm.weights.input_scale,
-                     input.values, input.scales);
+                     static_cast<const T *>(gemm.input), gemm.groups.row_count, width,
+                     gemm.weights.input_scale, input.values, input.scales);
     });
     return {input.values, input.scales};
 }

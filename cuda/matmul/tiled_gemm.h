@@ -25,6 +25,7 @@ struct RowGroups {
     int32_t count;
     const RowTile *tiles;
     const int32_t *tile_count;
+    const int32_t *row_count = nullptr; /* where the tiles cover only the first rows */
 };
 
 /* output[rows, outputs] = input[rows, weights.columns] * weights' */

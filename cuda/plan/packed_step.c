@@ -36,15 +36,20 @@ static const AttentionShape *list_owner(const Blueprint *blueprint, int32_t list
     return is_first ? &shape->attention : NULL;
 }
 
+int32_t blueprint_split_count(const Blueprint *blueprint, int64_t length) {
+    return (int32_t)divide_up(decode_split_count(length), latent_joined_splits(blueprint));
+}
+
 StepShape step_shape(const Blueprint *blueprint, const Step *step) {
     StepShape shape = {.tokens = step->token_count,
                        .decode_tokens = step->decode_count,
                        .targets = step->target_count,
                        .is_steered = step->steering_count > 0,
                        .query_count = blueprint->report.query_count,
-                       .recurrent = recurrent_counts(blueprint, step)};
+                       .recurrent = recurrent_counts(blueprint, step),
+                       .latent = latent_counts(blueprint, step)};
     for (int32_t i = 0; i < step->decode_count; i++) {
-        shape.splits += decode_split_count(step->spans[i].first_position + 1);
+        shape.splits += blueprint_split_count(blueprint, step->spans[i].first_position + 1);
     }
     for (int32_t list = 0; list < blueprint->shape_count; list++) {
         const AttentionShape *owner = list_owner(blueprint, list);
@@ -100,9 +105,10 @@ StepOffsets step_offsets(const StepShape *shape) {
     }
     offsets.splits = next;
     offsets.runs = after(offsets.splits, shape->splits, sizeof(DecodeSplit));
-    offsets.blocks =
+    offsets.latent =
         after(offsets.runs, recurrent_run_count(&shape->recurrent, shape->decode_tokens),
               sizeof(RecurrentRun));
+    offsets.blocks = after(offsets.latent, latent_lists_bytes(&shape->latent), 1);
     return offsets;
 }
 
@@ -113,7 +119,8 @@ int64_t step_packed_capacity(const Blueprint *blueprint) {
                       .splits = limits->max_spans * MAX_SPLITS,
                       .is_steered = true,
                       .query_count = blueprint->report.query_count,
-                      .recurrent = recurrent_most_counts(blueprint)};
+                      .recurrent = recurrent_most_counts(blueprint),
+                      .latent = latent_most_counts(blueprint)};
     for (int32_t list = 0; list < blueprint->shape_count; list++) {
         const AttentionShape *owner = list_owner(blueprint, list);
         most.tiles[list] = owner ? tile_count(owner, limits->max_tokens) + limits->max_spans : 0;
@@ -167,12 +174,13 @@ static void pack_tiles(const AttentionShape *shape, const Step *step, PrefillTil
     qsort_r(tiles, count, sizeof *tiles, compare_latest_first, &group);
 }
 
-static void pack_splits(const Step *step, const StepShape *shape, DecodeSplit *splits) {
+static void pack_splits(const Blueprint *blueprint, const Step *step, const StepShape *shape,
+                        DecodeSplit *splits) {
     const DecodeSplit *end = splits + shape->splits;
     const StepSpan padding = {.first_block = step->block_count};
     for (int32_t token = 0; token < shape->decode_tokens; token++) {
         const StepSpan *span = token < step->decode_count ? &step->spans[token] : &padding;
-        int32_t count = decode_split_count(span->first_position + 1);
+        int32_t count = blueprint_split_count(blueprint, span->first_position + 1);
         for (int32_t index = 0; index < count; index++) {
             *splits++ = (DecodeSplit){token, span->first_position, span->first_block,
                                       (int16_t)index, (int16_t)count};
@@ -223,10 +231,13 @@ int64_t step_pack(const Blueprint *blueprint, const Step *step, const StepShape 
             pack_tiles(owner, step, (PrefillTile *)(bytes + offsets.tiles[list]));
         }
     }
-    pack_splits(step, shape, (DecodeSplit *)(bytes + offsets.splits));
+    pack_splits(blueprint, step, shape, (DecodeSplit *)(bytes + offsets.splits));
     if (shape->recurrent.is_needed) {
         recurrent_pack(&blueprint->limits, step, shape->decode_tokens,
                        (RecurrentRun *)(bytes + offsets.runs));
+    }
+    if (shape->latent.spans > 0) {
+        latent_pack(&blueprint->limits, step, latent_lists(&shape->latent, bytes + offsets.latent));
     }
     int32_t *blocks = (int32_t *)(bytes + offsets.blocks);
     PackedHead head = {.results = results,

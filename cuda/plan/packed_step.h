@@ -3,6 +3,7 @@
 #ifndef LLMBATCH_CUDA_PLAN_PACKED_STEP_H
 #define LLMBATCH_CUDA_PLAN_PACKED_STEP_H
 
+#include "latent_tiles.h"
 #include "recurrent_runs.h"
 
 enum { FILTER_TOP_K = 1, FILTER_TOP_P = 2, FILTER_MIN_P = 4 };
@@ -43,6 +44,9 @@ PORTABLE int32_t decode_split_count(int64_t length) {
                         (int64_t)MAX_SPLITS);
 }
 
+/* The same, where latent attention may join some. */
+int32_t blueprint_split_count(const Blueprint *blueprint, int64_t length);
+
 /* All that a step's launches depend on, so steps of equal shape can replay one CUDA graph. The
  * counts include padding. */
 typedef struct {
@@ -52,6 +56,7 @@ typedef struct {
     int32_t is_steered;        /* whether any target is */
     int32_t query_count;       /* of each target */
     RecurrentCounts recurrent;
+    LatentCounts latent;
 } StepShape;
 
 /* At offset 0. */
@@ -63,7 +68,7 @@ typedef struct {
 /* Byte offsets. The block tables and then the edits come last, since their lengths are no part of
  * the shape. */
 typedef struct {
-    int64_t targets, steerings, query_ids, places, tiles[MAX_SHAPES], splits, runs, blocks;
+    int64_t targets, steerings, query_ids, places, tiles[MAX_SHAPES], splits, runs, latent, blocks;
 } StepOffsets;
 
 PORTABLE int32_t target_filters(const StepTarget *target) {

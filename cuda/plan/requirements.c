@@ -1,6 +1,6 @@
 #include "requirements.h"
 
-#include "scratch.h"
+#include "latent_scratch.h"
 
 enum { FIRST_DRIVER_WITH_NCCL_GRAPHS = 11030, FIRST_NCCL_WITH_GRAPHS = 20906 };
 
@@ -37,6 +37,25 @@ static bool supports_delta_net(const DeltaNetShape *shape, Error *error) {
                 DELTA_HEAD_SIZE, DELTA_CONV_TAPS);
 }
 
+static bool supports_latent(const LatentShape *shape, int32_t rank_unit, Error *error) {
+    bool has_known_heads =
+        (shape->key_size == DEEPSEEK_KEY_SIZE && shape->value_size == DEEPSEEK_VALUE_SIZE) ||
+        (shape->key_size == GLM_KEY_SIZE && shape->value_size == GLM_VALUE_SIZE);
+    if (!has_known_heads || shape->latent_size != LATENT_SIZE ||
+        shape->rotary_size != LATENT_ROTARY_SIZE) {
+        return FAIL(error,
+                    "the GPU back end has no kernels for latent attention with a latent of %d, "
+                    "keys of %d + %d and values of %d (it takes the sizes of DeepSeek-V3 and "
+                    "GLM-4.7-Flash)" USE_THE_CPU,
+                    shape->latent_size, shape->key_size, shape->rotary_size, shape->value_size);
+    }
+    return shape->query_rank % rank_unit == 0 ||
+           FAIL(error,
+                "the GPU back end has no kernels for a q_lora_rank of %d (it takes multiples of "
+                "%d)" USE_THE_CPU,
+                shape->query_rank, rank_unit);
+}
+
 bool cuda_supports(const Blueprint *blueprint, Error *error) {
     int32_t unit = VECTOR_VALUES;
     for (int32_t i = 0; i < blueprint->shape_count; i++) {
@@ -47,8 +66,10 @@ bool cuda_supports(const Blueprint *blueprint, Error *error) {
         if (shape->kind == SUBLAYER_DELTA_NET && !supports_delta_net(&shape->delta_net, error)) {
             return false;
         }
-        if (shape->kind == SUBLAYER_LATENT_ATTENTION) {
-            return FAIL(error, "the GPU back end has no kernels for latent attention" USE_THE_CPU);
+        if (shape->kind == SUBLAYER_LATENT_ATTENTION &&
+            !supports_latent(&shape->latent,
+                             shape->fp8_columns > 0 ? FP8_VECTOR_VALUES : VECTOR_VALUES, error)) {
+            return false;
         }
         if (shape->fp8_columns > 0) {
             unit = MAX(unit, FP8_VECTOR_VALUES);

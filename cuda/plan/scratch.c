@@ -57,6 +57,7 @@ MoeScratch take_moe_scratch(Arena *arena, const Blueprint *blueprint, const MoeS
     scratch.gate_up_tiles = ARENA_ARRAY(arena, RowTile, tiles);
     scratch.down_tiles = ARENA_ARRAY(arena, RowTile, tiles);
     scratch.tile_count = ARENA_ARRAY(arena, int32_t, 1);
+    scratch.pair_count = ARENA_ARRAY(arena, int32_t, 1);
     scratch.pair_rows = arena_take(arena, pairs * blueprint->hidden_size, ACTIVATION_BYTES);
     scratch.pair_gated = arena_take(arena, pairs * shape->expert.width, ACTIVATION_BYTES);
     scratch.shared_gated = arena_take(arena, shared_rows * shape->shared_width, ACTIVATION_BYTES);

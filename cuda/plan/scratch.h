@@ -80,7 +80,7 @@ typedef struct {
     Choice *choices;      /* [tokens, experts_per_token] */
     int32_t *first_pairs; /* of each expert */
     RowTile *gate_up_tiles, *down_tiles;
-    int32_t *tile_count;
+    int32_t *tile_count, *pair_count;
     void *pair_rows;  /* [pairs, hidden_size] activations: their inputs, and then their outputs */
     void *pair_gated; /* [pairs, width] activations */
     /* For a shared expert, and empty without one. */

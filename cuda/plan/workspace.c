@@ -1,5 +1,6 @@
 #include "workspace.h"
 
+#include "latent_scratch.h"
 #include "packed_step.h"
 
 /* What the operations of a sublayer take of the workspace. */
@@ -36,6 +37,7 @@ static Demand sublayer_demand(const Blueprint *blueprint, const SublayerShape *s
         (void)take_delta_scratch(&scratch, blueprint, &shape->delta_net);
         break;
     case SUBLAYER_LATENT_ATTENTION:
+        (void)arena_split(&scratch, latent_scratch_bytes(blueprint, &shape->latent));
         break;
     }
     Arena fp8_input = {0};
@@ -92,6 +94,7 @@ Workspace take_workspace(Arena *arena, const Blueprint *blueprint) {
     work.addend = arena_take(arena, addend_values, ACTIVATION_BYTES);
     work.slices = arena_take(arena, shards > 2 ? addend_values : 0, ACTIVATION_BYTES);
     work.cublas_workspace = ARENA_ARRAY(arena, char, CUBLAS_WORKSPACE_BYTES);
+    work.counters = ARENA_ARRAY(arena, WorkCounters, latent_most_counts(blueprint).spans > 0);
     work.expert_counts = arena_split(arena, demand.experts * (int64_t)sizeof(int32_t));
     work.fp8_input = arena_split(arena, demand.fp8_input_bytes);
     work.scratch = arena_split(arena, demand.scratch_bytes);

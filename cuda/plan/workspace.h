@@ -13,6 +13,11 @@ typedef struct {
     int64_t top_ids, logprobs, draw_ids, draw_logprobs, log_normalizers, query_logprobs, end;
 } ResultOffsets;
 
+/* Of a persistent kernel that takes its work as it comes; zeros between kernels. */
+typedef struct {
+    uint32_t dealt, ended;
+} WorkCounters;
+
 typedef struct {
     char *step;     /* see packed_step.h */
     int32_t *slots; /* the token last drawn for each row */
@@ -24,6 +29,7 @@ typedef struct {
     void *slices; /* every shard's addend to the slice that this shard sums */
 
     void *cublas_workspace;
+    WorkCounters *counters; /* only latent attention has them */
 
     /* Whoever uses one of these takes its arrays from a copy. */
     Arena expert_counts; /* the tokens that chose each expert; zeros between operations */

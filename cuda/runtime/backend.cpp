@@ -47,6 +47,8 @@ static constexpr Backend describe_backend() {
     backend.linear = on_finished_rows<gpu::linear>;
     backend.rope_store = on_whole_step<gpu::rope_store>;
     backend.attend = on_whole_step<gpu::attend>;
+    backend.latent_store = on_whole_step<gpu::latent_store>;
+    backend.latent_attend = on_whole_step<gpu::latent_attend>;
     backend.delta_rule = on_whole_step<gpu::delta_rule>;
     backend.gated_linear = on_finished_rows<gpu::gated_linear>;
     backend.linear_add_norm = on_whole_step<gpu::linear_add_norm>;

@@ -82,6 +82,8 @@ struct DeviceStep {
     const DecodeSplit *splits;
     const RecurrentRun *runs;
     const int32_t *blocks;
+    void *latent_lists;
+    const ContextPass *context_passes; /* those of the lists, in host memory */
 };
 
 namespace gpu {

@@ -15,6 +15,9 @@ void embed_norm(Device *device, const DeviceStep &step, const Matrix *table, flo
                 const ResidualNorm *stream);
 void rope_store(Device *device, const DeviceStep &step, const Attention *attention);
 void attend(Device *device, const DeviceStep &step, const Attention *attention, void *output);
+void latent_store(Device *device, const DeviceStep &step, const LatentAttention *layer);
+void latent_attend(Device *device, const DeviceStep &step, const LatentAttention *layer,
+                   void *output);
 void delta_rule(Device *device, const DeviceStep &step, const DeltaNet *layer, void *output);
 void linear_add_norm(Device *device, const DeviceStep &step, const void *input,
                      const Matrix *weights, const float *bias, const ResidualNorm *stream);

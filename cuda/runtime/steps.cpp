@@ -90,6 +90,7 @@ static DeviceStep device_step(const Device *device, const StepShape &shape) {
     step.splits = reinterpret_cast<const DecodeSplit *>(packed + offsets.splits);
     step.runs = reinterpret_cast<const RecurrentRun *>(packed + offsets.runs);
     step.blocks = reinterpret_cast<const int32_t *>(packed + offsets.blocks);
+    step.latent_lists = device->work.step + offsets.latent;
     return step;
 }
 
@@ -203,6 +204,9 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
                           device->stream),
           "copy a step");
     DeviceStep on_device = device_step(device, shape);
+    on_device.context_passes = latent_lists(&shape.latent, static_cast<char *>(flight.packed) +
+                                                               step_offsets(&shape).latent)
+                                   .passes;
     device->overlaps_launches = device->is_hopper && shape.tokens <= MOST_OVERLAPPED_TOKENS;
     if (as_graph) {
         replay(device, on_device, pass, context);

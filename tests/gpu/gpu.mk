@@ -3,9 +3,10 @@
 # Each tests/gpu/test_NAME.c is a program; the folder's other sources are linked into all of them.
 gpu_programs := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/gpu/test_*.c))
 gpu_support := $(patsubst %,$(BUILD)/%.o,$(filter-out tests/gpu/test_%,$(wildcard tests/gpu/*.c)))
+gpu_benchmarks := $(patsubst %.c,$(BUILD)/%,$(wildcard jobs/bench/*.c))
 
 $(BUILD)/tests/gpu/test_%: $(BUILD)/tests/gpu/test_%.c.o $(gpu_support) $(archive)
 	@$(MPICC) $(link_flags) -o $@ $^ $(libraries) $(shell pkg-config --libs check)
 
-$(BUILD)/jobs/bench/operations: $(BUILD)/jobs/bench/operations.c.o $(archive)
+$(gpu_benchmarks): %: %.c.o $(archive)
 	@$(MPICC) $(link_flags) -o $@ $^ $(libraries)

@@ -13,6 +13,7 @@ _SIZES = {
     "Llama-3.1-70B": ("llama", 8192, 28672, 64, 8, 128),
     "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 32, 4, 128),
     "Qwen3.5-27B": ("qwen3_5_text", 5120, 17408, 24, 4, 256),
+    "DeepSeek-R1": ("deepseek_v3", 7168, 18432, 128, 128, 64),
     "Gemma-2-9B": ("gemma2", 3584, 14336, 16, 8, 256),
     "Gemma-4-26B-A4B": ("gemma4_text", 2816, 2112, 16, 8, 256),
     "gpt-oss-20b": ("gpt_oss", 2880, 2880, 64, 8, 64),
@@ -30,6 +31,14 @@ _SETTINGS = {
         "vocab_size": 32000,
         "linear_num_key_heads": 1 if DRY_RUN else 16,
         "linear_num_value_heads": 3 if DRY_RUN else 48,
+    },
+    # With an eighth of its experts.
+    "DeepSeek-R1": {
+        "vocab_size": 32000,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 32,
+        "moe_intermediate_size": 128 if DRY_RUN else 2048,
+        "q_lora_rank": 128 if DRY_RUN else 1536,
     },
     # The window is narrower than the published one, so that short rows outgrow it.
     "Gemma-2-9B": {"vocab_size": 256000, "sliding_window": 100},
@@ -58,6 +67,9 @@ def write_variant(folder, name, head_size):
     variant, settings = VARIANTS[name], {}
     if variant.scheme == "blocks":
         settings = {"head_dim": head_size}
+    elif variant.scheme == "deepseek":
+        # As below; and the blocks of a latent that is no multiple of 32 would be widened.
+        settings = {"n_group": 1, "topk_group": 1, "q_lora_rank": 160}
     elif variant.family == "glm4_moe":
         # routing.py cannot follow a near tie between groups. test_gemm.c has groups.
         settings = {"n_group": 1, "topk_group": 1}

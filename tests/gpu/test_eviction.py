@@ -27,6 +27,7 @@ CASES = [
     Case("qwen3-moe"),
     Case("mistral"),
     Case("gpt-oss", 64),
+    Case("glm4.7-flash"),
     Case("gemma3", 256),
     Case("gemma4", 256),
     Case("olmo3", shards=2),

@@ -30,6 +30,7 @@ SHARDED |= {"fp8-blocks": 64, "fp8-channels": 128, "fp8-tensors": 64, "fp8-model
 SHARDED |= {"qwen2-moe": 64, "glm4.5": 128, "fp8-glm4.5-air": 64, "fp8-minimax-m2": 128}
 SHARDED |= {"gemma4": 256, "gemma4-moe": 256, "olmo3": 128, "fp8-ministral3": 128}
 SHARDED |= {"qwen3-vl-moe": 128, "gpt-oss": 64}
+SHARDED |= {"fp8-deepseek-v3": 128, "glm4.7-flash": 128}
 # The variants take the head sizes in turn, which gives each family both.
 CASES = [Case(name, [64, 128][index % 2]) for index, name in enumerate(GPU_VARIANTS)]
 CASES += [Case("gemma2", 256), Case("gemma3", 256)]

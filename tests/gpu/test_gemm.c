@@ -7,6 +7,7 @@ typedef struct {
     bool has_shared_gate;
     SigmoidRouter sigmoid;
     bool has_biases, is_mxfp4; /* the first comes with the clamped gate */
+    int32_t first_dealt, dealt_count;
 } Mixture;
 
 static const Mixture gated_shared = {.shared_width = 512, .has_shared_gate = true};
@@ -17,6 +18,8 @@ static const Mixture half_the_groups = {.shared_width = 96, .sigmoid = {8, 4, 2.
 static const Mixture small_groups = {.sigmoid = {MAX_EXPERT_GROUPS, 2, 0.5F}};
 static const Mixture biased = {.has_biases = true};
 static const Mixture packed = {.has_biases = true, .is_mxfp4 = true};
+static const Mixture dealt = {
+    .shared_width = 128, .sigmoid = {8, 4, 2.5F}, .first_dealt = 40, .dealt_count = 8};
 
 typedef struct {
     NumberType type;
@@ -70,6 +73,9 @@ static const Case cases[] = {
     {TYPE_FLOAT16, 2803, 448, 320, 40, 4, 0, 0, false, &packed},
     {TYPE_BFLOAT16, 2100, 256, 768, 130, 4, 0, 0, false, &packed},
     {TYPE_BFLOAT16, 400, 2880, 1472, 4, 2, 0, 0, false, &packed},
+    /* Some experts whole, so that a step may have no pair at all. */
+    {TYPE_FLOAT16, 700, 128, 64, 64, 4, 0, 0, false, &dealt},
+    {TYPE_BFLOAT16, 2100, 384, 256, 64, 8, 128, 128, false, &dealt},
 };
 
 /* On both sides of each number of rows at which a GPU changes kernels. */
@@ -110,6 +116,8 @@ static SublayerShape shape_of(const Case *one) {
         moe.sigmoid = one->mixture->sigmoid;
         moe.is_mxfp4 = one->mixture->is_mxfp4;
         moe.expert.gate = one->mixture->has_biases ? GATE_CLAMPED : GATE_SILU;
+        moe.first_dealt = one->mixture->first_dealt;
+        moe.dealt_count = one->mixture->dealt_count;
     }
     SublayerShape shape = one->experts ? (SublayerShape){SUBLAYER_MOE, .moe = moe}
                                        : (SublayerShape){SUBLAYER_MLP, .mlp = mlp};
@@ -291,9 +299,11 @@ static Run load_run(Rig rig, const Case *one) {
     int64_t hidden = one->hidden_size;
     int64_t width = one->width;
     if (one->experts) {
-        int64_t down_rows = one->experts * round_up(hidden, EXPERT_ROW_ALIGNMENT);
+        const MoeShape shape = shape_of(one).moe;
+        int64_t held = moe_held_experts(&shape);
+        int64_t down_rows = held * round_up(hidden, EXPERT_ROW_ALIGNMENT);
         run.router = router_of(&run);
-        run.gate_up = weights_of(&run, USE_EXPERT_GATE_UP, 4, 2 * width * one->experts, hidden);
+        run.gate_up = weights_of(&run, USE_EXPERT_GATE_UP, 4, 2 * width * held, hidden);
         run.down = weights_of(&run, USE_EXPERT_DOWN, 5, down_rows, width);
         if (one->mixture) {
             load_mixture(&run, one->mixture);

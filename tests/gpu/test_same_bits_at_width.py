@@ -13,6 +13,7 @@ MODELS = {
     "fp8-rows": ("Llama-3-8B", {}, ["--quantization=fp8"]),
     "fp8-block-experts": ("Qwen3-30B-A3B", BLOCKS, []),
     "mxfp4": ("gpt-oss-20b", {}, []),
+    "latent": ("DeepSeek-R1", BLOCKS, []),
     "gemma": ("Gemma-2-9B", {}, []),
     "gemma4": ("Gemma-4-26B-A4B", {}, []),
     # A mass that these flat distributions reach within the 64 entries.

@@ -97,7 +97,23 @@ START_TEST(gated_delta_net_needs_the_published_heads) {
 }
 END_TEST
 
+START_TEST(latent_attention_needs_the_published_heads) {
+    Blueprint blueprint = blueprint_of(576, 256, 64);
+    LatentShape *shape = &blueprint.shapes[1].latent;
+    blueprint.shapes[1].kind = SUBLAYER_LATENT_ATTENTION;
+    *shape = (LatentShape){20, 192, 64, 256, 512, .query_rank = 768};
+    ck_assert(cuda_supports(&blueprint, &error));
+    shape->query_rank = 100;
+    ck_assert(!cuda_supports(&blueprint, &error));
+    assert_contains(error.message, "q_lora_rank of 100");
+    shape->value_size = 128;
+    ck_assert(!cuda_supports(&blueprint, &error));
+    assert_contains(error.message, "a latent of 512, keys of 192 + 64 and values of 128");
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
+    tcase_add_test(tests, latent_attention_needs_the_published_heads);
     tcase_add_test(tests, gated_delta_net_needs_the_published_heads);
     tcase_add_test(tests, fp8_needs_a_hidden_size_in_sixteens);
     tcase_add_test(tests, ptx_needs_the_minor_version_too);
