@@ -23,6 +23,7 @@ import torch
 
 from common import job_files, results, whole_job
 from common.checkpoint import WEIGHTS_FILE, can_be_written, checkpoint_bytes, write_checkpoint
+from common.deepseek import deepseek_workloads
 from common.results import Figures, Report, Run
 from common.teachers import TEACHER_WORKLOADS, Teacher
 from common.workloads import (
@@ -37,7 +38,7 @@ from common.workloads import (
 )
 from peers import hugging_face, limit, vllm_peer
 
-ALL_WORKLOADS = WORKLOADS | TEACHER_WORKLOADS
+ALL_WORKLOADS = WORKLOADS | TEACHER_WORKLOADS | deepseek_workloads()
 PYTORCH_PEERS = {"limit": limit, "transformers": hugging_face}
 SPARE_DISK_BYTES = 4 * 2**30
 DRY_RUN_CARD_BYTES = 80 * 2**30

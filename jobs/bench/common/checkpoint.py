@@ -2,12 +2,14 @@
 
 import json
 import math
+import struct
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from common.deepseek import DENSE_LAYERS, FP8_BLOCK, LATENT_SIZE, DeepSeek
 from common.teachers import GptOss, Teacher
 from common.workloads import Shape
 
@@ -18,6 +20,8 @@ WEIGHTS_FILE = "model.safetensors"
 BFLOAT16_ONE = b"\x80\x3f"
 MXFP4_BLOCK = 32
 MXFP4_SCALE = bytes([127 - 7])  # which gives random four-bit values a deviation of 0.023
+FP8_DEVIATION = 100  # before its scale
+TYPE_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4}
 
 Tensors = Iterator[tuple[str, list[int]]]
 
@@ -64,6 +68,23 @@ def gpt_oss_tensors(shape: Shape) -> Tensors:
         yield f"mlp.experts.{name}_proj_bias", [shape.experts, rows]
 
 
+def deepseek_tensors(shape: DeepSeek, layer: int) -> Tensors:
+    """A layer's, by their whole names."""
+    modules = [(f"self_attn.{name}", list(size)) for name, size in shape.projections().items()]
+    modules += [(f"{name}_layernorm", [shape.hidden]) for name in ("input", "post_attention")]
+    modules.append(("self_attn.q_a_layernorm", [shape.query_rank]))
+    modules.append(("self_attn.kv_a_layernorm", [LATENT_SIZE]))
+    modules += mlp_tensors(shape.dense() if layer < DENSE_LAYERS else shape)
+    if layer >= DENSE_LAYERS:
+        shared = mlp_tensors(replace(shape, experts=0))
+        modules += [(name.replace("mlp.", "mlp.shared_experts."), size) for name, size in shared]
+        yield "mlp.gate.e_score_correction_bias", [shape.experts]
+    for name, size in modules:
+        yield f"{name}.weight", size
+        if "_proj" in name:
+            yield f"{name}.weight_scale_inv", [math.ceil(side / FP8_BLOCK) for side in size]
+
+
 def tensors(shape: Shape) -> Tensors:
     yield "model.embed_tokens.weight", [shape.vocab, shape.hidden]
     if not shape.tied:
@@ -72,47 +93,74 @@ def tensors(shape: Shape) -> Tensors:
     plain = ((f"{name}.weight", size) for name, size in layer_tensors(shape))
     own = list(gpt_oss_tensors(shape) if isinstance(shape, GptOss) else plain)
     for layer in range(shape.layers):
+        if isinstance(shape, DeepSeek):
+            own = list(deepseek_tensors(shape, layer))
         yield from ((f"model.layers.{layer}.{name}", size) for name, size in own)
 
 
 def can_be_written(shape: Shape) -> bool:
     """Qwen3.5's and Gemma 4's would take longer to write and to read than their work does."""
-    return isinstance(shape, GptOss) or not isinstance(shape, Teacher)
+    return isinstance(shape, (GptOss, DeepSeek)) or not isinstance(shape, Teacher)
 
 
-def is_packed(name: str) -> bool:
-    return name.endswith(("_blocks", "_scales"))
+def tensor_type(shape: Shape, name: str) -> str:
+    if name.endswith(("_blocks", "_scales")):
+        return "U8"
+    if name.endswith(("_scale_inv", "_correction_bias")):
+        return "F32"
+    return "F8_E4M3" if isinstance(shape, DeepSeek) and "_proj" in name else "BF16"
 
 
-def tensor_bytes(name: str, size: list[int]) -> int:
-    return math.prod(size) * (1 if is_packed(name) else 2)
+def tensor_bytes(shape: Shape, name: str, size: list[int]) -> int:
+    return math.prod(size) * TYPE_BYTES[tensor_type(shape, name)]
 
 
 def checkpoint_bytes(shape: Shape) -> int:
-    return sum(tensor_bytes(*tensor) for tensor in tensors(shape))
+    return sum(tensor_bytes(shape, *tensor) for tensor in tensors(shape))
+
+
+def constant_of(name: str) -> bytes | None:
+    """The value of a tensor that is not random."""
+    constants = {
+        "norm.weight": BFLOAT16_ONE,
+        "_scales": MXFP4_SCALE,
+        "_scale_inv": struct.pack("<f", 0.02 / FP8_DEVIATION),
+        "_correction_bias": struct.pack("<f", 0),
+    }
+    return next((value for end, value in constants.items() if name.endswith(end)), None)
+
+
+def random_runs() -> dict[str, np.ndarray]:
+    """By type. E4M3 is float32's sign, low exponent bits and high mantissa bits, once scaled."""
+    floats = np.random.default_rng(0).normal(0, 0.02, RUN_VALUES).astype("<f4")
+    wide = (floats * FP8_DEVIATION / 0.02).clip(-448, 448).astype("<f4")
+    bits = (wide * np.float32(2.0**-120)).view("<u4")
+    return {
+        "BF16": (floats.view("<u4") >> 16).astype("<u2"),
+        "U8": np.random.default_rng(1).integers(256, size=RUN_VALUES, dtype=np.uint8),
+        "F8_E4M3": (bits >> 24 & 0x80 | bits >> 20 & 0x7F).astype(np.uint8),
+    }
 
 
 def write_checkpoint(folder: Path, shape: Shape) -> None:
     """Norms are 1, and the rest has a deviation of 0.02. The file is named when it is whole."""
     header, end = {}, 0
     for name, size in tensors(shape):
-        start, end = end, end + tensor_bytes(name, size)
-        dtype = "U8" if is_packed(name) else "BF16"
+        start, end = end, end + tensor_bytes(shape, name, size)
+        dtype = tensor_type(shape, name)
         header[name] = {"dtype": dtype, "shape": size, "data_offsets": [start, end]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
     text += b" " * (-len(text) % 8)
-    floats = np.random.default_rng(0).normal(0, 0.02, RUN_VALUES).astype("<f4")
-    halves, place = (floats.view("<u4") >> 16).astype("<u2"), 0
-    nibbles = np.random.default_rng(1).integers(256, size=RUN_VALUES, dtype=np.uint8)
+    runs, place = random_runs(), 0
     draft = folder / "draft"
     with draft.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, size in tensors(shape):
             left = math.prod(size)
-            if name.endswith(("norm.weight", "_scales")):
-                file.write((MXFP4_SCALE if is_packed(name) else BFLOAT16_ONE) * left)
+            if constant := constant_of(name):
+                file.write(constant * left)
                 continue
-            run = nibbles if is_packed(name) else halves
+            run = runs[tensor_type(shape, name)]
             while left:
                 piece = run[place : place + left]
                 file.write(piece.data)
