@@ -12,9 +12,9 @@
 namespace gpu {
 
 struct Communicator {
-    std::atomic<ncclComm_t> handle{nullptr};
+    std::atomic<ncclComm_t> handles[PEER_KINDS] = {};
     std::atomic<bool> aborted{false};
-    std::timed_mutex in_use; /* keeps abort() from freeing the handle under the worker */
+    std::timed_mutex in_use; /* keeps abort() from freeing a handle under the worker */
 };
 
 Communicator *communicator_create() {
@@ -33,14 +33,14 @@ void explain_nccl_failure(const char *cause, Error *error) {
               static_cast<int>(length), length ? last : "");
 }
 
-/* Makes NCCL calls with the handle, unless the device has failed. */
-template <class Calls> static void attempt(Device *device, Calls calls) {
+/* Makes NCCL calls with that handle, unless the device has failed. */
+template <class Calls> static void attempt(Device *device, Peers peers, Calls calls) {
     Communicator *communicator = device->communicator;
     std::lock_guard<std::timed_mutex> guard(communicator->in_use);
     if (communicator->aborted) {
         fail(device, "the job was aborted");
     }
-    ncclResult_t result = device->failed ? ncclSuccess : calls(communicator->handle.load());
+    ncclResult_t result = device->failed ? ncclSuccess : calls(communicator->handles[peers].load());
     if (result != ncclSuccess) {
         Error error;
         explain_nccl_failure(ncclGetErrorString(result), &error);
@@ -53,41 +53,45 @@ template <class Calls> static void attempt(Device *device, Calls calls) {
  * thread get nearly so far ahead. */
 template <class Calls> static void enqueue(Device *device, Calls calls) {
     if (device->group && !device->is_rehearsing) {
-        attempt(device, calls);
+        attempt(device, SHARDS, calls);
         group_keep_pace(device->group);
     }
 }
 
 void check_peers(Device *device) {
-    attempt(device, [](ncclComm_t handle) {
-        ncclResult_t state = ncclSuccess;
-        ncclResult_t result = handle ? ncclCommGetAsyncError(handle, &state) : ncclSuccess;
-        return result == ncclSuccess ? state : result;
-    });
+    for (Peers peers : {SHARDS, STAGES}) {
+        attempt(device, peers, [](ncclComm_t handle) {
+            ncclResult_t state = ncclSuccess;
+            ncclResult_t result = handle ? ncclCommGetAsyncError(handle, &state) : ncclSuccess;
+            return result == ncclSuccess ? state : result;
+        });
+    }
 }
 
-void communicator_join(Device *device) {
+void communicator_join(Device *device, Peers peers) {
+    Group *group = peers == SHARDS ? device->group : device->stages;
     ncclUniqueId id = {};
-    if (device->shard == 0) {
-        attempt(device, [&](ncclComm_t) { return ncclGetUniqueId(&id); });
+    if (group_index(group) == 0) {
+        attempt(device, peers, [&](ncclComm_t) { return ncclGetUniqueId(&id); });
     }
-    if (!group_minimum(device->group, !device->failed)) {
-        fail(device, "another shard could not start NCCL");
+    if (!group_minimum(group, !device->failed)) {
+        fail(device, "another %s could not start NCCL", peers == SHARDS ? "shard" : "stage");
         return;
     }
-    group_broadcast(device->group, &id, sizeof id);
-    attempt(device, [&](ncclComm_t handle) {
-        ncclResult_t result =
-            ncclCommInitRank(&handle, group_size(device->group), id, device->shard);
-        device->communicator->handle = result == ncclSuccess ? handle : nullptr;
+    group_broadcast(group, &id, sizeof id);
+    attempt(device, peers, [&](ncclComm_t handle) {
+        ncclResult_t result = ncclCommInitRank(&handle, group_size(group), id, group_index(group));
+        device->communicator->handles[peers] = result == ncclSuccess ? handle : nullptr;
         return result;
     });
 }
 
 /* Unlike ncclCommDestroy(), this waits for no peer. */
-static void drop_handle(Communicator *communicator) {
-    if (ncclComm_t handle = communicator->handle.exchange(nullptr)) {
-        (void)ncclCommAbort(handle);
+static void drop_handles(Communicator *communicator) {
+    for (Peers peers : {STAGES, SHARDS}) {
+        if (ncclComm_t handle = communicator->handles[peers].exchange(nullptr)) {
+            (void)ncclCommAbort(handle);
+        }
     }
 }
 
@@ -99,14 +103,14 @@ void abort(Device *device) {
     /* A worker that holds the lock for a second is stuck on a peer or on a full launch queue. Only
      * the abort can free it, so that goes ahead without the lock. */
     std::unique_lock<std::timed_mutex> guard(communicator->in_use, std::chrono::seconds(1));
-    drop_handle(communicator);
+    drop_handles(communicator);
 }
 
 void communicator_free(Device *device) {
     if (!device->communicator->aborted) {
         meet_peers(device); /* a peer may still be receiving from us */
     }
-    drop_handle(device->communicator);
+    drop_handles(device->communicator);
     delete device->communicator;
 }
 
@@ -154,6 +158,18 @@ void all_to_all(Device *device, const void *from, void *to, int64_t slice_bytes)
         }
         note(ncclGroupEnd());
         return failure;
+    });
+}
+
+void send_to_stage(Device *device, int stage, const float *values, int64_t count) {
+    attempt(device, STAGES, [&](ncclComm_t handle) {
+        return ncclSend(values, count, ncclFloat32, stage, handle, device->stream);
+    });
+}
+
+void receive_from_stage(Device *device, int stage, float *values, int64_t count) {
+    attempt(device, STAGES, [&](ncclComm_t handle) {
+        return ncclRecv(values, count, ncclFloat32, stage, handle, device->stream);
     });
 }
 

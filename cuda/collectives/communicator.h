@@ -1,5 +1,5 @@
 /* The shards' collectives, over NCCL. Each is enqueued on the device's stream, works in place,
- * and does nothing for a single shard. */
+ * and does nothing for a single shard. Pipeline stages have a second communicator. */
 #ifndef LLMBATCH_CUDA_COLLECTIVES_COMMUNICATOR_H
 #define LLMBATCH_CUDA_COLLECTIVES_COMMUNICATOR_H
 
@@ -12,7 +12,8 @@ void communicator_free(Device *device); /* collective once connected */
 void abort(Device *device);
 
 /* Collective. This and the first use of each collective wait for the peers without limit. */
-void communicator_join(Device *device);
+enum Peers { SHARDS, STAGES, PEER_KINDS };
+void communicator_join(Device *device, Peers peers);
 int64_t nccl_version();
 /* Adds NCCL's own last error in this process. From any thread. */
 void explain_nccl_failure(const char *cause, Error *error);
@@ -24,6 +25,7 @@ void check_peers(Device *device);
  * GPUs in the process, so this stands between those calls and any collective. */
 inline void meet_peers(Device *device) {
     group_minimum(device->group, 0);
+    group_minimum(device->stages, 0);
 }
 
 /* Shard s contributes the `bytes` at s * bytes. */
@@ -35,12 +37,22 @@ void all_sum_unordered(Device *device, void *activations, int64_t count);
 /* Slice s of `from` goes to shard s, and what shard s sends becomes slice s of `to`. */
 void all_to_all(Device *device, const void *from, void *to, int64_t slice_bytes);
 
+void send_to_stage(Device *device, int stage, const float *values, int64_t count);
+void receive_from_stage(Device *device, int stage, float *values, int64_t count);
+
+/* stages.cpp */
+void send_residual(Device *device, const float *residual, int64_t count);
+void receive_residual(Device *device, float *residual, int64_t count);
+/* Collective. Passes numbers through all stages, in `room` floats of device memory. */
+void check_stages(Device *device, float *values, int64_t room);
+
 /* all_reduce.cu. Sums activations in the shards' order. Past two shards, `values` and `scratch`
  * must both have room for shards * slice_values(). */
 void all_reduce(Device *device, void *values, int64_t count, void *scratch);
 
 /* connect.cpp */
 bool connect(Device *device, Group *group, double seconds, Error *error);
+bool connect_stages(Device *device, Group *stages, double seconds, Error *error);
 bool time_all_reduce(Device *device, int64_t bytes, double *seconds, Error *error);
 
 } // namespace gpu

@@ -1,4 +1,4 @@
-/* Joining the shards at start-up, and proving that they hear each other. */
+/* Joining the shards and the stages at start-up, and proving that they hear each other. */
 #include <cstdio>
 
 #include "communicator.h"
@@ -23,14 +23,14 @@ class TrialBuffers {
             scratch = values + half;
             check(device, cudaMemsetAsync(memory, 0, 2 * half, device->stream), "clear memory");
         }
-        if (!group_minimum(device->group, drain(device))) {
+        if (!all_are_sound()) {
             fail(device, "another shard has failed");
         }
     }
 
     /* After any shard's failure, freeing could wait for ever on a collective; close() does it. */
     ~TrialBuffers() {
-        if (group_minimum(device->group, drain(device))) {
+        if (all_are_sound()) {
             check(device, cudaFree(values), "free memory");
         } else {
             fail(device, "another shard has failed");
@@ -41,6 +41,10 @@ class TrialBuffers {
 
   private:
     Device *device;
+
+    bool all_are_sound() const {
+        return group_minimum(device->stages, group_minimum(device->group, drain(device))) != 0;
+    }
 };
 
 /* Shard s adds (s + 1) % 4 times the number i % 3, so every sum is exact in 16 bits. */
@@ -93,7 +97,7 @@ static void *join_and_check(void *argument) {
     auto *device = static_cast<Device *>(argument);
     check(device, cudaSetDevice(device->options.ordinal), "select the GPU");
     rehearse(device, [&] { all_reduce(device, nullptr, 0, nullptr); });
-    communicator_join(device);
+    communicator_join(device, SHARDS);
     /* A shard that failed to join returns at once. Its peers can only time out, and if it waited
      * for them, theirs would be the message that the user sees. */
     if (!device->failed) {
@@ -106,7 +110,29 @@ static void *join_and_check(void *argument) {
     return nullptr;
 }
 
+static void *join_and_check_stages(void *argument) {
+    auto *device = static_cast<Device *>(argument);
+    check(device, cudaSetDevice(device->options.ordinal), "select the GPU");
+    communicator_join(device, STAGES);
+    if (!device->failed) {
+        const int64_t bytes = WARM_UP_BYTES[COUNT_OF(WARM_UP_BYTES) - 1];
+        TrialBuffers buffers(device, bytes);
+        check_stages(device, reinterpret_cast<float *>(buffers.values), bytes / sizeof(float));
+    }
+    return nullptr;
+}
+
 /* NCCL may never return, so the device is lent to a thread that the exit can leave behind. */
+static bool join_within(Device *device, void *(*join)(void *), double seconds, Error *error) {
+    if (thread_join_within(thread_start("connect", join, device), seconds)) {
+        return report(device, error);
+    }
+    char cause[64];
+    (void)snprintf(cause, sizeof cause, "no answer within %g s", seconds);
+    explain_nccl_failure(cause, error);
+    return false;
+}
+
 bool connect(Device *device, Group *group, double seconds, Error *error) {
     device->group = group;
     device->shard = group_index(group);
@@ -114,13 +140,13 @@ bool connect(Device *device, Group *group, double seconds, Error *error) {
         return report(device, error);
     }
     agree_on_graphs(device);
-    if (thread_join_within(thread_start("connect", join_and_check, device), seconds)) {
-        return report(device, error);
-    }
-    char cause[64];
-    (void)snprintf(cause, sizeof cause, "no answer within %g s", seconds);
-    explain_nccl_failure(cause, error);
-    return false;
+    return join_within(device, join_and_check, seconds, error);
+}
+
+bool connect_stages(Device *device, Group *stages, double seconds, Error *error) {
+    device->stages = stages;
+    return stages ? join_within(device, join_and_check_stages, seconds, error)
+                  : report(device, error);
 }
 
 bool time_all_reduce(Device *device, int64_t bytes, double *seconds, Error *error) {

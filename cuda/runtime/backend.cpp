@@ -28,6 +28,7 @@ static constexpr Backend describe_backend() {
     backend.close = gpu::close;
     backend.abort = gpu::abort;
     backend.connect = gpu::connect;
+    backend.connect_stages = gpu::connect_stages;
     backend.graph_obstacle = graph_obstacle;
     backend.time_all_reduce = gpu::time_all_reduce;
     backend.free_bytes = gpu::free_bytes;
@@ -38,7 +39,10 @@ static constexpr Backend describe_backend() {
     backend.download = gpu::download;
     backend.matrix_create = gpu::matrix_create;
     backend.matrix_write = gpu::matrix_write;
+    backend.load_kernels = gpu::load_kernels;
     backend.synchronize = gpu::synchronize;
+    backend.send_residual = gpu::send_residual;
+    backend.receive_residual = gpu::receive_residual;
     backend.swap_blocks = gpu::swap_blocks;
     backend.submit = gpu::submit;
     backend.wait = gpu::wait;

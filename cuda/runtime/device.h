@@ -40,7 +40,7 @@ struct Device {
     bool is_rehearsing;     /* see rehearse() */
     bool overlaps_launches; /* within a short step on Hopper; see launch_early() */
 
-    Group *group;
+    Group *group, *stages; /* of its stage's shards, and of its shard's stages */
     int32_t shard;
     const char *graph_obstacle;
     gpu::Communicator *communicator;
@@ -142,6 +142,7 @@ void loader_free(Loader *loader);
 /* steps.cpp */
 StepsInFlight *steps_create(Device *device);
 void steps_free(Device *device);
+void load_kernels(Device *device, ForwardPass *pass, void *context);
 void submit(Device *device, const Step *step, ForwardPass *pass, void *context);
 bool wait(Device *device, StepResults *results, Error *error);
 

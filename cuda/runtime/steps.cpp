@@ -165,9 +165,12 @@ static void return_results(Device *device, const Flight &flight, int64_t targets
     check(device, cudaEventRecord(flight.returned, stream), "record an event");
 }
 
-/* Collective. Rehearses a step with prefill, split decoding, steering and filters, to reach every
+/* Rehearses a step with prefill, split decoding, steering and filters, to reach every
  * kernel. */
-static void load_kernels(Device *device, ForwardPass *pass, void *context) {
+void load_kernels(Device *device, ForwardPass *pass, void *context) {
+    if (device->failed || !(device->group || device->stages)) {
+        return;
+    }
     StepShape shape = {};
     shape.tokens = shape.splits = 2;
     shape.decode_tokens = shape.targets = 1;
@@ -177,7 +180,6 @@ static void load_kernels(Device *device, ForwardPass *pass, void *context) {
     shape.query_count = device->blueprint.report.query_count;
     DeviceStep step = device_step(device, shape);
     rehearse(device, [&] { pass(context, &step); });
-    meet_peers(device);
 }
 
 void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
@@ -188,9 +190,6 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
     REQUIRE(step->token_count > 0 && step->token_count <= limits->max_tokens &&
             step->span_count <= limits->max_spans && step->block_count <= limits->max_blocks &&
             step->target_count <= limits->max_targets && step->edit_count <= limits->max_edits);
-    if (steps->submitted == 0 && device->group) {
-        load_kernels(device, pass, context);
-    }
     const Flight &flight = steps->flights[steps->submitted % STEPS_IN_FLIGHT];
     steps->submitted++;
     if (device->failed) {

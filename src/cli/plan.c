@@ -21,7 +21,8 @@ typedef struct {
     Census census;
     RankInfo *ranks; /* that the layout points into */
     Layout layout;
-    int32_t gpus, nodes, shards;
+    int32_t gpus, nodes;
+    ReplicaSize size;
     bool spans_nodes, has_kernels;
     Error obstacle; /* without kernels */
     MemoryPlan memory;
@@ -78,20 +79,28 @@ static bool choose_layout(const Options *options, const PlanRequest *request, Pl
                       .flops = options->gpu_tflops * 1e12};
     JobOutline job = outline(options, request, plan);
     if (!lay_out(options, gpu, true, plan, error) ||
-        !sharding_choose(&job, 0, &plan->shards, error)) {
+        !sharding_choose(&job, 0, &plan->size, error)) {
         return false;
     }
     plan->nodes = plan->layout.rank_count;
-    plan->spans_nodes = !layout_keeps_replicas_in_nodes(&plan->layout, plan->shards);
+    plan->spans_nodes = !layout_keeps_in_nodes(&plan->layout, replica_workers(plan->size));
     plan->budget = sharding_expected_budget(request, &plan->layout);
-    plan->memory = memory_plan_tightest(request, plan->shards, plan->budget);
+    plan->memory = memory_plan_tightest(request, plan->size, plan->budget);
     return true;
+}
+
+/* 0 if the options give no size at all. */
+static int64_t gpus_given(const Options *options) {
+    if (options->gpus > 0 || options->tensor_parallel_size + options->pipeline_parallel_size == 0) {
+        return options->gpus;
+    }
+    return MAX(options->tensor_parallel_size, 1) * MAX(options->pipeline_parallel_size, 1);
 }
 
 /* Without --gpus, plans for the fewest that do well. */
 static bool plan_gpus(const Options *options, const Teacher *teacher, Plan *plan, Error *error) {
     PlanRequest request = sizing_request(teacher, options, true);
-    int64_t given = options->gpus > 0 ? options->gpus : options->tensor_parallel_size;
+    int64_t given = gpus_given(options);
     bool ok = false;
     for (plan->gpus = given > 0 ? (int32_t)given : 1;; plan->gpus *= 2) {
         ok = choose_layout(options, &request, plan, error);
@@ -113,8 +122,7 @@ static bool plan_cpus(const Options *options, Plan *plan, Error *error) {
     }
     DeviceInfo cpu = {.memory_bytes = cpus->memory_bytes, .flops = cpus->flops};
     free(cpus);
-    plan->gpus =
-        (int32_t)(options->gpus > 0 ? options->gpus : MAX(options->tensor_parallel_size, 1));
+    plan->gpus = (int32_t)MAX(gpus_given(options), 1);
     return lay_out(options, cpu, false, plan, error);
 }
 
@@ -187,8 +195,9 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
         {"longest_row", census->longest_row},
         {"gpus", plan->gpus},
         {"nodes", plan->nodes},
-        {"tensor_parallel_size", plan->shards},
-        {"replicas", plan->gpus * options->workers_per_device / plan->shards},
+        {"tensor_parallel_size", plan->size.shards},
+        {"pipeline_parallel_size", plan->size.stages},
+        {"replicas", plan->gpus * options->workers_per_device / replica_workers(plan->size)},
         {"budget_bytes", plan->budget},
         {"weight_bytes", memory->weight_bytes},
         {"working_bytes", memory->working_bytes},
@@ -287,11 +296,13 @@ static void print_model(const Teacher *teacher, const Plan *plan) {
 static void print_text(const Options *options, const Teacher *teacher, const Plan *plan) {
     print_input(&plan->census);
     print_model(teacher, plan);
-    int64_t replicas = plan->gpus * options->workers_per_device / plan->shards;
-    printf("Layout   %d GPU%s of %g GiB on %d node%s: %" PRId64 " replica%s of %d shard%s%s\n",
-           plan->gpus, plural(plan->gpus), options->gpu_memory, plan->nodes, plural(plan->nodes),
-           replicas, plural(replicas), plan->shards, plural(plan->shards),
-           plan->spans_nodes ? ", across nodes" : "");
+    int64_t replicas = plan->gpus * options->workers_per_device / replica_workers(plan->size);
+    Buffer size = {0};
+    replica_size_describe(plan->size, &size);
+    printf("Layout   %d GPU%s of %g GiB on %d node%s: %" PRId64 " replica%s of %s%s\n", plan->gpus,
+           plural(plan->gpus), options->gpu_memory, plan->nodes, plural(plan->nodes), replicas,
+           plural(replicas), size.data, plan->spans_nodes ? ", across nodes" : "");
+    buffer_free(&size);
     Buffer memory = {0};
     memory_plan_describe(&plan->memory, &memory);
     printf("Memory   per GPU, %s\n", memory.data);
@@ -304,7 +315,7 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
     if (teacher->config->has_fp8_weights) {
         printf(", with FP8 GEMMs at %.0f TFLOP/s", options->gpu_tflops * plan->time.fp8_speedup);
     }
-    if (plan->shards > 1 && plan->time.seconds > 0) {
+    if (replica_workers(plan->size) > 1 && plan->time.seconds > 0) {
         printf(", %.0f%% of it waiting for links of %g GB/s",
                100 * plan->time.link_seconds / plan->time.seconds,
                plan->spans_nodes ? options->network_speed : options->link_speed);

@@ -82,6 +82,24 @@ static void exchange(Group *group) {
     group->pending.count = 0;
 }
 
+void group_send(Group *group, int member, const void *data, size_t bytes) {
+    plan_send(group, member, data, bytes);
+    exchange(group);
+}
+
+void group_receive(Group *group, int member, void *data, size_t bytes) {
+    plan_receive(group, member, data, bytes);
+    exchange(group);
+}
+
+void group_meet(Group *group, int member) {
+    const char ours = 0;
+    char theirs = 0;
+    plan_receive(group, member, &theirs, sizeof theirs);
+    plan_send(group, member, &ours, sizeof ours);
+    exchange(group);
+}
+
 void group_broadcast(Group *group, void *data, size_t bytes) {
     if (!group) {
         return;

@@ -189,32 +189,39 @@ void layout_free(Layout *layout) {
     *layout = (Layout){0};
 }
 
-bool layout_check_replicas(const Layout *layout, int32_t shards, Error *error) {
+bool layout_check_replicas(const Layout *layout, ReplicaSize size, Error *error) {
     size_t count = layout->workers.count;
-    if (count % (size_t)shards != 0) {
-        return FAIL(error, "a tensor-parallel size of %d does not divide the job's %zu %s%s; %s",
-                    shards, count, layout->rules.on_gpu ? "GPU" : "worker", plural((int64_t)count),
+    if (count % (size_t)replica_workers(size) != 0) {
+        Error stages = {.message = ""};
+        if (size.stages > 1) {
+            error_set(&stages, " times a pipeline-parallel size of %d", size.stages);
+        }
+        return FAIL(error, "a tensor-parallel size of %d%s does not divide the job's %zu %s%s; %s",
+                    size.shards, stages.message, count, layout->rules.on_gpu ? "GPU" : "worker",
+                    plural((int64_t)count),
                     layout->rules.on_gpu ? "allocate a multiple of it"
                                          : "on the CPU each rank is a worker, so use mpirun -n");
     }
     /* NCCL takes a GPU once in a communicator, and two that threads use at once may deadlock. */
-    return shards == 1 || !layout->rules.on_gpu || layout->rules.workers_per_device == 1 ||
+    return replica_workers(size) == 1 || !layout->rules.on_gpu ||
+           layout->rules.workers_per_device == 1 ||
            FAIL(error, "NCCL cannot serve several workers of one rank on one GPU, so "
-                       "--workers-per-device needs a tensor-parallel size of 1");
+                       "--workers-per-device needs a tensor-parallel size of 1, and one stage");
 }
 
-bool layout_keeps_replicas_in_nodes(const Layout *layout, int32_t shards) {
-    const WorkerPlace *workers = layout->workers.items;
+bool layout_keeps_in_nodes(const Layout *layout, int32_t workers) {
+    const WorkerPlace *places = layout->workers.items;
     for (size_t i = 0; i < layout->workers.count; i++) {
-        if (strcmp(workers[i].rank->host, workers[i - i % (size_t)shards].rank->host) != 0) {
+        if (strcmp(places[i].rank->host, places[i - i % (size_t)workers].rank->host) != 0) {
             return false;
         }
     }
     return true;
 }
 
-bool layout_is_safe_for_graphs(const Layout *layout, int32_t shards) {
-    for (size_t i = 0; shards > 1 && layout->rules.on_gpu && i < layout->workers.count; i++) {
+bool layout_is_safe_for_graphs(const Layout *layout, ReplicaSize size) {
+    bool uses_nccl = layout->rules.on_gpu && replica_workers(size) > 1;
+    for (size_t i = 0; uses_nccl && i < layout->workers.count; i++) {
         if (layout->workers.items[i].address.worker > 0) {
             return false;
         }

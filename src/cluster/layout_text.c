@@ -27,7 +27,7 @@ static size_t end_of_host(const Layout *layout, size_t first) {
     return end;
 }
 
-static void describe_host(const Layout *layout, size_t first, size_t end, int32_t shards,
+static void describe_host(const Layout *layout, size_t first, size_t end, ReplicaSize size,
                           Buffer *text) {
     const WorkerPlace *workers = layout->workers.items;
     buffer_printf(text, "\n  %s, %s:", workers[first].rank->host, workers[first].device->name);
@@ -44,8 +44,8 @@ static void describe_host(const Layout *layout, size_t first, size_t end, int32_
             buffer_printf(text, "%d worker%s", count, plural(count));
         }
     }
-    size_t first_replica = first / (size_t)shards;
-    size_t last_replica = (end - 1) / (size_t)shards;
+    size_t first_replica = first / (size_t)replica_workers(size);
+    size_t last_replica = (end - 1) / (size_t)replica_workers(size);
     if (first_replica == last_replica) {
         buffer_printf(text, " (replica %zu)", first_replica);
     } else {
@@ -53,15 +53,24 @@ static void describe_host(const Layout *layout, size_t first, size_t end, int32_
     }
 }
 
-void layout_describe(const Layout *layout, int32_t shards, Buffer *text) {
+void replica_size_describe(ReplicaSize size, Buffer *text) {
+    if (size.stages > 1) {
+        buffer_printf(text, "%d stages of ", size.stages);
+    }
+    buffer_printf(text, "%d shard%s", size.shards, plural(size.shards));
+}
+
+void layout_describe(const Layout *layout, ReplicaSize size, Buffer *text) {
     int32_t workers = (int32_t)layout->workers.count;
     int32_t devices = layout->rules.on_gpu ? layout->device_count : workers;
-    buffer_printf(text, "%d %s%s, %d rank%s, %d node%s: %d replica%s of %d shard%s", devices,
+    int32_t replicas = workers / replica_workers(size);
+    buffer_printf(text, "%d %s%s, %d rank%s, %d node%s: %d replica%s of ", devices,
                   layout->rules.on_gpu ? "GPU" : "CPU worker", plural(devices), layout->rank_count,
                   plural(layout->rank_count), layout->host_count, plural(layout->host_count),
-                  workers / shards, plural(workers / shards), shards, plural(shards));
+                  replicas, plural(replicas));
+    replica_size_describe(size, text);
     for (size_t first = 0; first < layout->workers.count; first = end_of_host(layout, first)) {
-        describe_host(layout, first, end_of_host(layout, first), shards, text);
+        describe_host(layout, first, end_of_host(layout, first), size, text);
     }
 }
 
@@ -112,10 +121,10 @@ static void advise_on_cpus(const Layout *layout, Buffer *lines) {
     }
 }
 
-static void advise_on_hidden_peers(const Layout *layout, int32_t shards, Buffer *lines) {
+static void advise_on_hidden_peers(const Layout *layout, ReplicaSize size, Buffer *lines) {
     for (size_t i = 0; i < layout->workers.count && layout->rules.on_gpu; i++) {
         const WorkerPlace *worker = &layout->workers.items[i];
-        if (i % (size_t)shards > 0 && !starts_host(layout, i) &&
+        if (i % (size_t)replica_workers(size) > 0 && !starts_host(layout, i) &&
             rank_find_device(worker->rank, worker[-1].device) < 0) {
             buffer_printf(
                 lines,
@@ -142,7 +151,7 @@ static void advise_on_mixed_devices(const Layout *layout, Buffer *lines) {
     }
 }
 
-void layout_advise(const Layout *layout, int32_t shards, int32_t allocated_nodes, Buffer *lines) {
+void layout_advise(const Layout *layout, ReplicaSize size, int32_t allocated_nodes, Buffer *lines) {
     if (allocated_nodes > layout->host_count) {
         buffer_printf(lines,
                       "%d of the %d nodes allocated are idle; start llmbatch with `srun -N%d`\n",
@@ -150,6 +159,6 @@ void layout_advise(const Layout *layout, int32_t shards, int32_t allocated_nodes
     }
     advise_on_idle_gpus(layout, lines);
     advise_on_cpus(layout, lines);
-    advise_on_hidden_peers(layout, shards, lines);
+    advise_on_hidden_peers(layout, size, lines);
     advise_on_mixed_devices(layout, lines);
 }

@@ -182,15 +182,25 @@ static bool predicts_target(const Slot *slot, int32_t position) {
            (position + 1 >= sequence->token_count || sequence->is_target[position + 1]);
 }
 
-static int32_t next_token(const Slot *slot) {
+/* With stages, the device that draws a token is not the one that embeds it. */
+static bool is_pipelined(const Batch *batch) {
+    return batch->options.stages > 1;
+}
+
+static bool can_feed_drawn(const Batch *batch, const Slot *slot) {
+    return !is_pipelined(batch) ||
+           (size_t)(slot->fed - slot->sequence->token_count) < slot->drawn.count;
+}
+
+static int32_t next_token(const Batch *batch, const Slot *slot) {
     const Sequence *sequence = slot->sequence;
     if (slot->fed < sequence->token_count) {
         return sequence->tokens[slot->fed];
     }
-    if (slot->fed == slot->reached) {
+    if (slot->fed == slot->reached && !is_pipelined(batch)) {
         return slot_reference(sequence->slot);
     }
-    /* It was fed in an earlier step and drawn in one before that, which is no longer in flight. */
+    /* The step that drew it is no longer in flight. */
     size_t index = (size_t)(slot->fed - sequence->token_count);
     REQUIRE(index < slot->drawn.count);
     return slot->drawn.items[index];
@@ -245,7 +255,7 @@ static void feed_token(const Batch *batch, ScheduledStep *scheduled, Slot *slot)
     } else if (is_rebuilt) {
         scheduled->rebuilt_generated++;
     }
-    step->tokens[step->token_count++] = next_token(slot);
+    step->tokens[step->token_count++] = next_token(batch, slot);
     slot->fed++;
     slot->reached = MAX(slot->reached, slot->fed);
 }
@@ -345,12 +355,23 @@ static bool can_catch_up(Batch *batch, const Step *step, size_t age) {
            row_state_grow(batch->states, slot->sequence->slot, slot->fed + 1);
 }
 
+static int64_t decoding_rows_a_step(const Batch *batch) {
+    int64_t rows = 0;
+    for (size_t age = 0; age < batch->running; age++) {
+        rows += is_decoding(slot_at_age(batch, age));
+    }
+    return is_pipelined(batch) ? divide_up(rows, batch->options.stages) : rows;
+}
+
 void batch_add_decode(Batch *batch, ScheduledStep *scheduled) {
     Step *step = &scheduled->step;
-    for (size_t age = 0; age < batch->running; age++) {
+    int64_t room = decoding_rows_a_step(batch);
+    for (size_t age = 0; age < batch->running && room > 0; age++) {
         Slot *slot = slot_at_age(batch, age);
-        bool has_token = is_decoding(slot) && can_list(batch, step, slot->fed + 1) &&
-                         can_steer(batch, step, slot) && make_room(batch, scheduled, age);
+        bool has_token = is_decoding(slot) && can_feed_drawn(batch, slot) &&
+                         can_list(batch, step, slot->fed + 1) && can_steer(batch, step, slot) &&
+                         make_room(batch, scheduled, age);
+        room -= has_token;
         for (; has_token; has_token = can_catch_up(batch, step, age)) {
             add_span(batch, scheduled, slot, slot->fed + 1);
         }

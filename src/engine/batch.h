@@ -31,7 +31,8 @@ bool batch_is_generating(const Batch *batch);
 /* Lets the oldest waiting rows run again, as far as the cache is expected to have room. */
 void batch_resume(Batch *batch, ScheduledStep *scheduled);
 
-/* Adds a token of every decoding row, and more of those being rebuilt. It may evict rows. */
+/* Adds a token of every decoding row, or with stages of one step's share of them, and more of those
+ * being rebuilt. It may evict rows. */
 void batch_add_decode(Batch *batch, ScheduledStep *scheduled);
 
 /* Makes the supply's next row the prefilling one. False if there is none, if a row waits or is

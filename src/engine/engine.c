@@ -1,65 +1,33 @@
 /* The leader stays a step ahead of the device: it schedules step n + 1 before it has seen the
  * tokens of step n, which reach n + 1 through their slots on the device. A row that stops therefore
- * runs one step too many, whose result is dropped. */
+ * runs one step too many, whose result is dropped.
+ *
+ * With pipeline stages it has a step in each. It is the last stage itself, so a step is first
+ * scheduled and sent round, later started on the leader's own device, and then delivered. */
 #include "llmbatch/engine/engine.h"
 
+#include "llmbatch/base/memory.h"
 #include "llmbatch/base/pulse.h"
 #include "steering.h"
+#include "step_route.h"
 
-typedef struct {
-    int32_t tokens, spans, decodes, blocks, targets, swaps_in, swaps_out, steerings, edits;
-    int32_t is_last; /* and then empty */
-} StepHeader;
-
-/* Collective: from the leader's `step` into the followers'. Returns whether it is the last. */
-static bool share_step(const Engine *engine, Step *step, bool is_last) {
-    Group *group = engine->group;
-    size_t tables = (size_t)engine->options.limits.block_tables;
-    StepHeader header = {step->token_count,    step->span_count,
-                         step->decode_count,   step->block_count,
-                         step->target_count,   step->swap_in_count,
-                         step->swap_out_count, step->steering_count,
-                         step->edit_count,     is_last};
-    /* A follower waits here for as long as the leader waits for input. */
-    PulseState before = pulse_enter(group_index(group) == 0 ? PULSE_WORKING : PULSE_RESTING);
-    group_broadcast(group, &header, sizeof header);
-    pulse_enter(before);
-    step->token_count = header.tokens;
-    step->span_count = header.spans;
-    step->decode_count = header.decodes;
-    step->block_count = header.blocks;
-    step->target_count = header.targets;
-    step->swap_in_count = header.swaps_in;
-    step->swap_out_count = header.swaps_out;
-    step->steering_count = header.steerings;
-    step->edit_count = header.edits;
-    group_broadcast(group, step->tokens, (size_t)header.tokens * sizeof *step->tokens);
-    group_broadcast(group, step->spans, (size_t)header.spans * sizeof *step->spans);
-    group_broadcast(group, step->blocks, (size_t)header.blocks * tables * sizeof *step->blocks);
-    group_broadcast(group, step->targets, (size_t)header.targets * sizeof *step->targets);
-    size_t moves = (size_t)header.swaps_in + (size_t)header.swaps_out;
-    if (moves > 0) {
-        group_broadcast(group, step->moves, moves * sizeof *step->moves);
-    }
-    if (header.steerings > 0) {
-        group_broadcast(group, step->steerings, (size_t)header.steerings * sizeof *step->steerings);
-        group_broadcast(group, step->edits, (size_t)header.edits * sizeof *step->edits);
-    }
-    size_t queries = (size_t)header.targets * (size_t)engine->options.query_count;
-    if (queries > 0) {
-        group_broadcast(group, step->query_ids, queries * sizeof *step->query_ids);
-    }
-    return header.is_last;
-}
-
-static void start_step(const Engine *engine, const Step *step) {
+/* Returns whether the device has a step to be awaited, and not only moves. */
+static bool start_step(const Engine *engine, const Step *step) {
     engine->swap(engine->model, step);
+    if (step->token_count == 0) {
+        return false;
+    }
+    if (engine->stages) {
+        engine->receive(engine->model, step);
+    }
     engine->backend->submit(engine->device, step, engine->pass, engine->model);
+    return true;
 }
 
 static bool await_step(const Engine *engine, StepResults *results, Error *error) {
-    /* With shards, the device may be held up in a collective by any of them. */
-    PulseState before = pulse_enter(engine->group ? PULSE_EXCHANGING : PULSE_WORKING);
+    /* The device may be held up by any other of the replica. */
+    PulseState before =
+        pulse_enter(engine->shards || engine->stages ? PULSE_EXCHANGING : PULSE_WORKING);
     bool ok = engine->backend->wait(engine->device, results, error);
     pulse_enter(before);
     pulse_beat();
@@ -72,11 +40,14 @@ bool engine_follow(const Engine *engine, Error *error) {
     bool ok = true;
     int in_flight = 0;
     for (bool is_last = false; ok && !is_last;) {
-        is_last = share_step(engine, &received.step, false);
-        if (!is_last) {
-            start_step(engine, &received.step);
-            in_flight++;
+        step_take(engine, &received.step);
+        is_last = step_is_empty(&received.step);
+        bool is_running = start_step(engine, &received.step);
+        step_hand_on(engine, &received.step);
+        if (is_running && engine->stages) {
+            engine->send(engine->model, &received.step);
         }
+        in_flight += is_running;
         for (; ok && in_flight > (is_last ? 0 : STEPS_IN_FLIGHT - 1); in_flight--) {
             StepResults unused;
             ok = await_step(engine, &unused, error);
@@ -90,9 +61,14 @@ typedef struct {
     const Engine *engine;
     const EngineClient *client;
     Scheduler *scheduler;
-    ScheduledStep steps[STEPS_IN_FLIGHT];
-    int64_t submitted, delivered;
+    ScheduledStep *ring;
+    int32_t ring_size;
+    int64_t scheduled, started, delivered; /* counts of steps */
 } Leader;
+
+static ScheduledStep *step_numbered(const Leader *leader, int64_t number) {
+    return &leader->ring[number % leader->ring_size];
+}
 
 /* A sequence's targets stand together in a step. */
 static bool is_last_of_its_sequence(const ScheduledStep *scheduled, int32_t target) {
@@ -100,17 +76,35 @@ static bool is_last_of_its_sequence(const ScheduledStep *scheduled, int32_t targ
            scheduled->owners[target + 1].sequence != scheduled->owners[target].sequence;
 }
 
-static void submit(Leader *leader, ScheduledStep *scheduled) {
+static void start_own_steps(Leader *leader, int64_t count) {
+    for (; leader->started < MIN(count, leader->scheduled); leader->started++) {
+        Step *step = &step_numbered(leader, leader->started)->step;
+        step_share_with_shards(leader->engine, step);
+        (void)start_step(leader->engine, step);
+    }
+}
+
+/* Returns whether there was anything to do. */
+static bool schedule(Leader *leader) {
     const Engine *engine = leader->engine;
+    ScheduledStep *scheduled = step_numbered(leader, leader->scheduled);
+    scheduler_next(leader->scheduler, scheduled);
+    if (step_is_empty(&scheduled->step)) {
+        return false;
+    }
     for (int32_t i = 0; i < scheduled->step.target_count; i++) {
         if (is_last_of_its_sequence(scheduled, i)) {
             scheduled->owners[i].sequence->steps_in_flight++;
         }
     }
-    (void)share_step(engine, &scheduled->step, false);
-    start_step(engine, &scheduled->step);
-    leader->submitted++;
+    leader->scheduled++;
+    /* Each earlier stage can hold one step. The first takes no more until the last takes one. */
+    start_own_steps(leader, leader->scheduled - (group_size(engine->stages) - 1));
+    if (engine->stages) {
+        step_send_to_first_stage(engine, &scheduled->step);
+    }
     pulse_beat();
+    return true;
 }
 
 static SequenceState deliver_target(const Leader *leader, const ScheduledStep *scheduled,
@@ -150,13 +144,15 @@ static SequenceState deliver_target(const Leader *leader, const ScheduledStep *s
 
 static bool deliver_oldest(Leader *leader, Error *error) {
     const EngineClient *client = leader->client;
-    const ScheduledStep *scheduled = &leader->steps[leader->delivered++ % STEPS_IN_FLIGHT];
+    start_own_steps(leader, leader->delivered + STEPS_IN_FLIGHT);
+    const ScheduledStep *scheduled = step_numbered(leader, leader->delivered++);
     StepResults results;
-    if (!await_step(leader->engine, &results, error)) {
+    bool has_run = scheduled->step.token_count > 0;
+    if (has_run && !await_step(leader->engine, &results, error)) {
         return false;
     }
     client->count_step(client->context, scheduled);
-    for (int32_t i = 0; i < scheduled->step.target_count; i++) {
+    for (int32_t i = 0; has_run && i < scheduled->step.target_count; i++) {
         Sequence *sequence = scheduled->owners[i].sequence;
         if (sequence->state == SEQUENCE_RUNNING) {
             sequence->state = deliver_target(leader, scheduled, &results, i);
@@ -208,30 +204,39 @@ static Sequence *supply_runnable(void *context) {
     }
 }
 
+static void dismiss_followers(const Engine *engine) {
+    Step empty = {0};
+    step_share_with_shards(engine, &empty);
+    if (engine->stages) {
+        step_send_to_first_stage(engine, &empty);
+    }
+}
+
 bool engine_lead(const Engine *engine, const EngineClient *client, Error *error) {
-    Leader leader = {.engine = engine, .client = client};
+    Leader leader = {.engine = engine,
+                     .client = client,
+                     .ring_size = scheduler_greatest_depth(&engine->options)};
     leader.scheduler = scheduler_create(&engine->options, supply_runnable, &leader);
-    for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
-        scheduled_step_init(&leader.steps[i], &engine->options);
+    leader.ring = NEW_ARRAY(ScheduledStep, leader.ring_size);
+    for (int32_t i = 0; i < leader.ring_size; i++) {
+        scheduled_step_init(&leader.ring[i], &engine->options);
     }
     bool ok = true;
     while (ok) {
-        ScheduledStep *next = &leader.steps[leader.submitted % STEPS_IN_FLIGHT];
-        scheduler_next(leader.scheduler, next);
-        bool has_work = next->step.token_count > 0;
-        if (has_work) {
-            submit(&leader, next);
-        } else if (leader.delivered == leader.submitted) {
-            (void)share_step(engine, &next->step, true);
+        int64_t in_flight = leader.scheduled - leader.delivered;
+        if (in_flight < scheduler_depth(leader.scheduler) && schedule(&leader)) {
+            continue;
+        }
+        if (in_flight == 0) {
+            dismiss_followers(engine);
             break;
         }
-        if (!has_work || leader.submitted - leader.delivered == STEPS_IN_FLIGHT) {
-            ok = deliver_oldest(&leader, error);
-        }
+        ok = deliver_oldest(&leader, error);
     }
-    for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
-        scheduled_step_free(&leader.steps[i]);
+    for (int32_t i = 0; i < leader.ring_size; i++) {
+        scheduled_step_free(&leader.ring[i]);
     }
+    free(leader.ring);
     scheduler_free(leader.scheduler);
     return ok;
 }

@@ -10,6 +10,9 @@ enum { GPU_STEP_TOKENS = 8448, GPU_ROWS = 1024, CPU_STEP_TOKENS = 512, CPU_ROWS 
 /* The generated tokens of evicted rows that a full batch can feed again in one step. */
 enum { SPARE_SPANS = 256 };
 
+/* Stages divide the rows among their steps, so there are more rows, up to this many times. */
+enum { MOST_BATCHES = 4 };
+
 /* Of recurrent state. A row may read one and write another. With each, a step can run three or four
  * prompts that have several completions. */
 enum { FEWEST_SNAPSHOTS = 2, MOST_SNAPSHOTS = 16, ROWS_A_SNAPSHOT = 16 };
@@ -19,6 +22,8 @@ static const int64_t listed_blocks_limit = 1 << 20;
 /* A step's rows have an edit for each distinct token that is penalised. Rows past this wait. */
 static const int64_t step_edits_limit = 1 << 20;
 static const int64_t roomy_cache_tokens = 65536;
+/* For a stage without the output head. */
+static const Report least_report = {.top_count = 1};
 
 static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state, int64_t rows) {
     const Report *report = &request->report;
@@ -60,16 +65,19 @@ static int64_t spare_bytes(const PlanRequest *request, const MemoryPlan *plan, i
     return request->on_gpu ? spare : spare / 2;
 }
 
-static MemoryPlan plan_for_rows(const PlanRequest *request, Shard shard, int64_t budget,
-                                int64_t rows) {
+static MemoryPlan plan_for_rows(const PlanRequest *request, Stage stage, Shard shard,
+                                int64_t budget, int64_t rows) {
     const ModelConfig *config = request->config;
     MemoryPlan plan = {
-        .state = model_state_plan(config, shard, request->activation_type, request->max_length),
-        .weight_bytes = model_weight_bytes(config, shard, request->weight_type)};
+        .size = request->size,
+        .state =
+            model_state_plan(config, stage, shard, request->activation_type, request->max_length),
+        .weight_bytes = model_weight_bytes(config, stage, shard, request->weight_type)};
     StepLimits limits = plan_limits(request, &plan.state, rows);
-    plan.blueprint = model_blueprint(config, shard, &request->report, &limits);
+    Report report = stage_has_head(config, stage) ? request->report : least_report;
+    plan.blueprint = model_blueprint(config, stage, shard, &report, &limits);
     plan.working_bytes =
-        model_activation_bytes(config, shard, request->activation_type, limits.max_tokens) +
+        model_activation_bytes(config, stage, shard, request->activation_type, limits.max_tokens) +
         recurrent_state_count(&limits) * plan.state.row_bytes +
         (request->on_gpu ? cuda_working_bytes(&plan.blueprint)
                          : cpu_working_bytes(&plan.blueprint));
@@ -84,9 +92,10 @@ static MemoryPlan plan_for_rows(const PlanRequest *request, Shard shard, int64_t
 
 /* Recurrent states get half of the spare memory, or more if rows are too short for the cache to
  * fill the other half. */
-static int64_t plan_rows(const PlanRequest *request, Shard shard, int64_t budget) {
-    int64_t most = request->on_gpu ? GPU_ROWS : CPU_ROWS;
-    MemoryPlan least = plan_for_rows(request, shard, budget, 1);
+static int64_t plan_rows(const PlanRequest *request, Stage stage, Shard shard, int64_t budget) {
+    int64_t batches = MIN(request->size.stages, MOST_BATCHES);
+    int64_t most = batches * (request->on_gpu ? GPU_ROWS : CPU_ROWS);
+    MemoryPlan least = plan_for_rows(request, stage, shard, budget, 1);
     const StatePlan *state = &least.state;
     if (state->row_bytes == 0) {
         return most;
@@ -98,19 +107,37 @@ static int64_t plan_rows(const PlanRequest *request, Shard shard, int64_t budget
     return MAX(MIN(rows, most), 1);
 }
 
-MemoryPlan memory_plan(const PlanRequest *request, Shard shard, int64_t budget) {
-    int64_t rows = request->max_rows > 0 ? request->max_rows : plan_rows(request, shard, budget);
-    return plan_for_rows(request, shard, budget, rows);
+MemoryPlan memory_plan(const PlanRequest *request, Stage stage, Shard shard, int64_t budget) {
+    int64_t rows =
+        request->max_rows > 0 ? request->max_rows : plan_rows(request, stage, shard, budget);
+    return plan_for_rows(request, stage, shard, budget, rows);
 }
 
-MemoryPlan memory_plan_tightest(const PlanRequest *request, int32_t shards, int64_t budget) {
-    MemoryPlan tightest = memory_plan(request, (Shard){0, shards}, budget);
-    for (int32_t index = 1; index < shards; index++) {
-        MemoryPlan plan = memory_plan(request, (Shard){index, shards}, budget);
-        if (plan.cache_blocks < tightest.cache_blocks) {
+static bool is_tighter(const MemoryPlan *a, const MemoryPlan *b) {
+    return a->cache_blocks != b->cache_blocks
+               ? a->cache_blocks < b->cache_blocks
+               : a->weight_bytes + a->working_bytes > b->weight_bytes + b->working_bytes;
+}
+
+MemoryPlan memory_plan_tightest(const PlanRequest *request, ReplicaSize size, int64_t budget) {
+    PlanRequest sized = *request;
+    sized.size = size;
+    Stage *stages = model_cut_into_stages(request->config, size.stages);
+    int64_t rows = request->max_rows > 0 ? request->max_rows : INT64_MAX;
+    for (int32_t i = 0; request->max_rows == 0 && i < replica_workers(size); i++) {
+        Shard shard = {i % size.shards, size.shards};
+        int64_t own_rows = plan_rows(&sized, stages[i / size.shards], shard, budget);
+        rows = MIN(rows, own_rows);
+    }
+    MemoryPlan tightest = {0};
+    for (int32_t i = 0; i < replica_workers(size); i++) {
+        Shard shard = {i % size.shards, size.shards};
+        MemoryPlan plan = plan_for_rows(&sized, stages[i / size.shards], shard, budget, rows);
+        if (i == 0 || is_tighter(&plan, &tightest)) {
             tightest = plan;
         }
     }
+    free(stages);
     return tightest;
 }
 

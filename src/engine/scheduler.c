@@ -60,6 +60,19 @@ int64_t scheduler_longest_row(const SchedulerOptions *options) {
     return state_longest_row(&options->state, options->cache_blocks) + 1;
 }
 
+/* One more than the stages, so that the first has its next step waiting. */
+int32_t scheduler_greatest_depth(const SchedulerOptions *options) {
+    return MAX(options->stages + 1, STEPS_IN_FLIGHT);
+}
+
+/* While rows decode, one more step would only make each smaller. */
+int32_t scheduler_depth(const Scheduler *scheduler) {
+    const SchedulerOptions *options = &scheduler->options;
+    return options->stages > 1 && batch_is_generating(scheduler->batch)
+               ? options->stages
+               : scheduler_greatest_depth(options);
+}
+
 void scheduler_note_drawn(Scheduler *scheduler, const Sequence *sequence, int32_t token) {
     batch_note_drawn(scheduler->batch, sequence, token);
 }

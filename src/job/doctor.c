@@ -29,7 +29,7 @@ typedef struct {
 typedef struct {
     const Options *options;
     Site site;
-    int32_t shards;
+    ReplicaSize size;
     int64_t message_bytes;
     RankFindings here;
 } Doctor;
@@ -75,7 +75,7 @@ static void examine(void *context, Worker *worker) {
     const char *obstacle = backend->graph_obstacle(worker->device);
     STRING_STORE(finding->graph_obstacle, obstacle ? obstacle : "");
     finding->free_bytes = backend->free_bytes(worker->device);
-    if (worker->group && !worker_take_turn(worker, time_links, doctor, &error)) {
+    if (worker->shards && !worker_take_turn(worker, time_links, doctor, &error)) {
         supervisor_fail(EXIT_FAILED, worker->name, &error);
     }
     worker_close(worker);
@@ -83,7 +83,7 @@ static void examine(void *context, Worker *worker) {
 
 /* What each link carries, as nccl-tests reckon it, in GB/s. */
 static double bus_bandwidth(const Doctor *doctor, const Finding *finding) {
-    return (double)doctor->message_bytes * 2 * (doctor->shards - 1) / doctor->shards /
+    return (double)doctor->message_bytes * 2 * (doctor->size.shards - 1) / doctor->size.shards /
            finding->all_reduce_seconds / 1e9;
 }
 
@@ -97,7 +97,7 @@ static json_t *describe_worker(const Doctor *doctor, size_t index, const RankFin
     json_t *worker = json_object();
     json_put(worker, "host", lossy(place->rank->host));
     json_put(worker, "rank", json_integer(place->address.rank));
-    json_put(worker, "replica", json_integer((json_int_t)index / doctor->shards));
+    json_put(worker, "replica", json_integer((json_int_t)index / replica_workers(doctor->size)));
     json_put(worker, "device", json_integer(place->device->ordinal));
     json_put(worker, "name", lossy(place->device->name));
     json_put(worker, "uuid", lossy(place->device->uuid));
@@ -108,7 +108,7 @@ static json_t *describe_worker(const Doctor *doctor, size_t index, const RankFin
     json_put(worker, "graph_obstacle",
              *finding->graph_obstacle ? lossy(finding->graph_obstacle) : json_null());
     json_put(worker, "all_reduce_gb_per_s",
-             doctor->shards > 1 ? json_real(bus_bandwidth(doctor, finding)) : json_null());
+             doctor->size.shards > 1 ? json_real(bus_bandwidth(doctor, finding)) : json_null());
     return worker;
 }
 
@@ -140,7 +140,8 @@ static void report_as_json(const Doctor *doctor, const RankFindings *all, Text a
     json_put(report, "device", json_string(doctor->site.backend->name));
     json_put(report, "ranks", json_integer(world_size()));
     json_put(report, "nodes", json_integer(doctor->site.layout.host_count));
-    json_put(report, "tensor_parallel_size", json_integer(doctor->shards));
+    json_put(report, "tensor_parallel_size", json_integer(doctor->size.shards));
+    json_put(report, "pipeline_parallel_size", json_integer(doctor->size.stages));
     json_put(report, "workers", workers);
     json_put(report, "warnings", warnings);
     print_json(report);
@@ -160,7 +161,7 @@ static void report_as_text(const Doctor *doctor, const RankFindings *all) {
         buffer_printf(&text, ": %s of %s free, %d CPU%s", readable_bytes(finding->free_bytes).text,
                       readable_bytes(place->device->memory_bytes).text, place->threads,
                       plural(place->threads));
-        if (doctor->shards > 1) {
+        if (doctor->size.shards > 1) {
             buffer_printf(&text, ", all-reduce at %.3g GB/s", bus_bandwidth(doctor, finding));
         }
         buffer_printf(&text, "\n");
@@ -178,18 +179,19 @@ static ExitCode run_checks(void *context) {
     check_output(options);
     site_discover(options, &doctor->site);
     /* One replica of all the workers tries every link. */
-    doctor->shards = (int32_t)layout->workers.count;
-    if (options->tensor_parallel_size > 0 ||
-        !layout_check_replicas(layout, doctor->shards, &error)) {
-        doctor->shards = (int32_t)MAX(options->tensor_parallel_size, 1);
+    doctor->size = (ReplicaSize){(int32_t)layout->workers.count, 1};
+    if (options->tensor_parallel_size > 0 || options->pipeline_parallel_size > 0 ||
+        !layout_check_replicas(layout, doctor->size, &error)) {
+        doctor->size = (ReplicaSize){(int32_t)MAX(options->tensor_parallel_size, 1),
+                                     (int32_t)MAX(options->pipeline_parallel_size, 1)};
     }
-    supervisor_agree(layout_check_replicas(layout, doctor->shards, &error), &error);
+    supervisor_agree(layout_check_replicas(layout, doctor->size, &error), &error);
     Buffer advice = {0};
     if (world_rank() == 0) {
-        site_announce(&doctor->site, doctor->shards, &advice);
+        site_announce(&doctor->site, doctor->size, &advice);
     }
     doctor->message_bytes = layout->rules.on_gpu ? gpu_message_bytes : cpu_message_bytes;
-    CrewOptions crew = site_crew_options(&doctor->site, options, doctor->shards,
+    CrewOptions crew = site_crew_options(&doctor->site, options, doctor->size,
                                          layout->rules.on_gpu ? TYPE_BFLOAT16 : TYPE_FLOAT32);
     crew_run(&crew, examine, doctor);
 

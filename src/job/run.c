@@ -17,7 +17,7 @@ _Static_assert((int)TALLY_COUNT <= (int)GAUGE_COUNT, "a tally travels as the sup
 
 /* What the other ranks learn from rank 0, before the manifest's text. */
 typedef struct {
-    int32_t shards;
+    ReplicaSize size;
     bool has_work, is_resumed;
 } Briefing;
 
@@ -42,7 +42,7 @@ static bool check_shared_folder(const Run *run, Error *error) {
 
 /* Collective. */
 static bool share_claim(Run *run, const Manifest *ours, Error *error) {
-    Briefing briefing = {.shards = run->claim.shards,
+    Briefing briefing = {.size = run->claim.size,
                          .has_work = run->claim.missing.count > 0,
                          .is_resumed = run->claim.is_resumed};
     Buffer message = {0};
@@ -55,7 +55,7 @@ static bool share_claim(Run *run, const Manifest *ours, Error *error) {
     }
     world_broadcast(&message);
     memcpy(&briefing, message.data, sizeof briefing);
-    run->claim.shards = briefing.shards;
+    run->claim.size = briefing.size;
     run->claim.is_resumed = briefing.is_resumed;
     run->has_work = briefing.has_work;
     bool ok = true;
@@ -97,7 +97,7 @@ static void work(Run *run) {
         world_rank() == 0 ? dispatcher_start(run->options, &run->claim, layout) : NULL;
     PlanRequest request = sizing_request(run->teacher, run->options, layout->rules.on_gpu);
     CrewOptions crew =
-        site_crew_options(&run->site, run->options, run->claim.shards, request.activation_type);
+        site_crew_options(&run->site, run->options, run->claim.size, request.activation_type);
     crew_run(&crew, run_worker, run);
 
     Tally mine = tally_read(&run->tally);

@@ -13,7 +13,7 @@ typedef struct {
     const Options *options;
     Teacher *teacher;
     Site site;
-    Claim claim; /* other ranks have only `manifest`, `shards` and `is_resumed` */
+    Claim claim; /* other ranks have only `manifest`, `size` and `is_resumed` */
     bool has_work;
     SharedTally tally;
     Progress progress;

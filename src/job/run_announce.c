@@ -43,11 +43,11 @@ static void announce_sampling(const Run *run) {
 static void warn_of_other_origin(const Run *run) {
     const StoredOrigin *origin = &run->claim.origin;
     const char *device = run->site.layout.workers.items[0].device->name;
-    if (*origin->device && (origin->tensor_parallel_size != run->claim.shards ||
+    if (*origin->device && (origin->tensor_parallel_size != run->claim.size.shards ||
                             strcmp(origin->device, device) != 0)) {
         log_warning("this folder was begun on %s at tensor-parallel size %d, and goes on on %s at "
                     "%d. Values may differ in their last bits; each part records what made it",
-                    origin->device, origin->tensor_parallel_size, device, run->claim.shards);
+                    origin->device, origin->tensor_parallel_size, device, run->claim.size.shards);
     }
 }
 
@@ -69,7 +69,7 @@ void run_announce(const Run *run) {
     }
     site_announce_teacher(&run->site, run->teacher);
     Buffer advice = {0};
-    site_announce(&run->site, claim->shards, &advice);
+    site_announce(&run->site, claim->size, &advice);
     buffer_free(&advice);
     warn_of_other_origin(run);
     if (run->options->task != TASK_SCORE) {

@@ -15,7 +15,8 @@ static Flow describe_flow(Run *run, const Worker *worker) {
         .on_gpu = run->site.layout.rules.on_gpu,
         .is_resumed = claim->is_resumed,
         .rules = revision_rules(run->teacher, run->options, claim->manifest),
-        .origin = {.device = worker->place->device->name, .tensor_parallel_size = claim->shards},
+        .origin = {.device = worker->place->device->name,
+                   .tensor_parallel_size = claim->size.shards},
         .tally = &run->tally,
     };
 }

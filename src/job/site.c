@@ -146,27 +146,27 @@ void site_free(Site *site) {
 bool site_check_kernels(const Site *site, const Teacher *teacher, const Options *options,
                         Error *error) {
     PlanRequest request = sizing_request(teacher, options, site->layout.rules.on_gpu);
-    MemoryPlan plan = memory_plan(&request, (Shard){0, 1}, 0);
+    MemoryPlan plan = memory_plan_tightest(&request, (ReplicaSize){1, 1}, 0);
     return site->backend->supports(&plan.blueprint, error);
 }
 
-CrewOptions site_crew_options(const Site *site, const Options *options, int32_t shards,
+CrewOptions site_crew_options(const Site *site, const Options *options, ReplicaSize size,
                               NumberType activation_type) {
     return (CrewOptions){.backend = site->backend,
                          .layout = &site->layout,
-                         .shards = shards,
+                         .size = size,
                          .activation_type = activation_type,
                          .threads = (int32_t)options->threads,
                          .enforce_eager = options->enforce_eager,
                          .timeout = options->timeout};
 }
 
-void site_announce(const Site *site, int32_t shards, Buffer *advice) {
+void site_announce(const Site *site, ReplicaSize size, Buffer *advice) {
     Buffer text = {0};
-    layout_describe(&site->layout, shards, &text);
+    layout_describe(&site->layout, size, &text);
     log_info_lines("layout: %s", text.data);
     buffer_free(&text);
-    layout_advise(&site->layout, shards, launch_allocated_nodes(), advice);
+    layout_advise(&site->layout, size, launch_allocated_nodes(), advice);
     for (const char *line = buffer_text(advice).data; *line; line += strcspn(line, "\n") + 1) {
         log_warning("%.*s", (int)strcspn(line, "\n"), line);
     }

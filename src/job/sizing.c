@@ -24,7 +24,7 @@ PlanRequest sizing_request(const Teacher *teacher, const Options *options, bool 
                    .temperatures = options->kd_temperatures,
                    .query_count = (int32_t)options->query_ids},
         .max_length = teacher->max_length,
-        .shards = (int32_t)options->tensor_parallel_size,
+        .size = {(int32_t)options->tensor_parallel_size, (int32_t)options->pipeline_parallel_size},
         .max_rows = (int32_t)options->max_num_seqs,
         .max_step_tokens = (int32_t)options->max_num_batched_tokens,
         .max_cache_bytes = options->kv_cache_memory_bytes,

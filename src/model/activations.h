@@ -10,7 +10,7 @@ typedef struct {
     int64_t scratch_bytes[MAX_SCRATCH_ARRAYS];
 } ActivationSizes;
 
-ActivationSizes activation_sizes(const ModelConfig *config, Shard shard, NumberType type,
-                                 int32_t tokens);
+ActivationSizes activation_sizes(const ModelConfig *config, Stage stage, Shard shard,
+                                 NumberType type, int32_t tokens);
 
 #endif

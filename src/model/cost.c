@@ -32,17 +32,23 @@ static SublayerCost own_cost(const ModelConfig *config, const Sublayer *sublayer
                                 : (SublayerCost){0};
 }
 
+double model_sublayer_flops(const ModelConfig *config, size_t index) {
+    const Sublayer *sublayer = &config->sublayers.items[index];
+    if (sublayer->layer == NO_LAYER) {
+        return index == 0 ? 0 : 2.0 * config->hidden_size * config->vocab_size;
+    }
+    SublayerSlice whole = sublayer_slice(config, sublayer, WHOLE_MODEL);
+    return 2 * matrix_values(sublayer, &whole, own_cost(config, sublayer, 1).chosen_experts, 1);
+}
+
 ModelFlops model_flops(const ModelConfig *config) {
-    ModelFlops flops = {.target = 2.0 * config->hidden_size * config->vocab_size};
-    for (size_t i = 0; i < config->sublayers.count; i++) {
-        const Sublayer *sublayer = &config->sublayers.items[i];
-        if (sublayer->layer != NO_LAYER) {
-            SublayerSlice whole = sublayer_slice(config, sublayer, WHOLE_MODEL);
-            SublayerCost cost = own_cost(config, sublayer, 1);
-            flops.token += 2 * matrix_values(sublayer, &whole, cost.chosen_experts, 1);
-            flops.pair += cost.pair_flops;
-            flops.pair_values += cost.pair_values;
-        }
+    size_t head = config->sublayers.count - 1;
+    ModelFlops flops = {.target = model_sublayer_flops(config, head)};
+    for (size_t i = 1; i < head; i++) {
+        SublayerCost cost = own_cost(config, &config->sublayers.items[i], 1);
+        flops.token += model_sublayer_flops(config, i);
+        flops.pair += cost.pair_flops;
+        flops.pair_values += cost.pair_values;
     }
     return flops;
 }

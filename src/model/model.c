@@ -1,4 +1,4 @@
-/* Loads a shard's sublayers, and runs them one after another. */
+/* Loads a shard of a stage's sublayers, and runs them one after another. */
 #include "llmbatch/model/model.h"
 
 #include "activations.h"
@@ -11,6 +11,7 @@ struct Model {
     Pass pass; /* all but what changes from step to step and from sublayer to sublayer */
     LoadedSublayer *sublayers;
     size_t count;
+    bool is_first_stage, is_last_stage;
     ARRAY(BlockSwap) swaps; /* for each array of the KV cache, without moves */
 };
 
@@ -29,17 +30,21 @@ static LoadedSublayer load_sublayer(const ModelSetup *setup, const Sublayer *sub
 
 static void load_weights(Model *model, const ModelSetup *setup) {
     for (size_t i = 0; i < model->count; i++) {
-        model->sublayers[i] = load_sublayer(setup, &setup->config->sublayers.items[i]);
+        model->sublayers[i] =
+            load_sublayer(setup, &setup->config->sublayers.items[setup->stage.first + i]);
     }
     Weight *head = &model->sublayers[model->count - 1].weights[VOCAB_MATRIX];
-    if (!head->matrix) {
-        *head = model->sublayers[0].weights[VOCAB_MATRIX];
+    if (model->is_last_stage && !head->matrix) {
+        *head = model->is_first_stage
+                    ? model->sublayers[0].weights[VOCAB_MATRIX]
+                    : weight_load(setup, setup->config->sublayers.items, VOCAB_MATRIX);
     }
 }
 
 static void allocate_activations(Model *model, const ModelSetup *setup) {
-    ActivationSizes sizes = activation_sizes(setup->config, setup->shard, setup->activation_type,
-                                             setup->blueprint->limits.max_tokens);
+    ActivationSizes sizes =
+        activation_sizes(setup->config, setup->stage, setup->shard, setup->activation_type,
+                         setup->blueprint->limits.max_tokens);
     Pass *pass = &model->pass;
     pass->activation_type = setup->activation_type;
     pass->stream.residual = setup->backend->allocate(setup->device, sizes.residual_bytes);
@@ -50,8 +55,8 @@ static void allocate_activations(Model *model, const ModelSetup *setup) {
 }
 
 static void allocate_state(Model *model, const ModelSetup *setup) {
-    StateMap map = state_map_create(setup->config, setup->shard, setup->activation_type,
-                                    setup->blueprint->limits.max_length);
+    StateMap map = state_map_create(setup->config, setup->stage, setup->shard,
+                                    setup->activation_type, setup->blueprint->limits.max_length);
     void **arrays = NEW_ARRAY(void *, map.arrays.count);
     for (size_t i = 0; i < map.arrays.count; i++) {
         const StateArray *array = &map.arrays.items[i];
@@ -67,10 +72,11 @@ static void allocate_state(Model *model, const ModelSetup *setup) {
         }
     }
     for (size_t i = 0; i < model->count; i++) {
-        if (map.places[i].array != NO_STATE && arrays[map.places[i].array]) {
-            model->sublayers[i].state = (char *)arrays[map.places[i].array] + map.places[i].offset;
-            model->sublayers[i].block_gap = map.places[i].gap_values;
-            model->sublayers[i].block_table = map.places[i].block_table;
+        const StatePlace *place = &map.places[setup->stage.first + i];
+        if (place->array != NO_STATE && arrays[place->array]) {
+            model->sublayers[i].state = (char *)arrays[place->array] + place->offset;
+            model->sublayers[i].block_gap = place->gap_values;
+            model->sublayers[i].block_table = place->block_table;
         }
     }
     free(arrays);
@@ -79,19 +85,23 @@ static void allocate_state(Model *model, const ModelSetup *setup) {
 
 Model *model_load(const ModelSetup *setup, Error *error) {
     const ModelConfig *config = setup->config;
+    size_t count = setup->stage.end - setup->stage.first;
     Model *model = NEW(Model);
     *model = (Model){.pass = {.backend = setup->backend,
                               .device = setup->device,
                               .config = config,
                               .cache_blocks = setup->cache_blocks,
                               .stream = {.epsilon = config->norm_epsilon}},
-                     .sublayers = NEW_ARRAY(LoadedSublayer, config->sublayers.count),
-                     .count = config->sublayers.count};
+                     .sublayers = NEW_ARRAY(LoadedSublayer, count),
+                     .count = count,
+                     .is_first_stage = setup->stage.first == 0,
+                     .is_last_stage = stage_has_head(config, setup->stage)};
     setup->backend->prepare(setup->device, setup->blueprint);
     /* The weights come first, so that a new matrix can borrow the others' room to try its GEMM. */
     load_weights(model, setup);
     allocate_activations(model, setup);
     allocate_state(model, setup);
+    setup->backend->load_kernels(setup->device, model_forward, model);
     if (!setup->backend->synchronize(setup->device, error)) {
         model_free(model);
         return NULL;
@@ -123,11 +133,35 @@ void model_swap(void *context, const Step *step) {
     swap_all_arrays(context, step->moves + step->swap_in_count, step->swap_out_count, false);
 }
 
+static int64_t residual_values(const Model *model, const Step *step) {
+    return (int64_t)step->token_count * model->pass.config->hidden_size;
+}
+
+void model_receive(void *context, const Step *step) {
+    const Model *model = context;
+    if (!model->is_first_stage) {
+        model->pass.backend->receive_residual(model->pass.device, model->pass.stream.residual,
+                                              residual_values(model, step));
+    }
+}
+
+void model_send(void *context, const Step *step) {
+    const Model *model = context;
+    if (!model->is_last_stage) {
+        model->pass.backend->send_residual(model->pass.device, model->pass.stream.residual,
+                                           residual_values(model, step));
+    }
+}
+
 void model_forward(void *context, const DeviceStep *step) {
     const Model *model = context;
     const LoadedSublayer *last = &model->sublayers[model->count - 1];
     Pass pass = model->pass;
     pass.step = step;
+    if (!model->is_first_stage) {
+        pass.stream.norm_weight = model->sublayers[0].weights[INPUT_NORM].vector;
+        pass.backend->norm(pass.device, step, &pass.stream);
+    }
     for (const LoadedSublayer *sublayer = model->sublayers; sublayer <= last; sublayer++) {
         pass.stream.addend_weight = sublayer->weights[ADDEND_NORM].vector;
         pass.stream.residual_scale = sublayer->weights[RESIDUAL_SCALE].vector;

@@ -69,14 +69,14 @@ static SublayerShape *find_or_add_shape(Blueprint *blueprint, const SublayerShap
     return &blueprint->shapes[blueprint->shape_count++];
 }
 
-Blueprint model_blueprint(const ModelConfig *config, Shard shard, const Report *report,
+Blueprint model_blueprint(const ModelConfig *config, Stage stage, Shard shard, const Report *report,
                           const StepLimits *limits) {
     Blueprint blueprint = {.shards = shard.count,
                            .hidden_size = config->hidden_size,
                            .head = head_shape(config, shard.count),
                            .report = *report,
                            .limits = *limits};
-    for (size_t i = 0; i < config->sublayers.count; i++) {
+    for (size_t i = stage.first; i < stage.end; i++) {
         const Sublayer *sublayer = &config->sublayers.items[i];
         if (sublayer->layer == NO_LAYER) {
             continue;
@@ -112,25 +112,32 @@ static int64_t weight_bytes(const ModelConfig *config, const Sublayer *sublayer,
     return kind->is_per_expert ? slice->experts.count * bytes : bytes;
 }
 
-int64_t model_weight_bytes(const ModelConfig *config, Shard shard, NumberType type) {
+int64_t model_weight_bytes(const ModelConfig *config, Stage stage, Shard shard, NumberType type) {
     int64_t bytes = 0;
-    for (size_t i = 0; i < config->sublayers.count; i++) {
+    for (size_t i = stage.first; i < stage.end; i++) {
         const Sublayer *sublayer = &config->sublayers.items[i];
         SublayerSlice slice = sublayer_slice(config, sublayer, shard);
         for (int weight = 0; weight < MAX_WEIGHTS; weight++) {
             bytes += weight_bytes(config, sublayer, &slice, weight, type);
         }
     }
+    bool is_tied =
+        !sublayer_has(&config->sublayers.items[config->sublayers.count - 1], VOCAB_MATRIX);
+    if (is_tied && stage.first > 0 && stage_has_head(config, stage)) {
+        const Sublayer *embedding = config->sublayers.items;
+        SublayerSlice slice = sublayer_slice(config, embedding, shard);
+        bytes += weight_bytes(config, embedding, &slice, VOCAB_MATRIX, type);
+    }
     return bytes;
 }
 
-ActivationSizes activation_sizes(const ModelConfig *config, Shard shard, NumberType type,
-                                 int32_t tokens) {
+ActivationSizes activation_sizes(const ModelConfig *config, Stage stage, Shard shard,
+                                 NumberType type, int32_t tokens) {
     int64_t column_bytes = tokens * number_type_size(type);
     ActivationSizes sizes = {.residual_bytes = (int64_t)tokens * config->hidden_size *
                                                number_type_size(TYPE_FLOAT32),
                              .normed_bytes = config->hidden_size * column_bytes};
-    for (size_t i = 0; i < config->sublayers.count; i++) {
+    for (size_t i = stage.first; i < stage.end; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
         for (int array = 0; array < MAX_SCRATCH_ARRAYS; array++) {
             sizes.scratch_bytes[array] =
@@ -140,9 +147,9 @@ ActivationSizes activation_sizes(const ModelConfig *config, Shard shard, NumberT
     return sizes;
 }
 
-int64_t model_activation_bytes(const ModelConfig *config, Shard shard, NumberType type,
+int64_t model_activation_bytes(const ModelConfig *config, Stage stage, Shard shard, NumberType type,
                                int32_t tokens) {
-    ActivationSizes sizes = activation_sizes(config, shard, type, tokens);
+    ActivationSizes sizes = activation_sizes(config, stage, shard, type, tokens);
     int64_t bytes = sizes.residual_bytes + sizes.normed_bytes;
     for (int array = 0; array < MAX_SCRATCH_ARRAYS; array++) {
         bytes += sizes.scratch_bytes[array];

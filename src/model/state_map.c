@@ -3,7 +3,10 @@
  * a block that a window gives up can serve any table next.
  *
  * Where one pool's layers have smaller blocks than another's, as in Gemma 4, several of them lie
- * side by side in each unit of one array. A *place* is an array in a table. */
+ * side by side in each unit of one array. A *place* is an array in a table.
+ *
+ * The tables follow from the whole model, since one scheduler fills them for all stages. A stage
+ * has only the arrays that its own layers need. */
 #include "state_map.h"
 
 #include "sublayers/sublayer.h"
@@ -129,6 +132,33 @@ static void list_tables(Pools *pools, int32_t arrays, StatePlan *plan) {
     }
 }
 
+static int32_t count_stage_arrays(Pools *pools, const ModelConfig *config, Stage stage,
+                                  int32_t model_arrays) {
+    int64_t layers[MAX_SHAPES] = {0};
+    int64_t arrays = 0;
+    for (size_t i = stage.first; i < stage.end; i++) {
+        StatePool pool = sublayer_slice(config, &config->sublayers.items[i], WHOLE_MODEL).pool;
+        if (keeps_blocks(pool)) {
+            const PoolGroup *group = find_or_add_group(pools, pool);
+            int64_t layers_an_array =
+                group->layers_a_place * count_group_tables(group, model_arrays);
+            int64_t count = ++layers[group - pools->groups];
+            arrays = MAX(arrays, divide_up(count, layers_an_array));
+        }
+    }
+    return (int32_t)arrays;
+}
+
+static bool has_state_per_row(const ModelConfig *config) {
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        if (sublayer_slice(config, &config->sublayers.items[i], WHOLE_MODEL).pool.kind ==
+            STATE_PER_ROW) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static NumberType state_type(const SublayerSlice *slice, NumberType activation_type) {
     if (slice->pool.kind == STATE_PER_ROW) {
         return TYPE_FLOAT32; /* a recurrent state adds up a whole row */
@@ -147,8 +177,9 @@ static StatePlace place_layer(PoolGroup *group, int32_t arrays, int64_t bytes) {
     return placed;
 }
 
-static void measure_gaps(StateMap *map, const ModelConfig *config, Shard shard, NumberType type) {
-    for (size_t i = 0; i < config->sublayers.count; i++) {
+static void measure_gaps(StateMap *map, const ModelConfig *config, Stage stage, Shard shard,
+                         NumberType type) {
+    for (size_t i = stage.first; i < stage.end; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
         if (keeps_blocks(slice.pool)) {
             int64_t unit_bytes = map->arrays.items[map->places[i].array].unit_bytes;
@@ -158,16 +189,17 @@ static void measure_gaps(StateMap *map, const ModelConfig *config, Shard shard, 
     }
 }
 
-StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType type,
+StateMap state_map_create(const ModelConfig *config, Stage stage, Shard shard, NumberType type,
                           int32_t max_length) {
     StateMap map = {.places = NEW_ARRAY(StatePlace, config->sublayers.count)};
     Pools pools = gather_pools(config, shard.count, max_length);
-    int32_t arrays = choose_array_count(&pools, (int32_t)config->sublayers.count);
-    list_tables(&pools, arrays, &map.plan);
+    int32_t model_arrays = choose_array_count(&pools, (int32_t)config->sublayers.count);
+    list_tables(&pools, model_arrays, &map.plan);
+    int32_t arrays = count_stage_arrays(&pools, config, stage, model_arrays);
     for (int32_t i = 0; i < arrays; i++) {
         ARRAY_PUSH(&map.arrays, (StateArray){0});
     }
-    for (size_t i = 0; i < config->sublayers.count; i++) {
+    for (size_t i = stage.first; i < stage.end; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
         int64_t bytes = slice.state_values * number_type_size(state_type(&slice, type));
         StatePlace *place = &map.places[i];
@@ -185,7 +217,9 @@ StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType typ
     for (int32_t i = 0; i < arrays; i++) {
         map.plan.block_bytes += map.arrays.items[i].unit_bytes;
     }
-    measure_gaps(&map, config, shard, type);
+    map.plan.block_bytes = MAX(map.plan.block_bytes, 1);
+    map.plan.row_bytes = MAX(map.plan.row_bytes, has_state_per_row(config) ? 1 : 0);
+    measure_gaps(&map, config, stage, shard, type);
     return map;
 }
 
@@ -194,9 +228,9 @@ void state_map_free(StateMap *map) {
     free(map->places);
 }
 
-StatePlan model_state_plan(const ModelConfig *config, Shard shard, NumberType type,
+StatePlan model_state_plan(const ModelConfig *config, Stage stage, Shard shard, NumberType type,
                            int32_t max_length) {
-    StateMap map = state_map_create(config, shard, type, max_length);
+    StateMap map = state_map_create(config, stage, shard, type, max_length);
     state_map_free(&map);
     return map.plan;
 }

@@ -22,10 +22,10 @@ typedef struct {
 typedef struct {
     StatePlan plan;
     ARRAY(StateArray) arrays;
-    StatePlace *places; /* for each sublayer */
+    StatePlace *places; /* for each of the model's sublayers; only the stage's are set */
 } StateMap;
 
-StateMap state_map_create(const ModelConfig *config, Shard shard, NumberType type,
+StateMap state_map_create(const ModelConfig *config, Stage stage, Shard shard, NumberType type,
                           int32_t max_length);
 void state_map_free(StateMap *map);
 

@@ -7,32 +7,44 @@
 #include "llmbatch/cluster/launch.h"
 
 /* The ids of a worker's groups. */
-enum { TENSOR_GROUP };
+enum { SHARDS_GROUP, STAGES_GROUP, REPLICA_GROUP };
 
 bool connect_allows_graphs(const Worker *worker) {
     const CrewOptions *options = worker->options;
     if (options->enforce_eager) {
         return false;
     }
-    bool is_safe = layout_is_safe_for_graphs(options->layout, options->shards);
+    bool is_safe = layout_is_safe_for_graphs(options->layout, options->size);
     if (!is_safe && worker->index == 0) {
-        log_info("shards run without CUDA graphs, which NCCL does not advise where a rank has "
+        log_info("%s run without CUDA graphs, which NCCL does not advise where a rank has "
                  "several GPUs. A rank for each GPU (--ntasks-per-node) uses them, and speeds up "
-                 "small batches");
+                 "small batches",
+                 options->size.shards > 1 ? "shards" : "stages");
     }
     return is_safe;
 }
 
-Group *connect_group(const Worker *worker) {
-    const CrewOptions *options = worker->options;
-    int32_t shard = worker->index % options->shards;
-    WorkerAddress *members = NEW_ARRAY(WorkerAddress, options->shards);
-    for (int32_t i = 0; i < options->shards; i++) {
-        members[i] = options->layout->workers.items[worker->index - shard + i].address;
+/* Of `count` workers that lie `stride` apart in the layout. This one is member `index`. */
+static Group *strided_group(const Worker *worker, int id, int32_t count, int32_t stride,
+                            int32_t index) {
+    WorkerAddress *members = NEW_ARRAY(WorkerAddress, count);
+    for (int32_t i = 0; i < count; i++) {
+        members[i] =
+            worker->options->layout->workers.items[worker->index + (i - index) * stride].address;
     }
-    Group *group = group_create(TENSOR_GROUP, members, options->shards, shard);
+    Group *group = group_create(id, members, count, index);
     free(members);
     return group;
+}
+
+/* The stages stand in reverse, so that a replica's first worker has the output head. */
+void connect_groups(Worker *worker) {
+    ReplicaSize size = worker->options->size;
+    int32_t place = worker->index % replica_workers(size);
+    worker->replica = strided_group(worker, REPLICA_GROUP, replica_workers(size), 1, place);
+    worker->shards = strided_group(worker, SHARDS_GROUP, size.shards, 1, place % size.shards);
+    worker->stages = strided_group(worker, STAGES_GROUP, size.stages, -size.shards,
+                                   size.stages - 1 - place / size.shards);
 }
 
 static void explain_links(int32_t replica, Error *error) {
@@ -51,18 +63,19 @@ static void explain_links(int32_t replica, Error *error) {
 bool connect_device(void *context, Worker *worker, Error *error) {
     (void)context;
     const CrewOptions *options = worker->options;
-    int32_t replica = worker->index / options->shards;
+    int32_t replica = worker->index / replica_workers(options->size);
     /* Within the caller's limit, because this message says more than that of a stall. */
     double seconds = fmax(options->timeout / 5, fmin(options->timeout * 0.8, 120));
     pulse_activity("connecting to its replica");
-    if (!options->backend->connect(worker->device, worker->group, seconds, error)) {
-        if (worker->group) {
+    if (!options->backend->connect(worker->device, worker->shards, seconds, error) ||
+        !options->backend->connect_stages(worker->device, worker->stages, seconds, error)) {
+        if (worker->replica) {
             explain_links(replica, error);
         }
         return false;
     }
     const char *obstacle = options->backend->graph_obstacle(worker->device);
-    if (obstacle && group_index(worker->group) == 0) {
+    if (obstacle && group_index(worker->shards) == 0) {
         log_warning("replica %d runs without CUDA graphs: %s", replica, obstacle);
     }
     return true;

@@ -1,4 +1,4 @@
-/* How a worker's device joins the other shards of its replica. */
+/* How a worker's device joins the others of its replica. */
 #ifndef LLMBATCH_REPLICA_CONNECT_H
 #define LLMBATCH_REPLICA_CONNECT_H
 
@@ -6,8 +6,8 @@
 
 bool connect_allows_graphs(const Worker *worker);
 
-/* The caller frees it. Not collective. */
-Group *connect_group(const Worker *worker);
+/* Creates the worker's groups, which the caller frees. Not collective. */
+void connect_groups(Worker *worker);
 
 /* A WorkerTask that needs no context. Collective, over the replica. */
 MUST_CHECK bool connect_device(void *context, Worker *worker, Error *error);

@@ -58,7 +58,7 @@ static void meet_in_rank(Crew *crew) {
 void worker_meet_neighbours(Worker *worker) {
     PulseState before = pulse_enter(PULSE_RESTING);
     meet_in_rank(worker->crew);
-    (void)group_minimum(worker->group, 0);
+    (void)group_minimum(worker->replica, 0);
     pulse_enter(before);
 }
 
@@ -74,15 +74,15 @@ void worker_meet_all(Worker *worker) {
 }
 
 bool worker_take_turn(Worker *worker, WorkerTask *task, void *context, Error *error) {
-    if (!worker->group) {
+    if (!worker->replica) {
         return task(context, worker, error);
     }
     Crew *crew = worker->crew;
     PulseState before = pulse_enter(PULSE_RESTING);
     for (int32_t replica = crew->first_replica; replica <= crew->last_replica; replica++) {
-        if (replica == worker->index / worker->options->shards) {
+        if (replica == worker->index / replica_workers(worker->options->size)) {
             /* Its members in another rank may have had more turns to wait for. */
-            (void)group_minimum(worker->group, 0);
+            (void)group_minimum(worker->replica, 0);
             pulse_enter(before);
             if (!task(context, worker, error)) {
                 return false;
@@ -105,7 +105,7 @@ bool worker_open(Worker *worker, Error *error) {
         return false;
     }
     set_open(worker, true);
-    worker->group = connect_group(worker);
+    connect_groups(worker);
     /* So that a busy device is what gets named, and not the peers that could not reach it. */
     worker_meet_all(worker);
     if (!worker_take_turn(worker, connect_device, NULL, error)) {
@@ -121,7 +121,9 @@ void worker_close(Worker *worker) {
     pulse_activity("closing its device");
     set_open(worker, false);
     worker->options->backend->close(worker->device);
-    group_free(worker->group);
+    group_free(worker->replica);
+    group_free(worker->shards);
+    group_free(worker->stages);
 }
 
 static void *run_worker(void *argument) {
@@ -154,8 +156,8 @@ void crew_run(const CrewOptions *options, WorkerMain *run, void *context) {
         }
     }
     REQUIRE(count > 0);
-    crew.first_replica = workers[0].index / options->shards;
-    crew.last_replica = workers[count - 1].index / options->shards;
+    crew.first_replica = workers[0].index / replica_workers(options->size);
+    crew.last_replica = workers[count - 1].index / replica_workers(options->size);
     REQUIRE(pthread_barrier_init(&crew.barrier, NULL, count) == 0);
     PulseState before = pulse_enter(PULSE_RESTING);
     for (unsigned i = 0; i < count; i++) {

@@ -15,7 +15,14 @@ struct Replica {
 };
 
 static Shard own_shard(const Worker *worker) {
-    return (Shard){group_index(worker->group), group_size(worker->group)};
+    return (Shard){group_index(worker->shards), group_size(worker->shards)};
+}
+
+static Stage own_stage(const Worker *worker, const ModelConfig *config) {
+    Stage *stages = model_cut_into_stages(config, group_size(worker->stages));
+    Stage own = stages[group_index(worker->stages)];
+    free(stages);
+    return own;
 }
 
 /* Collective, over the replica. */
@@ -24,11 +31,14 @@ static bool plan_memory(const Worker *worker, const PlanRequest *request, Memory
     const Backend *backend = worker->options->backend;
     int64_t free_bytes = backend->free_bytes(worker->device);
     int64_t budget = sharding_budget(request, worker->place, free_bytes);
-    /* The rows at once may depend on a shard's memory, and all shards must have as many. */
+    /* The rows at once may depend on a worker's memory, and all must have as many. */
     PlanRequest agreed = *request;
-    int32_t own_rows = memory_plan(request, own_shard(worker), budget).blueprint.limits.slots;
-    agreed.max_rows = (int32_t)group_minimum(worker->group, own_rows);
-    *plan = memory_plan(&agreed, own_shard(worker), budget);
+    agreed.size = worker->options->size;
+    Stage stage = own_stage(worker, request->config);
+    int32_t own_rows =
+        memory_plan(&agreed, stage, own_shard(worker), budget).blueprint.limits.slots;
+    agreed.max_rows = (int32_t)group_minimum(worker->replica, own_rows);
+    *plan = memory_plan(&agreed, stage, own_shard(worker), budget);
     if (!backend->supports(&plan->blueprint, error)) {
         return false;
     }
@@ -52,16 +62,19 @@ Replica *replica_create(Worker *worker, const ReplicaOptions *options, Error *er
     }
     /* Nobody takes memory before all have measured, or reads weights for a job that is refused. */
     worker_meet_all(worker);
-    plan.cache_blocks = (int32_t)group_minimum(worker->group, plan.cache_blocks);
-    swap_blocks = (int32_t)group_minimum(worker->group, swap_blocks);
+    plan.cache_blocks = (int32_t)group_minimum(worker->replica, plan.cache_blocks);
+    swap_blocks = (int32_t)group_minimum(worker->replica, swap_blocks);
 
     Replica *replica = NEW(Replica);
     *replica = (Replica){.worker = worker, .options = *options, .plan = plan};
     replica->engine = (Engine){.backend = worker->options->backend,
                                .device = worker->device,
-                               .group = worker->group,
+                               .shards = worker->shards,
+                               .stages = worker->stages,
                                .pass = model_forward,
                                .swap = model_swap,
+                               .receive = model_receive,
+                               .send = model_send,
                                .blueprint = &replica->plan.blueprint,
                                .options = {.limits = plan.blueprint.limits,
                                            .state = plan.state,
@@ -69,7 +82,8 @@ Replica *replica_create(Worker *worker, const ReplicaOptions *options, Error *er
                                            .cache_blocks = plan.cache_blocks,
                                            .swap_blocks = swap_blocks,
                                            .refill = options->refill,
-                                           .share_prefixes = options->share_prefixes}};
+                                           .share_prefixes = options->share_prefixes,
+                                           .stages = plan.size.stages}};
     return replica;
 }
 
@@ -79,7 +93,7 @@ void replica_free(Replica *replica) {
 }
 
 bool replica_is_leader(const Replica *replica) {
-    return group_index(replica->worker->group) == 0;
+    return group_index(replica->worker->replica) == 0;
 }
 
 const MemoryPlan *replica_plan(const Replica *replica) {
@@ -104,6 +118,7 @@ bool replica_load(Replica *replica, Error *error) {
                         .checkpoint = replica->options.checkpoint,
                         .adapter = adapter,
                         .pool = thread_pool_create(worker->threads),
+                        .stage = own_stage(worker, replica->options.request.config),
                         .shard = own_shard(worker),
                         .blueprint = &replica->plan.blueprint,
                         .activation_type = replica->options.request.activation_type,
@@ -114,7 +129,8 @@ bool replica_load(Replica *replica, Error *error) {
     if (!replica->engine.model) {
         return false;
     }
-    /* Taking memory can wait on the whole process, so none of it may meet a collective. */
+    /* Taking memory or loading a kernel can wait on the whole process, so neither may meet a
+     * collective. */
     worker_meet_neighbours(worker);
     return true;
 }

@@ -11,10 +11,12 @@ static const int64_t gpu_overhead_bytes = 1 * GIB;
 /* For what no plan can count: graphs, and the driver's rounding of each allocation. */
 static const int64_t least_reserve_bytes = 1 * GIB;
 
-/* More shards must save more than this, since the links' time is the least sure part of an
+/* A larger replica must save more than this, since the links' time is the least sure part of an
  * estimate, and connecting them takes seconds. */
 static const double worthwhile_share = 0.05;
 static const double worthwhile_seconds = 10;
+
+enum { MOST_WORKERS_ADVISED = 256 };
 
 int64_t sharding_budget(const PlanRequest *request, const WorkerPlace *worker, int64_t free_bytes) {
     double reserve = (1 - request->memory_utilization) * (double)worker->device->memory_bytes;
@@ -32,111 +34,174 @@ int64_t sharding_expected_budget(const PlanRequest *request, const Layout *layou
     return least;
 }
 
-static bool can_form_replicas(const PlanRequest *request, const Layout *layout, int32_t shards,
-                              Error *error) {
-    return model_can_be_split(request->config, shards, error) &&
-           layout_check_replicas(layout, shards, error);
+static bool can_form_replicas(const JobOutline *job, ReplicaSize size, Error *error) {
+    const ModelConfig *config = job->request->config;
+    int32_t most_stages = model_most_stages(config);
+    if (size.stages > most_stages) {
+        return FAIL(error, "the model's layers make at most %d pipeline stage%s, not %d",
+                    most_stages, plural(most_stages), size.stages);
+    }
+    return model_can_be_split(config, size.shards, error) &&
+           layout_check_replicas(job->layout, size, error);
 }
 
-/* Higher is better, and 0 will not do. */
-static int merit(const PlanRequest *request, const Layout *layout, int32_t shards, int64_t budget) {
+typedef enum { TOO_SMALL, CRAMPED, ROOMY, ROOMY_IN_NODES } Merit;
+
+typedef struct {
+    ReplicaSize size;
+    MemoryPlan plan;
+    Merit merit;
+} Candidate;
+
+typedef ARRAY(Candidate) Candidates;
+
+static Candidate weigh(const JobOutline *job, ReplicaSize size, int64_t budget) {
+    Candidate one = {size, memory_plan_tightest(job->request, size, budget), TOO_SMALL};
+    if (memory_plan_is_roomy(&one.plan)) {
+        one.merit = layout_keeps_in_nodes(job->layout, size.shards) ? ROOMY_IN_NODES : ROOMY;
+    } else if (memory_plan_fits(&one.plan)) {
+        one.merit = CRAMPED;
+    }
+    return one;
+}
+
+/* All sizes that can be formed and agree with `wanted`: by their workers, and then their stages. */
+static Candidates list_candidates(const JobOutline *job, ReplicaSize wanted, int64_t budget) {
+    Candidates list = {0};
+    for (int32_t workers = 1; workers <= (int32_t)job->layout->workers.count; workers++) {
+        for (int32_t stages = 1; stages <= workers; stages++) {
+            ReplicaSize size = {workers / stages, stages};
+            Error unused;
+            if (replica_workers(size) == workers &&
+                (wanted.shards == 0 || wanted.shards == size.shards) &&
+                (wanted.stages == 0 || wanted.stages == stages) &&
+                can_form_replicas(job, size, &unused)) {
+                ARRAY_PUSH(&list, weigh(job, size, budget));
+            }
+        }
+    }
+    return list;
+}
+
+/* The first of the best; where none is roomy, the one with the most cache. NULL if none fits. */
+static const Candidate *smallest_good(const Candidates *list) {
+    const Candidate *best = NULL;
+    for (size_t i = 0; i < list->count; i++) {
+        const Candidate *one = &list->items[i];
+        Merit so_far = best ? best->merit : TOO_SMALL;
+        if (one->merit > so_far || (one->merit == CRAMPED && so_far == CRAMPED &&
+                                    one->plan.cache_blocks >= best->plan.cache_blocks)) {
+            best = one;
+        }
+    }
+    return best;
+}
+
+/* Shards alone if the heads allow, and else as few stages as they do. A size of 0 if neither. */
+static ReplicaSize size_of_workers(const ModelConfig *config, int32_t workers) {
     Error unused;
-    if (!can_form_replicas(request, layout, shards, &unused)) {
-        return 0;
+    ReplicaSize size = {workers, 1};
+    while (size.shards > 1 && !model_can_be_split(config, size.shards, &unused)) {
+        size = (ReplicaSize){size.shards / 2, size.stages * 2};
     }
-    MemoryPlan plan = memory_plan_tightest(request, shards, budget);
-    if (!memory_plan_is_roomy(&plan)) {
-        return memory_plan_fits(&plan);
-    }
-    return layout_keeps_replicas_in_nodes(layout, shards) ? 3 : 2;
+    return size.stages <= model_most_stages(config) ? size : (ReplicaSize){0};
 }
 
-static bool refuse_size(const PlanRequest *request, int32_t shards, int64_t budget, Error *error) {
-    MemoryPlan plan = memory_plan_tightest(request, shards, budget);
+static bool refuse_size(const PlanRequest *request, const Candidate *largest, int64_t budget,
+                        Error *error) {
+    const MemoryPlan plan = largest->plan;
+    const int32_t workers = replica_workers(largest->size);
     int64_t least_bytes = (plan.state.table_count + 1) * plan.state.block_bytes;
     if (request->max_cache_bytes > 0 && request->max_cache_bytes < least_bytes) {
         return FAIL(error, "--kv-cache-memory-bytes must be at least %" PRId64 " for this model",
                     least_bytes);
     }
-    Error unused;
-    int32_t needed = 1;
-    for (; model_can_be_split(request->config, needed, &unused); needed *= 2) {
-        MemoryPlan larger = memory_plan_tightest(request, needed, budget);
-        if (needed > shards && memory_plan_is_roomy(&larger)) {
+    Error cure = {.message = "no number of them is enough"};
+    for (int32_t needed = 1; needed <= MOST_WORKERS_ADVISED; needed *= 2) {
+        ReplicaSize size = size_of_workers(request->config, needed);
+        if (needed <= workers || size.shards == 0) {
+            continue;
+        }
+        MemoryPlan larger = memory_plan_tightest(request, size, budget);
+        if (memory_plan_is_roomy(&larger)) {
+            error_set(&cure, "it needs %d%s", needed,
+                      request->on_gpu ? " such GPUs in one replica"
+                                      : " workers with that much each");
             break;
         }
-    }
-    Error cure = {.message = "no number of them is enough"};
-    if (model_can_be_split(request->config, needed, &unused)) {
-        error_set(&cure, "it needs %d%s", needed,
-                  request->on_gpu ? " such GPUs in one replica" : " workers with that much each");
     }
     return FAIL(error,
                 "the model does not fit on %d %s%s: each would hold %s of weights and %s to work "
                 "in, and may take %s (see --gpu-memory-utilization); %s",
-                shards, request->on_gpu ? "GPU" : "CPU worker", plural(shards),
+                workers, request->on_gpu ? "GPU" : "CPU worker", plural(workers),
                 readable_bytes(plan.weight_bytes).text, readable_bytes(plan.working_bytes).text,
                 readable_bytes(budget).text, cure.message);
 }
 
-/* INFINITY for a size that will not do. One below `roomy` does only if no row can be too long for
- * it, since a sample may have missed the longest. */
-static double seconds_at(const JobOutline *job, int32_t shards, int32_t roomy, int64_t budget) {
-    if (merit(job->request, job->layout, shards, budget) == 0) {
+/* INFINITY for one that will not do. One that is smaller than `roomy` does only if no row can be
+ * too long for it, since a sample may have missed the longest. */
+static double seconds_of(const JobOutline *job, const Candidate *one, const Candidate *roomy) {
+    if (one->merit == TOO_SMALL) {
         return INFINITY;
     }
-    MemoryPlan plan = memory_plan_tightest(job->request, shards, budget);
-    int64_t room = state_longest_row(&plan.state, plan.cache_blocks);
-    if (shards < roomy && room < job->request->max_length - 1) {
+    int64_t room = state_longest_row(&one->plan.state, one->plan.cache_blocks);
+    bool is_smaller =
+        one->plan.cache_blocks < roomy->plan.cache_blocks && one->merit < roomy->merit;
+    if (is_smaller && room < job->request->max_length - 1) {
         return INFINITY;
     }
-    return time_estimate(job, &plan).seconds;
+    return time_estimate(job, &one->plan).seconds;
 }
 
-static int32_t fastest_size(const JobOutline *job, int32_t roomy, int64_t budget) {
-    int32_t workers = (int32_t)job->layout->workers.count;
+static const Candidate *fastest(const JobOutline *job, const Candidates *list,
+                                const Candidate *roomy) {
+    double *seconds = NEW_ARRAY(double, list->count);
     double least = INFINITY;
-    for (int32_t size = 1; size <= workers; size++) {
-        least = fmin(least, seconds_at(job, size, roomy, budget));
+    for (size_t i = 0; i < list->count; i++) {
+        seconds[i] = seconds_of(job, &list->items[i], roomy);
+        least = fmin(least, seconds[i]);
     }
-    double enough = least * (1 + worthwhile_share) + worthwhile_seconds;
-    int32_t size = 1;
-    while (seconds_at(job, size, roomy, budget) > enough) {
-        size++;
+    size_t first = 0;
+    while (seconds[first] > least * (1 + worthwhile_share) + worthwhile_seconds) {
+        first++;
     }
-    return size;
+    free(seconds);
+    return &list->items[first];
 }
 
-bool sharding_choose(const JobOutline *job, int32_t preferred, int32_t *shards, Error *error) {
-    const PlanRequest *request = job->request;
-    const Layout *layout = job->layout;
-    int64_t budget = sharding_expected_budget(request, layout);
-    if (request->shards > 0) {
-        *shards = request->shards;
-        return can_form_replicas(request, layout, *shards, error) &&
-               (merit(request, layout, *shards, budget) > 0 ||
-                refuse_size(request, *shards, budget, error));
+static bool choose_as_wanted(const JobOutline *job, ReplicaSize wanted, ReplicaSize *size,
+                             Error *error) {
+    if (!can_form_replicas(job, (ReplicaSize){MAX(wanted.shards, 1), MAX(wanted.stages, 1)},
+                           error)) {
+        return false;
     }
-    if (preferred > 0 && merit(request, layout, preferred, budget) > 0) {
-        *shards = preferred;
-        return true;
+    int64_t budget = sharding_expected_budget(job->request, job->layout);
+    Candidates list = list_candidates(job, wanted, budget);
+    REQUIRE(list.count > 0);
+    const Candidate *chosen = smallest_good(&list);
+    if (chosen && job->request->on_gpu && job->workload && job->workload->count > 0) {
+        chosen = fastest(job, &list, chosen);
     }
-    int best = 0;
-    int32_t workers = (int32_t)layout->workers.count;
-    for (int32_t size = 1; size <= workers; size++) {
-        int next = merit(request, layout, size, budget);
-        /* Where none is roomy, the largest has the most cache. */
-        if (next > best || (next == 1 && best == 1)) {
-            best = next;
-            *shards = size;
-        }
+    const Candidate *lightest = list.items;
+    for (size_t i = 0; i < list.count; i++) {
+        lightest = list.items[i].plan.weight_bytes < lightest->plan.weight_bytes ? &list.items[i]
+                                                                                 : lightest;
     }
-    if (best > 0 && request->on_gpu && job->workload && job->workload->count > 0) {
-        *shards = fastest_size(job, *shards, budget);
+    if (chosen) {
+        *size = chosen->size;
+    }
+    bool ok = chosen || refuse_size(job->request, lightest, budget, error);
+    free(list.items);
+    return ok;
+}
+
+bool sharding_choose(const JobOutline *job, int32_t preferred, ReplicaSize *size, Error *error) {
+    ReplicaSize wanted = job->request->size;
+    if (!job->request->on_gpu) {
+        wanted.stages = MAX(wanted.stages, 1);
     }
     Error unused;
-    while (best == 0 && !can_form_replicas(request, layout, workers, &unused)) {
-        workers--;
-    }
-    return best > 0 || refuse_size(request, workers, budget, error);
+    return (wanted.shards == 0 && preferred > 0 &&
+            choose_as_wanted(job, (ReplicaSize){preferred, wanted.stages}, size, &unused)) ||
+           choose_as_wanted(job, wanted, size, error);
 }

@@ -1,6 +1,9 @@
 /* A roofline: a step's GEMMs take the longer of their arithmetic and their read of the weights, and
  * attention and the all-reduces come on top. The number of decode steps follows from how many rows
- * the scheduler would run at once. */
+ * the scheduler would run at once.
+ *
+ * With pipeline stages, a step leaves the replica each time that the busiest stage ends one. That
+ * stage also receives the residual and sends it on. */
 #include "llmbatch/replica/time_estimate.h"
 
 #include <math.h>
@@ -19,6 +22,8 @@ static const double least_hopper_flops = 350e12;
 static const double link_latency = 20e-6;
 static const double network_latency = 60e-6;
 static const double overlapping_share = 0.4;
+/* Assumed: how long drawn tokens take from the last stage, through the hosts, to the first. */
+static const double round_trip_seconds = 1e-3;
 
 GpuSpeeds gpu_speeds_guess(const DeviceInfo *device) {
     const double least_a100_flops = 200e12;
@@ -34,28 +39,47 @@ GpuSpeeds gpu_speeds_guess(const DeviceInfo *device) {
     return speeds;
 }
 
+typedef struct {
+    double speed, latency;
+} Link;
+
+/* Within each run of that many workers. */
+static Link link_within(const JobOutline *job, int32_t workers) {
+    return layout_keeps_in_nodes(job->layout, workers)
+               ? (Link){job->speeds.link, link_latency}
+               : (Link){job->speeds.network, network_latency};
+}
+
 /* One replica of a job. */
 typedef struct {
     const ModelConfig *config;
     const MemoryPlan *plan;
-    double flops; /* of all its shards */
-    double memory_speed, link_speed, latency, fp8_speedup;
+    double stages, busiest_share;
+    double weight_bytes; /* of one shard, over all stages */
+    double flops;        /* of all shards of a stage */
+    double memory_speed, fp8_speedup;
+    Link among_shards, between_stages;
     double peers; /* the replicas that divide the workload, itself included */
 } Machine;
 
 static Machine machine_of(const JobOutline *job, const MemoryPlan *plan) {
-    int32_t shards = plan->blueprint.shards;
+    const ModelConfig *config = job->request->config;
+    int32_t shards = plan->size.shards;
     double sharers = job->layout->workers.items[0].device_sharers;
-    bool is_in_node = layout_keeps_replicas_in_nodes(job->layout, shards);
-    return (Machine){.config = job->request->config,
-                     .plan = plan,
-                     .flops = job->speeds.flops * shards / sharers,
-                     .memory_speed = job->speeds.memory / sharers,
-                     .link_speed = is_in_node ? job->speeds.link : job->speeds.network,
-                     .latency = is_in_node ? link_latency : network_latency,
-                     .fp8_speedup =
-                         job->speeds.flops >= least_hopper_flops ? hopper_fp8_speedup : 1,
-                     .peers = (double)job->layout->workers.count / shards * job->shares};
+    int64_t weight_bytes = model_weight_bytes(config, stage_of_whole_model(config),
+                                              (Shard){0, shards}, job->request->weight_type);
+    return (Machine){
+        .config = config,
+        .plan = plan,
+        .stages = plan->size.stages,
+        .busiest_share = model_busiest_share(config, plan->size.stages),
+        .weight_bytes = (double)weight_bytes,
+        .flops = job->speeds.flops * shards / sharers,
+        .memory_speed = job->speeds.memory / sharers,
+        .among_shards = link_within(job, shards),
+        .between_stages = link_within(job, replica_workers(plan->size)),
+        .fp8_speedup = job->speeds.flops >= least_hopper_flops ? hopper_fp8_speedup : 1,
+        .peers = (double)job->layout->workers.count / replica_workers(plan->size) * job->shares};
 }
 
 static double all_reduce_seconds(const Machine *machine, double tokens) {
@@ -63,7 +87,15 @@ static double all_reduce_seconds(const Machine *machine, double tokens) {
     double token_bytes = 2 * (shards - 1) / shards * machine->config->hidden_size * 2;
     return shards == 1 ? 0
                        : model_all_reduce_count(machine->config) *
-                             (machine->latency + tokens * token_bytes / machine->link_speed);
+                             (machine->among_shards.latency +
+                              tokens * token_bytes / machine->among_shards.speed);
+}
+
+/* Of one stage in a step. Each shard takes its slice of the float32 residual. */
+static double handover_seconds(const Machine *machine, double tokens) {
+    const Link *link = &machine->between_stages;
+    double bytes = tokens * machine->config->hidden_size * 4 / machine->plan->size.shards;
+    return fmin(machine->stages - 1, 2) * (link->latency + bytes / link->speed);
 }
 
 /* Of a step's GEMMs. It reads all the weights however few its tokens, but for experts
@@ -71,7 +103,7 @@ static double all_reduce_seconds(const Machine *machine, double tokens) {
 static double gemm_seconds(const Machine *machine, double tokens, double targets) {
     StepCost cost = model_step_cost(machine->config, tokens, machine->fp8_speedup);
     double flops = cost.flops + targets * model_flops(machine->config).target;
-    double weight_bytes = (double)machine->plan->weight_bytes * cost.weights_read;
+    double weight_bytes = machine->weight_bytes * cost.weights_read;
     return fmax(flops / machine->flops, weight_bytes / machine->memory_speed) +
            cost.copied_bytes / machine->memory_speed;
 }
@@ -94,16 +126,25 @@ static void add_prefill(const Machine *machine, const Workload *workload, TimeEs
     /* Hopper's FP8 GEMMs hold every multiprocessor until they end, so NCCL has none. */
     bool overlaps = !machine->config->has_fp8_weights || machine->fp8_speedup == 1;
     double hidden = overlaps ? overlapping_share * arithmetic : 0;
-    double links = fmax(steps * all_reduce_seconds(machine, step_tokens) - hidden, 0);
-    time->seconds += arithmetic + links;
+    double links = machine->busiest_share *
+                       fmax(steps * all_reduce_seconds(machine, step_tokens) - hidden, 0) +
+                   steps * handover_seconds(machine, step_tokens);
+    /* The stages stand idle while the first step passes through them. */
+    double with_idle_stages = 1 + (machine->stages - 1) / fmax(steps, 1);
+    time->seconds += (machine->busiest_share * arithmetic + links) * with_idle_stages;
     time->link_seconds += links;
 }
 
-static void add_decode_steps(const Machine *machine, double steps, double rows,
+/* Rounds in which each of `rows` gets a token. A round has a step for each stage. */
+static void add_decode_steps(const Machine *machine, double rounds, double rows,
                              TimeEstimate *time) {
-    double links = steps * all_reduce_seconds(machine, rows);
-    time->seconds += steps * gemm_seconds(machine, rows, rows) + links;
+    double steps = rounds * machine->stages;
+    double tokens = fmax(rows / machine->stages, 1);
+    double links = steps * (machine->busiest_share * all_reduce_seconds(machine, tokens) +
+                            handover_seconds(machine, tokens));
+    time->seconds += steps * machine->busiest_share * gemm_seconds(machine, tokens, tokens) + links;
     time->link_seconds += links;
+    time->seconds += machine->stages > 1 ? rounds * round_trip_seconds : 0;
 }
 
 /* Of one row, over its whole answer. Each token reads any recurrent state, and some write it. */

@@ -43,7 +43,7 @@ START_TEST(each_gpu_goes_to_one_rank_that_sees_it) {
     Buffer text = {0};
     if (layout_create(ranks, count, rules, &layout, &error)) {
         ck_assert_int_eq(layout.device_count, (int32_t)layout.workers.count);
-        layout_describe(&layout, 1, &text);
+        layout_describe(&layout, (ReplicaSize){1, 1}, &text);
     } else {
         buffer_printf(&text, "%s", error.message);
     }
@@ -60,8 +60,8 @@ START_TEST(a_replica_stays_in_a_node_only_if_it_divides_each) {
     Layout layout;
     Error error;
     assert_ok(layout_create(ranks, count, rules, &layout, &error), error);
-    ck_assert(layout_keeps_replicas_in_nodes(&layout, 2));
-    ck_assert(!layout_keeps_replicas_in_nodes(&layout, 4));
+    ck_assert(layout_keeps_in_nodes(&layout, 2));
+    ck_assert(!layout_keeps_in_nodes(&layout, 4));
     layout_free(&layout);
 }
 END_TEST

@@ -271,6 +271,9 @@ typedef struct {
      * within `seconds`. The members also agree on graphs. After a failure only abort()
      * and the exit may follow. */
     bool (*connect)(Device *device, Group *group, double seconds, Error *error);
+    /* The same for the devices that have this one's shard of each stage, in the stages' order. It
+     * comes after connect(), and is collective over the shards and the stages. */
+    bool (*connect_stages)(Device *device, Group *stages, double seconds, Error *error);
     /* Why a connected device that was asked for graphs runs without, or NULL. */
     const char *(*graph_obstacle)(const Device *device);
     /* Collective. Times the all-reduce of a step over a buffer of `bytes`. */
@@ -293,7 +296,14 @@ typedef struct {
      * divided by its tile's scale in float32, and then narrowed. */
     void (*matrix_write)(Device *device, Matrix *matrix, int64_t first_row,
                          const WeightSlice *slice);
+    /* So that no step waits for one to load while a collective is under way. It runs none. */
+    void (*load_kernels)(Device *device, ForwardPass *pass, void *context);
     bool (*synchronize)(Device *device, Error *error);
+
+    /* To the next stage and from the one before, in order with the steps. Each may wait until that
+     * stage makes the matching call, and is collective over its own stage's shards. */
+    void (*send_residual)(Device *device, const float *residual, int64_t count);
+    void (*receive_residual)(Device *device, float *residual, int64_t count);
 
     /* Copies after the steps submitted so far and before later ones, without waiting for any, and
      * is done with `swap` when it returns. */

@@ -2,9 +2,9 @@
  * them.
  *
  * Members are threads, of one rank or of several. Each has its own Group and uses it from one
- * thread at a time. NULL is a group of one, which needs no MPI. Every function but the first two is
- * collective: all members call it, in the same order, with the same sizes. None returns an error:
- * a failed transfer dies, and a peer that never answers is the supervisor's to name. */
+ * thread at a time. NULL is a group of one, which needs no MPI. Unless it says otherwise, a
+ * function is collective: all members call it, in the same order, with the same sizes. None returns
+ * an error: a failed transfer dies, and a peer that never answers is the supervisor's to name. */
 #ifndef LLMBATCH_CLUSTER_GROUP_H
 #define LLMBATCH_CLUSTER_GROUP_H
 
@@ -12,8 +12,14 @@
 
 typedef struct Group Group;
 
+/* Not collective. */
 int group_size(const Group *group);
 int group_index(const Group *group);
+
+/* Between two members alone. A send may wait for the matching receive, and a meeting does. */
+void group_send(Group *group, int member, const void *data, size_t bytes);
+void group_receive(Group *group, int member, void *data, size_t bytes);
+void group_meet(Group *group, int member);
 
 /* From member 0. */
 void group_broadcast(Group *group, void *data, size_t bytes);

@@ -51,19 +51,32 @@ MUST_CHECK bool layout_create(const RankInfo *ranks, int32_t rank_count, LayoutR
                               Layout *layout, Error *error);
 void layout_free(Layout *layout);
 
-/* Replica r is the workers from r * shards on. */
-MUST_CHECK bool layout_check_replicas(const Layout *layout, int32_t shards, Error *error);
-bool layout_keeps_replicas_in_nodes(const Layout *layout, int32_t shards);
-/* NCCL's guide warns that captured collectives can deadlock in a process with several GPUs. */
-bool layout_is_safe_for_graphs(const Layout *layout, int32_t shards);
+/* A replica has a worker for each tensor shard of each pipeline stage. Replica r is the r-th run of
+ * that many workers, and within it the shards of a stage stand together. */
+typedef struct {
+    int32_t shards, stages;
+} ReplicaSize;
+
+static inline int32_t replica_workers(ReplicaSize size) {
+    return size.shards * size.stages;
+}
+
+/* Such as "4 shards" or "2 stages of 4 shards". */
+void replica_size_describe(ReplicaSize size, Buffer *text);
+
+MUST_CHECK bool layout_check_replicas(const Layout *layout, ReplicaSize size, Error *error);
+/* Whether each run of that many workers lies in one node. */
+bool layout_keeps_in_nodes(const Layout *layout, int32_t workers);
+/* NCCL's guide warns that graphs beside its calls can deadlock in a process with several GPUs. */
+bool layout_is_safe_for_graphs(const Layout *layout, ReplicaSize size);
 
 /* Such as "GPU 3 (NVIDIA H100, GPU-5f2c...)". */
 void layout_describe_worker(const Layout *layout, const WorkerPlace *worker, Buffer *text);
 
 /* A line for the whole, then one for each host. */
-void layout_describe(const Layout *layout, int32_t shards, Buffer *text);
+void layout_describe(const Layout *layout, ReplicaSize size, Buffer *text);
 
 /* Appends a line for each thing that the launch wastes, with the flag that mends it. */
-void layout_advise(const Layout *layout, int32_t shards, int32_t allocated_nodes, Buffer *lines);
+void layout_advise(const Layout *layout, ReplicaSize size, int32_t allocated_nodes, Buffer *lines);
 
 #endif

@@ -9,9 +9,12 @@
 typedef struct {
     const Backend *backend;
     Device *device;
-    Group *group;
+    Group *shards, *stages; /* its stage's shards, and its shard of every stage */
     ForwardPass *pass;
     void (*swap)(void *model, const Step *step); /* makes the step's moves */
+    /* The residual, from any earlier stage and to any later one. */
+    void (*receive)(void *model, const Step *step);
+    void (*send)(void *model, const Step *step);
     void *model;
     const Blueprint *blueprint;
     SchedulerOptions options;
@@ -38,7 +41,8 @@ typedef struct {
     void (*count_step)(void *context, const ScheduledStep *step);
 } EngineClient;
 
-/* Collective: member 0 calls the first and the others the second. They return when the supply is
+/* Collective: the leader, which is the first shard of the last stage, calls the first and the
+ * others the second. They return when the supply is
  * spent. After a failure the process must end. */
 MUST_CHECK bool engine_lead(const Engine *engine, const EngineClient *client, Error *error);
 MUST_CHECK bool engine_follow(const Engine *engine, Error *error);

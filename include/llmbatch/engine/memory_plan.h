@@ -3,6 +3,7 @@
 #define LLMBATCH_ENGINE_MEMORY_PLAN_H
 
 #include "llmbatch/base/buffer.h"
+#include "llmbatch/cluster/layout.h"
 #include "llmbatch/model/shard.h"
 
 typedef struct {
@@ -11,12 +12,14 @@ typedef struct {
     NumberType weight_type, activation_type;
     Report report;
     int32_t max_length;
-    int32_t shards, max_rows, max_step_tokens; /* 0: planned */
-    int64_t max_cache_bytes;                   /* 0: no cap */
-    double memory_utilization;                 /* the fraction of a device that may be in use */
+    ReplicaSize size;                  /* either may be 0: planned */
+    int32_t max_rows, max_step_tokens; /* 0: planned */
+    int64_t max_cache_bytes;           /* 0: no cap */
+    double memory_utilization;         /* the fraction of a device that may be in use */
 } PlanRequest;
 
 typedef struct {
+    ReplicaSize size;
     Blueprint blueprint;
     StatePlan state;
     int64_t weight_bytes;
@@ -24,11 +27,11 @@ typedef struct {
     int32_t cache_blocks;
 } MemoryPlan;
 
-/* The plan for one shard that may take `budget` bytes. */
-MemoryPlan memory_plan(const PlanRequest *request, Shard shard, int64_t budget);
+/* The plan for one worker of a replica of the request's size, that may take `budget` bytes. */
+MemoryPlan memory_plan(const PlanRequest *request, Stage stage, Shard shard, int64_t budget);
 
-/* The plan of the shard that has room for the fewest blocks. */
-MemoryPlan memory_plan_tightest(const PlanRequest *request, int32_t shards, int64_t budget);
+/* The plan of the worker that has room for the fewest blocks. */
+MemoryPlan memory_plan_tightest(const PlanRequest *request, ReplicaSize size, int64_t budget);
 
 bool memory_plan_fits(const MemoryPlan *plan);
 

@@ -2,7 +2,10 @@
  *
  * A static batch takes its prompts, and then decodes until its last row ends. With refill, which is
  * continuous batching, a row takes the slot of any that ends, and every step does both. Under
- * either, a row takes cache as it grows, and the youngest rows wait when that runs short. */
+ * either, a row takes cache as it grows, and the youngest rows wait when that runs short.
+ *
+ * With pipeline stages, a row decodes only once the host has seen its last token. The rows are
+ * dealt evenly into as many steps as there are stages, which follow one another round. */
 #ifndef LLMBATCH_ENGINE_SCHEDULER_H
 #define LLMBATCH_ENGINE_SCHEDULER_H
 
@@ -21,6 +24,7 @@ typedef struct {
     int32_t query_count;               /* the Report's */
     int32_t cache_blocks, swap_blocks; /* each with NO_BLOCK, or no swap space */
     bool refill, share_prefixes;
+    int32_t stages;
 } SchedulerOptions;
 
 /* Whose each of a step's targets is. */
@@ -51,8 +55,13 @@ void scheduler_free(Scheduler *scheduler); /* accepts NULL */
 /* The longest sequence, in tokens, that fits alone. The supply must give none longer. */
 int64_t scheduler_longest_row(const SchedulerOptions *options);
 
-/* Fills in the next step, which has no tokens if nothing can run. A sequence leaves its slot with
- * its last step: the device runs steps in order, so the next may already reuse what it held. */
+/* How many steps may be in flight now, and the most that it ever is. */
+int32_t scheduler_depth(const Scheduler *scheduler);
+int32_t scheduler_greatest_depth(const SchedulerOptions *options);
+
+/* Fills in the next step, which has no tokens if nothing can run, though it may have moves. A
+ * sequence leaves its slot with its last step: the device runs steps in order, so the next may
+ * already reuse what it held. */
 void scheduler_next(Scheduler *scheduler, ScheduledStep *scheduled);
 
 /* Tells it each token that a running sequence draws, as soon as the step's results show it. */

@@ -60,7 +60,7 @@ typedef struct {
     int generation_config; /* what it gave is in `generation` already */
 
     int device, dtype, quantization, kv_cache_dtype, load_format;
-    int64_t tensor_parallel_size, max_num_seqs, max_num_batched_tokens;
+    int64_t tensor_parallel_size, pipeline_parallel_size, max_num_seqs, max_num_batched_tokens;
     double gpu_memory_utilization;
     int64_t kv_cache_memory_bytes;
     double swap_space; /* in GiB; negative: planned */

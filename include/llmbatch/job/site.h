@@ -30,11 +30,11 @@ MUST_CHECK bool site_check_kernels(const Site *site, const Teacher *teacher, con
                                    Error *error);
 
 /* Borrows from the site. */
-CrewOptions site_crew_options(const Site *site, const Options *options, int32_t shards,
+CrewOptions site_crew_options(const Site *site, const Options *options, ReplicaSize size,
                               NumberType activation_type);
 
 /* Logs the layout and what it wastes; call it on one rank. `advice` gets the latter's lines. */
-void site_announce(const Site *site, int32_t shards, Buffer *advice);
+void site_announce(const Site *site, ReplicaSize size, Buffer *advice);
 
 /* Logs the model and the type that it runs in; call it on one rank. */
 void site_announce_teacher(const Site *site, const Teacher *teacher);

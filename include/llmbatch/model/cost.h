@@ -12,6 +12,9 @@ typedef struct {
 
 ModelFlops model_flops(const ModelConfig *config);
 
+/* Of a token that is a target, in the sublayer of that index; attention to others aside. */
+double model_sublayer_flops(const ModelConfig *config, size_t index);
+
 /* Of attention, for one row's tokens from position `from` up to `to`. A layer with a window looks
  * only that far back. */
 typedef struct {

@@ -1,4 +1,4 @@
-/* One worker's shard of a model on its device, and the one forward pass. */
+/* One worker's shard of a stage on its device, and the one forward pass. */
 #ifndef LLMBATCH_MODEL_MODEL_H
 #define LLMBATCH_MODEL_MODEL_H
 
@@ -18,6 +18,7 @@ typedef struct {
     const Checkpoint *checkpoint; /* NULL: seeded random weights */
     const Adapter *adapter;       /* or NULL */
     ThreadPool *pool;             /* that merges and transposes; may be NULL */
+    Stage stage;
     Shard shard;
     const Blueprint *blueprint;
     NumberType activation_type;
@@ -30,7 +31,8 @@ typedef struct {
 MUST_CHECK bool model_match_checkpoint(ModelConfig *config, const Checkpoint *checkpoint,
                                        Error *error);
 
-/* Collective. Takes all of the worker's device memory and reads its slice of the weights. */
+/* Collective. Takes all of the worker's device memory, reads its slice of the weights, and loads
+ * its kernels. */
 Model *model_load(const ModelSetup *setup, Error *error);
 
 /* The device memory stays the device's. Accepts NULL. */
@@ -38,6 +40,11 @@ void model_free(Model *model);
 
 /* Makes a step's moves between the KV cache and its swap space. Its context is the Model. */
 void model_swap(void *context, const Step *step);
+
+/* Before and after a step is submitted: the residual comes from any earlier stage, and goes to any
+ * later one. Collective with that stage. Their context is the Model. */
+void model_receive(void *context, const Step *step);
+void model_send(void *context, const Step *step);
 
 /* A ForwardPass; its context is the Model. */
 void model_forward(void *context, const DeviceStep *step);

@@ -22,7 +22,8 @@ typedef struct {
 
 enum { MAX_BLOCK_TABLES = 16 };
 
-/* The pools are the same on every shard, and the bytes are one shard's. */
+/* The pools are the same on every worker of a replica, and the bytes are one worker's. A stage that
+ * has no layer in a pool still counts a byte for it. */
 typedef struct {
     StatePool tables[MAX_BLOCK_TABLES]; /* the paged and window pools, as in Step.blocks */
     int32_t table_count;

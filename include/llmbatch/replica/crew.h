@@ -12,7 +12,7 @@
 typedef struct {
     const Backend *backend;
     const Layout *layout;
-    int32_t shards; /* of each replica */
+    ReplicaSize size;
     NumberType activation_type;
     int32_t threads; /* of each worker; 0: its share of the CPUs */
     bool enforce_eager;
@@ -29,7 +29,9 @@ typedef struct {
     int32_t threads;
     const char *name; /* of its device, for messages */
     /* From worker_open() on: */
-    Group *group; /* its replica's shards */
+    Group *replica; /* all workers of it, the leader first */
+    Group *shards;  /* of its stage */
+    Group *stages;  /* the workers that have its shard, from the first stage to the last */
     Device *device;
 } Worker;
 

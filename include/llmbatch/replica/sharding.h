@@ -11,11 +11,13 @@ int64_t sharding_budget(const PlanRequest *request, const WorkerPlace *worker, i
 /* The same before any device is open, for the layout's poorest worker. */
 int64_t sharding_expected_budget(const PlanRequest *request, const Layout *layout);
 
-/* The tensor-parallel size: the request's; else `preferred`, unless that is 0 or does not fit; else
- * the smallest that is about as fast as any, by time_estimate(). On the CPU, and for a workload
- * that is not known, it is the smallest that leaves room for a useful batch, inside a node if it
- * can be. A model that cannot fit is refused with the number of GPUs that it needs. */
-MUST_CHECK bool sharding_choose(const JobOutline *job, int32_t preferred, int32_t *shards,
+/* The shards and the stages of a replica. What the request leaves open is planned: `preferred`
+ * shards, unless that is 0 or cannot fit; and otherwise the fewest workers, and then the fewest
+ * stages, that are about as fast as any by time_estimate(). For a workload that is not known, they
+ * are the fewest that leave room for a useful batch, with a stage inside a node if it can be. So it
+ * is on the CPU, which gets stages only on request. A model that cannot fit is refused with the
+ * number of GPUs that it needs. */
+MUST_CHECK bool sharding_choose(const JobOutline *job, int32_t preferred, ReplicaSize *size,
                                 Error *error);
 
 #endif

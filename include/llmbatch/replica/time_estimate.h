@@ -16,7 +16,7 @@ typedef struct {
 /* Those that are usual for a card with its rate of GEMMs. */
 GpuSpeeds gpu_speeds_guess(const DeviceInfo *device);
 
-/* A job, all but its tensor-parallel size. It borrows what it points to. */
+/* A job, all but the size of its replicas. It borrows what it points to. */
 typedef struct {
     const PlanRequest *request;
     const Layout *layout;
@@ -28,11 +28,11 @@ typedef struct {
 
 typedef struct {
     double seconds;
-    double link_seconds; /* of those, the all-reduces that no arithmetic hides */
+    double link_seconds; /* of those, the transfers that no arithmetic hides */
     double fp8_speedup;  /* that it takes FP8 layers to have */
 } TimeEstimate;
 
-/* `plan` is the tightest shard's, and fits. */
+/* `plan` is the tightest worker's, and fits. */
 TimeEstimate time_estimate(const JobOutline *job, const MemoryPlan *plan);
 
 /* What a replica spends on generating these rows' answers, among endless others like them. */

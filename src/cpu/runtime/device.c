@@ -79,6 +79,26 @@ static bool connect_device(Device *device, Group *group, double seconds, Error *
            FAIL(error, "a sum over %d shards counted %g", group_size(group), (double)members);
 }
 
+static bool connect_stages(Device *device, Group *stages, double seconds, Error *error) {
+    (void)seconds, (void)error;
+    device->stages = stages;
+    return true;
+}
+
+static void send_residual(Device *device, const float *residual, int64_t count) {
+    group_send(device->stages, group_index(device->stages) + 1, residual,
+               (size_t)count * sizeof(float));
+}
+
+static void receive_residual(Device *device, float *residual, int64_t count) {
+    group_receive(device->stages, group_index(device->stages) - 1, residual,
+                  (size_t)count * sizeof(float));
+}
+
+static void load_kernels(Device *device, ForwardPass *pass, void *context) {
+    (void)device, (void)pass, (void)context;
+}
+
 static const char *graph_obstacle(const Device *device) {
     (void)device;
     return NULL;
@@ -144,6 +164,7 @@ const Backend *cpu_backend(void) {
         .close = close_device,
         .abort = abort_device,
         .connect = connect_device,
+        .connect_stages = connect_stages,
         .graph_obstacle = graph_obstacle,
         .time_all_reduce = time_all_reduce,
         .free_bytes = free_bytes,
@@ -154,7 +175,10 @@ const Backend *cpu_backend(void) {
         .download = copy,
         .matrix_create = cpu_matrix_create,
         .matrix_write = cpu_matrix_write,
+        .load_kernels = load_kernels,
         .synchronize = cpu_synchronize,
+        .send_residual = send_residual,
+        .receive_residual = receive_residual,
         .swap_blocks = cpu_swap_blocks,
         .submit = cpu_submit,
         .wait = cpu_wait,

@@ -51,7 +51,7 @@ typedef struct {
 struct Device {
     const CpuKernels *kernels;
     ThreadPool *pool;
-    Group *group;
+    Group *group, *stages;
     bool failed;
     Error failure;
     ARRAY(Mapping) mappings;

@@ -145,7 +145,7 @@ static void *dispatch(void *argument) {
     }
     int32_t busy = 0;
     for (size_t i = 0; i < dispatcher->layout->workers.count;
-         i += (size_t)dispatcher->claim->shards) {
+         i += (size_t)replica_workers(dispatcher->claim->size)) {
         busy += serve(dispatcher, dispatcher->layout->workers.items[i].address);
     }
     Buffer request = {0};

@@ -146,7 +146,7 @@ static PassResult draft_manifest(const Claimant *claimant, bool is_free, Error *
                          .context = options->output};
     PassResult result = input_scan(&orders, ours, error);
     if (result == PASS_DONE) {
-        ours->tensor_parallel_size = sizing.shards;
+        ours->tensor_parallel_size = sizing.size.shards;
         identity_seal(ours);
     }
     return result;
@@ -291,7 +291,7 @@ bool claim_output(const Options *options, const Teacher *teacher, const Layout *
                       .shares = claim->manifest->share_count,
                       .refill = options->refill};
     return find_origin(options->output, claim, error) &&
-           sharding_choose(&job, claim->origin.tensor_parallel_size, &claim->shards, error) &&
+           sharding_choose(&job, claim->origin.tensor_parallel_size, &claim->size, error) &&
            list_missing(options->output, claim, error) &&
            weigh_missing(options, teacher, claim, error);
 }

@@ -18,7 +18,7 @@ typedef struct {
     InputStamp *stamps;  /* of the inputs, as they were when found to be the manifest's */
     StoredOrigin origin; /* of the run that began the work; all zeros if this one will */
     PartShare share;
-    int32_t shards;         /* the tensor-parallel size */
+    ReplicaSize size;
     ARRAY(int64_t) missing; /* this share's parts that do not exist yet, ascending */
     int64_t missing_work;   /* see lacking_rows_work() */
     LackingRows *lacking;   /* with --after, while a part is missing */

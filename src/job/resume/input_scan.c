@@ -298,7 +298,7 @@ static PassResult cut_for_fastest_replica(Scan *scan, Error *error) {
     if (!part_sizing_choose(sizing, &(Workload){.items = &guess, .count = 1}, error)) {
         return PASS_FAILED;
     }
-    int32_t guessed_shards = sizing->shards;
+    ReplicaSize guessed = sizing->size;
     PassResult result = cut_all_files(scan, "scanning the input", error);
     if (result != PASS_DONE) {
         return result;
@@ -309,7 +309,7 @@ static PassResult cut_for_fastest_replica(Scan *scan, Error *error) {
     if (!part_sizing_choose(sizing, &scan->workload, error)) {
         return PASS_FAILED;
     }
-    return sizing->shards == guessed_shards
+    return sizing->size.shards == guessed.shards && sizing->size.stages == guessed.stages
                ? PASS_DONE
                : cut_all_files(scan, "scanning the input for another layout", error);
 }

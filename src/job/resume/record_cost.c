@@ -24,12 +24,13 @@ static const double output_bytes_per_second = 32 * MIB;
 bool part_sizing_choose(PartSizing *sizing, const Workload *workload, Error *error) {
     JobOutline job = sizing->job;
     job.workload = workload;
-    if (!sharding_choose(&job, 0, &sizing->shards, error)) {
+    if (!sharding_choose(&job, 0, &sizing->size, error)) {
         return false;
     }
     int64_t budget = sharding_expected_budget(job.request, job.layout);
-    sizing->memory = memory_plan_tightest(job.request, sizing->shards, budget);
-    sizing->takers = (int64_t)job.layout->workers.count / sizing->shards * job.shares;
+    sizing->memory = memory_plan_tightest(job.request, sizing->size, budget);
+    sizing->takers =
+        (int64_t)job.layout->workers.count / replica_workers(sizing->size) * job.shares;
     return true;
 }
 
@@ -48,7 +49,7 @@ void cost_model_free(CostModel *model) {
 static double token_seconds(const CostModel *model, double context) {
     ModelFlops flops = model->flops;
     const PartSizing *sizing = model->sizing;
-    double replica_flops = sizing->job.speeds.flops * sizing->shards /
+    double replica_flops = sizing->job.speeds.flops * replica_workers(sizing->size) /
                            sizing->job.layout->workers.items[0].device_sharers;
     return (flops.token + flops.pair * context + flops.target) / replica_flops;
 }

@@ -14,7 +14,7 @@ typedef struct {
     const ExampleRules *rules;
     TargetFormat format;
     /* Set by part_sizing_choose(): */
-    int32_t shards;
+    ReplicaSize size;
     MemoryPlan memory;
     int64_t takers; /* replicas, over all tasks of an array */
 } PartSizing;

@@ -2,7 +2,12 @@
  * and liveness can be tested without any. The CPU back end does their arithmetic.
  *
  * MOCK_FAULT is KIND or KIND@GPU. Standard error gets a line as each GPU is opened, connected or
- * loaded. */
+ * loaded.
+ *
+ * With MOCK_STEP_SECONDS, each works beside its host as a GPU does, and takes that long over every
+ * step. The arithmetic is done at once, and only the wait for it lasts. Stages tell each other when
+ * a residual will be there, so they must share a clock. */
+#include <math.h>
 #include <stdio.h>
 
 #include "../../../cuda/plan/requirements.h"
@@ -15,6 +20,13 @@
 static Backend mock;
 static _Thread_local long own_gpu = -1;
 static _Thread_local int own_steps;
+
+static double step_seconds;
+static _Thread_local struct {
+    Group *stages;
+    double free_at, step_ends[STEPS_IN_FLIGHT];
+    int64_t submitted, awaited;
+} timeline;
 
 /* The host's number for the GPU that this process calls `ordinal`, or -1. */
 static long visible_gpu(int32_t ordinal) {
@@ -78,6 +90,30 @@ static bool connect_group(Device *device, Group *group, double seconds, Error *e
     return ok;
 }
 
+static bool connect_stages(Device *device, Group *stages, double seconds, Error *error) {
+    timeline.stages = stages;
+    return cpu_backend()->connect_stages(device, stages, seconds, error);
+}
+
+/* Neither device goes on before both have come to it. */
+static void meet_stage(int distance) {
+    int peer = group_index(timeline.stages) + distance;
+    double theirs = 0;
+    group_send(timeline.stages, peer, &timeline.free_at, sizeof theirs);
+    group_receive(timeline.stages, peer, &theirs, sizeof theirs);
+    timeline.free_at = fmax(fmax(timeline.free_at, theirs), clock_seconds());
+}
+
+static void send_residual(Device *device, const float *residual, int64_t count) {
+    cpu_backend()->send_residual(device, residual, count);
+    meet_stage(1);
+}
+
+static void receive_residual(Device *device, float *residual, int64_t count) {
+    cpu_backend()->receive_residual(device, residual, count);
+    meet_stage(-1);
+}
+
 static const char *graph_obstacle(const Device *device) {
     (void)device;
     return has_fault("no-graphs") ? cuda_graph_obstacle(11020, 22809) : NULL;
@@ -109,10 +145,14 @@ static void submit(Device *device, const Step *step, ForwardPass *pass, void *co
     if (has_fault("slow") || (++own_steps > 2 && has_fault("hang"))) {
         sleep_seconds(has_fault("slow") ? 0.25 : 3600);
     }
+    timeline.free_at = fmax(timeline.free_at, clock_seconds()) + step_seconds;
+    timeline.step_ends[timeline.submitted++ % STEPS_IN_FLIGHT] = timeline.free_at;
     cpu_backend()->submit(device, step, pass, context);
 }
 
 static bool wait_step(Device *device, StepResults *results, Error *error) {
+    double end = timeline.step_ends[timeline.awaited++ % STEPS_IN_FLIGHT];
+    sleep_seconds(fmax(end - clock_seconds(), 0));
     return own_steps > 2 && has_fault("broken") ? FAIL(error, "uncorrectable ECC error")
                                                 : cpu_backend()->wait(device, results, error);
 }
@@ -122,12 +162,17 @@ const Backend *cuda_backend(void) {
 }
 
 int main(int argc, char **argv) {
+    const char *pace = getenv("MOCK_STEP_SECONDS");
+    step_seconds = pace ? strtod(pace, NULL) : 0;
     mock = *cpu_backend();
     mock.name = "cuda";
     mock.list_devices = list_devices;
     mock.supports = supports;
     mock.open = open_device;
     mock.connect = connect_group;
+    mock.connect_stages = connect_stages;
+    mock.send_residual = send_residual;
+    mock.receive_residual = receive_residual;
     mock.graph_obstacle = graph_obstacle;
     mock.free_bytes = free_bytes;
     mock.prepare = prepare;
