@@ -204,7 +204,8 @@ Replica *site_open_replica(Worker *worker, const Teacher *teacher, const Options
         if (swap_bytes > 0) {
             buffer_printf(&text, "; %s of swap space on the host", readable_bytes(swap_bytes).text);
         }
-        log_info("memory of each worker: %s", text.data);
+        log_info("memory of each worker%s: %s", worker->stages ? " of the last stage" : "",
+                 text.data);
         buffer_free(&text);
     }
     return replica;

@@ -78,7 +78,7 @@ Replica *replica_create(Worker *worker, const ReplicaOptions *options, Error *er
                                .blueprint = &replica->plan.blueprint,
                                .options = {.limits = plan.blueprint.limits,
                                            .state = plan.state,
-                                           .query_count = plan.blueprint.report.query_count,
+                                           .query_count = options->request.report.query_count,
                                            .cache_blocks = plan.cache_blocks,
                                            .swap_blocks = swap_blocks,
                                            .refill = options->refill,

@@ -49,7 +49,7 @@ static void describe_service(Service *service, const Options *options, const Tea
 }
 
 bool front_open(Front *front, const Options *options, const Teacher *teacher, uint64_t model_hash,
-                const Layout *layout, int32_t shards, Error *error) {
+                const Layout *layout, int32_t workers_each, Error *error) {
     /* The file comes second, so that a server started twice leaves the first one's alone. */
     if (!address_listen(options->host, (int)options->port, options->api_key != NULL,
                         &front->listener, error) ||
@@ -60,7 +60,7 @@ bool front_open(Front *front, const Options *options, const Teacher *teacher, ui
     Service *service = &front->service;
     describe_service(service, options, teacher);
     service->model_hash = model_hash;
-    int32_t replicas = (int32_t)layout->workers.count / shards;
+    int32_t replicas = (int32_t)layout->workers.count / workers_each;
     service->router =
         router_create(replicas, options->max_queued_tokens, !options->no_prefix_sharing);
     HttpOptions http = {.listener = front->listener.socket,
@@ -74,7 +74,7 @@ bool front_open(Front *front, const Options *options, const Teacher *teacher, ui
         return false;
     }
     for (int32_t replica = 0; replica < replicas; replica++) {
-        WorkerAddress leader = layout->workers.items[(ptrdiff_t)replica * shards].address;
+        WorkerAddress leader = layout->workers.items[(ptrdiff_t)replica * workers_each].address;
         if (leader.rank != 0) {
             ARRAY_PUSH(&front->relays, relay_to_leader(service->router, replica, leader));
         }

@@ -22,7 +22,8 @@ typedef struct {
 /* Takes the address, before any weight is read, and has clients wait until all replicas have
  * enlisted. The options must outlive it. */
 MUST_CHECK bool front_open(Front *front, const Options *options, const Teacher *teacher,
-                           uint64_t model_hash, const Layout *layout, int32_t shards, Error *error);
+                           uint64_t model_hash, const Layout *layout, int32_t workers_each,
+                           Error *error);
 
 /* From any thread, at any time. Refuses new requests, and ends the replicas after the last running
  * one. False, with nothing done, before the server is ready. */

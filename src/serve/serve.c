@@ -21,7 +21,7 @@ typedef struct {
     Options options;
     Teacher *teacher;
     Site site;
-    int32_t shards;
+    ReplicaSize size;
     Front front; /* on rank 0 */
 } Server;
 
@@ -60,12 +60,12 @@ static uint64_t meet_teacher(Server *server) {
     return hash;
 }
 
-static bool choose_shards(Server *server, Error *error) {
+static bool choose_size(Server *server, Error *error) {
     const Layout *layout = &server->site.layout;
     PlanRequest request = sizing_request(server->teacher, &server->options, layout->rules.on_gpu);
     JobOutline outline = {.request = &request, .layout = layout, .shares = 1};
     return site_check_kernels(&server->site, server->teacher, &server->options, error) &&
-           sharding_choose(&outline, 0, &server->shards, error);
+           sharding_choose(&outline, 0, &server->size, error);
 }
 
 /* Collective. */
@@ -76,24 +76,24 @@ static void set_up(Server *server) {
     supervisor_agree(check_options(options, &error), &error);
     uint64_t model_hash = meet_teacher(server);
     site_discover(options, &server->site);
-    supervisor_agree(choose_shards(server, &error), &error);
+    supervisor_agree(choose_size(server, &error), &error);
     if (world_rank() != 0) {
         return;
     }
     if (!front_open(&server->front, options, server->teacher, model_hash, &server->site.layout,
-                    server->shards, &error)) {
+                    replica_workers(server->size), &error)) {
         supervisor_refuse(&error);
     }
     site_announce_teacher(&server->site, server->teacher);
     Buffer advice = {0};
-    site_announce(&server->site, server->shards, &advice);
+    site_announce(&server->site, server->size, &advice);
     buffer_free(&advice);
 }
 
 static bool lead(const Server *server, const Worker *worker, Replica *replica, Error *error) {
     if (world_rank() == 0) {
         Router *router = server->front.service.router;
-        int32_t index = worker->index / server->shards;
+        int32_t index = worker->index / replica_workers(server->size);
         router_enlist(router, index, scorer_limits(replica));
         return scorer_run(replica, router_queues(router, index), error);
     }
@@ -126,7 +126,7 @@ static ExitCode run_server(void *context) {
     PlanRequest request =
         sizing_request(server->teacher, &server->options, server->site.layout.rules.on_gpu);
     CrewOptions crew =
-        site_crew_options(&server->site, &server->options, server->shards, request.activation_type);
+        site_crew_options(&server->site, &server->options, server->size, request.activation_type);
     crew_run(&crew, run_worker, server);
     if (world_rank() == 0) {
         front_close(&server->front);

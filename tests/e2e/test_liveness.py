@@ -85,8 +85,9 @@ def test_a_job_whose_folder_is_overwritten_ends_and_spoils_nothing(small_job):
     llmbatch("verify", "out", "--max-reject-fraction", 0.5)
 
 
-def test_a_killed_rank_ends_the_job(small_job):
-    with slow_job(small_job, ranks=2) as process:
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_killed_rank_ends_the_job(small_job, stages):
+    with slow_job(small_job, "--tp=1", f"--pp={stages}", ranks=2) as process:
         os.kill(rank_processes(process)[1], signal.SIGKILL)
         stderr = process.communicate(timeout=60)[1]
     assert process.returncode != 0
@@ -98,8 +99,9 @@ def test_a_killed_rank_ends_the_job(small_job):
 @pytest.mark.parametrize(
     ("fault", "cause"), [("hang", "has stalled for"), ("broken", "uncorrectable ECC error")]
 )
-def test_the_worker_at_fault_is_named_and_not_its_waiting_peers(small_job, fault, cause):
-    job = [*small_job.arguments, "-o", "out", "--tp", 4, "--timeout", 4]
+@pytest.mark.parametrize("size", ["--tp=4", "--pp=4"])
+def test_the_worker_at_fault_is_named_and_not_its_waiting_peers(small_job, fault, cause, size):
+    job = [*small_job.arguments, "-o", "out", size, "--timeout", 4]
     stderr = run(on_mock_gpus(*job, ranks=2), env=gpus(4, f"{fault}@2"), status=1).stderr
     assert f"rank 1 on {HOST}, GPU 2 " in only_error(stderr)
     assert cause in only_error(stderr)

@@ -58,14 +58,17 @@ def test_the_binary_route_has_the_jobs_bits(server, stored):
 
 @pytest.mark.threads
 @pytest.mark.parametrize(
-    ("ranks", "workers", "shards"),
-    [(None, 2, 1), (2, 2, 1), (4, 1, 2)],
-    ids=["replicas-in-a-rank", "replicas-in-ranks", "shards-across-ranks"],
+    ("ranks", "workers", "shards", "stages"),
+    [(None, 2, 1, 1), (2, 2, 1, 2), (4, 1, 2, 1)],
+    ids=["replicas-in-a-rank", "replicas-of-stages-in-ranks", "shards-across-ranks"],
 )
-def test_so_it_has_on_any_layout_beside_other_requests(tmp_path, model, ranks, workers, shards):
+def test_so_it_has_on_any_layout_beside_other_requests(
+    tmp_path, model, ranks, workers, shards, stages
+):
     layout = [f"--tp={shards}", "--threads=1"]
     expected = stored_by_the_job(tmp_path, model, *layout, f"--workers-per-device={shards}")
     layout += [f"--workers-per-device={workers}", "--max-num-batched-tokens=64", "--query-ids=3"]
+    layout.append(f"--pp={stages}")
     asking = [
         record | {"query_ids": row.targets["top_ids"][:, 1:3]}
         for record, row in zip(RECORDS, expected, strict=True)

@@ -7,6 +7,7 @@ import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from math import prod
 from pathlib import Path
 
 from support.harness import PROGRAM, command, llmbatch, read_rows, run, write_jsonl
@@ -23,10 +24,10 @@ def run_job(
     model, records, *options, ranks=None, wrapper=(), output="out", program=PROGRAM, tell=None
 ):
     """The rows of a job, once its output has passed `llmbatch verify`. Unless `ranks` says
-    otherwise, each tensor shard is a rank. The output is kept if its path is absolute.
+    otherwise, each shard of each stage is a rank. The output is kept if its path is absolute.
     `tell` is called with the job's log."""
-    shards = max((int(word[5:]) for word in options if word.startswith("--tp=")), default=1)
-    ranks = ranks or (shards if shards > 1 else None)
+    sizes = [int(word[5:]) for word in options if word.startswith(("--tp=", "--pp="))]
+    ranks = ranks or (prod(sizes) if prod(sizes) > 1 else None)
     common = [f"--device={DEVICE}", f"--max-model-len={MAX_LENGTH}", "--threads=2"]
     if ranks:
         common.append("--allow-shared-gpu")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.checkpoints import write_checkpoint
 from support.harness import assert_same_output, tool
 from support.small_jobs import (
     assert_no_fork,
@@ -59,6 +60,16 @@ def test_a_replica_can_span_the_nodes(cluster, small_job):
     stderr = on_gpus(cluster, small_job, "-N2 --gpus-per-node=2", "--tp", 4)
     assert "1 replica of 4 shards" in stderr
     cluster.run("llmbatch", "verify", "out", "--max-reject-fraction", 0.5)
+
+
+@pytest.mark.parametrize("variant", ["llama3", "qwen3.5", "qwen3-moe"])
+def test_stages_across_the_nodes_store_what_one_worker_does(cluster, small_job, variant):
+    job = ["llmbatch", *small_job.arguments, "--model", write_checkpoint("model", variant)]
+    job += ["--device=cpu", "--store=float32"]
+    cluster.run(*job, "-o", "whole")
+    stderr = cluster.run("srun", "-N2", "--ntasks-per-node=2", *job, "--pp=4", "-o", "cut").stderr
+    assert "2 nodes: 1 replica of 4 stages" in stderr
+    assert_same_output("cut", "whole")
 
 
 def test_waste_is_warned_of_with_the_flag_that_mends_it(cluster, small_job):

@@ -1,4 +1,4 @@
-"""Kills jobs at random moments, and resumes each on another number of ranks until it is done."""
+"""Kills jobs at random moments, and resumes each on other ranks and stages until it is done."""
 
 import os
 import shutil
@@ -67,7 +67,8 @@ def test_any_kill_ends_in_the_rows_of_one_clean_run(tmp_path, shards):
         batch = ["--max-num-seqs", random.choice([1, 7, 64]), *random.choice([[], ["--refill"]])]
         workers = ["--workers-per-device", random.choice([1, 1, 2])]
         ranks = random.choice(range(shards, 5, shards))
-        words = command(*arguments, *batch, *workers, "-o", "out", ranks=ranks)
+        stages = random.choice([n for n in range(1, 5) if ranks * workers[1] % (n * shards) == 0])
+        words = command(*arguments, *batch, *workers, "--pp", stages, "-o", "out", ranks=ranks)
         with started(words, env={"OMPI_MCA_odls_base_sigkill_timeout": 0}) as launcher:
             way = disturb(launcher, random)
             seen["hangs of mpirun itself"] += outlives_its_ranks(launcher)

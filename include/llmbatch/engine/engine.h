@@ -42,8 +42,8 @@ typedef struct {
 } EngineClient;
 
 /* Collective: the leader, which is the first shard of the last stage, calls the first and the
- * others the second. They return when the supply is
- * spent. After a failure the process must end. */
+ * others the second. They return when the supply is spent. After a failure the process must
+ * end. */
 MUST_CHECK bool engine_lead(const Engine *engine, const EngineClient *client, Error *error);
 MUST_CHECK bool engine_follow(const Engine *engine, Error *error);
 

@@ -50,6 +50,12 @@ class Sample(NamedTuple):
     used_gib: float
 
 
+def start_and_work_seconds(log: str) -> tuple[float, float]:
+    if not (times := TIME_LINE.search(log)):
+        raise RuntimeError("the job's summary gives no time")
+    return float(times[1]), float(times[2])
+
+
 @contextmanager
 def gpu_activity() -> Iterator[list[Sample]]:
     """The list is filled on the way out."""
@@ -123,9 +129,7 @@ def measure(
     shutil.rmtree(output)
     if job.targets not in (None, stored["targets"]):
         raise RuntimeError(f"the job stored {stored['targets']} targets, which is not the workload")
-    if not (times := TIME_LINE.search(log)):
-        raise RuntimeError("the job's summary gives no time")
-    start_seconds, work_seconds = map(float, times.groups())
+    start_seconds, work_seconds = start_and_work_seconds(log)
     tokens = stored["targets" if job.workload.generated else "tokens"]
     figures = {
         "rate": tokens / work_seconds,

@@ -1,0 +1,19 @@
+"""Pipeline stages over NCCL store what one GPU does."""
+
+import pytest
+
+from gpu_jobs import run_jobs
+from records import random_records
+from shapes import write_variant
+from support.harness import assert_same_rows
+
+
+@pytest.mark.parametrize(
+    ("variant", "stages", "shards"),
+    [("llama3", 4, 1), ("qwen3.5", 3, 1), ("qwen3-moe", 2, 1), ("gemma3", 2, 2)],
+)
+def test_stages_change_no_bit(tmp_path, variant, stages, shards):
+    write_variant(tmp_path, variant, 128)
+    job = (tmp_path, random_records(6), "--targets=all", "--ignore-eos", f"--tp={shards}")
+    done = run_jobs({"whole": job, "cut": (*job, f"--pp={stages}", "--max-num-batched-tokens=128")})
+    assert_same_rows(done["cut"].result(), done["whole"].result())
