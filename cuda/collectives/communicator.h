@@ -41,7 +41,7 @@ void send_to_stage(Device *device, int stage, const float *values, int64_t count
 void receive_from_stage(Device *device, int stage, float *values, int64_t count);
 
 /* stages.cpp */
-void send_residual(Device *device, const float *residual, int64_t count);
+void send_residual(Device *device, float *residual, int64_t count);
 void receive_residual(Device *device, float *residual, int64_t count);
 /* Collective. Passes numbers through all stages, in `room` floats of device memory. */
 void check_stages(Device *device, float *values, int64_t room);

@@ -26,7 +26,7 @@ static void shake_hands(Device *device, int peer) {
     group_meet(device->stages, peer);
 }
 
-void send_residual(Device *device, const float *residual, int64_t count) {
+void send_residual(Device *device, float *residual, int64_t count) {
     Slice slice = own_slice(device, count);
     int next = group_index(device->stages) + 1;
     send_to_stage(device, next, residual + slice.first, slice.count);

@@ -86,6 +86,25 @@ static DeviceInfo describe_device(int32_t ordinal, const cudaDeviceProp &propert
     return info;
 }
 
+/* These queries need no context. Only NVLink carries atomics between GPUs. */
+static PeerLink worst_link(int ordinal, int count) {
+    PeerLink worst = count > 1 ? LINK_NVLINK : LINK_UNSEEN;
+    for (int peer = 0; peer < count; peer++) {
+        auto has = [&](cudaDeviceP2PAttr attribute) {
+            int value = 0;
+            return cudaDeviceGetP2PAttribute(&value, attribute, ordinal, peer) == cudaSuccess &&
+                   value != 0;
+        };
+        if (peer != ordinal) {
+            PeerLink link = !has(cudaDevP2PAttrAccessSupported)        ? LINK_THROUGH_HOST
+                            : has(cudaDevP2PAttrNativeAtomicSupported) ? LINK_NVLINK
+                                                                       : LINK_PCIE;
+            worst = MIN(worst, link);
+        }
+    }
+    return worst;
+}
+
 bool list_devices(DeviceInfo **devices, int32_t *count, Error *error) {
     *devices = nullptr;
     *count = 0;
@@ -106,6 +125,7 @@ bool list_devices(DeviceInfo **devices, int32_t *count, Error *error) {
         cudaDeviceProp properties = {};
         status = cudaGetDeviceProperties(&properties, ordinal);
         list[ordinal] = describe_device(ordinal, properties);
+        list[ordinal].link = worst_link(ordinal, found);
     }
     if (status != cudaSuccess) {
         free(list);

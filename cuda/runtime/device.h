@@ -28,7 +28,9 @@ struct Overlap;
 
 struct Device {
     DeviceOptions options;
-    int multiprocessors;
+    int multiprocessors; /* that a persistent kernel may hold; fewer beside a collective */
+    int collective_multiprocessors; /* that NCCL is held to, and is left; or 0 */
+    bool is_beside_collective;
     bool is_hopper; /* and the build has the *_sm90.cu kernels */
     cudaStream_t stream;
     bool failed;
@@ -51,6 +53,7 @@ struct Device {
     Blueprint blueprint;
     Workspace work;
     gpu::StepsInFlight *steps;
+    int32_t step_tokens; /* of the last step that was submitted, with its padding */
     gpu::Overlap *overlap;
 };
 

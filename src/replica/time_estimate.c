@@ -34,7 +34,9 @@ GpuSpeeds gpu_speeds_guess(const DeviceInfo *device) {
     GpuSpeeds speeds = {.flops = device->flops,
                         .memory = device->flops / (is_hopper ? 220 : 160),
                         .link = is_hopper ? 350e9 : 230e9};
+    has_nvlink = device->link == LINK_UNSEEN ? has_nvlink : device->link == LINK_NVLINK;
     speeds.link = has_nvlink ? speeds.link : pcie_speed;
+    speeds.link /= device->link == LINK_THROUGH_HOST ? 2 : 1; /* every byte crosses PCIe twice */
     speeds.network = fmin(speeds.link, 45e9);
     return speeds;
 }

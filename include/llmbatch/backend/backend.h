@@ -11,7 +11,7 @@
  *
  * Batch invariance. A token's bits depend on its own row alone: not on the other rows, its place in
  * the step, where its row was cut into spans, which blocks it was given, the StepLimits, or the
- * number of threads. Shards are summed in their order. Cache entries past a row's end may hold
+ * number of threads. Shards are summed in a fixed order. Cache entries past a row's end may hold
  * anything, NaN included, and a NaN in one token must not reach an earlier one.
  *
  * Collective calls are made by every member of the group given to connect(), in the same order. */
@@ -33,6 +33,9 @@ typedef struct {
     int32_t threads;            /* host threads that it may keep busy, the worker included */
     NumberType activation_type; /* float32 on the CPU; bfloat16 or float16 on a GPU */
     bool use_graphs;
+    /* Unless 0, each run of that many shards has a node, and may add up there before the sum
+     * crosses the network. It changes no bit, and is the same on all shards. */
+    int32_t node_shards;
 } DeviceOptions;
 
 /* A rectangle of a checkpoint's tensor of `row_stride` columns, perhaps unaligned. With `data`
@@ -129,6 +132,10 @@ typedef struct {
      * and the residual gets the RMS norm of their sum. */
     void *branch; /* [tokens, hidden_size], activation type */
     const float *sum_weight;
+    /* Lets each shard keep only its own rows of `residual` and `branch` up to date. Once they
+     * may, they must until the step ends. `residual` and `normed` then need room for a number of
+     * rows that the shards divide. */
+    bool may_divide_rows;
 } ResidualNorm;
 
 /* Each `shape` below is one of the Blueprint's. */
@@ -300,9 +307,9 @@ typedef struct {
     void (*load_kernels)(Device *device, ForwardPass *pass, void *context);
     bool (*synchronize)(Device *device, Error *error);
 
-    /* To the next stage and from the one before, in order with the steps. Each may wait until that
+    /* To the next stage after a step, and from the one before ahead of it. Each may wait until that
      * stage makes the matching call, and is collective over its own stage's shards. */
-    void (*send_residual)(Device *device, const float *residual, int64_t count);
+    void (*send_residual)(Device *device, float *residual, int64_t count);
     void (*receive_residual)(Device *device, float *residual, int64_t count);
 
     /* Copies after the steps submitted so far and before later ones, without waiting for any, and
@@ -321,7 +328,7 @@ typedef struct {
      * the norm. */
     void (*embed_norm)(Device *device, const DeviceStep *step, const Matrix *table, float scale,
                        const ResidualNorm *stream);
-    /* Only the norm, of the residual as it is. */
+    /* Collective. Only the norm, of the residual as it is. */
     void (*norm)(Device *device, const DeviceStep *step, const ResidualNorm *stream);
     /* output = input * weights' */
     void (*linear)(Device *device, const DeviceStep *step, const void *input, const Matrix *weights,

@@ -85,7 +85,7 @@ static bool connect_stages(Device *device, Group *stages, double seconds, Error 
     return true;
 }
 
-static void send_residual(Device *device, const float *residual, int64_t count) {
+static void send_residual(Device *device, float *residual, int64_t count) {
     group_send(device->stages, group_index(device->stages) + 1, residual,
                (size_t)count * sizeof(float));
 }

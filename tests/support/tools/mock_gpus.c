@@ -104,7 +104,7 @@ static void meet_stage(int distance) {
     timeline.free_at = fmax(fmax(timeline.free_at, theirs), clock_seconds());
 }
 
-static void send_residual(Device *device, const float *residual, int64_t count) {
+static void send_residual(Device *device, float *residual, int64_t count) {
     cpu_backend()->send_residual(device, residual, count);
     meet_stage(1);
 }
