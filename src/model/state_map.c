@@ -54,7 +54,8 @@ static int64_t largest_block_values(const ModelConfig *config, Shard shard) {
 
 /* The tables are the same on every shard, so a place takes as many layers as fit on all. */
 static void fit_layers_into_places(Pools *pools, const ModelConfig *config, int32_t shards) {
-    for (Shard shard = {0, shards}; shard.index < shards; shard.index++) {
+    const int32_t unlike_shards = pools->has_windows ? shards : 1;
+    for (Shard shard = {0, shards}; shard.index < unlike_shards; shard.index++) {
         int64_t room = largest_block_values(config, shard);
         for (size_t i = 0; i < config->sublayers.count; i++) {
             SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);

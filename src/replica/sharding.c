@@ -17,6 +17,9 @@ static const double worthwhile_share = 0.05;
 static const double worthwhile_seconds = 10;
 
 enum { MOST_WORKERS_ADVISED = 256 };
+/* A replica may have so many times the workers of the first that is roomy, or else this many.
+ * Weighing every size up to a thousand GPUs would take minutes. */
+enum { MOST_GROWTH = 4, WORKERS_ALWAYS_WEIGHED = 16 };
 
 int64_t sharding_budget(const PlanRequest *request, const WorkerPlace *worker, int64_t free_bytes) {
     double reserve = (1 - request->memory_utilization) * (double)worker->device->memory_bytes;
@@ -65,10 +68,11 @@ static Candidate weigh(const JobOutline *job, ReplicaSize size, int64_t budget) 
     return one;
 }
 
-/* All sizes that can be formed and agree with `wanted`: by their workers, and then their stages. */
+/* The sizes that can be formed and agree with `wanted`: by their workers, and then their stages. */
 static Candidates list_candidates(const JobOutline *job, ReplicaSize wanted, int64_t budget) {
     Candidates list = {0};
-    for (int32_t workers = 1; workers <= (int32_t)job->layout->workers.count; workers++) {
+    int32_t most = (int32_t)job->layout->workers.count;
+    for (int32_t workers = 1; workers <= most; workers++) {
         for (int32_t stages = 1; stages <= workers; stages++) {
             ReplicaSize size = {workers / stages, stages};
             Error unused;
@@ -76,7 +80,11 @@ static Candidates list_candidates(const JobOutline *job, ReplicaSize wanted, int
                 (wanted.shards == 0 || wanted.shards == size.shards) &&
                 (wanted.stages == 0 || wanted.stages == stages) &&
                 can_form_replicas(job, size, &unused)) {
-                ARRAY_PUSH(&list, weigh(job, size, budget));
+                Candidate one = weigh(job, size, budget);
+                ARRAY_PUSH(&list, one);
+                if (one.merit >= ROOMY) {
+                    most = MIN(most, MAX(MOST_GROWTH * workers, WORKERS_ALWAYS_WEIGHED));
+                }
             }
         }
     }

@@ -128,6 +128,19 @@ def test_the_layout_is_about_the_fastest_for_the_input(name, records, shards, ba
     assert chosen["estimated_seconds"] <= 1.05 * least + 10
 
 
+@pytest.mark.parametrize("records", [answers(256), answers(1)], ids=["generating", "prefill"])
+def test_no_shards_span_nodes_where_stages_can(records):
+    def size(name, *arguments):
+        chosen = plan_for(name, records, "--max-model-len=4096", *arguments)
+        return chosen["tensor_parallel_size"], chosen["pipeline_parallel_size"]
+
+    shards, stages = size("Llama-405B", "--gpus=16")
+    assert (shards <= 8, shards * stages) == (True, 16)
+    a10s = ["--gpus=4", "--gpus-per-node=2", "--gpu-memory=22", "--gpu-tflops=85"]
+    on_ethernet = ["--gpu-bandwidth=500", "--link-speed=10", "--network-speed=1"]
+    assert size("Qwen3-32B", *a10s, *on_ethernet) in [(2, 2), (1, 4)]
+
+
 def test_slow_links_and_short_jobs_get_fewer_shards():
     def shards(records, *arguments):
         return plan_for("Qwen3-30B", records, "--gpus=16", *arguments)["tensor_parallel_size"]
