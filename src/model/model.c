@@ -28,16 +28,28 @@ static LoadedSublayer load_sublayer(const ModelSetup *setup, const Sublayer *sub
     return loaded;
 }
 
+/* Each sublayer is read while the one before it is loaded. */
 static void load_weights(Model *model, const ModelSetup *setup) {
+    const Sublayer *embedding = setup->config->sublayers.items;
+    const Sublayer *own = embedding + setup->stage.first;
+    ReadAhead *ahead = read_ahead_create(setup->checkpoint);
+    weights_want(setup, own, ahead);
+    read_ahead_advance(ahead);
     for (size_t i = 0; i < model->count; i++) {
-        model->sublayers[i] =
-            load_sublayer(setup, &setup->config->sublayers.items[setup->stage.first + i]);
+        if (i + 1 < model->count) {
+            weights_want(setup, &own[i + 1], ahead);
+        } else if (model->is_last_stage && !sublayer_has(&own[i], VOCAB_MATRIX) &&
+                   own != embedding) {
+            weights_want(setup, embedding, ahead);
+        }
+        read_ahead_advance(ahead);
+        model->sublayers[i] = load_sublayer(setup, &own[i]);
     }
+    read_ahead_free(ahead);
     Weight *head = &model->sublayers[model->count - 1].weights[VOCAB_MATRIX];
     if (model->is_last_stage && !head->matrix) {
-        *head = model->is_first_stage
-                    ? model->sublayers[0].weights[VOCAB_MATRIX]
-                    : weight_load(setup, setup->config->sublayers.items, VOCAB_MATRIX);
+        *head = model->is_first_stage ? model->sublayers[0].weights[VOCAB_MATRIX]
+                                      : weight_load(setup, embedding, VOCAB_MATRIX);
     }
 }
 

@@ -1,4 +1,4 @@
-/* A model's safetensors files, mapped and not read: a page is fetched when a worker touches it.
+/* A model's safetensors files, mapped into memory. model_load() reads ahead of what it touches.
  * A Checkpoint never changes, and threads share it. */
 #ifndef LLMBATCH_MODEL_CHECKPOINT_H
 #define LLMBATCH_MODEL_CHECKPOINT_H

@@ -9,17 +9,16 @@
 #include "llmbatch/base/hash.h"
 #include "llmbatch/base/json.h"
 #include "llmbatch/base/pulse.h"
+#include "read_ahead.h"
 
 static const char single_name[] = "model.safetensors";
 static const char index_name[] = "model.safetensors.index.json";
 
-typedef struct {
-    void *memory;
-    size_t size;
-} Mapping;
+/* Half the usual limit on descriptors. Any further files are only mapped. */
+enum { MOST_OPEN_FILES = 512 };
 
 struct Checkpoint {
-    ARRAY(Mapping) files;
+    ARRAY(MappedFile) files;
     TensorList tensors;
     uint64_t header_hashes; /* summed, so that the index's order does not count */
 };
@@ -41,7 +40,7 @@ bool checkpoint_exists(const char *directory, bool *exists, Error *error) {
     return ok;
 }
 
-static bool map_file(const char *path, Mapping *mapping, Error *error) {
+static bool map_file(const char *path, bool stays_open, MappedFile *mapping, Error *error) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) {
         return FAIL_ERRNO(error, "cannot open it");
@@ -54,16 +53,18 @@ static bool map_file(const char *path, Mapping *mapping, Error *error) {
         mapping->memory = mmap(NULL, mapping->size, PROT_READ, MAP_PRIVATE, descriptor, 0);
         ok = mapping->memory != MAP_FAILED || FAIL_ERRNO(error, "cannot map it");
     }
-    REQUIRE(close(descriptor) == 0);
+    mapping->is_local = descriptor_is_local(descriptor);
+    mapping->descriptor = ok && stays_open ? descriptor : -1;
+    REQUIRE(mapping->descriptor >= 0 || close(descriptor) == 0);
     return ok;
 }
 
 static bool add_file(Checkpoint *checkpoint, const char *directory, const char *name,
                      Error *error) {
     char *path = path_join(directory, name);
-    Mapping mapping = {0};
+    MappedFile mapping = {0};
     Text header = {0};
-    bool ok = map_file(path, &mapping, error);
+    bool ok = map_file(path, checkpoint->files.count < MOST_OPEN_FILES, &mapping, error);
     if (ok) {
         ARRAY_PUSH(&checkpoint->files, mapping);
         ok = safetensors_parse((Text){mapping.memory, mapping.size}, &checkpoint->tensors, &header,
@@ -150,7 +151,9 @@ void checkpoint_close(Checkpoint *checkpoint) {
         return;
     }
     for (size_t i = 0; i < checkpoint->files.count; i++) {
-        REQUIRE(munmap(checkpoint->files.items[i].memory, checkpoint->files.items[i].size) == 0);
+        const MappedFile *file = &checkpoint->files.items[i];
+        REQUIRE(munmap(file->memory, file->size) == 0);
+        REQUIRE(file->descriptor < 0 || close(file->descriptor) == 0);
     }
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         free(checkpoint->tensors.items[i].name);
@@ -173,11 +176,31 @@ const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name) {
                    compare_name_with_tensor);
 }
 
+const MappedFile *checkpoint_file_at(const Checkpoint *checkpoint, const char *address) {
+    for (size_t i = 0; i < checkpoint->files.count; i++) {
+        const MappedFile *file = &checkpoint->files.items[i];
+        if ((uintptr_t)address - (uintptr_t)file->memory < file->size) {
+            return file;
+        }
+    }
+    return NULL;
+}
+
+static Text hashed_bytes(const Tensor *tensor) {
+    return (Text){tensor->bytes.data, MIN(tensor->bytes.size, (size_t)(4 * KIB))};
+}
+
 uint64_t checkpoint_hash(const Checkpoint *checkpoint) {
+    const TensorList *tensors = &checkpoint->tensors;
+    ReadAhead *ahead = read_ahead_create(checkpoint);
+    for (size_t i = 0; i < tensors->count; i++) {
+        read_ahead_want(ahead, hashed_bytes(&tensors->items[i]));
+    }
+    read_ahead_advance(ahead);
+    read_ahead_free(ahead);
     uint64_t hash = checkpoint->header_hashes;
-    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
-        Text bytes = checkpoint->tensors.items[i].bytes;
-        hash = hash_more(hash, (Text){bytes.data, MIN(bytes.size, (size_t)(4 * KIB))});
+    for (size_t i = 0; i < tensors->count; i++) {
+        hash = hash_more(hash, hashed_bytes(&tensors->items[i]));
         pulse_beat();
     }
     return hash;

@@ -229,6 +229,30 @@ static const Matrix *load_matrix(const ModelSetup *setup, const Stack *stack, Ma
     return matrix;
 }
 
+/* From the first of the shard's rows to the last, with the other shards' columns between. */
+static void want_piece(const ModelSetup *setup, const Piece *piece, ReadAhead *ahead) {
+    WeightSlice slice = own_slice(setup, piece);
+    int64_t values = MAX((slice.rows - 1) * slice.row_stride + slice.columns, 0);
+    if (piece->format.is_mxfp4) {
+        read_ahead_want(ahead, (Text){slice.data, (size_t)values / 2});
+        read_ahead_want(ahead, (Text){(const char *)slice.exponents, (size_t)values / MXFP4_BLOCK});
+    } else if (piece->format.is_transposed) {
+        read_ahead_want(ahead, checkpoint_find(setup->checkpoint, piece->name)->bytes);
+    } else {
+        read_ahead_want(ahead, (Text){slice.data, (size_t)(values * number_type_size(slice.type))});
+    }
+}
+
+void weights_want(const ModelSetup *setup, const Sublayer *sublayer, ReadAhead *ahead) {
+    for (int weight = 0; setup->checkpoint && weight < MAX_WEIGHTS; weight++) {
+        Stack stack = stack_describe(setup->config, sublayer, weight, setup->shard);
+        for (size_t i = 0; i < stack.pieces.count; i++) {
+            want_piece(setup, &stack.pieces.items[i], ahead);
+        }
+        stack_free(&stack);
+    }
+}
+
 Weight weight_load(const ModelSetup *setup, const Sublayer *sublayer, int weight) {
     Weight loaded = {0};
     if (!sublayer_has(sublayer, weight)) {

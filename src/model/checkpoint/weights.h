@@ -3,7 +3,11 @@
 #define LLMBATCH_MODEL_CHECKPOINT_WEIGHTS_H
 
 #include "llmbatch/model/model.h"
+#include "read_ahead.h"
 #include "tensors.h"
+
+/* Notes the bytes that loading the sublayer's weights will touch. */
+void weights_want(const ModelSetup *setup, const Sublayer *sublayer, ReadAhead *ahead);
 
 /* Failures stick to the device. */
 Weight weight_load(const ModelSetup *setup, const Sublayer *sublayer, int weight);
