@@ -19,7 +19,7 @@ const Command command_table[] = {
     {"tokenize", COMMAND_TOKENIZE, command_tokenize, "INPUT...",
      "Prints each record's token ids and targets."},
     {"doctor", COMMAND_DOCTOR, job_doctor, "",
-     "Launched like a job, checks devices, binding, drivers, links and the output folder."},
+     "Launched like a job, checks devices, links, the output folder and a model's layouts."},
     {"serve", COMMAND_SERVE, serve_run, "",
      "Launched like a job, keeps the teacher loaded and scores token ids over HTTP."},
     {"status", COMMAND_STATUS, command_status, "OUT",

@@ -71,6 +71,19 @@ bool model_config_quantize_cache(ModelConfig *config, Error *error) {
     return true;
 }
 
+ModelConfig model_config_cut(const ModelConfig *config, int32_t layers) {
+    ModelConfig cut = *config;
+    cut.layer_count = layers;
+    memset(&cut.sublayers, 0, sizeof cut.sublayers);
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        const Sublayer *sublayer = &config->sublayers.items[i];
+        if (sublayer->layer == NO_LAYER || sublayer->layer < layers) {
+            ARRAY_PUSH(&cut.sublayers, *sublayer);
+        }
+    }
+    return cut;
+}
+
 const char *model_config_fp8_note(const ModelConfig *config) {
     if (config->has_fp8_weights) {
         return config->has_fp8_cache ? " with FP8 weights and KV cache" : " with FP8 weights";

@@ -213,3 +213,19 @@ bool sharding_choose(const JobOutline *job, int32_t preferred, ReplicaSize *size
             choose_as_wanted(job, (ReplicaSize){preferred, wanted.stages}, size, &unused)) ||
            choose_as_wanted(job, wanted, size, error);
 }
+
+bool sharding_list(const JobOutline *job, ReplicaSizes *sizes, Error *error) {
+    ReplicaSize unused;
+    if (!choose_as_wanted(job, job->request->size, &unused, error)) {
+        return false;
+    }
+    Candidates list = list_candidates(job, job->request->size,
+                                      sharding_expected_budget(job->request, job->layout));
+    for (size_t i = 0; i < list.count; i++) {
+        if (list.items[i].merit != TOO_SMALL) {
+            ARRAY_PUSH(sizes, list.items[i].size);
+        }
+    }
+    free(list.items);
+    return true;
+}

@@ -90,3 +90,11 @@ def test_doctor_measures_the_all_reduce():
     report = json.loads(llmbatch(*doctor, ranks=2, env=env).stdout)
     assert report["ok"]
     assert all(worker["all_reduce_gb_per_s"] > 0 for worker in report["workers"])
+
+
+def test_doctor_tries_a_model_in_each_layout():
+    small = ["--max-model-len=24", "--max-num-batched-tokens=128", "--max-num-seqs=8"]
+    doctor = ["doctor", "--model", TEACHER, f"--device={DEVICE}", "--allow-shared-gpu", *small]
+    report = llmbatch(*doctor, ranks=2, env=LOOPBACK).stdout
+    print(f"\n{report}")
+    assert all(words in report for words in ("the reference", "the same bits", "% off", "No fault"))

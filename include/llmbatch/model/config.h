@@ -55,6 +55,10 @@ void model_config_quantize(ModelConfig *config);
 /* Has every attention layer keep its KV cache in FP8. Fails for latent attention. */
 MUST_CHECK bool model_config_quantize_cache(ModelConfig *config, Error *error);
 
+/* The model with only its first layers. It borrows all but sublayers.items, which the caller frees.
+ */
+ModelConfig model_config_cut(const ModelConfig *config, int32_t layers);
+
 /* What is in FP8, to follow the name of the activation type; empty if nothing is. */
 const char *model_config_fp8_note(const ModelConfig *config);
 

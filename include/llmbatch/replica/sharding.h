@@ -20,4 +20,10 @@ int64_t sharding_expected_budget(const PlanRequest *request, const Layout *layou
 MUST_CHECK bool sharding_choose(const JobOutline *job, int32_t preferred, ReplicaSize *size,
                                 Error *error);
 
+typedef ARRAY(ReplicaSize) ReplicaSizes;
+
+/* All that fit and agree with the request, the smallest first; the caller frees the items. Where
+ * none does, it fails as sharding_choose() would. */
+MUST_CHECK bool sharding_list(const JobOutline *job, ReplicaSizes *sizes, Error *error);
+
 #endif

@@ -111,6 +111,7 @@ static void send_residual(Device *device, float *residual, int64_t count) {
 
 static void receive_residual(Device *device, float *residual, int64_t count) {
     cpu_backend()->receive_residual(device, residual, count);
+    residual[0] += has_fault("garbled") ? 1e-3F : 0;
     meet_stage(-1);
 }
 
@@ -138,6 +139,11 @@ static void swap_twice(Device *device, const BlockSwap *swap) {
     BlockSwap wider = *swap;
     wider.block_bytes *= 2;
     cpu_backend()->swap_blocks(device, &wider);
+}
+
+static void embed_norm(Device *device, const DeviceStep *step, const Matrix *table, float scale,
+                       const ResidualNorm *stream) {
+    cpu_backend()->embed_norm(device, step, table, has_fault("wrong") ? -scale : scale, stream);
 }
 
 static void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
@@ -180,6 +186,7 @@ int main(int argc, char **argv) {
     mock.allocate_swap = allocate_twice;
     mock.swap_blocks = swap_twice;
     mock.submit = submit;
+    mock.embed_norm = embed_norm;
     mock.wait = wait_step;
     return (int)cli_main(argc, argv);
 }

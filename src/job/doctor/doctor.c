@@ -1,4 +1,5 @@
-/* A job's start-up checks without the job, and the bandwidth of each replica's links. */
+/* A job's start-up checks without the job, the bandwidth of each replica's links, and with a model
+ * a survey of the layouts. */
 #include <stdio.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include "llmbatch/job/job.h"
 #include "llmbatch/job/site.h"
 #include "llmbatch/store/folder.h"
+#include "survey.h"
 
 /* A full step of an 8B model on a GPU, and of a small one on the CPU. */
 static const int64_t gpu_message_bytes = 64 * MIB;
@@ -32,6 +34,7 @@ typedef struct {
     ReplicaSize size;
     int64_t message_bytes;
     RankFindings here;
+    Survey survey; /* all zeros without a model */
 } Doctor;
 
 /* Collective. Every rank must be able to write there, and to see what rank 0 makes. */
@@ -136,7 +139,10 @@ static void report_as_json(const Doctor *doctor, const RankFindings *all, Text a
         json_push(warnings, json_string_lossy((Text){line, strcspn(line, "\n")}));
     }
     json_t *report = json_object();
-    json_put(report, "ok", json_true());
+    json_put(report, "ok", json_boolean(!doctor->survey.has_fault));
+    if (doctor->survey.has_fault) {
+        json_put(report, "fault", lossy(doctor->survey.fault.message));
+    }
     json_put(report, "device", json_string(doctor->site.backend->name));
     json_put(report, "ranks", json_integer(world_size()));
     json_put(report, "nodes", json_integer(doctor->site.layout.host_count));
@@ -144,6 +150,9 @@ static void report_as_json(const Doctor *doctor, const RankFindings *all, Text a
     json_put(report, "pipeline_parallel_size", json_integer(doctor->size.stages));
     json_put(report, "workers", workers);
     json_put(report, "warnings", warnings);
+    if (doctor->survey.count > 0) {
+        json_put(report, "model", survey_as_json(&doctor->survey));
+    }
     print_json(report);
 }
 
@@ -166,8 +175,27 @@ static void report_as_text(const Doctor *doctor, const RankFindings *all) {
         }
         buffer_printf(&text, "\n");
     }
-    buffer_printf(&text, "No fault in the devices, drivers, links or output folder.");
+    if (doctor->survey.count > 0) {
+        survey_describe(&doctor->survey, &text);
+    }
+    buffer_printf(&text, "%s",
+                  doctor->survey.has_fault
+                      ? "The values differ where they should not."
+                      : "No fault in the devices, drivers, links or output folder.");
     print(&text);
+}
+
+/* Collective. NULL without --model. */
+static Teacher *meet_teacher(const Doctor *doctor) {
+    if (!doctor->options->model) {
+        return NULL;
+    }
+    pulse_activity("reading the model's files");
+    Error error;
+    Teacher *teacher = teacher_load(doctor->options, NEED_WEIGHTS, &error);
+    supervisor_agree(teacher && site_check_kernels(&doctor->site, teacher, doctor->options, &error),
+                     &error);
+    return teacher;
 }
 
 static ExitCode run_checks(void *context) {
@@ -178,6 +206,7 @@ static ExitCode run_checks(void *context) {
     site_check_options(options);
     check_output(options);
     site_discover(options, &doctor->site);
+    Teacher *teacher = meet_teacher(doctor);
     /* One replica of all the workers tries every link. */
     doctor->size = (ReplicaSize){(int32_t)layout->workers.count, 1};
     if (options->tensor_parallel_size > 0 || options->pipeline_parallel_size > 0 ||
@@ -200,6 +229,10 @@ static ExitCode run_checks(void *context) {
     STRING_STORE(doctor->here.network, network.data);
     buffer_free(&network);
     RankFindings *all = world_all_gather(&doctor->here, sizeof doctor->here);
+    if (teacher) {
+        doctor->survey = survey_take(&doctor->site, teacher, options);
+        teacher_free(teacher);
+    }
     if (world_rank() == 0 && options->json) {
         report_as_json(doctor, all, buffer_text(&advice));
     } else if (world_rank() == 0) {
@@ -208,7 +241,10 @@ static ExitCode run_checks(void *context) {
     free(all);
     buffer_free(&advice);
     site_free(&doctor->site);
-    return EXIT_DONE;
+    if (doctor->survey.has_fault && world_rank() == 0) {
+        log_error("%s", doctor->survey.fault.message);
+    }
+    return doctor->survey.has_fault ? EXIT_FAILED : EXIT_DONE;
 }
 
 static void abandon(void *context, const char *cause) {
