@@ -15,4 +15,4 @@
 #SBATCH --signal=USR1@60
 set -eu
 
-exec srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" llmbatch --shard array "$@"
+exec srun --mpi="${SLURM_MPI_TYPE:-pmix}" --cpus-per-task="$SLURM_CPUS_PER_TASK" llmbatch --shard array "$@"

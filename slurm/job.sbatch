@@ -16,4 +16,4 @@
 set -eu
 
 cpus=$((SLURM_CPUS_ON_NODE / ${SLURM_NTASKS_PER_NODE:-1}))
-exec srun --mpi=pmix --kill-on-bad-exit --cpus-per-task=$cpus llmbatch "$@"
+exec srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit --cpus-per-task=$cpus llmbatch "$@"

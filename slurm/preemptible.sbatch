@@ -22,7 +22,7 @@ most_restarts=100
 trap : TERM USR1
 
 cpus=$((SLURM_CPUS_ON_NODE / ${SLURM_NTASKS_PER_NODE:-1}))
-srun --mpi=pmix --kill-on-bad-exit --cpus-per-task=$cpus llmbatch "$@"
+srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit --cpus-per-task=$cpus llmbatch "$@"
 status=$?
 
 # 75 is llmbatch's own word that a signal stopped it. 138 and 143 are USR1 and TERM before it ran.

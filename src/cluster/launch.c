@@ -4,6 +4,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #include "llmbatch/base/log.h"
 
@@ -53,7 +54,18 @@ static bool pmix_is_slurms(void) {
     return name && text_starts_with(text_of(name), text_of("slurm.pmix."));
 }
 
-bool launch_prepare(Error *error) {
+/* NCCL takes a socket for each peer and channel, and raises the limit only in a replica's first
+ * process. Where that is refused, the job may still fit. */
+static void allow_many_descriptors(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        (void)setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+bool launch_prepare(bool needs_pmix, Error *error) {
+    allow_many_descriptors();
     /* Without a launcher, Open MPI 4 would fork a daemon. */
     REQUIRE(setenv("OMPI_MCA_ess_singleton_isolated", "1", 0) == 0);
     /* Its discovery of the hardware would otherwise touch every GPU, and can hang on an X display.
@@ -63,7 +75,7 @@ bool launch_prepare(Error *error) {
         leave_lone_step();
         return true;
     }
-    if (has_pmix()) {
+    if (has_pmix() || !needs_pmix) {
         return true;
     }
     if (step_tasks() < 0) {
@@ -88,6 +100,15 @@ bool launch_prepare(Error *error) {
                     cure);
     }
     return true;
+}
+
+bool launch_check_size(int32_t ranks, Error *error) {
+    /* Under mpirun, the step is that of its daemons. */
+    return ranks > 1 || step_tasks() <= 1 || has_pmix() ||
+           FAIL(error,
+                "srun started %d tasks, but MPI found no other; give srun the --mpi that this MPI "
+                "library was built for, such as --mpi=pmix. `srun --mpi=list` has the choices",
+                step_tasks());
 }
 
 int32_t launch_allocated_nodes(void) {

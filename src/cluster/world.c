@@ -13,6 +13,12 @@
 #include "llmbatch/cluster/launch.h"
 #include "transfer.h"
 
+#ifdef OPEN_MPI
+static const bool is_open_mpi = true;
+#else
+static const bool is_open_mpi = false;
+#endif
+
 /* MPI counts in int, so longer data goes in pieces. */
 static const size_t piece_bytes = 1 * GIB;
 
@@ -64,7 +70,7 @@ static int init_mpi(int wanted, int *granted) {
 }
 
 bool world_start(Error *error) {
-    if (!launch_prepare(error)) {
+    if (!launch_prepare(is_open_mpi, error)) {
         return false;
     }
     /* SERIALIZED is enough. But asked for that, Open MPI before 4.1.7 and 5.0.4 tells UCX that only
@@ -82,7 +88,7 @@ bool world_start(Error *error) {
     HostName host = "";
     REQUIRE(gethostname(host, sizeof host - 1) == 0);
     world.hosts = world_all_gather(host, sizeof host);
-    return true;
+    return launch_check_size(world.size, error);
 }
 
 /* Frees the posted messages that have left, and says whether any remain. */

@@ -13,6 +13,8 @@
 void site_prepare_environment(const Options *options) {
     /* Whatever was set for other programs: our kernels must follow a collective on its stream. */
     REQUIRE(setenv("NCCL_COMM_BLOCKING", "1", 1) == 0);
+    /* Or it would connect and allocate within a step, at the first message of a new size. */
+    REQUIRE(setenv("NCCL_RUNTIME_CONNECT", "0", 0) == 0);
     if (options->allow_shared_gpu && launch_is_parallel()) {
         /* NCCL refuses two ranks on one GPU of one host. As hosts of their own, sockets join them.
          */

@@ -15,8 +15,12 @@ bool launch_is_parallel(void);
 bool launch_is_first_task(void);
 
 /* Before MPI starts and before any thread: readies the environment, or fails on a launch in which
- * MPI would abort. */
-MUST_CHECK bool launch_prepare(Error *error);
+ * MPI would abort. Only Open MPI `needs_pmix`; others have their own ways to meet, as Cray's has.
+ */
+MUST_CHECK bool launch_prepare(bool needs_pmix, Error *error);
+
+/* Once MPI is up: fails if srun's tasks have each started a world of their own. */
+MUST_CHECK bool launch_check_size(int32_t ranks, Error *error);
 
 /* The nodes that Slurm gave to this step or, outside a step, to this job; -1 without Slurm. */
 int32_t launch_allocated_nodes(void);
