@@ -9,6 +9,8 @@
 #include <chrono>
 #include <mutex>
 
+#include "overlap.h"
+
 namespace gpu {
 
 struct Communicator {
@@ -68,6 +70,21 @@ void check_peers(Device *device) {
     }
 }
 
+/* Holds the shards' kernels to the multiprocessors that overlap.cpp leaves them. They take them in
+ * pairs, as the GEMMs' clusters do, so that none is stranded. */
+static ncclResult_t start_shards(Device *device, ncclComm_t *handle, const ncclUniqueId &id) {
+    const int shards = group_size(device->group);
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 17, 0)
+    if (device->is_hopper && shards >= FEWEST_SHARDS_WITH_ROOM) {
+        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+        config.maxCTAs = device->collective_multiprocessors = COLLECTIVE_MULTIPROCESSORS;
+        config.cgaClusterSize = 2;
+        return ncclCommInitRankConfig(handle, shards, id, device->shard, &config);
+    }
+#endif
+    return ncclCommInitRank(handle, shards, id, device->shard);
+}
+
 void communicator_join(Device *device, Peers peers) {
     Group *group = peers == SHARDS ? device->group : device->stages;
     ncclUniqueId id = {};
@@ -80,7 +97,9 @@ void communicator_join(Device *device, Peers peers) {
     }
     group_broadcast(group, &id, sizeof id);
     attempt(device, peers, [&](ncclComm_t handle) {
-        ncclResult_t result = ncclCommInitRank(&handle, group_size(group), id, group_index(group));
+        ncclResult_t result =
+            peers == SHARDS ? start_shards(device, &handle, id)
+                            : ncclCommInitRank(&handle, group_size(group), id, group_index(group));
         device->communicator->handles[peers] = result == ncclSuccess ? handle : nullptr;
         return result;
     });
@@ -100,10 +119,13 @@ void abort(Device *device) {
     communicator->aborted = true;
     /* NCCL restores the caller's device, which in a new thread would open a context on GPU 0. */
     (void)cudaSetDevice(device->options.ordinal);
-    /* A worker that holds the lock for a second is stuck on a peer or on a full launch queue. Only
-     * the abort can free it, so that goes ahead without the lock. */
+    /* NCCL forbids an abort beside another call, and a crash would spoil the exit code. A worker
+     * that holds the lock for a second is stuck in one, so its peers are left for the exit to
+     * release. */
     std::unique_lock<std::timed_mutex> guard(communicator->in_use, std::chrono::seconds(1));
-    drop_handles(communicator);
+    if (guard.owns_lock()) {
+        drop_handles(communicator);
+    }
 }
 
 void communicator_free(Device *device) {
@@ -136,12 +158,23 @@ void all_sum_integers(Device *device, uint64_t *values, int64_t count) {
     reduce(device, values, count, ncclUint64, ncclSum);
 }
 
-void all_sum_unordered(Device *device, void *activations, int64_t count) {
-    bool is_bfloat16 = device->options.activation_type == TYPE_BFLOAT16;
-    reduce(device, activations, count, is_bfloat16 ? ncclBfloat16 : ncclFloat16, ncclSum);
+static ncclDataType_t activation_type(const Device *device) {
+    return device->options.activation_type == TYPE_BFLOAT16 ? ncclBfloat16 : ncclFloat16;
 }
 
-void all_to_all(Device *device, const void *from, void *to, int64_t slice_bytes) {
+void all_sum_unordered(Device *device, void *activations, int64_t count) {
+    reduce(device, activations, count, activation_type(device), ncclSum);
+}
+
+void scatter_sum_unordered(Device *device, void *activations, int64_t slice) {
+    enqueue(device, [&](ncclComm_t handle) {
+        void *own = static_cast<char *>(activations) + device->shard * slice * ACTIVATION_BYTES;
+        return ncclReduceScatter(activations, own, slice, activation_type(device), ncclSum, handle,
+                                 device->stream);
+    });
+}
+
+void exchange(Device *device, int count, int64_t bytes, const std::function<Trade(int)> &trade) {
     enqueue(device, [&](ncclComm_t handle) {
         ncclResult_t failure = ncclSuccess;
         auto note = [&](ncclResult_t result) {
@@ -150,11 +183,10 @@ void all_to_all(Device *device, const void *from, void *to, int64_t slice_bytes)
             }
         };
         note(ncclGroupStart());
-        for (int peer = 0; peer < group_size(device->group); peer++) {
-            note(ncclSend(static_cast<const char *>(from) + peer * slice_bytes, slice_bytes,
-                          ncclChar, peer, handle, device->stream));
-            note(ncclRecv(static_cast<char *>(to) + peer * slice_bytes, slice_bytes, ncclChar, peer,
-                          handle, device->stream));
+        for (int i = 0; i < count; i++) {
+            Trade one = trade(i);
+            note(ncclSend(one.from, bytes, ncclChar, one.peer, handle, device->stream));
+            note(ncclRecv(one.to, bytes, ncclChar, one.peer, handle, device->stream));
         }
         note(ncclGroupEnd());
         return failure;

@@ -3,6 +3,8 @@
 #ifndef LLMBATCH_CUDA_COLLECTIVES_COMMUNICATOR_H
 #define LLMBATCH_CUDA_COLLECTIVES_COMMUNICATOR_H
 
+#include <functional>
+
 #include "../runtime/device.h"
 
 namespace gpu {
@@ -34,8 +36,16 @@ void all_maximum(Device *device, float *values, int64_t count);
 void all_sum_integers(Device *device, uint64_t *values, int64_t count);
 /* In NCCL's own order, which can change bits only past two shards. */
 void all_sum_unordered(Device *device, void *activations, int64_t count);
-/* Slice s of `from` goes to shard s, and what shard s sends becomes slice s of `to`. */
-void all_to_all(Device *device, const void *from, void *to, int64_t slice_bytes);
+/* The same, but shard s gets only the sum of the `slice` values at s * slice. */
+void scatter_sum_unordered(Device *device, void *activations, int64_t slice);
+
+/* `bytes` go to the peer, and as many come back. Trades with one peer are matched in order. */
+struct Trade {
+    int peer;
+    const void *from;
+    void *to;
+};
+void exchange(Device *device, int count, int64_t bytes, const std::function<Trade(int)> &trade);
 
 void send_to_stage(Device *device, int stage, const float *values, int64_t count);
 void receive_from_stage(Device *device, int stage, float *values, int64_t count);
@@ -46,9 +56,11 @@ void receive_residual(Device *device, float *residual, int64_t count);
 /* Collective. Passes numbers through all stages, in `room` floats of device memory. */
 void check_stages(Device *device, float *values, int64_t room);
 
-/* all_reduce.cu. Sums activations in the shards' order. Past two shards, `values` and `scratch`
+/* all_reduce.cu. Sums activations in a fixed order. Past two shards, `values` and `scratch`
  * must both have room for shards * slice_values(). */
 void all_reduce(Device *device, void *values, int64_t count, void *scratch);
+/* The same bits, but shard s gets only slice s, in its place, and the others are spoilt. */
+void reduce_scatter(Device *device, void *values, int64_t slice, void *scratch);
 
 /* connect.cpp */
 bool connect(Device *device, Group *group, double seconds, Error *error);

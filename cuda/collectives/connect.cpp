@@ -7,7 +7,8 @@ namespace gpu {
 
 /* NCCL picks an algorithm by a message's size, and connects and allocates at its first use. */
 constexpr int64_t WARM_UP_BYTES[] = {4 * KIB, 512 * KIB, 16 * MIB};
-constexpr int64_t CHECKED_VALUES = 1000;
+/* Across nodes, a short sum and a long one go different ways. */
+constexpr int64_t CHECKED_VALUES[] = {1000, 256 * KIB};
 
 /* Zeroed room for the values of an all-reduce and for its scratch. Collective. */
 class TrialBuffers {
@@ -48,24 +49,24 @@ class TrialBuffers {
 };
 
 /* Shard s adds (s + 1) % 4 times the number i % 3, so every sum is exact in 16 bits. */
-static void check_all_reduce(Device *device, const TrialBuffers &buffers) {
+static void check_all_reduce(Device *device, const TrialBuffers &buffers, int64_t count) {
     NumberType type = device->options.activation_type;
-    std::vector<float> numbers(CHECKED_VALUES);
-    std::vector<uint16_t> bits(CHECKED_VALUES);
-    for (int64_t i = 0; i < CHECKED_VALUES; i++) {
+    std::vector<float> numbers(count);
+    std::vector<uint16_t> bits(count);
+    for (int64_t i = 0; i < count; i++) {
         numbers[i] = static_cast<float>((device->shard + 1) % 4 * (i % 3));
     }
-    numbers_from_float(bits.data(), type, numbers.data(), CHECKED_VALUES);
-    upload(device, buffers.values, bits.data(), CHECKED_VALUES * ACTIVATION_BYTES);
-    all_reduce(device, buffers.values, CHECKED_VALUES, buffers.scratch);
-    download(device, bits.data(), buffers.values, CHECKED_VALUES * ACTIVATION_BYTES);
-    numbers_to_float(numbers.data(), bits.data(), type, CHECKED_VALUES);
+    numbers_from_float(bits.data(), type, numbers.data(), count);
+    upload(device, buffers.values, bits.data(), count * ACTIVATION_BYTES);
+    all_reduce(device, buffers.values, count, buffers.scratch);
+    download(device, bits.data(), buffers.values, count * ACTIVATION_BYTES);
+    numbers_to_float(numbers.data(), bits.data(), type, count);
 
     int64_t factor = 0;
     for (int shard = 0; shard < group_size(device->group); shard++) {
         factor += (shard + 1) % 4;
     }
-    for (int64_t i = 0; i < CHECKED_VALUES; i++) {
+    for (int64_t i = 0; i < count; i++) {
         if (numbers[i] != static_cast<float>(factor * (i % 3))) {
             fail(device, "an all-reduce gave a wrong sum; try NCCL_P2P_DISABLE=1");
         }
@@ -74,6 +75,9 @@ static void check_all_reduce(Device *device, const TrialBuffers &buffers) {
 
 static void warm_up(Device *device, const TrialBuffers &buffers, int64_t bytes) {
     all_reduce(device, buffers.values, bytes / ACTIVATION_BYTES, buffers.scratch);
+    if (group_size(device->group) == 2) {
+        scatter_sum_unordered(device, buffers.values, bytes / ACTIVATION_BYTES / 2);
+    }
     all_gather(device, buffers.values, bytes / group_size(device->group));
     all_maximum(device, reinterpret_cast<float *>(buffers.values), bytes / sizeof(float));
     all_sum_integers(device, reinterpret_cast<uint64_t *>(buffers.values),
@@ -102,7 +106,9 @@ static void *join_and_check(void *argument) {
      * for them, theirs would be the message that the user sees. */
     if (!device->failed) {
         TrialBuffers buffers(device, WARM_UP_BYTES[COUNT_OF(WARM_UP_BYTES) - 1]);
-        check_all_reduce(device, buffers);
+        for (int64_t count : CHECKED_VALUES) {
+            check_all_reduce(device, buffers, count);
+        }
         for (int64_t bytes : WARM_UP_BYTES) {
             warm_up(device, buffers, bytes);
         }

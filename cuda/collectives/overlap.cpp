@@ -8,6 +8,10 @@ namespace gpu {
 /* Half of fewer would leave the GEMMs short of their full rate. */
 constexpr int64_t FEWEST_HALVED_TOKENS = 2048;
 constexpr int HALVES = 2;
+/* Two shards need a second collective to divide their rows. More need none, but a part is whole
+ * rows, and with few the last ones would have nothing but padding. */
+constexpr int64_t FEWEST_TOKENS_DIVIDED_IN_TWO = 1024;
+constexpr int64_t FEWEST_ROWS_A_PART = 4;
 
 struct Overlap {
     cudaStream_t side_stream;
@@ -39,9 +43,44 @@ void overlap_free(Device *device) {
 }
 
 /* The first half divides evenly among the shards, so its slices do not reach into the second. */
-static Rows half_of(const Device *device, const DeviceStep &step, int half) {
-    int64_t cut = round_up(step.shape.tokens / 2, device->blueprint.shards);
-    return half == 0 ? Rows{0, cut} : Rows{cut, step.shape.tokens - cut};
+static Rows half_of(const Device *device, int64_t tokens, int half) {
+    int64_t cut = round_up(tokens / 2, device->blueprint.shards);
+    return half == 0 ? Rows{0, cut} : Rows{cut, tokens - cut};
+}
+
+static bool is_halved(const Device *device, int64_t tokens) {
+    return device->blueprint.shards > 1 && tokens >= FEWEST_HALVED_TOKENS;
+}
+
+void for_each_run(const Device *device, int64_t tokens, const RowsWork &work) {
+    if (is_halved(device, tokens)) {
+        work(half_of(device, tokens, 0));
+        work(half_of(device, tokens, 1));
+    } else {
+        work({0, tokens});
+    }
+}
+
+bool dividing_rows_pays(const Device *device, int64_t tokens) {
+    int shards = device->blueprint.shards;
+    return shards > 1 &&
+           tokens >= (shards == 2 ? FEWEST_TOKENS_DIVIDED_IN_TWO : FEWEST_ROWS_A_PART * shards);
+}
+
+Rows own_part(const Device *device, Rows rows) {
+    int64_t start = MIN(device->shard * part_rows(device, rows), rows.count);
+    return {rows.first + start, MIN(part_rows(device, rows), rows.count - start)};
+}
+
+static void run_half(Device *device, const RowsWork &work, Rows rows, bool has_collective) {
+    int left = has_collective ? device->collective_multiprocessors : 0;
+    /* A slice of a GPU may have few. */
+    left = device->multiprocessors >= 4 * left ? left : 0;
+    device->multiprocessors -= left;
+    device->is_beside_collective = left > 0;
+    work(rows);
+    device->is_beside_collective = false;
+    device->multiprocessors += left;
 }
 
 static void record(Device *device, cudaEvent_t event) {
@@ -58,21 +97,21 @@ static void follow(Device *device, cudaEvent_t event) {
 
 void produce_and_finish(Device *device, const DeviceStep &step, const RowsWork &produce,
                         const RowsWork &finish) {
-    if (device->blueprint.shards == 1 || step.shape.tokens < FEWEST_HALVED_TOKENS) {
+    if (!is_halved(device, step.shape.tokens)) {
         produce({0, step.shape.tokens});
         finish({0, step.shape.tokens});
         return;
     }
     Overlap *overlap = device->overlap;
     for (int half = 0; half < HALVES; half++) {
-        produce(half_of(device, step, half));
+        run_half(device, produce, half_of(device, step.shape.tokens, half), half == 1);
         record(device, overlap->produced[half]);
     }
     /* Everything launches on device->stream, so for a while that is the side stream. */
     std::swap(device->stream, overlap->side_stream);
     for (int half = 0; half < HALVES; half++) {
         follow(device, overlap->produced[half]);
-        finish(half_of(device, step, half));
+        finish(half_of(device, step.shape.tokens, half));
         record(device, overlap->finished[half]);
     }
     std::swap(device->stream, overlap->side_stream);
@@ -86,7 +125,7 @@ void use_finished(Device *device, const DeviceStep &step, const RowsWork &use) {
     }
     for (int half = 0; half < HALVES; half++) {
         follow(device, device->overlap->finished[half]);
-        use(half_of(device, step, half));
+        run_half(device, use, half_of(device, step.shape.tokens, half), half == 0);
     }
 }
 

@@ -3,7 +3,8 @@
  *     main stream   GEMM A | GEMM B             | next GEMM A        | next GEMM B
  *     side stream          | all-reduce, norm A | all-reduce, norm B
  *
- * No row's arithmetic involves another's, so the cut changes no bit. */
+ * No row's arithmetic involves another's, so the cut changes no bit. Hopper's GEMMs are persistent
+ * and would hold every multiprocessor, so with many shards the middle two leave NCCL some. */
 #ifndef LLMBATCH_CUDA_COLLECTIVES_OVERLAP_H
 #define LLMBATCH_CUDA_COLLECTIVES_OVERLAP_H
 
@@ -12,6 +13,12 @@
 #include "../runtime/device.h"
 
 namespace gpu {
+
+/* On Hopper, where so many of NCCL's blocks nearly fill NVLink. */
+constexpr int COLLECTIVE_MULTIPROCESSORS = 16;
+/* With fewer, the GEMMs are so long that they lose more than is hidden; see jobs/bench/overlap.cu.
+ */
+constexpr int FEWEST_SHARDS_WITH_ROOM = 8;
 
 /* A run of a step's tokens. */
 struct Rows {
@@ -25,6 +32,18 @@ struct Rows {
 };
 
 using RowsWork = std::function<void(Rows)>;
+
+/* Whether a step of so many tokens gains if each shard adds and norms only its own rows. */
+bool dividing_rows_pays(const Device *device, int64_t tokens);
+
+/* This shard's part of a run that `finish` gets. Each part starts part_rows() after the last. */
+inline int64_t part_rows(const Device *device, Rows rows) {
+    return divide_up(rows.count, device->blueprint.shards);
+}
+Rows own_part(const Device *device, Rows rows);
+
+/* Calls `work` with each run that produce_and_finish() cuts such a step into. */
+void for_each_run(const Device *device, int64_t tokens, const RowsWork &work);
 
 Overlap *overlap_create(Device *device);
 void overlap_free(Device *device);

@@ -1,9 +1,10 @@
 /* The residual's way from one pipeline stage to the next. It is sent on the stream that computes,
  * since a kernel of NCCL that waited on another would take multiprocessors from the GEMMs.
  *
- * All shards of a stage hold the same residual. So each sends only its slice, over a link that may
- * be slow, and the next stage's shards gather the slices among themselves. */
+ * Each shard sends only a slice, over a link that may be slow, and the next stage's shards gather
+ * the slices among themselves. */
 #include "communicator.h"
+#include "overlap.h"
 
 namespace gpu {
 
@@ -26,7 +27,19 @@ static void shake_hands(Device *device, int peer) {
     group_meet(device->stages, peer);
 }
 
+/* Which rows a shard has kept depends on the step's padding, which the next stage cannot know. */
+static void rejoin_rows(Device *device, float *residual) {
+    const int64_t width = device->blueprint.hidden_size;
+    if (dividing_rows_pays(device, device->step_tokens)) {
+        for_each_run(device, device->step_tokens, [&](Rows rows) {
+            all_gather(device, residual + rows.first * width,
+                       part_rows(device, rows) * width * int64_t{sizeof(float)});
+        });
+    }
+}
+
 void send_residual(Device *device, float *residual, int64_t count) {
+    rejoin_rows(device, residual);
     Slice slice = own_slice(device, count);
     int next = group_index(device->stages) + 1;
     send_to_stage(device, next, residual + slice.first, slice.count);

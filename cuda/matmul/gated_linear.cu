@@ -102,7 +102,8 @@ void gated_linear(Device *device, Rows rows, const void *input, const GatedLinea
     const void *from = rows.in(input, weights->columns);
     void *to = rows.in(output, width);
     /* A rehearsal must load the fused kernel; the probe has loaded the other. */
-    bool prefers_fused = device->is_rehearsing || fusing_pays(device, rows.count, *weights);
+    bool prefers_fused = device->is_rehearsing || device->is_beside_collective ||
+                         fusing_pays(device, rows.count, *weights);
     if (weights->scales || (weights->may_fuse_gate && prefers_fused)) {
         fused_gate(device, rows.count, from, *gated, to);
     } else {

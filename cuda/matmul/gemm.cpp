@@ -31,7 +31,8 @@ using Algorithm = cublasLtMatmulAlgo_t;
 struct Plan {
     GemmShape shape;
     Algorithm algorithms[BUCKETS];
-    bool may_use_own; /* for up to SKINNY_TILE_ROWS */
+    bool may_use_own;    /* for up to SKINNY_TILE_ROWS */
+    bool may_leave_room; /* by our own for any rows, since it can be held to some multiprocessors */
 };
 
 struct Cublas {
@@ -281,6 +282,8 @@ static void plan_gemm(Device *device, const GemmShape &shape, int64_t max_rows) 
     }
     if (plan && suits_own(device, shape)) {
         plan->may_use_own = trial.own_agrees(1) && trial.own_agrees(SKINNY_TILE_ROWS);
+        plan->may_leave_room = plan->may_use_own && device->collective_multiprocessors > 0 &&
+                               trial.own_agrees(MAX(max_rows, PROBE_ROWS));
     }
 }
 
@@ -343,7 +346,8 @@ void cublas_gemm(Device *device, const GemmShape &shape, int64_t rows, const voi
         fail_unregistered(device, shape.outputs, shape.inputs);
         return;
     }
-    if (plan->may_use_own && rows <= SKINNY_TILE_ROWS) {
+    if ((plan->may_use_own && rows <= SKINNY_TILE_ROWS) ||
+        (plan->may_leave_room && device->is_beside_collective)) {
         run_own(device, shape, rows, input, weights, output);
         return;
     }

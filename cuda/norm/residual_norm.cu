@@ -185,17 +185,14 @@ static __global__ void gather_embeddings(const TokenPlace *places, const int32_t
     }
 }
 
-/* The all-reduce, the add and the norm of `rows`. `addend` holds all of the step's, or is null. */
-static void finish(Device *device, Rows rows, ResidualNorm stream, void *addend, const float *bias,
-                   std::optional<float> embedding_scale = {}) {
+/* `addend` holds all of the step's, or is null. */
+static void update_rows(Device *device, Rows rows, ResidualNorm stream, const void *addend,
+                        const float *bias, std::optional<float> embedding_scale = {}) {
     int width = device->blueprint.hidden_size;
     stream.residual += rows.first * width;
     stream.normed = rows.in(stream.normed, width);
     stream.branch = stream.branch ? rows.in(stream.branch, width) : nullptr;
-    if (addend) {
-        addend = rows.in(addend, width);
-        all_reduce(device, addend, rows.count * width, device->work.slices);
-    }
+    addend = addend ? rows.in(addend, width) : nullptr;
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
         launch_early(device, stream.branch ? add_and_norm<T, true> : add_and_norm<T, false>,
@@ -203,6 +200,32 @@ static void finish(Device *device, Rows rows, ResidualNorm stream, void *addend,
                      Addend<T>{static_cast<const T *>(addend), bias, embedding_scale.has_value(),
                                embedding_scale.value_or(0)});
     });
+}
+
+static bool divides_rows(const Device *device, const DeviceStep &step, const ResidualNorm &stream) {
+    return stream.may_divide_rows && dividing_rows_pays(device, step.shape.tokens);
+}
+
+static void gather_norms(Device *device, Rows rows, const ResidualNorm &stream) {
+    const int width = device->blueprint.hidden_size;
+    all_gather(device, rows.in(stream.normed, width),
+               part_rows(device, rows) * width * ACTIVATION_BYTES);
+}
+
+/* The shards' sum, the add and the norm of `rows`. An all-reduce ends by gathering the sums. Shards
+ * that divide the rows gather the norms instead, for the same bits and the same traffic. */
+static void finish(Device *device, const DeviceStep &step, Rows rows, const ResidualNorm &stream,
+                   void *addend, const float *bias, std::optional<float> embedding_scale = {}) {
+    const int width = device->blueprint.hidden_size;
+    if (divides_rows(device, step, stream)) {
+        reduce_scatter(device, rows.in(addend, width), part_rows(device, rows) * width,
+                       device->work.slices);
+        update_rows(device, own_part(device, rows), stream, addend, bias, embedding_scale);
+        gather_norms(device, rows, stream);
+    } else {
+        all_reduce(device, rows.in(addend, width), rows.count * width, device->work.slices);
+        update_rows(device, rows, stream, addend, bias, embedding_scale);
+    }
 }
 
 void embed_norm(Device *device, const DeviceStep &step, const Matrix *table, float scale,
@@ -214,12 +237,20 @@ void embed_norm(Device *device, const DeviceStep &step, const Matrix *table, flo
            device->blueprint.hidden_size / VECTOR_VALUES, embedded);
     ResidualNorm plain = *stream;
     plain.addend_weight = nullptr;
-    finish(device, {0, step.shape.tokens}, plain, embedded, nullptr, scale);
+    for_each_run(device, step.shape.tokens,
+                 [&](Rows rows) { finish(device, step, rows, plain, embedded, nullptr, scale); });
 }
 
-void norm(Device *device, Rows rows, const ResidualNorm *stream) {
+void norm(Device *device, const DeviceStep &step, const ResidualNorm *stream) {
     REQUIRE(!stream->addend_weight);
-    finish(device, rows, *stream, nullptr, nullptr);
+    if (!divides_rows(device, step, *stream)) {
+        update_rows(device, {0, step.shape.tokens}, *stream, nullptr, nullptr);
+        return;
+    }
+    for_each_run(device, step.shape.tokens, [&](Rows rows) {
+        update_rows(device, own_part(device, rows), *stream, nullptr, nullptr);
+        gather_norms(device, rows, *stream);
+    });
 }
 
 void produce_add_norm(Device *device, const DeviceStep &step, const AddendWork &produce,
@@ -228,7 +259,7 @@ void produce_add_norm(Device *device, const DeviceStep &step, const AddendWork &
     produce_and_finish(
         device, step,
         [&](Rows rows) { produce(rows, rows.in(addend, device->blueprint.hidden_size)); },
-        [&](Rows rows) { finish(device, rows, *stream, addend, bias); });
+        [&](Rows rows) { finish(device, step, rows, *stream, addend, bias); });
 }
 
 void linear_add_norm(Device *device, const DeviceStep &step, const void *input,
@@ -237,7 +268,7 @@ void linear_add_norm(Device *device, const DeviceStep &step, const void *input,
     if (addend_output(device, weights->use) == Output::ADDED_TO_FLOATS && !weights->scales) {
         cublas_gemm(device, dense_shape(weights->rows, weights->columns, Output::ADDED_TO_FLOATS),
                     step.shape.tokens, input, weights->data, stream->residual);
-        finish(device, {0, step.shape.tokens}, *stream, nullptr, bias);
+        update_rows(device, {0, step.shape.tokens}, *stream, nullptr, bias);
         return;
     }
     auto produce = [&](Rows rows, void *addend) {

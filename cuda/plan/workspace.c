@@ -81,8 +81,7 @@ static ResultOffsets result_offsets(const Blueprint *blueprint) {
 
 Workspace take_workspace(Arena *arena, const Blueprint *blueprint) {
     int32_t shards = blueprint->shards;
-    int64_t residual_values = (int64_t)blueprint->limits.max_tokens * blueprint->hidden_size;
-    int64_t addend_values = shards * slice_values(residual_values, shards);
+    int64_t addend_values = round_up(blueprint->limits.max_tokens, shards) * blueprint->hidden_size;
     Demand demand = greatest_demand(blueprint);
 
     Workspace work = {.result_offsets = result_offsets(blueprint)};

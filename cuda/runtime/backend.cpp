@@ -47,7 +47,7 @@ static constexpr Backend describe_backend() {
     backend.submit = gpu::submit;
     backend.wait = gpu::wait;
     backend.embed_norm = on_whole_step<gpu::embed_norm>;
-    backend.norm = on_finished_rows<gpu::norm>;
+    backend.norm = on_whole_step<gpu::norm>;
     backend.linear = on_finished_rows<gpu::linear>;
     backend.rope_store = on_whole_step<gpu::rope_store>;
     backend.attend = on_whole_step<gpu::attend>;

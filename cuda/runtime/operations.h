@@ -13,6 +13,7 @@ namespace gpu {
 /* These get the whole step, once all earlier work is ordered before them. */
 void embed_norm(Device *device, const DeviceStep &step, const Matrix *table, float scale,
                 const ResidualNorm *stream);
+void norm(Device *device, const DeviceStep &step, const ResidualNorm *stream);
 void rope_store(Device *device, const DeviceStep &step, const Attention *attention);
 void attend(Device *device, const DeviceStep &step, const Attention *attention, void *output);
 void latent_store(Device *device, const DeviceStep &step, const LatentAttention *layer);
@@ -26,7 +27,6 @@ void moe_add_norm(Device *device, const DeviceStep &step, const Moe *moe,
 void select(Device *device, const DeviceStep &step, const void *normed, const Matrix *head);
 
 /* These are called for each run of rows as soon as it is normed, and may touch no other. */
-void norm(Device *device, Rows rows, const ResidualNorm *stream);
 void linear(Device *device, Rows rows, const void *input, const Matrix *weights, void *output);
 void gated_linear(Device *device, Rows rows, const void *input, const GatedLinear *gated,
                   void *output);

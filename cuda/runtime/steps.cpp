@@ -206,6 +206,7 @@ void submit(Device *device, const Step *step, ForwardPass *pass, void *context) 
     on_device.context_passes = latent_lists(&shape.latent, static_cast<char *>(flight.packed) +
                                                                step_offsets(&shape).latent)
                                    .passes;
+    device->step_tokens = shape.tokens;
     device->overlaps_launches = device->is_hopper && shape.tokens <= MOST_OVERLAPPED_TOKENS;
     if (as_graph) {
         replay(device, on_device, pass, context);

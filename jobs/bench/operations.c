@@ -426,7 +426,7 @@ static void open_device(Bench *bench) {
                                             .max_length = TOKENS,
                                             .slots = ROWS,
                                             .block_tables = 1}};
-    DeviceOptions options = {0, usable_cpu_count(), TYPE_BFLOAT16, false};
+    DeviceOptions options = {.threads = usable_cpu_count(), .activation_type = TYPE_BFLOAT16};
     Error error;
     double start = clock_seconds();
     bench->device = bench->backend->open(&options, &error);

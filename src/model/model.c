@@ -103,7 +103,7 @@ Model *model_load(const ModelSetup *setup, Error *error) {
                               .device = setup->device,
                               .config = config,
                               .cache_blocks = setup->cache_blocks,
-                              .stream = {.epsilon = config->norm_epsilon}},
+                              .stream = {.epsilon = config->norm_epsilon, .may_divide_rows = true}},
                      .sublayers = NEW_ARRAY(LoadedSublayer, count),
                      .count = count,
                      .is_first_stage = setup->stage.first == 0,
@@ -171,8 +171,10 @@ void model_forward(void *context, const DeviceStep *step) {
     Pass pass = model->pass;
     pass.step = step;
     if (!model->is_first_stage) {
-        pass.stream.norm_weight = model->sublayers[0].weights[INPUT_NORM].vector;
-        pass.backend->norm(pass.device, step, &pass.stream);
+        ResidualNorm received = pass.stream;
+        received.norm_weight = model->sublayers[0].weights[INPUT_NORM].vector;
+        received.may_divide_rows = false; /* every shard has them all, and need not gather */
+        pass.backend->norm(pass.device, step, &received);
     }
     for (const LoadedSublayer *sublayer = model->sublayers; sublayer <= last; sublayer++) {
         pass.stream.addend_weight = sublayer->weights[ADDEND_NORM].vector;

@@ -133,9 +133,10 @@ int64_t model_weight_bytes(const ModelConfig *config, Stage stage, Shard shard, 
 
 ActivationSizes activation_sizes(const ModelConfig *config, Stage stage, Shard shard,
                                  NumberType type, int32_t tokens) {
-    int64_t column_bytes = tokens * number_type_size(type);
-    ActivationSizes sizes = {.residual_bytes = (int64_t)tokens * config->hidden_size *
-                                               number_type_size(TYPE_FLOAT32),
+    int64_t rows = round_up(tokens, shard.count); /* as may_divide_rows asks */
+    int64_t column_bytes = rows * number_type_size(type);
+    ActivationSizes sizes = {.residual_bytes =
+                                 rows * config->hidden_size * number_type_size(TYPE_FLOAT32),
                              .normed_bytes = config->hidden_size * column_bytes};
     for (size_t i = stage.first; i < stage.end; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);

@@ -24,6 +24,18 @@ bool connect_allows_graphs(const Worker *worker) {
     return is_safe;
 }
 
+/* The float32 sum of two shards would be as large as both of their addends. */
+int32_t connect_node_shards(const Worker *worker) {
+    const Layout *layout = worker->options->layout;
+    int32_t shards = worker->options->size.shards;
+    for (int32_t run = 8; run > 2 && !layout_keeps_in_nodes(layout, shards); run /= 2) {
+        if (shards % run == 0 && layout_keeps_in_nodes(layout, run)) {
+            return run;
+        }
+    }
+    return 0;
+}
+
 /* Of `count` workers that lie `stride` apart in the layout. This one is member `index`. */
 static Group *strided_group(const Worker *worker, int id, int32_t count, int32_t stride,
                             int32_t index) {

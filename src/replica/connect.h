@@ -4,7 +4,9 @@
 
 #include "llmbatch/replica/crew.h"
 
+/* For DeviceOptions. */
 bool connect_allows_graphs(const Worker *worker);
+int32_t connect_node_shards(const Worker *worker);
 
 /* Creates the worker's groups, which the caller frees. Not collective. */
 void connect_groups(Worker *worker);

@@ -99,7 +99,8 @@ bool worker_open(Worker *worker, Error *error) {
     DeviceOptions options = {.ordinal = worker->place->device->ordinal,
                              .threads = worker->threads,
                              .activation_type = worker->options->activation_type,
-                             .use_graphs = connect_allows_graphs(worker)};
+                             .use_graphs = connect_allows_graphs(worker),
+                             .node_shards = connect_node_shards(worker)};
     worker->device = worker->options->backend->open(&options, error);
     if (!worker->device) {
         return false;

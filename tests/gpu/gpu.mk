@@ -10,3 +10,9 @@ $(BUILD)/tests/gpu/test_%: $(BUILD)/tests/gpu/test_%.c.o $(gpu_support) $(archiv
 
 $(gpu_benchmarks): %: %.c.o $(archive)
 	@$(MPICC) $(link_flags) -o $@ $^ $(libraries)
+
+ifeq ($(CUDA),1)
+gpu-programs: $(BUILD)/jobs/bench/overlap
+$(BUILD)/jobs/bench/overlap: %: %.cu.o $(archive)
+	@$(MPICC) $(link_flags) -o $@ $^ $(libraries)
+endif

@@ -9,7 +9,7 @@
 enum { GUARD_BYTES = 4096, POISON = 0xff, SHOWN_FAULTS = 8 };
 
 static const Backend *tested;
-static int32_t device_count;
+static int32_t device_count, node_shards;
 static Group *group;
 static bool runs_all;
 static int faults;
@@ -32,6 +32,10 @@ Group *rig_group(void) {
 
 bool rig_runs_all(void) {
     return runs_all;
+}
+
+void rig_set_node_shards(int32_t count) {
+    node_shards = count;
 }
 
 static void default_to(int32_t *size, int64_t value) {
@@ -62,7 +66,8 @@ Rig rig_open(Side side, NumberType type, Blueprint blueprint, bool use_graphs) {
     DeviceOptions options = {.ordinal = on_gpu ? rig_shard() % device_count : 0,
                              .threads = MIN(usable_cpu_count(), 4),
                              .activation_type = rig.type,
-                             .use_graphs = on_gpu && use_graphs};
+                             .use_graphs = on_gpu && use_graphs,
+                             .node_shards = node_shards};
     Error error;
     ck_assert_msg(rig.backend->supports(&rig.blueprint, &error), "%s", error.message);
     rig.device = rig.backend->open(&options, &error);

@@ -39,6 +39,9 @@ bool rig_has_gpu(void);
 /* With --few, a program runs only its first, small cases: for compute-sanitizer. */
 bool rig_runs_all(void);
 
+/* For the devices that are opened from now on; see DeviceOptions. */
+void rig_set_node_shards(int32_t count);
+
 /* Connected and prepared. Sizes and limits that `blueprint` leaves at 0 get small values. */
 Rig rig_open(Side side, NumberType type, Blueprint blueprint, bool use_graphs);
 void rig_close(Rig *rig);

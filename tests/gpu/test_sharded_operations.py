@@ -11,7 +11,8 @@ OWN_HOST = ["sh", "-c", 'NCCL_HOSTID=rank$PMIX_RANK exec "$@"', "sh"]
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize(
-    "name", ["attention", "gemm", "layers", "residual", "select", "steering", "steps", "faults"]
+    "name",
+    ["attention", "gemm", "layers", "residual", "select", "shards", "steering", "steps", "faults"],
 )
 def test_operations_in_shards(name, ranks):
     flags = ["--on-cpu", "--few"] if DRY_RUN else []
@@ -20,3 +21,7 @@ def test_operations_in_shards(name, ranks):
     done = run(words, env=LOOPBACK)
     if "skipped" in done.stdout:
         pytest.skip(done.stdout.splitlines()[0])
+
+
+def test_eight_shards_leave_nccl_room_for_the_same_bits():
+    test_operations_in_shards("shards", 8)

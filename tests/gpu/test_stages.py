@@ -5,6 +5,7 @@ import pytest
 from gpu_jobs import run_jobs
 from records import random_records
 from shapes import write_variant
+from support.checkpoints import random_tokens
 from support.harness import assert_same_rows
 
 
@@ -17,3 +18,12 @@ def test_stages_change_no_bit(tmp_path, variant, stages, shards):
     job = (tmp_path, random_records(6), "--targets=all", "--ignore-eos", f"--tp={shards}")
     done = run_jobs({"whole": job, "cut": (*job, f"--pp={stages}", "--max-num-batched-tokens=128")})
     assert_same_rows(done["cut"].result(), done["whole"].result())
+
+
+def test_shards_that_divide_their_rows_hand_all_of_them_on(tmp_path):
+    """Short steps take a plain all-reduce. The long one is cut into halves, and ends unevenly."""
+    write_variant(tmp_path, "gemma3", 128)
+    records = [{"input_ids": random_tokens(422, seed)} for seed in range(5)]
+    job = (tmp_path, records, "--tp=2")
+    done = run_jobs({"short": (*job, "--max-num-batched-tokens=1000"), "long": (*job, "--pp=2")})
+    assert_same_rows(done["long"].result(), done["short"].result())

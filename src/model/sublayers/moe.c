@@ -206,7 +206,8 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
     ResidualNorm own_input = {.residual = pass->stream.residual,
                               .normed = pass->scratch[BRANCH_INPUT],
                               .norm_weight = sublayer->weights[MOE_EXPERT_NORM].vector,
-                              .epsilon = pass->stream.epsilon};
+                              .epsilon = pass->stream.epsilon,
+                              .may_divide_rows = pass->stream.may_divide_rows};
     if (own_input.norm_weight) {
         pass->backend->norm(pass->device, pass->step, &own_input);
         moe.expert_input = own_input.normed;
