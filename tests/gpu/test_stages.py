@@ -5,7 +5,8 @@ import pytest
 from gpu_jobs import run_jobs
 from records import random_records
 from shapes import write_variant
-from support.checkpoints import random_tokens
+from support import hybrids
+from support.checkpoints import random_tokens, write_checkpoint
 from support.harness import assert_same_rows
 
 
@@ -14,8 +15,12 @@ from support.harness import assert_same_rows
     [("llama3", 4, 1), ("qwen3.5", 3, 1), ("qwen3-moe", 2, 1), ("gemma3", 2, 2)],
 )
 def test_stages_change_no_bit(tmp_path, variant, stages, shards):
-    write_variant(tmp_path, variant, 128)
+    if variant == "qwen3.5":
+        write_checkpoint(tmp_path, variant, head_size=256, **hybrids.GPU_SIZES)
+    else:
+        write_variant(tmp_path, variant, 128)
     job = (tmp_path, random_records(6), "--targets=all", "--ignore-eos", f"--tp={shards}")
+    job += ("--max-num-seqs=32",)
     done = run_jobs({"whole": job, "cut": (*job, f"--pp={stages}", "--max-num-batched-tokens=128")})
     assert_same_rows(done["cut"].result(), done["whole"].result())
 
