@@ -166,7 +166,8 @@ def test_slow_clients_hold_up_nobody_and_are_dropped(model):
 
 
 def test_neither_an_idle_server_nor_a_long_request_times_out(model):
-    with serving_slowly(model, "--client-timeout=1", "--timeout=2") as server:
+    options = ["--client-timeout=1", "--timeout=2", "--pp=2", "--allow-shared-gpu"]
+    with serving_slowly(model, *options, ranks=2) as server:
         time.sleep(2.5)
         assert len(server.score(rows(8))) == 8
 

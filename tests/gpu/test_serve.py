@@ -22,14 +22,17 @@ RECORDS = [{"input_ids": random_tokens(2 + 37 * n % 500, n)} for n in range(24)]
 ]
 
 
-@pytest.mark.parametrize(("model", "shards"), [("teacher", 1), ("teacher", 2), ("wide", 1)])
-def test_replies_have_the_jobs_bits(tmp_path, model, shards):
+@pytest.mark.parametrize(
+    ("model", "shards", "stages"),
+    [("teacher", 1, 1), ("teacher", 2, 1), ("teacher", 1, 2), ("wide", 1, 1)],
+)
+def test_replies_have_the_jobs_bits(tmp_path, model, shards, stages):
     folder = TEACHER if model == "teacher" else write_shape(tmp_path, "Llama-3-8B", layers=1)
     common = [f"--tp={shards}", "--kd-temperatures=2", f"--kv-cache-memory-bytes={1 << 28}"]
     common += [DUMMY] * (model == "wide")
     own = [f"--device={DEVICE}", f"--max-model-len={MAX_LENGTH}", "--store=float32", "--threads=2"]
-    own += ["--max-num-batched-tokens=700", "--query-ids=4", "--allow-shared-gpu"]
-    launch = {"ranks": shards if shards > 1 else None, "env": LOOPBACK}
+    own += ["--max-num-batched-tokens=700", "--query-ids=4", f"--pp={stages}", "--allow-shared-gpu"]
+    launch = {"ranks": shards * stages if shards * stages > 1 else None, "env": LOOPBACK}
     with ThreadPoolExecutor(CLIENTS) as pool:
         job = pool.submit(run_job, folder, RECORDS, *common)
         with serving("--model", folder, *common, *own, **launch) as server:

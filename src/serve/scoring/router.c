@@ -5,9 +5,6 @@
 
 #include "llmbatch/base/thread.h"
 
-/* Those in flight, and one more that can be full as soon as the engine asks for it. */
-enum { STEPS_AHEAD = STEPS_IN_FLIGHT + 1 };
-
 /* A replica, as the router sees it. */
 typedef struct {
     Queue *given;
@@ -49,9 +46,9 @@ static int32_t expected_load(const Lane *lane, const Row *row, size_t shareable)
     return row->shape.token_count - (int32_t)(common / BLOCK_TOKENS * BLOCK_TOKENS);
 }
 
-/* A row longer than all those steps still needs another behind it. */
+/* A row longer than all of its steps still needs another behind it. */
 static bool has_room(const Lane *lane) {
-    return lane->row_count < 2 || lane->load < (int64_t)STEPS_AHEAD * lane->limits.step_tokens;
+    return lane->row_count < 2 || lane->load < lane->limits.busy_tokens;
 }
 
 /* To the replica that would be done with it first. False if none has room. */

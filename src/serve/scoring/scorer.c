@@ -10,10 +10,12 @@ typedef struct {
 } Scorer;
 
 ReplicaLimits scorer_limits(const Replica *replica) {
-    const StepLimits *limits = &replica_scheduling(replica)->limits;
-    return (ReplicaLimits){.longest_row =
-                               (int32_t)MIN(limits->max_length, replica_longest_row(replica)),
-                           .step_tokens = limits->max_tokens};
+    const SchedulerOptions *options = replica_scheduling(replica);
+    /* Those in flight, and one more that can be full as soon as the engine asks for it. */
+    int64_t steps = scheduler_greatest_depth(options) + 1;
+    return (ReplicaLimits){
+        .longest_row = (int32_t)MIN(options->limits.max_length, replica_longest_row(replica)),
+        .busy_tokens = steps * options->limits.max_tokens};
 }
 
 /* The engine takes the same number for every target. */

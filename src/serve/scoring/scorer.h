@@ -12,7 +12,8 @@ typedef struct {
 
 /* What the router must know of a replica. */
 typedef struct {
-    int32_t longest_row, step_tokens;
+    int32_t longest_row;
+    int64_t busy_tokens; /* that it must hold, so that no stage waits for rows */
 } ReplicaLimits;
 
 ReplicaLimits scorer_limits(const Replica *replica);
