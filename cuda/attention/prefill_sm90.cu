@@ -1,17 +1,18 @@
 /* Causal flash attention for prefill on Hopper, for heads of 128, as in FlashAttention-3: a
  * persistent kernel with warp specialisation and WGMMA.
  *
- * A tile is 128 query rows of one KV head, and meets its keys in runs of 128, two cache blocks. The
- * producer warpgroup loads Q, K and V, each into a double buffer. It uses cp.async rather than TMA,
- * because it must gather a GQA group's queries and put zeros past a row's end. Two consumer
- * warpgroups take 64 rows each, and overlap the softmax with the tensor cores:
+ * A cluster of two blocks takes a tile of 256 query rows of one KV head, and meets its keys in runs
+ * of 128, two cache blocks. Each block's producer warpgroup fills double buffers. K and V come by
+ * TMA multicast, so L2 is read once for both blocks. cp.async gathers a GQA group's queries, and
+ * brings the values where some must be zeros. Two consumer warpgroups take 64 rows each, and
+ * overlap the softmax with the tensor cores:
  *
  *     tensor cores   Q K'(n+1) | P(n) V(n)      | Q K'(n+2) | P(n+1) V(n+1)
  *     other units              | softmax(n+1)   |           | softmax(n+2)
  *
  * The other warpgroup fills the gaps. Scores and probabilities never leave the registers.
  * From an FP8 cache the producer widens K and V on their way, so the consumers are the same. */
-#include "../common/mma_sm90.cuh"
+#include "../common/tma_sm90.cuh"
 #include "attend.h"
 #include "fp8_cache.cuh"
 #include "prefill_tile.cuh"
@@ -20,7 +21,8 @@ namespace gpu {
 namespace {
 
 constexpr int HEAD_SIZE = 128;
-constexpr int ROWS = 128; /* of a tile, and the keys of a run */
+constexpr int ROWS = 128; /* of a block's half of a tile, and the keys of a run */
+constexpr int HALVES = 2;
 constexpr int PANEL_BYTES = ROWS * Panel::ROW_BYTES;
 constexpr int CHUNKS = SharedRows<HEAD_SIZE>::CHUNKS;
 
@@ -64,15 +66,12 @@ struct Shared {
     }
 
     DEVICE_INLINE void release(Operand operand, uint32_t use) {
-        if (threadIdx.x % WARP == 0) {
-            asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(
-                             shared_address(&barriers[operand][use % 2].empty))
-                         : "memory");
-        }
+        barriers[operand][use % 2].release(HALVES);
     }
 };
 
 template <class T> struct Job {
+    CUtensorMap cache; /* a row for each key and each value */
     Heads<T, HEAD_SIZE> heads;
     TileList list;
     ScoreScale scale;
@@ -82,19 +81,28 @@ template <class T> struct Job {
     /* The tile scheduler. Tiles are sorted longest first, and odd rounds deal them to the blocks
      * backwards, which evens out the work. */
     template <class Use> DEVICE_INLINE void for_each_tile(Use use) const {
+        const uint32_t pair = blockIdx.x / HALVES;
+        const uint32_t pairs = gridDim.x / HALVES;
         for (uint32_t round = 0;; round++) {
-            uint32_t item =
-                round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+            uint32_t item = round * pairs + (round % 2 ? pairs - 1 - pair : pair);
             if (item >= uint32_t(list.count * heads.kv_heads)) {
                 return;
             }
-            use(TileRows(heads, list, item, ROWS), round);
+            use(TileRows(heads, list, item, HALVES * ROWS), round);
         }
+    }
+
+    /* Whether the run from `start` has values that must come as zeros: those past the span's end,
+     * and those that a window hides. They may hold NaN, which a probability of 0 would not cancel.
+     */
+    DEVICE_INLINE bool needs_zeros(const TileRows &tile, int start) const {
+        return start + ROWS > tile.tile.first_position + tile.tile.token_count ||
+               start + BLOCK_TOKENS <= first_visible(tile.first_position, window);
     }
 };
 
 /* A thread takes one token of the run. Its bytes come to registers while the buffer is still in
- * use. Rows that must be zeros, as in produce(), get a multiplier of 0. */
+ * use. Rows that must be zeros, as in needs_zeros(), get a multiplier of 0. */
 template <class T>
 DEVICE_INLINE void fetch_fp8(Shared &shared, const Job<T> &job, const TileRows &tile,
                              Operand operand, uint32_t use, int start) {
@@ -122,48 +130,85 @@ DEVICE_INLINE void fetch_fp8(Shared &shared, const Job<T> &job, const TileRows &
     shared.publish_stores(operand, use);
 }
 
+/* Each block of the cluster loads one cache block of the run, for both. */
+template <class T>
+DEVICE_INLINE void fetch_by_tma(Shared &shared, const Job<T> &job, const TileRows &tile,
+                                Operand operand, uint32_t use, int start) {
+    const int first_key = blockIdx.x % HALVES * BLOCK_TOKENS;
+    const T *keys = job.heads.keys(tile.block_of(job.heads, start + first_key), tile.kv_head);
+    const int row =
+        int((keys - job.heads.cache) / HEAD_SIZE) + (operand == VALUES ? BLOCK_TOKENS : 0);
+    const uint32_t to = shared.await_empty(operand, use) + first_key * Panel::ROW_BYTES;
+    BufferBarriers &barriers = shared.barriers[operand][use % 2];
+    const uint32_t full = shared_address(&barriers.full);
+    /* The barrier counts every producer thread, as the other ways to load need. */
+    if (threadIdx.x % WARPGROUP_THREADS != 0) {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(full) : "memory");
+        return;
+    }
+    barriers.expect_bytes(sizeof shared.buffers[0][0]);
+    for (int panel = 0; panel < HEAD_SIZE / PANEL_COLUMNS; panel++) {
+        tma_multicast(to + panel * PANEL_BYTES, &job.cache, panel, row, full);
+    }
+}
+
+/* For cp.async, the producer's threads cover PASS_ROWS rows at a time, with a chunk each. */
+constexpr int PASS_ROWS = WARPGROUP_THREADS / CHUNKS;
+
+struct OwnChunk {
+    const int row = threadIdx.x % WARPGROUP_THREADS / CHUNKS;
+    const int column = threadIdx.x % CHUNKS * VECTOR_VALUES;
+    const uint32_t offset = threadIdx.x % CHUNKS / Panel::CHUNKS * PANEL_BYTES +
+                            Panel::offset(row, threadIdx.x % Panel::CHUNKS);
+};
+
+template <class T>
+DEVICE_INLINE void gather_queries(Shared &shared, const Job<T> &job, const TileRows &tile,
+                                  uint32_t use) {
+    const OwnChunk own;
+    const int first_row = blockIdx.x % HALVES * ROWS + own.row;
+    const uint32_t to = shared.await_empty(QUERIES, use) + own.offset;
+#pragma unroll 4
+    for (int row = 0; row < ROWS; row += PASS_ROWS) {
+        copy_chunk_async(to + row * Panel::ROW_BYTES,
+                         tile.query(job.heads, first_row + row) + own.column, true);
+    }
+    shared.publish(QUERIES, use);
+}
+
+template <class T>
+DEVICE_INLINE void fetch_values_with_zeros(Shared &shared, const Job<T> &job, const TileRows &tile,
+                                           uint32_t use, int start) {
+    const OwnChunk own;
+    const int32_t blocks[] = {tile.block_of(job.heads, start),
+                              tile.block_of(job.heads, start + BLOCK_TOKENS)};
+    /* A window can hide only a run's first block. */
+    const int last_row = tile.last_position - start - own.row;
+    const int last_rows[] = {blocks[0] == NO_BLOCK ? -1 : last_row, last_row};
+    const uint32_t to = shared.await_empty(VALUES, use) + own.offset;
+#pragma unroll
+    for (int row = 0; row < ROWS; row += PASS_ROWS) {
+        const T *from = job.heads.keys(blocks[row / BLOCK_TOKENS], tile.kv_head) +
+                        job.heads.VALUES_OFFSET + own.row * HEAD_SIZE + own.column;
+        copy_chunk_async(to + row * Panel::ROW_BYTES, from + row % BLOCK_TOKENS * HEAD_SIZE,
+                         row <= last_rows[row / BLOCK_TOKENS]);
+    }
+    shared.publish(VALUES, use);
+}
+
 template <class T, bool IS_FP8> DEVICE_INLINE void produce(Shared &shared, const Job<T> &job) {
-    constexpr int STRIDE = WARPGROUP_THREADS / CHUNKS;
-    const uint32_t thread = threadIdx.x % WARPGROUP_THREADS;
-    const int first_row = thread / CHUNKS;
-    const int chunk = thread % CHUNKS;
-    const uint32_t offset =
-        chunk / Panel::CHUNKS * PANEL_BYTES + Panel::offset(first_row, chunk % Panel::CHUNKS);
     uint32_t run = 0;
     job.for_each_tile([&](const TileRows &tile, uint32_t round) {
-        auto fetch_plain = [&](Operand operand, uint32_t use, int start) {
-            const int32_t blocks[] = {tile.block_of(job.heads, start),
-                                      tile.block_of(job.heads, start + BLOCK_TOKENS)};
-            /* Zeros come past the row's end, and for a block that a window hides, which can only
-             * be a run's first. Either may hold NaN, which a probability of 0 would not cancel. */
-            const int last_row = tile.last_position - start - first_row;
-            const int last_rows[] = {blocks[0] == NO_BLOCK ? -1 : last_row, last_row};
-            uint32_t to = shared.await_empty(operand, use) + offset;
-#pragma unroll
-            for (int row = 0; row < ROWS; row += STRIDE) {
-                const T *from = job.heads.keys(blocks[row / BLOCK_TOKENS], tile.kv_head) +
-                                (operand == VALUES ? job.heads.VALUES_OFFSET : 0) +
-                                thread * VECTOR_VALUES;
-                copy_chunk_async(to + row * Panel::ROW_BYTES, from + row % BLOCK_TOKENS * HEAD_SIZE,
-                                 row <= last_rows[row / BLOCK_TOKENS]);
-            }
-            shared.publish(operand, use);
-        };
         auto fetch = [&](Operand operand, uint32_t use, int start) {
             if (IS_FP8) {
                 fetch_fp8(shared, job, tile, operand, use, start);
+            } else if (operand == VALUES && job.needs_zeros(tile, start)) {
+                fetch_values_with_zeros(shared, job, tile, use, start);
             } else {
-                fetch_plain(operand, use, start);
+                fetch_by_tma(shared, job, tile, operand, use, start);
             }
         };
-        /* Gather Q. */
-        uint32_t to = shared.await_empty(QUERIES, round) + offset;
-#pragma unroll 4
-        for (int row = 0; row < ROWS; row += STRIDE) {
-            copy_chunk_async(to + row * Panel::ROW_BYTES,
-                             tile.query(job.heads, first_row + row) + chunk * VECTOR_VALUES, true);
-        }
-        shared.publish(QUERIES, round);
+        gather_queries(shared, job, tile, round);
         /* Load K one run ahead of V, the order in which the consumers want them. */
         int start = tile.first_key(job.window, ROWS);
         fetch(KEYS, run, start);
@@ -212,12 +257,39 @@ template <class T> struct WarpgroupAttention : WarpAttention<T, HEAD_SIZE, 1, RO
             this->pack_probabilities(probabilities[group], 0, group);
         }
     }
+
+    /* Far into a long row, few runs raise a maximum. */
+    DEVICE_INLINE void rescale_output_if_needed() {
+        if (__any_sync(ALL_LANES, this->rescale[0] != 1 || this->rescale[1] != 1)) {
+            this->rescale_output();
+        }
+    }
 };
 
-template <class T, bool HAS_CAP>
+/* The two consumer warpgroups issue their WGMMAs in turns, so that one's softmax falls beside the
+ * other's GEMMs. Each has a named barrier, at which it waits and the other arrives. */
+struct PingPong {
+    const int group;
+
+    DEVICE_INLINE explicit PingPong(int group) : group(group) {
+        if (group == 1) {
+            pass();
+        }
+    }
+
+    DEVICE_INLINE void await() const {
+        asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(CONSUMER_WARPS * WARP) : "memory");
+    }
+
+    DEVICE_INLINE void pass() const {
+        asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(CONSUMER_WARPS * WARP) : "memory");
+    }
+};
+
+template <class T, bool HAS_CAP, bool IS_FP8>
 DEVICE_INLINE void consume(Shared &shared, const Job<T> &job, int warp) {
-    const int group = warp / 4;
-    const int warp_row = warp * MMA_ROWS;
+    const PingPong turn(warp / 4);
+    const int warp_row = blockIdx.x % HALVES * ROWS + warp * MMA_ROWS;
     uint32_t run = 0;
     job.for_each_tile([&](const TileRows &tile, uint32_t round) {
         WarpgroupAttention<T> attention;
@@ -232,7 +304,7 @@ DEVICE_INLINE void consume(Shared &shared, const Job<T> &job, int warp) {
         };
         /* Waits for the last P V, then packs the new P and rescales O for the next. It must follow
          * a wait at an mbarrier, or ptxas would hoist it above the softmax and lose the overlap. */
-        auto prepare_values = [&, first_run = run] {
+        auto prepare_values = [&, first_run = run](int start) {
             wgmma_wait<0>();
             fence_registers(attention.output[0]);
             fence_registers(attention.scores[0]); /* that WGMMA read the old P, so pack no sooner */
@@ -240,34 +312,42 @@ DEVICE_INLINE void consume(Shared &shared, const Job<T> &job, int warp) {
                 shared.release(VALUES, run - 1);
             }
             attention.keep_probabilities();
-            attention.rescale_output();
-            fence_async_proxy();
+            attention.rescale_output_if_needed();
+            if (!IS_FP8 && job.needs_zeros(tile, start)) {
+                fence_async_proxy();
+            }
         };
         /* Prologue: the first run's scores, with nothing to overlap. */
         int start = tile.first_key(job.window, ROWS);
-        uint32_t queries =
-            shared.await_full(QUERIES, round) + group * WARPGROUP_ROWS * Panel::ROW_BYTES;
-        uint32_t keys = shared.await_full(KEYS, run);
+        const uint32_t queries =
+            shared.await_full(QUERIES, round) + warp / 4 * WARPGROUP_ROWS * Panel::ROW_BYTES;
         fence_async_proxy();
+        uint32_t keys = shared.await_full(KEYS, run);
+        turn.await();
         attention.issue_scores(queries, keys);
+        turn.pass();
         wgmma_wait<0>();
         softmax(start);
         /* Main loop: issue the next Q K' and this P V; the softmax waits for Q K' alone. */
-        for (start += ROWS; start <= tile.last_position; start += ROWS) {
+        for (; start + ROWS <= tile.last_position; start += ROWS) {
             uint32_t values = shared.await_full(VALUES, run);
             keys = shared.await_full(KEYS, run + 1);
-            prepare_values();
+            prepare_values(start);
+            turn.await();
             attention.issue_scores(queries, keys);
             attention.issue_values(values);
+            turn.pass();
             wgmma_wait<1>();
             run++;
-            softmax(start);
+            softmax(start + ROWS);
         }
         /* Epilogue: the last P V, and the store. */
         shared.release(QUERIES, round);
         uint32_t values = shared.await_full(VALUES, run);
-        prepare_values();
+        prepare_values(start);
+        turn.await();
         attention.issue_values(values);
+        turn.pass();
         wgmma_wait<0>();
         fence_registers(attention.output[0]);
         shared.release(VALUES, run++);
@@ -280,11 +360,21 @@ __global__ void __launch_bounds__(THREADS, 1)
     flash_prefill_sm90(const __grid_constant__ Job<T> job) {
     Shared &shared = aligned_shared<Shared>();
     if (threadIdx.x < OPERANDS * 2) {
-        shared.barriers[threadIdx.x / 2][threadIdx.x % 2].set_up(WARPGROUP_THREADS, CONSUMER_WARPS);
+        shared.barriers[threadIdx.x / 2][threadIdx.x % 2].set_up(WARPGROUP_THREADS,
+                                                                 HALVES * CONSUMER_WARPS);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
-    __syncthreads();
-    specialize_warps([&] { produce<T, IS_FP8>(shared, job); },
-                     [&](int warp) { consume<T, HAS_CAP>(shared, job, warp); });
+    sync_cluster();
+    /* A block must not exit while its partner can still arrive at its mbarriers. */
+    specialize_warps(
+        [&] {
+            produce<T, IS_FP8>(shared, job);
+            sync_cluster();
+        },
+        [&](int warp) {
+            consume<T, HAS_CAP, IS_FP8>(shared, job, warp);
+            sync_cluster();
+        });
 }
 
 template <class T, bool IS_FP8> auto kernel_for(const ScoreScale &scale) {
@@ -296,17 +386,28 @@ template <class T, bool IS_FP8> auto kernel_for(const ScoreScale &scale) {
 
 void attend_prefill_sm90(Device *device, const DeviceStep &step, const Attention *attention,
                          void *output) {
-    REQUIRE(prefill_tile_rows(HEAD_SIZE) == ROWS);
+    REQUIRE(prefill_tile_rows(HEAD_SIZE) == HALVES * ROWS);
+    const AttentionShape &shape = attention->shape;
+    const TileList list(device, step, shape);
+    if (list.count == 0) {
+        return;
+    }
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        Job<T> job = {Heads<T, HEAD_SIZE>(device, step, attention),
-                      TileList(device, step, attention->shape), ScoreScale(attention->shape),
-                      attention->shape.window, static_cast<T *>(output)};
-        int blocks = MIN(job.list.count * job.heads.kv_heads, device->multiprocessors);
+        const int64_t rows =
+            attention->cache_blocks * attention_block_stride(attention) / HEAD_SIZE;
+        Job<T> job = {
+            panel_map(device, attention->kv_cache, rows, HEAD_SIZE * sizeof(T), BLOCK_TOKENS),
+            Heads<T, HEAD_SIZE>(device, step, attention),
+            list,
+            ScoreScale(shape),
+            shape.window,
+            static_cast<T *>(output)};
+        int pairs = MIN(list.count * shape.kv_heads, device->multiprocessors / HALVES);
         launch(device,
-               attention->shape.has_fp8_cache ? kernel_for<T, true>(job.scale)
-                                              : kernel_for<T, false>(job.scale),
-               {blocks, THREADS, sizeof(Shared) + PANEL_ALIGNMENT}, job);
+               shape.has_fp8_cache ? kernel_for<T, true>(job.scale)
+                                   : kernel_for<T, false>(job.scale),
+               {pairs * HALVES, THREADS, sizeof(Shared) + PANEL_ALIGNMENT, 1, HALVES}, job);
     });
 }
 

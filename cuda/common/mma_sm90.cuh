@@ -56,6 +56,18 @@ struct BufferBarriers {
             : "memory");
     }
 
+    /* The arrival of a consumer warp, at this barrier in every block of its cluster. */
+    DEVICE_INLINE void release(int cluster) {
+        const uint32_t lane = threadIdx.x % WARP;
+        if (int(lane) < cluster) {
+            asm volatile(
+                "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+                "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(&empty)),
+                "r"(lane)
+                : "memory");
+        }
+    }
+
   private:
     static DEVICE_INLINE void await(uint64_t *barrier, uint32_t parity) {
         asm volatile("{ .reg .pred done;\n"
@@ -65,6 +77,11 @@ struct BufferBarriers {
                      : "memory");
     }
 };
+
+DEVICE_INLINE void sync_cluster() {
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 /* Warp specialisation. The block's last warpgroup produces, and gives most of its registers to the
  * consumers, which hold the accumulators. */

@@ -1,4 +1,4 @@
-/* Tensor maps, which describe global memory to TMA. */
+/* TMA: the tensor maps that describe global memory to it, and its loads of panels. */
 #ifndef LLMBATCH_CUDA_COMMON_TMA_SM90_CUH
 #define LLMBATCH_CUDA_COMMON_TMA_SM90_CUH
 
@@ -49,6 +49,31 @@ CUtensorMap tensor_map(Device *device, const void *data, const TensorAxis (&axes
         fail(device, "the driver cannot describe a matrix; build with HOPPER_KERNELS=0");
     }
     return map;
+}
+
+inline CUtensorMap panel_map(Device *device, const void *data, int64_t rows, int64_t row_bytes,
+                             int box_rows) {
+    return tensor_map(device, data,
+                      {{row_bytes, 1, Panel::ROW_BYTES}, {rows, row_bytes, box_rows}});
+}
+
+/* Of a panel_map(), the `panel`-th from the left, from `row` down. What lies outside the matrix
+ * comes as zeros. The mbarrier at `full` counts the bytes. */
+DEVICE_INLINE void tma_load(uint32_t to, const CUtensorMap *from, int panel, int row,
+                            uint32_t full) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::"
+                 "bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+                 "l"(from), "r"(panel * Panel::ROW_BYTES), "r"(row), "r"(full)
+                 : "memory");
+}
+
+/* The same for both blocks of a cluster, with one read of L2. */
+DEVICE_INLINE void tma_multicast(uint32_t to, const CUtensorMap *from, int panel, int row,
+                                 uint32_t full) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::"
+                 "bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                 "l"(from), "r"(panel * Panel::ROW_BYTES), "r"(row), "r"(full), "h"(uint16_t(0b11))
+                 : "memory");
 }
 
 } // namespace gpu

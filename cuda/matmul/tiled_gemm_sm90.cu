@@ -44,32 +44,10 @@ template <int WIDTH> struct Shared {
     BufferBarriers barriers[STAGES];
 };
 
-DEVICE_INLINE void sync_cluster() {
-    __syncwarp();
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 /* The rows of a tile's input that are loaded. TMA fills with zeros more slowly than it loads, so a
  * short input leaves the other rows stale; their sums are not stored. */
 __host__ __device__ int loaded_rows(const TiledGemm &gemm) {
     return MIN(gemm.rows, TILE_ROWS);
-}
-
-/* What lies outside a matrix comes as zeros. */
-DEVICE_INLINE void tma_load(char *to, const CUtensorMap *from, int step, int row, uint32_t full) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::"
-                 "bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
-                 "l"(from), "r"(step * Panel::ROW_BYTES), "r"(row), "r"(full)
-                 : "memory");
-}
-
-DEVICE_INLINE void tma_multicast(char *to, const CUtensorMap *from, int step, int row,
-                                 uint32_t full) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::"
-        "bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-        "l"(from), "r"(step * Panel::ROW_BYTES), "r"(row), "r"(full), "h"(uint16_t(0b11))
-        : "memory");
 }
 
 template <int WIDTH> DEVICE_INLINE void produce(Shared<WIDTH> &shared, const Job &job) {
@@ -85,13 +63,16 @@ template <int WIDTH> DEVICE_INLINE void produce(Shared<WIDTH> &shared, const Job
             barriers.await_empty(count / STAGES);
             barriers.expect_bytes(loaded_rows(job.gemm) * Panel::ROW_BYTES + sizeof stage.weights);
             /* TMA loads: the input, then the weights. */
-            tma_load(stage.input, &job.input, step, tile.rows.first, full);
+            tma_load(shared_address(stage.input), &job.input, step, tile.rows.first, full);
             if (job.cluster == 1) {
-                tma_load(stage.weights[0], &job.weights, step, tile.weight_row(0), full);
-                tma_load(stage.weights[1], &job.weights, step, tile.weight_row(1), full);
+                tma_load(shared_address(stage.weights[0]), &job.weights, step, tile.weight_row(0),
+                         full);
+                tma_load(shared_address(stage.weights[1]), &job.weights, step, tile.weight_row(1),
+                         full);
             } else {
                 int half = blockIdx.x % 2;
-                tma_multicast(stage.weights[half], &job.weights, step, tile.weight_row(half), full);
+                tma_multicast(shared_address(stage.weights[half]), &job.weights, step,
+                              tile.weight_row(half), full);
             }
         }
     });
@@ -115,17 +96,8 @@ template <int WIDTH> struct Ring {
         return operands;
     }
 
-    /* Tells every producer of the cluster. */
     DEVICE_INLINE void release() {
-        const uint32_t use = released++;
-        const uint32_t lane = threadIdx.x % WARP;
-        if (int(lane) < cluster) {
-            asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
-                         "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(
-                             shared_address(&shared.barriers[use % STAGES].empty)),
-                         "r"(lane)
-                         : "memory");
-        }
+        shared.barriers[released++ % STAGES].release(cluster);
     }
 };
 
@@ -158,12 +130,6 @@ __global__ void __launch_bounds__(THREADS, 1) persistent_gemm(const __grid_const
             consume<T, WEIGHTS>(shared, job, warp);
             sync_cluster();
         });
-}
-
-CUtensorMap panel_map(Device *device, const void *data, int64_t rows, int64_t row_bytes,
-                      int box_rows) {
-    return tensor_map(device, data,
-                      {{row_bytes, 1, Panel::ROW_BYTES}, {rows, row_bytes, box_rows}});
 }
 
 /* An estimate, as only the device knows the groups' sizes: it takes them to be equal. */

@@ -19,13 +19,17 @@ typedef struct {
 } TokenPlace;
 
 /* Prefill attention takes a span's (token, query head of one GQA group) pairs as rows of a matrix,
- * so that the group reads its keys once. A tile is prefill_tile_rows() of them. */
+ * so that the group reads its keys once. A tile is prefill_tile_rows() of them. With heads of 128,
+ * two thread blocks take half each, and on Hopper share their loads of the keys. */
 typedef struct {
     int32_t first_token, token_count, first_position, first_block; /* of the whole span */
     int32_t first_row;
 } PrefillTile;
 
 PORTABLE int32_t prefill_tile_rows(int32_t head_size) {
+    if (head_size == 128) {
+        return 256;
+    }
     return head_size <= MAX_HEAD_SLICE ? 128 : 64;
 }
 

@@ -13,6 +13,7 @@
 #include "llmbatch/base/thread.h"
 
 enum { MAX_LAYERS = 32, HEAD = 128, HEADS = 32, TOKENS = 8192, ROWS = 1024, BLOCKS = 5200 };
+enum { LONGEST = 32768 };
 
 /* The last of every `period` layers has the global shape. */
 typedef struct {
@@ -81,11 +82,12 @@ typedef struct {
 } Workload;
 
 static const Workload workloads[] = {
-    {"score 8 x 1,024", 8, 1024, false, 1},      {"score 1 x 8,192", 1, 8192, false, 1},
-    {"score 64 x 128", 64, 128, false, 1},       {"decode 1,024 at 192", 1024, 192, true, 1},
-    {"  with top-p 0.9", 1024, 192, true, 0.9F}, {"decode 256 at 1,280", 256, 1280, true, 1},
-    {"decode 128 at 384", 128, 384, true, 1},    {"decode 16 at 384", 16, 384, true, 1},
-    {"decode 8 at 8,192", 8, 8192, true, 1},     {"decode 1 at 8,192", 1, 8192, true, 1},
+    {"score 8 x 1,024", 8, 1024, false, 1},          {"score 1 x 8,192", 1, 8192, false, 1},
+    {"score 64 x 128", 64, 128, false, 1},           {"decode 1,024 at 192", 1024, 192, true, 1},
+    {"  with top-p 0.9", 1024, 192, true, 0.9F},     {"decode 256 at 1,280", 256, 1280, true, 1},
+    {"decode 128 at 384", 128, 384, true, 1},        {"decode 16 at 384", 16, 384, true, 1},
+    {"decode 8 at 8,192", 8, 8192, true, 1},         {"decode 1 at 8,192", 1, 8192, true, 1},
+    {"score 8,192 at 24,576", 1, LONGEST, false, 1},
 };
 
 typedef struct {
@@ -324,7 +326,7 @@ static void build(Bench *bench) {
 
 static void describe_step(const Bench *bench, Step *step, const Workload *work,
                           int32_t first_block) {
-    int32_t count = work->decodes ? 1 : work->length;
+    int32_t count = work->decodes ? 1 : MIN(work->length, TOKENS);
     int32_t row_blocks = (int32_t)divide_up(work->length, BLOCK_TOKENS);
     step->span_count = work->rows;
     step->token_count = step->target_count = work->rows * count;
@@ -423,7 +425,7 @@ static void open_device(Bench *bench) {
                                             .max_spans = ROWS,
                                             .max_blocks = BLOCKS,
                                             .max_targets = TOKENS,
-                                            .max_length = TOKENS,
+                                            .max_length = LONGEST,
                                             .slots = ROWS,
                                             .block_tables = 1}};
     DeviceOptions options = {.threads = usable_cpu_count(), .activation_type = TYPE_BFLOAT16};

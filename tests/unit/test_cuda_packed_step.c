@@ -6,7 +6,7 @@
 enum { ROWS = 100, LENGTH = 9000, ROW_BLOCKS = LENGTH / BLOCK_TOKENS + 1, TABLES = 2 };
 
 /* The first and the third cut a span alike. */
-static const Blueprint blueprint = {.shapes = {{SUBLAYER_ATTENTION, .attention = {7, 1, 128}},
+static const Blueprint blueprint = {.shapes = {{SUBLAYER_ATTENTION, .attention = {7, 1, 64}},
                                                {SUBLAYER_MLP, .mlp = {64}},
                                                {SUBLAYER_ATTENTION, .attention = {14, 2, 64}},
                                                {SUBLAYER_ATTENTION, .attention = {7, 1, 512}},
