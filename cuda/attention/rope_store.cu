@@ -220,12 +220,13 @@ static __global__ void __launch_bounds__(MOST_THREADS<HEAD_SIZE>)
                 low[i] = rotated;
             }
         }
+        /* A key that overflowed could score -inf, and so drop out of the softmax unseen. */
+        if (head >= heads.query_heads && (IS_FP8 || !IS_BFLOAT16<T>)) {
+            has_non_finite |= clear_not_finite(low, IS_FP8 ? FP8_CACHE_MAX : GREATEST);
+            has_non_finite |= clear_not_finite(high, IS_FP8 ? FP8_CACHE_MAX : GREATEST);
+        }
         float scale = 0;
         if constexpr (IS_FP8) {
-            if (head >= heads.query_heads) {
-                has_non_finite |= clear_not_finite(low, FP8_CACHE_MAX);
-                has_non_finite |= clear_not_finite(high, FP8_CACHE_MAX);
-            }
             scale = head_scale<LANES>(low, high);
         }
         const int kv_head = head - (is_value ? first_value : heads.query_heads);

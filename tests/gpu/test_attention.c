@@ -384,10 +384,12 @@ static void expect_fault_to_reach_those_that_see_it(Case one, float fault, int32
     run_free(&clean);
 }
 
-/* In a key or a value, of an FP8 cache for each head size. */
+/* In a key or a value, for each head size: of an FP8 cache, and then of a float16 one. */
 START_TEST(a_number_that_does_not_fit_reaches_exactly_those_that_see_it) {
-    Case one = {TYPE_BFLOAT16, 2, 1, 64 << _i % 3, .longest = 520, .has_fp8_cache = true};
-    expect_fault_to_reach_those_that_see_it(one, _i % 2 ? NAN : 1e5F, _i / 3 * one.head_size + 9);
+    NumberType type = _i < 6 ? TYPE_BFLOAT16 : TYPE_FLOAT16;
+    Case one = {type, 2, 1, 64 << _i % 3, .longest = 520, .has_fp8_cache = _i < 6};
+    int32_t column = _i / 3 % 2 * one.head_size + 9;
+    expect_fault_to_reach_those_that_see_it(one, _i % 2 ? NAN : 1e5F, column);
 }
 END_TEST
 
@@ -409,7 +411,7 @@ const char *rig_suite(TCase *tests) {
     if (rig_runs_all()) {
         tcase_add_loop_test(tests, two_shapes_with_two_block_tables_share_a_step, 0, 2);
         tcase_add_loop_test(tests, a_number_that_does_not_fit_reaches_exactly_those_that_see_it, 0,
-                            6);
+                            12);
         tcase_add_loop_test(tests, a_nan_in_one_slice_reaches_the_whole_head, 0, 8);
     }
     return "attention";

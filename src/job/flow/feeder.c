@@ -37,18 +37,23 @@ NO_RETURN static void fail(const Feeder *feeder, const Error *error) {
     supervisor_fail(EXIT_FAILED, feeder->flow->leader->name, error);
 }
 
-NO_RETURN static void blame_model(const Feeder *feeder) {
-    const Flow *flow = feeder->flow;
-    const char *advice = "check the weights and the device";
+/* What may have given a NaN, or NULL if nothing has a narrow range. */
+static const char *overflow_advice(const Flow *flow) {
     if (flow->on_gpu && flow->teacher->gpu_type == TYPE_FLOAT16) {
-        advice = "float16 may have overflowed; try --dtype bfloat16";
-    } else if (flow->teacher->config->has_fp8_cache) {
-        advice = "the FP8 KV cache may have overflowed; try --kv-cache-dtype auto";
+        return "float16 may have overflowed; try --dtype bfloat16";
     }
+    if (flow->teacher->config->has_fp8_cache) {
+        return "the FP8 KV cache may have overflowed; try --kv-cache-dtype auto";
+    }
+    return NULL;
+}
+
+NO_RETURN static void blame_model(const Feeder *feeder) {
+    const char *advice = overflow_advice(feeder->flow);
     Error error;
     error_set(&error,
               "%d records in a row have NaN or infinite logits, so the fault is not theirs: %s",
-              feeder->suspects, advice);
+              feeder->suspects, advice ? advice : "check the weights and the device");
     fail(feeder, &error);
 }
 
@@ -265,7 +270,9 @@ static void release(void *context, Sequence *sequence) {
     Ticket *ticket = row->ticket;
     forecast_end_row(feeder->forecast, row);
     if (sequence->state == SEQUENCE_NOT_FINITE && !ticket->reject) {
-        ticket->reject = string_copy("the model gave a NaN or infinite logit");
+        const char *advice = overflow_advice(feeder->flow);
+        ticket->reject = string_format("the model gave a NaN or infinite logit%s%s",
+                                       advice ? ": " : "", advice ? advice : "");
     }
     if (row->forced_tokens > 0 && row->targets.count == 0 && !ticket->reject) {
         ticket->is_all_forced = true;
