@@ -179,13 +179,14 @@ class Benchmark:
     def run_beside_vllm(self, setup: Setup, workloads: dict[str, Workload]) -> None:
         arguments = self.arguments
         chosen: dict[str, Any] = vllm_peer.settings(setup, [*workloads.values()], self.card_bytes)
+        chosen |= arguments.vllm_settings
         with shared_model(setup.shape, chosen["max_model_len"], arguments.checkpoints) as (
             folder,
             has_weights,
         ):
             self.run_llmbatch(workloads, folder if has_weights else None)
-            chosen |= {"model": str(folder), "load_format": "auto" if has_weights else "dummy"}
-            chosen |= arguments.vllm_settings
+            load_format = "auto" if has_weights else "dummy"
+            chosen = {"model": str(folder), "load_format": load_format} | chosen
             if arguments.dry_run:
                 tasks = sum(1 for _ in vllm_peer.tasks(workloads, self.lengths))
                 print(f"vLLM needs a GPU. It would run {tasks} tasks with {json.dumps(chosen)}")
