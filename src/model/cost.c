@@ -61,6 +61,7 @@ static double pairs_within(StatePool pool, double length) {
 
 AttentionCost model_attention_cost(const ModelConfig *config, double from, double to) {
     double flops = 0;
+    double absorbed_flops = 0;
     double values_read = 0;
     double token_values = 0;
     for (size_t i = 0; i < config->sublayers.count; i++) {
@@ -69,13 +70,23 @@ AttentionCost model_attention_cost(const ModelConfig *config, double from, doubl
         SublayerCost cost = own_cost(config, sublayer, 1);
         double pairs = pairs_within(pool, to) - pairs_within(pool, from);
         flops += pairs * cost.pair_flops;
+        absorbed_flops += pairs * cost.absorbed_flops;
         values_read += pairs * cost.pair_values;
         token_values += cost.pair_values;
     }
-    return (AttentionCost){.flops = flops, .tokens_read = values_read / fmax(token_values, 1)};
+    return (AttentionCost){.flops = flops,
+                           .tokens_read = values_read / fmax(token_values, 1),
+                           .absorbed_flops = absorbed_flops};
 }
 
-StepCost model_step_cost(const ModelConfig *config, double tokens, double fp8_speedup) {
+/* Of a sublayer's experts, those that a shard has any of. */
+static double held_share(const ModelConfig *config, const Sublayer *sublayer, int32_t shards) {
+    Extent experts = sublayer_slice(config, sublayer, (Shard){0, shards}).experts;
+    return experts.size > 0 ? (double)experts.count / (double)experts.size : 1;
+}
+
+StepCost model_step_cost(const ModelConfig *config, int32_t shards, double tokens,
+                         double fp8_speedup) {
     StepCost step = {0};
     double read = 0;
     double all = 0;
@@ -86,7 +97,7 @@ StepCost model_step_cost(const ModelConfig *config, double tokens, double fp8_sp
             SublayerCost cost = own_cost(config, sublayer, tokens);
             double experts = cost.chosen_experts + cost.busy_experts * idle_expert_rows / tokens;
             step.flops += 2 * tokens * matrix_values(sublayer, &whole, experts, 1 / fp8_speedup);
-            step.copied_bytes += cost.copied_bytes;
+            step.copied_bytes += cost.copied_bytes * held_share(config, sublayer, shards);
             read += matrix_values(sublayer, &whole, cost.busy_experts, 1);
             all += matrix_values(sublayer, &whole, (double)whole.experts.size, 1);
         }

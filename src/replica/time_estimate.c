@@ -103,7 +103,8 @@ static double handover_seconds(const Machine *machine, double tokens) {
 /* Of a step's GEMMs. It reads all the weights however few its tokens, but for experts
  * that none of them chose. Each shard also copies a token to its experts, and adds up theirs. */
 static double gemm_seconds(const Machine *machine, double tokens, double targets) {
-    StepCost cost = model_step_cost(machine->config, tokens, machine->fp8_speedup);
+    StepCost cost =
+        model_step_cost(machine->config, machine->plan->size.shards, tokens, machine->fp8_speedup);
     double flops = cost.flops + targets * model_flops(machine->config).target;
     double weight_bytes = machine->weight_bytes * cost.weights_read;
     return fmax(flops / machine->flops, weight_bytes / machine->memory_speed) +
@@ -149,15 +150,17 @@ static void add_decode_steps(const Machine *machine, double rounds, double rows,
     time->seconds += machine->stages > 1 ? rounds * round_trip_seconds : 0;
 }
 
-/* Of one row, over its whole answer. Each token reads any recurrent state, and some write it. */
+/* Of one row, over its whole answer. Each token reads any recurrent state, and some write it.
+ * With many heads on a card, latent attention takes longer to compute than to read. */
 static double cache_read_seconds(const Machine *machine, const RowGroup *group) {
     const StatePlan *state = &machine->plan->state;
     double token_bytes = (double)state->block_bytes * state->table_count / BLOCK_TOKENS;
     double end = group->given + group->generated;
-    double tokens_read = model_attention_cost(machine->config, group->given, end).tokens_read;
+    AttentionCost cost = model_attention_cost(machine->config, group->given, end);
     double states_moved = group->generated * (1 + 1.0 / (DELTA_DEFERRED_UPDATES + 1));
-    return (tokens_read * token_bytes + states_moved * (double)state->row_bytes) /
-           machine->memory_speed;
+    double bytes = cost.tokens_read * token_bytes + states_moved * (double)state->row_bytes;
+    double flops = machine->busiest_share * cost.absorbed_flops;
+    return fmax(bytes / machine->memory_speed, flops / (attention_efficiency * machine->flops));
 }
 
 /* The share of a batch that one row takes after so many steps: of its cache. */

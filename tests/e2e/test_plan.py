@@ -29,6 +29,7 @@ SHAPES = {
     "Qwen3.5-27B": ("qwen3_5_text", 5120, 17408, 64, 24, 4, 248320, 26_895_998_464),
     "Mixtral-8x7B": ("mixtral", 4096, 14336, 32, 32, 8, 32000, 46_702_792_704),
     "Mixtral-8x22B": ("mixtral", 6144, 16384, 56, 48, 8, 32768, 140_630_071_296),
+    "DeepSeek-R1": ("deepseek_v3", 7168, 18432, 61, 128, 128, 129280, 671e9),
     "Gemma2-9B": ("gemma2", 3584, 14336, 42, 16, 8, 256000, 9_241_705_984),
     "Gemma3-27B": ("gemma3_text", 5376, 21504, 62, 32, 16, 262208, 27_009_346_304),
 }
@@ -139,6 +140,22 @@ def test_no_shards_span_nodes_where_stages_can(records):
     a10s = ["--gpus=4", "--gpus-per-node=2", "--gpu-memory=22", "--gpu-tflops=85"]
     on_ethernet = ["--gpu-bandwidth=500", "--link-speed=10", "--network-speed=1"]
     assert size("Qwen3-32B", *a10s, *on_ethernet) in [(2, 2), (1, 4)]
+
+
+@pytest.mark.parametrize(("gpus", "memory"), [(16, 80), (8, 140)], ids=["H100", "H200"])
+def test_deepseek_r1_gets_stages_for_the_cache_that_its_shards_repeat(gpus, memory):
+    def planned(*layout):
+        cards = [f"--gpus={gpus}", f"--gpu-memory={memory}", "--quantization=fp8", "--refill"]
+        return plan_for("DeepSeek-R1", answers(4000), *cards, *layout)
+
+    chosen, shards_alone = planned(), planned(f"--tp={gpus}")
+    assert chosen["tensor_parallel_size"] * chosen["pipeline_parallel_size"] == gpus
+    assert chosen["cache_tokens"] > 1.5 * shards_alone["cache_tokens"]
+    assert chosen["estimated_seconds"] < shards_alone["estimated_seconds"]
+    # Each shard also has the routers, and the matrices that make the latents.
+    assert 1 < shards_alone["weight_bytes"] * gpus / SHAPES["DeepSeek-R1"][-1] < 1.04
+    assert shards_alone["cache_bytes"] == (shards_alone["cache_tokens"] + 64) * 61 * (512 + 64) * 2
+    assert chosen["gpu_obstacle"] is None
 
 
 def test_slow_links_and_short_jobs_get_fewer_shards():

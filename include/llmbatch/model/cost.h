@@ -19,7 +19,8 @@ double model_sublayer_flops(const ModelConfig *config, size_t index);
  * only that far back. */
 typedef struct {
     double flops;
-    double tokens_read; /* of the KV cache, if each token is decoded; a mean over the layers */
+    double tokens_read;    /* of the KV cache, if each token is decoded; a mean over the layers */
+    double absorbed_flops; /* of latent attention, if each token is decoded */
 } AttentionCost;
 
 AttentionCost model_attention_cost(const ModelConfig *config, double from, double to);
@@ -31,7 +32,8 @@ typedef struct {
     double copied_bytes; /* by each shard, to and from the experts */
 } StepCost;
 
-StepCost model_step_cost(const ModelConfig *config, double tokens, double fp8_speedup);
+StepCost model_step_cost(const ModelConfig *config, int32_t shards, double tokens,
+                         double fp8_speedup);
 
 /* How often a step sums the residual's addend over the shards. */
 int32_t model_all_reduce_count(const ModelConfig *config);

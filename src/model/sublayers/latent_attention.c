@@ -54,7 +54,9 @@ static SublayerCost cost(const ModelConfig *config, const Sublayer *sublayer, do
     (void)config, (void)tokens;
     const LatentShape *shape = &sublayer->shape.latent;
     int64_t width = latent_query_width(shape) + latent_output_width(shape);
+    double absorbed_width = shape->heads * (2.0 * shape->latent_size + shape->rotary_size);
     return (SublayerCost){.pair_flops = 2 * (double)width,
+                          .absorbed_flops = 2 * absorbed_width,
                           .pair_values = (double)latent_entry_values(shape)};
 }
 

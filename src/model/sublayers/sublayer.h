@@ -99,6 +99,7 @@ typedef struct {
 typedef struct {
     double pair_flops;     /* for each token that a token attends to */
     double pair_values;    /* read of the KV cache for each; one in FP8 counts as half */
+    double absorbed_flops; /* for each in decoding, where that may outlast the read */
     double chosen_experts; /* by a token */
     double busy_experts;   /* in the step */
     double copied_bytes;
