@@ -44,14 +44,9 @@ template <class Job> struct Shared {
     }
 };
 
-/* What lies outside the matrix comes as zeros. */
 DEVICE_INLINE void load_panel(char *to, const CUtensorMap &from, int panel, int row,
                               BufferBarriers &barriers) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::"
-                 "bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
-                 "l"(&from), "r"(panel * Panel::ROW_BYTES), "r"(row),
-                 "r"(shared_address(&barriers.full))
-                 : "memory");
+    tma_load(shared_address(to), &from, panel, row, shared_address(&barriers.full));
 }
 
 template <class Job> struct Producer {
@@ -299,11 +294,8 @@ __global__ void __launch_bounds__(THREADS, 1)
         [&](int warp) { consume(shared, job, warp); });
 }
 
-CUtensorMap panel_map(Device *device, const void *data, int64_t rows, int64_t columns,
-                      int box_rows) {
-    const int64_t row_bytes = columns * ACTIVATION_BYTES;
-    return tensor_map(device, data,
-                      {{row_bytes, 1, Panel::ROW_BYTES}, {rows, row_bytes, box_rows}});
+CUtensorMap map_of(Device *device, const void *data, int64_t rows, int64_t columns, int box_rows) {
+    return panel_map(device, data, rows, columns * ACTIVATION_BYTES, box_rows);
 }
 
 } // namespace
@@ -311,13 +303,13 @@ CUtensorMap panel_map(Device *device, const void *data, int64_t rows, int64_t co
 void latent_prefill_sm90(Device *device, const LatentAttention *layer, const PrefillWork &work,
                          void *output) {
     const LatentShape &shape = layer->shape;
-    const TensorMaps maps = {panel_map(device, layer->queries, work.step_tokens,
-                                       latent_query_width(&shape), LATENT_TILE_TOKENS),
-                             panel_map(device, work.context.expanded, work.context_keys,
-                                       work.head_count * (shape.key_size + shape.value_size),
-                                       BLOCK_TOKENS),
-                             panel_map(device, work.context.rotary_keys, work.context_keys,
-                                       LATENT_ROTARY_SIZE, BLOCK_TOKENS)};
+    const TensorMaps maps = {map_of(device, layer->queries, work.step_tokens,
+                                    latent_query_width(&shape), LATENT_TILE_TOKENS),
+                             map_of(device, work.context.expanded, work.context_keys,
+                                    work.head_count * (shape.key_size + shape.value_size),
+                                    BLOCK_TOKENS),
+                             map_of(device, work.context.rotary_keys, work.context_keys,
+                                    LATENT_ROTARY_SIZE, BLOCK_TOKENS)};
     with_prefill_job(device, layer, work, output, [&](auto job) {
         using Job = decltype(job);
         launch(device, expanded_prefill_sm90<Job>,
