@@ -82,6 +82,8 @@ def settings(setup: Setup, workloads: list[Workload], card_bytes: int) -> dict[s
         chosen["kv_cache_dtype"] = "fp8"
     if setup.cache_bytes:
         chosen["kv_cache_memory_bytes"] = setup.cache_bytes
+        # By default it admits rows until the cache is full, and then evicts them again and again.
+        chosen["watermark"] = 0.03
     return chosen
 
 
