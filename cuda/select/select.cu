@@ -55,6 +55,8 @@ static Chunk describe_chunk(const Device *device, const DeviceStep &step,
     int32_t blocks = MIN(device->multiprocessors, int32_t(MAX_PIECE_BLOCKS));
     auto sweeps = int32_t(divide_up(chunk.vocab.count, SWEEP_LOGITS));
     chunk.pieces = MAX(MIN(blocks / chunk.count, MIN(sweeps, int32_t(MAX_ROW_PIECES))), 1);
+    chunk.piece_maxima = scratch.piece_maxima;
+    chunk.piece_draws = scratch.piece_draws;
     return chunk;
 }
 

@@ -19,6 +19,8 @@ struct Chunk {
     uint64_t *histograms;
     uint64_t *steered_draws; /* this shard's, as keys */
     int32_t pieces;          /* of a row, for passes with no sum whose order matters; at least 1 */
+    float *piece_maxima;
+    uint64_t *piece_draws;
 
     DEVICE_INLINE ShardStatistics *statistics(int of_shard) const {
         return reinterpret_cast<ShardStatistics *>(

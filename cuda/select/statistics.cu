@@ -8,15 +8,17 @@
  * is top_count + 1, so that the tail can be summed relative to its own greatest term and never
  * underflow.
  *
- * The second pass is bound by memory, so on a lone shard it sums the token weights too. */
+ * The second pass is bound by memory, so on a lone shard it sums the token weights too.
+ *
+ * With few targets the first pass runs as a kernel of its own, a block for each piece of a row. */
 #include "sample.cuh"
 #include "token_weights.cuh"
 
 namespace gpu {
 
-constexpr int THREAD_GROUPS = 8;
+constexpr int THREAD_GROUPS = LOGIT_GROUPS / PASS_THREADS;
 constexpr int MAX_CANDIDATES = 2048;
-static_assert(MAX_TOP_COUNT < MAX_CANDIDATES && MAX_TOP_COUNT < PASS_THREADS * THREAD_GROUPS);
+static_assert(MAX_TOP_COUNT < MAX_CANDIDATES && int(MAX_TOP_COUNT) < LOGIT_GROUPS);
 
 struct Candidates {
     uint64_t keys[MAX_CANDIDATES];
@@ -103,37 +105,91 @@ struct FirstPass {
     uint64_t draw, cut;
 };
 
-static DEVICE_INLINE FirstPass first_pass(const Chunk &chunk, const StepTarget &target,
-                                          int wanted) {
-    float maxima[THREAD_GROUPS];
+/* What a thread knows of its logits after the first pass. */
+struct GroupMaxima {
+    float values[THREAD_GROUPS];
+    uint64_t draw; /* of the whole block; 0 if it draws nothing */
+    bool is_finite;
+};
+
+static DEVICE_INLINE GroupMaxima find_maxima(const Chunk &chunk, const StepTarget &target) {
+    GroupMaxima found = {};
 #pragma unroll
-    for (float &maximum : maxima) {
+    for (float &maximum : found.values) {
         maximum = -INFINITY;
     }
     float zero = 0; /* the sum of logit * 0, which is NaN if any logit is not finite */
     auto note = [&](float logit, int place) {
-        maxima[place % THREAD_GROUPS] = fmaxf(maxima[place % THREAD_GROUPS], logit);
+        found.values[place % THREAD_GROUPS] = fmaxf(found.values[place % THREAD_GROUPS], logit);
         zero = fmaf(logit, 0, zero);
     };
-    FirstPass found = {-INFINITY, 0, 0};
     if (target.token == NO_TOKEN && target.sampling.temperature > 0 &&
         target.steering == NO_STEERING) {
         found.draw = block_reduce<PASS_THREADS>(pass_and_sample(chunk, target, note), Maximum());
     } else {
         pass_over_logits(chunk, [&](float logit, int, int place) { note(logit, place); });
     }
-    if (__syncthreads_or(zero != 0)) {
+    found.is_finite = zero == 0;
+    return found;
+}
+
+static DEVICE_INLINE float *piece_maxima(const Chunk &chunk, int piece) {
+    return chunk.piece_maxima + (blockIdx.x * chunk.pieces + piece) * LOGIT_GROUPS +
+           threadIdx.x * THREAD_GROUPS;
+}
+
+/* The first pass over one piece of a row, whose logits fall in the groups that they have in the
+ * whole. A NaN among the maxima stands for a logit that is not finite. */
+static __global__ void __launch_bounds__(PASS_THREADS, 2) survey_piece(Chunk chunk) {
+    GroupMaxima found = find_maxima(own_piece(chunk), chunk.targets[blockIdx.x]);
+    Floats<THREAD_GROUPS> maxima;
+#pragma unroll
+    for (int group = 0; group < THREAD_GROUPS; group++) {
+        maxima[group] = found.is_finite ? found.values[group] : NAN;
+    }
+    maxima.store(piece_maxima(chunk, blockIdx.y));
+    if (threadIdx.x == 0) {
+        chunk.piece_draws[blockIdx.x * chunk.pieces + blockIdx.y] = found.draw;
+    }
+}
+
+static DEVICE_INLINE GroupMaxima join_pieces(const Chunk &chunk) {
+    GroupMaxima found = {};
+#pragma unroll
+    for (float &maximum : found.values) {
+        maximum = -INFINITY;
+    }
+    found.is_finite = true;
+#pragma unroll 4
+    for (int piece = 0; piece < chunk.pieces; piece++) {
+        auto maxima = Floats<THREAD_GROUPS>::load(piece_maxima(chunk, piece));
+#pragma unroll
+        for (int group = 0; group < THREAD_GROUPS; group++) {
+            found.values[group] = fmaxf(found.values[group], maxima[group]);
+        }
+        found.is_finite &= !isnan(maxima[0]);
+        uint64_t draw = chunk.piece_draws[blockIdx.x * chunk.pieces + piece];
+        found.draw = MAX(found.draw, draw);
+    }
+    return found;
+}
+
+static DEVICE_INLINE FirstPass first_pass(const Chunk &chunk, const StepTarget &target,
+                                          int wanted) {
+    const GroupMaxima groups = chunk.pieces > 1 ? join_pieces(chunk) : find_maxima(chunk, target);
+    if (__syncthreads_or(!groups.is_finite)) {
         return {NAN, 0, 0};
     }
+    FirstPass found = {-INFINITY, groups.draw, 0};
 #pragma unroll
-    for (float maximum : maxima) {
+    for (float maximum : groups.values) {
         found.maximum = fmaxf(found.maximum, maximum);
     }
     found.maximum = block_reduce<PASS_THREADS>(found.maximum, Maximum());
     uint32_t cut = find_cut<uint32_t>(wanted, wanted + wanted / 4 + 16, [&](uint32_t threshold) {
         int count = 0;
 #pragma unroll
-        for (float maximum : maxima) {
+        for (float maximum : groups.values) {
             count += ordered(maximum) >= threshold;
         }
         return count;
@@ -196,11 +252,19 @@ static __global__ void __launch_bounds__(PASS_THREADS, 2)
     }
 }
 
+static void survey_pieces(Device *device, const Chunk &chunk) {
+    if (chunk.pieces > 1) {
+        launch(device, survey_piece, {chunk.count, PASS_THREADS, 0, chunk.pieces}, chunk);
+    }
+}
+
 void measure_statistics(Device *device, const Chunk &chunk) {
+    survey_pieces(device, chunk);
     launch(device, measure<false>, {chunk.count, PASS_THREADS}, chunk, TokenWeights());
 }
 
 void measure_and_weigh(Device *device, const Chunk &chunk, const TokenWeights &token_weights) {
+    survey_pieces(device, chunk);
     launch(device, measure<true>, {chunk.count, PASS_THREADS}, chunk, token_weights);
 }
 

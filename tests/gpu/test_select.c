@@ -139,11 +139,31 @@ static uint64_t target_key(int64_t target) {
 }
 
 /* Of `count` ids or floats. */
-static void *copy_words(const void *words, int64_t count) {
-    return count ? duplicate(words, (size_t)count * 4) : NULL;
+static void *new_words(int64_t count) {
+    return count ? allocate((size_t)count, 4) : NULL;
 }
 
-static Selection compute(Side side, Case one, Extras extras) {
+static void copy_rows(void *to, const void *from, int64_t first, int64_t count, int64_t words) {
+    if (to) {
+        memcpy((char *)to + first * words * 4, from, (size_t)(count * words * 4));
+    }
+}
+
+static void run_targets(Selection *selection, Step step, int32_t first, int32_t count) {
+    const Report *report = &selection->rig.blueprint.report;
+    step.targets += first;
+    step.target_count = count;
+    StepResults results = rig_run(&selection->rig, &step, run_select, selection);
+    copy_rows(selection->summaries, results.summaries, first, count, sizeof(TargetSummary) / 4);
+    copy_rows(selection->ids, results.top_ids, first, count, report->top_count);
+    copy_rows(selection->logprobs, results.logprobs, first, count, selection->width);
+    copy_rows(selection->draw_ids, results.draw_ids, first, count, report->draw_count);
+    copy_rows(selection->draw_logprobs, results.draw_logprobs, first, count, report->draw_count);
+    copy_rows(selection->log_normalizers, results.log_normalizers, first, count,
+              report->temperatures.count);
+}
+
+static Selection compute_in_steps(Side side, Case one, Extras extras, int32_t step_targets) {
     int32_t per_pattern = KINDS * one.repeats;
     int32_t count = PATTERNS * per_pattern;
     Blueprint blueprint = {.hidden_size = WIDTH,
@@ -169,20 +189,22 @@ static Selection compute(Side side, Case one, Extras extras) {
                          .slot = i,
                          .sampling = samplings[is_given ? 12 : i % KINDS]};
     }
-    StepResults results = rig_run(&selection.rig, &step, run_select, &selection);
-    if (selection.count) {
-        int64_t draws = selection.count * extras.draw_count;
-        selection.summaries = duplicate(results.summaries, (size_t)count * sizeof(TargetSummary));
-        selection.ids = copy_words(results.top_ids, selection.count * one.top_count);
-        selection.logprobs = copy_words(results.logprobs, selection.count * selection.width);
-        selection.draw_ids = copy_words(results.draw_ids, draws);
-        selection.draw_logprobs = copy_words(results.draw_logprobs, draws);
-        selection.log_normalizers =
-            copy_words(results.log_normalizers, selection.count * extras.temperature_count);
+    selection.summaries = new_words(selection.count * (int64_t)sizeof(TargetSummary) / 4);
+    selection.ids = new_words(selection.count * one.top_count);
+    selection.logprobs = new_words(selection.count * selection.width);
+    selection.draw_ids = new_words(selection.count * extras.draw_count);
+    selection.draw_logprobs = new_words(selection.count * extras.draw_count);
+    selection.log_normalizers = new_words(selection.count * extras.temperature_count);
+    for (int32_t first = 0; first < count; first += MIN(step_targets, count)) {
+        run_targets(&selection, step, first, MIN(step_targets, count - first));
     }
     step_free(&step);
     rig_close(&selection.rig);
     return selection;
+}
+
+static Selection compute(Side side, Case one, Extras extras) {
+    return compute_in_steps(side, one, extras, INT32_MAX);
 }
 
 static void selection_free(Selection *selection) {
@@ -425,6 +447,28 @@ START_TEST(draws_and_normalizers_change_no_other_bits) {
 }
 END_TEST
 
+/* A step of few targets takes each row in pieces, and the more of them the fewer it has. */
+START_TEST(bits_do_not_depend_on_the_targets_in_a_step) {
+    enum { TOP = 64, DRAWS = 8 };
+    static const int32_t vocab_sizes[] = {128256, 8193, 73735};
+    static const int32_t step_targets[] = {16, 41};
+    const Case sizes = {vocab_sizes[_i], TOP, 1};
+    const Extras extras = {_i == 2 ? DRAWS : 0, 0, 0};
+    Selection all = compute(TESTED, sizes, extras);
+    const int64_t finite = all.count / PATTERNS * INFINITE;
+    for (size_t i = 0; i < COUNT_OF(step_targets); i++) {
+        Selection few = compute_in_steps(TESTED, sizes, extras, step_targets[i]);
+        expect_same_bits("summaries", few.summaries, all.summaries,
+                         all.count * (int64_t)sizeof(TargetSummary) / 4);
+        expect_same_bits("ids", few.ids, all.ids, finite * TOP);
+        expect_same_bits("logprobs", few.logprobs, all.logprobs, finite * TOP);
+        expect_same_bits("draws", few.draw_ids, all.draw_ids, finite * extras.draw_count);
+        selection_free(&few);
+    }
+    selection_free(&all);
+}
+END_TEST
+
 const char *rig_suite(TCase *tests) {
     tcase_add_loop_test(tests, selection_matches_the_cpu, 0, rig_runs_all() ? COUNT_OF(cases) : 3);
     tcase_add_loop_test(tests, draws_normalizers_and_caps_match_float64, 0,
@@ -432,6 +476,7 @@ const char *rig_suite(TCase *tests) {
     if (rig_runs_all()) {
         tcase_add_test(tests, draws_and_normalizers_change_no_other_bits);
         tcase_add_test(tests, bits_depend_on_neither_top_count_nor_sampling);
+        tcase_add_loop_test(tests, bits_do_not_depend_on_the_targets_in_a_step, 0, 3);
     }
     return "select";
 }
