@@ -125,6 +125,12 @@ static void finish_row(const Tile *tile, int64_t row, float *mixture) {
     }
 }
 
+static float *absorbed_row(const LatentPass *pass, const Tile *tile, int64_t first_head,
+                           int64_t row) {
+    return absorbed_head(pass, tile->piece->first_token + row / tile->heads,
+                         first_head + row % tile->heads);
+}
+
 static void attend_tile(void *context, int64_t task, int thread) {
     const LatentPass *pass = context;
     const LatentShape *shape = &pass->layer->shape;
@@ -138,11 +144,9 @@ static void attend_tile(void *context, int64_t task, int thread) {
     tile.heads = MIN(TASK_HEADS, shape->heads - first_head);
     tile.rows = piece->token_count * tile.heads;
 
-    float *absorbed[MAX_ROWS];
     for (int64_t row = 0; row < tile.rows; row++) {
-        absorbed[row] = absorbed_head(pass, piece->first_token + row / tile.heads,
-                                      first_head + row % tile.heads);
-        cpu_pack_row(tile.queries, tile.rows, row, absorbed[row], tile.key_size);
+        cpu_pack_row(tile.queries, tile.rows, row, absorbed_row(pass, &tile, first_head, row),
+                     tile.key_size);
         tile.softmaxes[row] = (OnlineSoftmax){.maximum = -INFINITY};
     }
     memset(tile.mixtures, 0, (size_t)(tile.rows * tile.padded_size) * sizeof *tile.mixtures);
@@ -151,7 +155,7 @@ static void attend_tile(void *context, int64_t task, int thread) {
         attend_block(&tile, cached_entries(pass->device, pass->layer, piece, block), block);
     }
     for (int64_t row = 0; row < tile.rows; row++) {
-        finish_row(&tile, row, absorbed[row]);
+        finish_row(&tile, row, absorbed_row(pass, &tile, first_head, row));
     }
 }
 
