@@ -95,7 +95,7 @@ template <class Use> static void with_type_and_deal(const Device *device, Routes
     });
 }
 
-/* Where experts get few pairs, low tiles suit the skinny GEMM. Three times the mean holds nearly
+/* Where experts get few pairs, low tiles suit the GEMM. Three times the mean holds nearly
  * every expert's pairs in one tile, and loads few rows in vain. */
 static int choose_tile_rows(const Device *device, int64_t tokens, const Moe *moe) {
     constexpr int FEWEST_ROWS = 16;
@@ -103,8 +103,8 @@ static int choose_tile_rows(const Device *device, int64_t tokens, const Moe *moe
     if (moe->shape.is_mxfp4) {
         return mxfp4_tile_rows(device, mean);
     }
-    if (mean > SKINNY_TILE_ROWS / 2 || !has_skinny_gemm(device, *moe->gate_up) ||
-        !has_skinny_gemm(device, *moe->down)) {
+    if (mean > SKINNY_TILE_ROWS / 2 || !has_low_tiles(device, *moe->gate_up) ||
+        !has_low_tiles(device, *moe->down)) {
         return TILE_ROWS;
     }
     int64_t wanted = MIN(MAX(3 * mean, FEWEST_ROWS), SKINNY_TILE_ROWS);

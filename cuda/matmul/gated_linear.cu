@@ -2,7 +2,7 @@
  *
  * Fused, the gate is the epilogue of our own GEMM, which saves writing and reading the
  * [tokens, 2 * width] gate and up. Unfused, cuBLASLt writes them, and an elementwise kernel with
- * eight values a thread reads them. FP8 weights always take the first way. */
+ * eight values a thread reads them. FP8 weights take the second way only if they are widened. */
 #include "../common/kernel.cuh"
 #include "../runtime/operations.h"
 #include "probe.h"
@@ -101,12 +101,17 @@ void gated_linear(Device *device, Rows rows, const void *input, const GatedLinea
     REQUIRE(weights->rows == 2 * width);
     const void *from = rows.in(input, weights->columns);
     void *to = rows.in(output, width);
-    /* A rehearsal must load the fused kernel; the probe has loaded the other. */
-    bool prefers_fused = device->is_rehearsing || device->is_beside_collective ||
-                         fusing_pays(device, rows.count, *weights);
-    if (weights->scales || (weights->may_fuse_gate && prefers_fused)) {
+    const bool may_fuse = weights->scales || weights->may_fuse_gate;
+    const bool may_not_fuse = !weights->scales || weights->widened_rows > 0;
+    const bool prefers_fused =
+        weights->scales ? !widening_pays(device, *weights, rows.count)
+                        : device->is_beside_collective || fusing_pays(device, rows.count, *weights);
+    const bool fuses = may_fuse && prefers_fused;
+    /* A rehearsal loads the kernels of both ways. */
+    if (device->is_rehearsing ? may_fuse : fuses) {
         fused_gate(device, rows.count, from, *gated, to);
-    } else {
+    }
+    if (device->is_rehearsing ? may_not_fuse : !fuses) {
         unfused_gate(device, rows.count, from, *gated, to);
     }
 }

@@ -5,7 +5,8 @@
  * library and the shape alone, and defines the bits. Split-K is ruled out for it and for all
  * others. Another algorithm takes over a bucket of row counts only if it is faster there and a
  * probe shows the reference's bits in every row, at both ends of the bucket. Timing decides speed,
- * never results. Our own GEMM takes the fewest rows on Hopper, if it passes the same probe. */
+ * never results. Our own GEMM takes the fewest rows on Hopper, if it passes the same probe,
+ * and every row of a shape for which no algorithm does. */
 #include "gemm.h"
 
 #include <cublasLt.h>
@@ -15,6 +16,10 @@
 #include "../runtime/operations.h"
 #include "probe.h"
 #include "tiled_gemm.h"
+
+extern "C" {
+#include "llmbatch/base/log.h"
+}
 
 namespace gpu {
 
@@ -31,7 +36,8 @@ using Algorithm = cublasLtMatmulAlgo_t;
 struct Plan {
     GemmShape shape;
     Algorithm algorithms[BUCKETS];
-    bool may_use_own;    /* for up to SKINNY_TILE_ROWS */
+    bool has_algorithms;
+    bool own_agrees;     /* with them */
     bool may_leave_room; /* by our own for any rows, since it can be held to some multiprocessors */
 };
 
@@ -124,10 +130,9 @@ static Matrix as_matrix(const GemmShape &shape, const void *weights) {
     return {const_cast<void *>(weights), shape.outputs, shape.inputs, USE_LINEAR};
 }
 
-/* Our own GEMM writes whole vectors, and rows with no gap between them. */
-static bool suits_own(const Device *device, const GemmShape &shape) {
-    return shape.outputs % VECTOR_VALUES == 0 && shape.output_stride == shape.outputs &&
-           has_skinny_gemm(device, as_matrix(shape, nullptr));
+/* Our own GEMM writes whole vectors. */
+static bool suits_own(const GemmShape &shape) {
+    return shape.outputs % VECTOR_VALUES == 0 && shape.output_stride % VECTOR_VALUES == 0;
 }
 
 static void run_own(Device *device, const GemmShape &shape, int64_t rows, const void *input,
@@ -137,7 +142,9 @@ static void run_own(Device *device, const GemmShape &shape, int64_t rows, const 
     if (shape.kind != Output::ACTIVATIONS) {
         epilogue = shape.kind == Output::FLOATS ? Epilogue::FLOATS : Epilogue::ADDED_TO_FLOATS;
     }
-    tiled_gemm(device, TiledGemm(rows, input, &matrix, epilogue, output));
+    TiledGemm gemm(rows, input, &matrix, epilogue, output);
+    gemm.output_gap = int32_t(shape.output_stride - shape.outputs);
+    tiled_gemm(device, gemm);
 }
 
 static bool splits_sums(const Algorithm &algorithm) {
@@ -222,18 +229,14 @@ class Trial {
     const Probe &probe;
 };
 
-static Plan *add_plan(Device *device, const GemmShape &shape, Trial &trial) {
-    for (const Algorithm &reference : candidates(device, shape, REFERENCE_ROWS, CANDIDATES)) {
+static bool choose_reference(Device *device, Trial &trial, Plan &plan) {
+    for (const Algorithm &reference : candidates(device, plan.shape, REFERENCE_ROWS, CANDIDATES)) {
         if (trial.adopt(reference)) {
-            Plan &plan = device->cublas->plans.emplace_back();
-            plan.shape = shape;
             std::fill_n(plan.algorithms, BUCKETS, reference);
-            return &plan;
+            return true;
         }
     }
-    fail(device, "cuBLASLt %zu has no reproducible GEMM for weights of %ld by %ld",
-         cublasLtGetVersion(), shape.outputs, shape.inputs);
-    return nullptr;
+    return false;
 }
 
 static Plan *find_plan(Device *device, const GemmShape &shape) {
@@ -246,7 +249,8 @@ static Plan *find_plan(Device *device, const GemmShape &shape) {
     return nullptr;
 }
 
-static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, int64_t max_rows) {
+/* False if no algorithm has the reference's bits throughout the bucket. */
+static bool tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, int64_t max_rows) {
     int64_t fewest = bucket == 0 ? 1 : BUCKET_ROWS[bucket - 1] + 1;
     int64_t most = MIN(BUCKET_ROWS[bucket], max_rows);
     std::vector<Algorithm> choices = candidates(device, plan.shape, most, TIMED_CANDIDATES);
@@ -260,31 +264,54 @@ static void tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, in
             plan.algorithms[bucket] = algorithm;
         }
     }
-    if (best == INFINITY) {
-        fail(device, "cuBLASLt %zu has no reproducible GEMM of %ld rows with weights of %ld by %ld",
-             cublasLtGetVersion(), most, plan.shape.outputs, plan.shape.inputs);
-    }
+    return best < INFINITY;
 }
 
-static void plan_gemm(Device *device, const GemmShape &shape, int64_t max_rows) {
-    if (device->failed || find_plan(device, shape)) {
-        return;
+/* NULL if the device has failed. */
+static const Plan *find_or_add_plan(Device *device, const GemmShape &shape, int64_t max_rows) {
+    if (const Plan *known = find_plan(device, shape); known || device->failed) {
+        return device->failed ? nullptr : known;
     }
     Probe probe(device, shape, MAX(max_rows, PROBE_ROWS), 0, device->work.scratch);
     Trial trial(device, shape, probe);
     if (!probe.has_memory()) {
         fail(device, "too little memory is free to try a GEMM; end what else uses the GPU");
+        return nullptr;
+    }
+    Plan &plan = device->cublas->plans.emplace_back();
+    plan.shape = shape;
+    plan.has_algorithms = choose_reference(device, trial, plan);
+    for (int bucket = 0; bucket == 0 || BUCKET_ROWS[bucket - 1] < max_rows; bucket++) {
+        plan.has_algorithms =
+            plan.has_algorithms && tune_bucket(device, trial, plan, bucket, max_rows);
+    }
+    plan.own_agrees = plan.has_algorithms && suits_own(shape) && trial.own_agrees(1) &&
+                      trial.own_agrees(SKINNY_TILE_ROWS);
+    plan.may_leave_room = plan.own_agrees && has_skinny_gemm(device, as_matrix(shape, nullptr)) &&
+                          device->collective_multiprocessors > 0 &&
+                          trial.own_agrees(MAX(max_rows, PROBE_ROWS));
+    return device->failed ? nullptr : &plan;
+}
+
+static void plan_gemm(Device *device, const GemmShape &shape, int64_t max_rows) {
+    const bool is_new = !find_plan(device, shape);
+    const Plan *plan = find_or_add_plan(device, shape, max_rows);
+    if (!plan || plan->has_algorithms) {
         return;
     }
-    Plan *plan = add_plan(device, shape, trial);
-    for (int bucket = 0; plan && (bucket == 0 || BUCKET_ROWS[bucket - 1] < max_rows); bucket++) {
-        tune_bucket(device, trial, *plan, bucket, max_rows);
+    if (!suits_own(shape)) {
+        fail(device, "cuBLASLt %zu has no reproducible GEMM for weights of %ld by %ld",
+             cublasLtGetVersion(), shape.outputs, shape.inputs);
+    } else if (is_new) {
+        log_warning("cuBLASLt %zu has no reproducible GEMM for weights of %ld by %ld, so "
+                    "llmbatch's own takes them, which may be slower",
+                    cublasLtGetVersion(), shape.outputs, shape.inputs);
     }
-    if (plan && suits_own(device, shape)) {
-        plan->may_use_own = trial.own_agrees(1) && trial.own_agrees(SKINNY_TILE_ROWS);
-        plan->may_leave_room = plan->may_use_own && device->collective_multiprocessors > 0 &&
-                               trial.own_agrees(MAX(max_rows, PROBE_ROWS));
-    }
+}
+
+bool register_twin_of_own(Device *device, const GemmShape &shape) {
+    const Plan *plan = find_or_add_plan(device, shape, device->blueprint.limits.max_tokens);
+    return plan && plan->own_agrees;
 }
 
 /* Layers repeat their shapes, and one probe speaks for them all. */
@@ -339,17 +366,11 @@ void expect_use(Device *device, const Matrix *matrix, MatrixUse use) {
     }
 }
 
-void cublas_gemm(Device *device, const GemmShape &shape, int64_t rows, const void *input,
-                 const void *weights, void *output) {
+void library_gemm(Device *device, const GemmShape &shape, int64_t rows, const void *input,
+                  const void *weights, void *output) {
     const Plan *plan = find_plan(device, shape);
     if (!plan) {
         fail_unregistered(device, shape.outputs, shape.inputs);
-        return;
-    }
-    if ((plan->may_use_own && rows <= SKINNY_TILE_ROWS) ||
-        (plan->may_leave_room && device->is_beside_collective)) {
-        run_own(device, shape, rows, input, weights, output);
-        return;
     }
     if (device->failed || device->is_rehearsing) {
         return;
@@ -359,13 +380,32 @@ void cublas_gemm(Device *device, const GemmShape &shape, int64_t rows, const voi
           "multiply");
 }
 
+void cublas_gemm(Device *device, const GemmShape &shape, int64_t rows, const void *input,
+                 const void *weights, void *output) {
+    const Plan *plan = find_plan(device, shape);
+    const bool own_is_faster =
+        rows <= SKINNY_TILE_ROWS && has_skinny_gemm(device, as_matrix(shape, weights));
+    if (plan && (!plan->has_algorithms || (plan->own_agrees && own_is_faster) ||
+                 (plan->may_leave_room && device->is_beside_collective))) {
+        run_own(device, shape, rows, input, weights, output);
+    } else {
+        library_gemm(device, shape, rows, input, weights, output);
+    }
+}
+
 void matrix_gemm(Device *device, int64_t rows, const void *input, const Matrix *weights,
                  void *output) {
-    if (weights->scales) {
-        tiled_gemm(device, TiledGemm(rows, input, weights, Epilogue::ACTIVATIONS, output));
-    } else {
+    if (!weights->scales) {
         cublas_gemm(device, dense_shape(weights->rows, weights->columns, Output::ACTIVATIONS), rows,
                     input, weights->data, output);
+        return;
+    }
+    const bool widens = widening_pays(device, *weights, rows);
+    if (widens || (device->is_rehearsing && weights->widened_rows > 0)) {
+        widened_gemm(device, rows, input, *weights, output);
+    }
+    if (!widens || device->is_rehearsing) {
+        tiled_gemm(device, TiledGemm(rows, input, weights, Epilogue::ACTIVATIONS, output));
     }
 }
 

@@ -38,6 +38,9 @@ void cublas_free(Cublas *cublas);
  * them already. It borrows room for such a matrix, so it comes before the matrix has its `data`. */
 void register_gemm(Device *device, Matrix *matrix);
 
+/* Likewise for a shape, and tells whether library_gemm() gives it the bits of tiled_gemm(). */
+bool register_twin_of_own(Device *device, const GemmShape &shape);
+
 /* Fails the device unless the matrix was created, and so registered, for `use`. */
 void expect_use(Device *device, const Matrix *matrix, MatrixUse use);
 
@@ -45,12 +48,24 @@ void expect_use(Device *device, const Matrix *matrix, MatrixUse use);
  * and the gate's own kernel, so that a step may take whichever is faster. */
 bool probe_fused_gate(Device *device, int64_t width, int64_t hidden_size);
 
-/* Few rows may go to tiled_gemm(), for the same bits. Fails the device if no matrix has registered
- * the shape. */
+/* Few rows may go to tiled_gemm(), for the same bits, and all do if cuBLASLt has no batch-invariant
+ * algorithm. Fails the device if no matrix has registered the shape. */
 void cublas_gemm(Device *device, const GemmShape &shape, int64_t rows, const void *input,
                  const void *weights, void *output);
 
-/* The output is activations. An FP8 matrix goes to tiled_gemm(), and any other to cublas_gemm(). */
+/* Always on cuBLASLt, whose kernels never read their weights early. */
+void library_gemm(Device *device, const GemmShape &shape, int64_t rows, const void *input,
+                  const void *weights, void *output);
+
+/* widened_gemm.cu. Sets an FP8 matrix's widened_rows, which stay 0 unless widened_gemm() can take
+ * it and gives the bits of tiled_gemm(). The output is activations. */
+void register_widening(Device *device, Matrix *matrix);
+bool widening_pays(Device *device, const Matrix &weights, int64_t rows);
+void widened_gemm(Device *device, int64_t rows, const void *input, const Matrix &weights,
+                  void *output);
+
+/* The output is activations. A 16-bit matrix goes to cublas_gemm(), and FP8 to tiled_gemm() or
+ * widened_gemm(). */
 void matrix_gemm(Device *device, int64_t rows, const void *input, const Matrix *weights,
                  void *output);
 

@@ -109,7 +109,8 @@ template <int WIDTH> struct GemmTile {
 
   private:
     template <class T> DEVICE_INLINE T *output(int row, int at) const {
-        return static_cast<T *>(gemm.output) + int64_t(rows.first + row) * gemm.outputs + at;
+        const int stride = gemm.outputs + gemm.output_gap;
+        return static_cast<T *>(gemm.output) + int64_t(rows.first + row) * stride + at;
     }
 
     /* Calls `use` with each pair of neighbouring sums that exists, and its place in the output. */

@@ -12,11 +12,11 @@ namespace gpu {
 constexpr int THREADS = 256;
 constexpr float LEAST_MAGNITUDE = 1e-30F; /* so that a row of zeros has a scale */
 
-/* `scale` is the checkpoint's static scale, or 0 for a dynamic one. */
+/* `scale` is the checkpoint's static scale, or 0 for a dynamic one, which `limit` bounds. */
 template <class T>
 static __global__ void __launch_bounds__(THREADS)
-    quantize_row(const T *input, const int32_t *row_count, int width, float scale, char *values,
-                 float *scales) {
+    quantize_row(const T *input, const int32_t *row_count, int width, float scale, float limit,
+                 char *values, float *scales) {
     extern __shared__ __align__(128) char shared[];
     const T *row = reinterpret_cast<const T *>(shared);
     const int64_t start = int64_t(blockIdx.x) * width;
@@ -44,7 +44,7 @@ static __global__ void __launch_bounds__(THREADS)
     });
     greatest = block_reduce<THREADS>(greatest, Maximum());
     /* E4M3 saturates, which would hide an infinity. An infinite scale makes the row's sums NaN. */
-    scale = scale == 0 || isinf(greatest) ? greatest / FLOAT8_MAX : scale;
+    scale = isinf(greatest) ? greatest : scale == 0 ? fminf(greatest, limit) / FLOAT8_MAX : scale;
     if (threadIdx.x == 0) {
         scales[blockIdx.x] = scale;
     }
@@ -63,6 +63,7 @@ static __global__ void __launch_bounds__(THREADS)
 
 TensorInput quantize_input_sm90(Device *device, const TiledGemm &gemm) {
     int width = int(gemm.weights.columns);
+    float limit = gemm.weights.input_rounding.limit;
 
     /* A rehearsal touches no memory, and may have more tokens than any real step. */
     Arena arena = device->work.fp8_input;
@@ -71,7 +72,8 @@ TensorInput quantize_input_sm90(Device *device, const TiledGemm &gemm) {
         using T = decltype(type);
         launch_early(device, quantize_row<T>, {gemm.rows, THREADS, int(width * sizeof(T))},
                      static_cast<const T *>(gemm.input), gemm.groups.row_count, width,
-                     gemm.weights.input_scale, input.values, input.scales);
+                     gemm.weights.input_scale, limit > 0 ? limit : INFINITY, input.values,
+                     input.scales);
     });
     return {input.values, input.scales};
 }

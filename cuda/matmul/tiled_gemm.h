@@ -40,6 +40,7 @@ struct TiledGemm {
     const float *bias = nullptr;   /* for each row of the weights */
     RowGroups groups = {1, nullptr, nullptr};
     int32_t tile_rows = TILE_ROWS; /* at most, in a tile */
+    int32_t output_gap = 0;        /* values between a row of the output and the next */
 
     TiledGemm(int64_t rows, const void *input, const Matrix *weights, Epilogue epilogue,
               void *output)
@@ -50,7 +51,7 @@ struct TiledGemm {
     }
 };
 
-inline bool is_scaled_by_rows(const Matrix &weights) {
+PORTABLE bool is_scaled_by_rows(const Matrix &weights) {
     return weights.tile_rows == 1 && weights.tiles_across == 1;
 }
 
@@ -60,9 +61,15 @@ inline int64_t row_bytes(const Matrix &weights) {
 
 void tiled_gemm(Device *device, const TiledGemm &gemm);
 
-/* Whether tiled_gemm() has a kernel for few rows against these weights, with tiles of this many. */
+/* Whether tiled_gemm() multiplies these FP8 weights in 16 bits, by an unrounded input. */
+bool widens_weights(const Device *device, const Matrix &weights);
+
+/* Whether Hopper's kernel for few rows takes these weights. Its tiles have this many. */
 bool has_skinny_gemm(const Device *device, const Matrix &weights);
 constexpr int SKINNY_TILE_ROWS = 64;
+
+/* Whether a grouped GEMM gains by tile_rows of that many or fewer. */
+bool has_low_tiles(const Device *device, const Matrix &weights);
 
 /* The rest is for a device that is_hopper. */
 

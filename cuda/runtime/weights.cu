@@ -192,9 +192,10 @@ Matrix *matrix_create(Device *device, const MatrixSpec *spec) {
         matrix->mxfp4_expert_rows = int32_t(spec->rows / spec->experts);
         matrix->data = allocate(device, mxfp4_bytes(spec->rows * spec->columns));
     } else if (spec->type == TYPE_FLOAT8) {
-        /* It runs on our own GEMM, so cuBLASLt has nothing to register. */
         REQUIRE(spec->use != USE_EMBEDDING && spec->use != USE_HEAD && spec->use != USE_ROUTER);
+        matrix->input_rounding = spec->input_rounding;
         allocate_fp8(device, matrix, spec->scales);
+        register_widening(device, matrix);
     } else {
         register_gemm(device, matrix);
         matrix->data = allocate(device, round_up(spec->rows, VECTOR_VALUES) * spec->columns *

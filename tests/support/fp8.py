@@ -35,6 +35,7 @@ class Scheme:
     modules: str = r"_proj|\.w\d"  # an expression for those that are FP8
     extras: dict = field(default_factory=dict)  # a module's end, and a scale that stands beside it
     file: str = "config.json"
+    is_weight_only: bool = False
 
     def block_of(self, shape):
         return [side or size for side, size in zip(self.block, shape[-2:], strict=True)]
@@ -45,17 +46,20 @@ class Scheme:
         is_fp8 = all(re.search(self.modules, member) for member in stack)
         fits = self.block[1] is None or all(side % 32 == 0 for side in self.block)
         is_fp8 = is_fp8 and "kv_b_proj" not in name  # a device widens it
-        return is_fp8 and fits and "_proj" in name and not name.endswith("bias")
+        is_product = "_proj" in name and not name.endswith("bias")
+        return is_fp8 and fits and is_product and not self.is_weight_only
 
     def input_scale(self, name):
         ends = [end for end, extra in self.extras.items() if extra in _INPUT_SCALES]
         return EXTRA_SCALE if any(f"{end}." in name for end in ends) else None
 
 
-def _compressed_tensors(ignore, **weights):
+def _compressed_tensors(ignore, inputs, **weights):
+    fp8 = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}
     group = {
         "targets": ["Linear"],
-        "weights": {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False} | weights,
+        "weights": fp8 | weights,
+        "input_activations": inputs and fp8 | inputs,
     }
     return {
         "quant_method": "compressed-tensors",
@@ -153,21 +157,26 @@ SCHEMES = {
     ),
     "channels": Scheme(
         (1, None),
-        _compressed_tensors(["lm_head", r"re:.*\.\d+\.self_attn\.o_proj$"], strategy="channel"),
+        _compressed_tensors(
+            ["lm_head", r"re:.*\.\d+\.self_attn\.o_proj$"],
+            {"strategy": "token", "dynamic": True},
+            strategy="channel",
+        ),
         scale_dtype="bfloat16",
         modules=r"(?<!\.o)_proj|\.w\d",
     ),
     # Also the head and the routers, which a device widens, and only two of q, k and v.
     "tensors": Scheme(
         (None, None),
-        _compressed_tensors(["re:.*k_proj"], strategy="tensor"),
+        _compressed_tensors(["re:.*k_proj"], {"strategy": "tensor"}, strategy="tensor"),
         scale_shape=lambda scales: scales[..., 0],
         modules=r"(?<!\.k)_proj|\.w\d|lm_head|\.gate\.",
         extras={"q_proj": "input_scale", "self_attn": "k_scale"},
     ),
     "uneven-blocks": Scheme(
         (24, 40),
-        _compressed_tensors([], strategy="block", block_structure=[24, 40]),
+        _compressed_tensors([], None, strategy="block", block_structure=[24, 40]),
+        is_weight_only=True,
         modules=r"_proj|lm_head",
     ),
     "modelopt": Scheme(
@@ -181,7 +190,11 @@ SCHEMES = {
         (1, None), _modelopt("FP8_PER_CHANNEL_PER_TOKEN"), scale_shape=np.squeeze, **_MODELOPT
     ),
     "modelopt-blocks": Scheme(
-        (128, 128), _modelopt("fp8_pb_wo"), scale_shape=lambda s: s[:, None, :, None], **_MODELOPT
+        (128, 128),
+        _modelopt("fp8_pb_wo"),
+        scale_shape=lambda s: s[:, None, :, None],
+        is_weight_only=True,
+        **_MODELOPT,
     ),
     "fbgemm": Scheme(
         (1, None),

@@ -9,7 +9,7 @@
 
 #define ONLY_FP8 "is not supported; use a 16-bit or an FP8 checkpoint"
 
-enum { MODELOPT_BLOCK = 128, MAX_BLOCK = 1 << 16 };
+enum { MODELOPT_BLOCK = 128, MAX_BLOCK = 1 << 16, FBGEMM_INPUT_LIMIT = 1200 };
 
 typedef struct {
     ConfigReader reader;
@@ -72,6 +72,8 @@ static void read_group(Declaration *declaration, const json_t *group) {
                       "the FP8 strategy '%s' is not supported; tensor, channel and block are",
                       strategy);
     }
+    /* Where groups differ in this, no input is rounded. */
+    declaration->config->is_weight_only |= !config_object(reader, group, "input_activations");
     add_patterns(declaration->targets, group, "targets");
 }
 
@@ -103,6 +105,7 @@ static void read_modelopt(Declaration *declaration, const json_t *object) {
     }
     if (strcasecmp(algorithm, "FP8_PB_WO") == 0) {
         declaration->config->block_rows = declaration->config->block_columns = MODELOPT_BLOCK;
+        declaration->config->is_weight_only = true;
     } else if (strcasecmp(algorithm, "FP8") != 0 &&
                strcasecmp(algorithm, "FP8_PER_CHANNEL_PER_TOKEN") != 0) {
         CONFIG_REFUSE(&declaration->reader, "ModelOpt's quantisation %s " ONLY_FP8, algorithm);
@@ -136,8 +139,12 @@ static void read_method(Declaration *declaration, const json_t *object, const ch
         add_patterns(declaration->ignored, object, ignore_keys[i]);
     }
     method = config_word(&declaration->reader, object, "quant_method", method);
-    if (strcmp(method, "fp8") == 0 || strcmp(method, "fbgemm_fp8") == 0) {
+    if (strcmp(method, "fp8") == 0) {
         read_plain_fp8(declaration, object);
+    } else if (strcmp(method, "fbgemm_fp8") == 0) {
+        read_plain_fp8(declaration, object);
+        declaration->config->input_limit = (float)config_positive(
+            &declaration->reader, object, "activation_scale_ub", FBGEMM_INPUT_LIMIT);
     } else if (strcmp(method, "compressed-tensors") == 0) {
         read_compressed_tensors(declaration, object);
     } else if (strcmp(method, "modelopt") == 0) {
@@ -228,6 +235,8 @@ static bool is_any(const Piece *piece, const void *context) {
 void model_config_quantize(ModelConfig *config) {
     if (!config->has_fp8_weights) {
         config->block_rows = config->block_columns = 0;
+        config->is_weight_only = false;
+        config->input_limit = 0;
         tensors_mark_fp8(config, is_any, NULL);
     }
 }
