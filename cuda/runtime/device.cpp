@@ -78,10 +78,12 @@ static DeviceInfo describe_device(int32_t ordinal, const cudaDeviceProp &propert
     }
     (void)snprintf(info.name, sizeof info.name, "%.95s", properties.name);
     info.memory_bytes = static_cast<int64_t>(properties.totalGlobalMem);
-    /* Rough tensor-core rates: of the smaller cards (8.6, 8.9), an A100, and Hopper or later. */
-    double multiprocessor_flops = properties.minor != 0   ? 1.2e12
-                                  : properties.major == 8 ? 2.3e12
-                                                          : 5e12;
+    /* Rough tensor-core rates: of Blackwell, Hopper, an A100, and the smaller cards of any age. */
+    const int capability = 10 * properties.major + properties.minor;
+    double multiprocessor_flops = properties.major == 10 ? 9.5e12
+                                  : capability == 90     ? 5e12
+                                  : capability == 80     ? 2.3e12
+                                                         : 1.2e12;
     info.flops = properties.multiProcessorCount * multiprocessor_flops;
     return info;
 }

@@ -4,6 +4,7 @@
 #include <getopt.h>
 #include <unistd.h>
 
+#include "gpu_types.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/cluster/launch.h"
 #include "llmbatch/job/teacher.h"
@@ -290,6 +291,7 @@ static bool apply_sources(CommandLine *line, const FlagList *flags, Error *error
               apply_generation_config(&settings, error);
     free(settings.is_settled);
     line->options.generation.top_k = MAX(line->options.generation.top_k, 0);
+    gpu_type_fill_in(&line->options);
     return ok && check_together(&line->options, error);
 }
 

@@ -1,5 +1,6 @@
 #include "option_table.h"
 
+#include "gpu_types.h"
 #include "llmbatch/backend/step.h"
 #include "llmbatch/cluster/layout.h"
 #include "llmbatch/cluster/world.h"
@@ -183,17 +184,19 @@ const Option option_table[] = {
      .commands = PLANNING_COMMANDS, .heading = "For one command"},
     {"gpus-per-node", "N", VALUE_INTEGER, AT(gpus_per_node), "how many of them share a node", "8",
      1, MAX_DEVICES_PER_RANK, .commands = PLANNING_COMMANDS},
-    {"gpu-memory", "GIB", VALUE_REAL, AT(gpu_memory), "the memory of each", "80", 1e-3, 1e6,
-     .commands = PLANNING_COMMANDS},
-    {"gpu-tflops", "N", VALUE_REAL, AT(gpu_tflops), "the rate of its 16-bit GEMMs", "640", 1e-3,
-     1e9, .commands = PLANNING_COMMANDS},
-    {"gpu-bandwidth", "GB/S", VALUE_REAL, AT(gpu_bandwidth), "of its memory", "2900", 1e-3, 1e9,
-     .commands = PLANNING_COMMANDS},
+    {"gpu-type", GPU_TYPE_NAMES, VALUE_CHOICE, AT(gpu_type),
+     "the card, which gives the next five their defaults", "h100", .commands = PLANNING_COMMANDS},
+    {"gpu-memory", "GIB", VALUE_REAL, AT(gpu_memory), "the memory of each", .low = 1e-3,
+     .high = 1e6, .commands = PLANNING_COMMANDS},
+    {"gpu-tflops", "N", VALUE_REAL, AT(gpu_tflops), "the rate of its 16-bit GEMMs", .low = 1e-3,
+     .high = 1e9, .commands = PLANNING_COMMANDS},
+    {"gpu-bandwidth", "GB/S", VALUE_REAL, AT(gpu_bandwidth), "of its memory", .low = 1e-3,
+     .high = 1e9, .commands = PLANNING_COMMANDS},
     {"link-speed", "GB/S", VALUE_REAL, AT(link_speed),
-     "of an all-reduce in a node, as doctor gives it", "350", 1e-3, 1e9,
+     "of an all-reduce in a node, as doctor gives it", .low = 1e-3, .high = 1e9,
      .commands = PLANNING_COMMANDS},
-    {"network-speed", "GB/S", VALUE_REAL, AT(network_speed), "the same across nodes", "45", 1e-3,
-     1e9, .commands = PLANNING_COMMANDS},
+    {"network-speed", "GB/S", VALUE_REAL, AT(network_speed), "the same across nodes", .low = 1e-3,
+     .high = 1e9, .commands = PLANNING_COMMANDS},
     {"array", "INDICES", VALUE_INDICES, AT(array),
      "the Slurm array to prepare for, each task with those GPUs", .low = 0, .high = 1 << 22,
      .commands = PLANNING_COMMANDS},

@@ -13,10 +13,11 @@
 
 /* Measured on one GPU: prefill attention's rate over that of the GEMMs. */
 static const double attention_efficiency = 0.8;
-/* Measured on Hopper: the rate of FP8 layers over that of 16-bit ones. Ampere only widens the
- * weights, and none of its cards sustains the second figure. */
+/* Measured on Hopper: the rate of FP8 layers over that of 16-bit ones. Other cards only widen the
+ * weights, and none of them sustains a rate between the next two. */
 static const double hopper_fp8_speedup = 1.7;
 static const double least_hopper_flops = 350e12;
+static const double most_hopper_flops = 1000e12;
 /* Assumed: what an all-reduce costs however small it is, and the share of a full step's arithmetic
  * that runs while one half of the step is being summed. */
 static const double link_latency = 20e-6;
@@ -52,6 +53,12 @@ static Link link_within(const JobOutline *job, int32_t workers) {
                : (Link){job->speeds.network, network_latency};
 }
 
+static double fp8_speedup(const JobOutline *job) {
+    bool is_hopper =
+        job->speeds.flops >= least_hopper_flops && job->speeds.flops <= most_hopper_flops;
+    return is_hopper && !job->request->config->is_weight_only ? hopper_fp8_speedup : 1;
+}
+
 /* One replica of a job. */
 typedef struct {
     const ModelConfig *config;
@@ -70,18 +77,18 @@ static Machine machine_of(const JobOutline *job, const MemoryPlan *plan) {
     double sharers = job->layout->workers.items[0].device_sharers;
     int64_t weight_bytes = model_weight_bytes(config, stage_of_whole_model(config),
                                               (Shard){0, shards}, job->request->weight_type);
-    return (Machine){
-        .config = config,
-        .plan = plan,
-        .stages = plan->size.stages,
-        .busiest_share = model_busiest_share(config, plan->size.stages),
-        .weight_bytes = (double)weight_bytes,
-        .flops = job->speeds.flops * shards / sharers,
-        .memory_speed = job->speeds.memory / sharers,
-        .among_shards = link_within(job, shards),
-        .between_stages = link_within(job, replica_workers(plan->size)),
-        .fp8_speedup = job->speeds.flops >= least_hopper_flops ? hopper_fp8_speedup : 1,
-        .peers = (double)job->layout->workers.count / replica_workers(plan->size) * job->shares};
+    return (Machine){.config = config,
+                     .plan = plan,
+                     .stages = plan->size.stages,
+                     .busiest_share = model_busiest_share(config, plan->size.stages),
+                     .weight_bytes = (double)weight_bytes,
+                     .flops = job->speeds.flops * shards / sharers,
+                     .memory_speed = job->speeds.memory / sharers,
+                     .among_shards = link_within(job, shards),
+                     .between_stages = link_within(job, replica_workers(plan->size)),
+                     .fp8_speedup = fp8_speedup(job),
+                     .peers = (double)job->layout->workers.count / replica_workers(plan->size) *
+                              job->shares};
 }
 
 static double all_reduce_seconds(const Machine *machine, double tokens) {

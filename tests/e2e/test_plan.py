@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from support import fp8
 from support.checkpoints import write_checkpoint
-from support.harness import llmbatch, part_paths, read_rows, run, write_jsonl
+from support.harness import ROOT, llmbatch, part_paths, read_rows, run, write_jsonl
 from support.small_jobs import gpus, mixed_records, on_mock_gpus
 
 GIB = 1 << 30
@@ -317,18 +318,41 @@ def test_a_float16_gemma_runs_in_bfloat16_unless_told(name, option, chosen):
     assert f" in {chosen}" in llmbatch("plan", "--model", ".", rows, "--dtype", option).stdout
 
 
-def scoring_seconds(name, *arguments):
-    Path("config.json").write_text(json.dumps(published_config(name)))
+def scoring_seconds(name, *arguments, **settings):
+    Path("config.json").write_text(json.dumps(published_config(name) | settings))
     rows = write_jsonl("in.jsonl", [{"input_ids": [1] * 1024}] * 8)
     result = llmbatch("plan", "--json", "--model", ".", rows, *arguments)
     return json.loads(result.stdout)["estimated_seconds"]
 
 
-@pytest.mark.parametrize(("tflops", "gain"), [(640, 1.55), (250, 1)], ids=["H100", "A100"])
-def test_fp8_saves_time_only_on_hopper(tflops, gain):
-    job = "Llama-8B", "--gpu-tflops", tflops
+@pytest.mark.parametrize(("card", "gain"), [("h100", 1.55), ("a100", 1), ("l40s", 1), ("b200", 1)])
+def test_fp8_saves_time_only_on_hopper(card, gain):
+    job = "Llama-8B", "--gpu-type", card
     ratio = scoring_seconds(*job) / scoring_seconds(*job, "--quantization=fp8")
     assert ratio == pytest.approx(gain, rel=0.05)
+
+
+@pytest.mark.parametrize("scheme", ["channels", "fbgemm", "uneven-blocks", "modelopt-blocks"])
+def test_a_weight_only_scheme_saves_no_arithmetic(scheme):
+    scheme = fp8.SCHEMES[scheme]
+    Path(scheme.file).write_text(json.dumps(scheme.declaration))
+    declared = {"quantization_config": scheme.declaration} if scheme.file == "config.json" else {}
+    ratio = scoring_seconds("Llama-8B", **declared) / (8192 * 2 * 7.5e9 / 640e12)
+    assert 1 < ratio < 1.05 if scheme.is_weight_only else ratio < 0.8
+
+
+def test_a_card_is_planned_for_as_the_usage_page_says():
+    page = (ROOT / "docs/usage.md").read_text()
+    cards = re.findall(r"^\| ([a-z]\d+s?) \|((?: [\d.]+ \|){5})$", page, re.MULTILINE)
+    assert len(cards) == 6
+    names = ["gpu-memory", "gpu-tflops", "gpu-bandwidth", "link-speed", "network-speed"]
+    for card, row in cards:
+        figures = [f"--{name}={n}" for name, n in zip(names, row.split()[::2], strict=True)]
+        for nodes in ("--gpus-per-node=1", "--gpus-per-node=2"):
+            job = "Llama-8B", "--tp=2", nodes
+            assert plan(*job, f"--gpu-type={card}") == plan(*job, *figures), card
+    smaller = plan("Llama-8B", "--gpu-memory=40", "--gpu-type=a100")
+    assert 35 * GIB < smaller["budget_bytes"] < 36 * GIB
 
 
 def test_a_mixture_takes_longer_than_its_active_weights_alone():

@@ -79,6 +79,7 @@ typedef struct {
     int64_t max_request_bytes, max_request_tokens, max_queued_tokens;
 
     int64_t gpus, gpus_per_node;                                 /* plan, prepare */
+    int gpu_type;                                                /* the same */
     double gpu_memory;                                           /* the same, in GiB */
     ArrayIndices array;                                          /* the same */
     int64_t sample;                                              /* plan */
