@@ -12,8 +12,9 @@ NVCC ?= $(or $(wildcard $(CUDA_HOME:%=%/bin/nvcc)),$(shell command -v nvcc))
 NCCL_HOME ?= $(patsubst %/include/nccl.h,%,$(wildcard $(NVCC:%/bin/nvcc=%/include/nccl.h)))
 # 1 builds the CUDA back end, 0 leaves it out.
 CUDA ?= $(if $(NVCC),1,0)
-# Machine code is built for each, and PTX for the last.
-CUDA_ARCHS ?= 80 86 90
+# Machine code is built for each, and PTX for the last. Blackwell's needs CUDA 12.8.
+blackwell_arch = $(if $(filter sm_100,$(if $(NVCC),$(shell $(NVCC) --list-gpu-code))),100)
+CUDA_ARCHS ?= 80 86 90 $(blackwell_arch)
 # 1 requires Apache Arrow, for Parquet and Arrow input, and 0 leaves it out. Else it is used if found.
 ARROW ?=
 ARROW_HOME ?=
