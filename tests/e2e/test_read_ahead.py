@@ -1,6 +1,5 @@
-"""Weights that are not in the page cache are read in large pieces, and not by page faults."""
+"""Weights on a shared file system are read in large pieces, and not by page faults."""
 
-import os
 import re
 from pathlib import Path
 
@@ -12,38 +11,33 @@ from support.harness import assert_same_output, llmbatch, run, write_jsonl
 MIB = 1 << 20
 
 
-def cached_bytes(path):
-    return int(run(["fincore", "--bytes", "--noheadings", "--output=RES", path]).stdout)
-
-
-def evict(path):
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if cached_bytes(path) > 0:
-        pytest.skip("this file system keeps its files in memory")
-
-
-def reads_of(weights, output, *faults):
-    """The size of each read of the weights in a job."""
-    trace = ["strace", "-ff", "-qq", "-s0", "-e", "trace=pread64", "-P", weights, *faults]
+def traced_job(weights, output, *faults):
+    """The size of each read of the weights."""
+    calls = "trace=pread64,fstatfs"
+    trace = ["strace", "-ff", "-qq", "-s0", "-e", calls, "-P", weights, "-o", f"{output}-trace"]
     rows = write_jsonl("in.jsonl", [{"input_ids": [1, 2, 3]}])
-    job = ["--model", weights.parent, "--device=cpu", rows, "-o", output]
-    llmbatch(*job, wrapper=[*trace, "-o", f"{output}-trace"])
-    calls = "".join(path.read_text() for path in Path().glob(f"{output}-trace.*"))
-    return [int(size) for size in re.findall(r"^pread64\(.*, (\d+), \d+\)", calls, re.MULTILINE)]
+    job = ["--model", weights.parent, "--device=cpu", "--threads=1", rows, "-o", output]
+    llmbatch(*job, wrapper=[*trace, *(f"--inject={fault}" for fault in faults)])
+    log = "".join(path.read_text() for path in Path().glob(f"{output}-trace.*"))
+    return [int(size) for size in re.findall(r"pread64\(.*, (\d+), \d+\)", log)]
 
 
-def test_cold_weights_are_read_once_in_large_pieces_and_cached_ones_not_at_all():
-    model = write_checkpoint("model", "llama3", intermediate_size=131072, num_hidden_layers=1)
-    weights = model.resolve() / "model.safetensors"
-    size = weights.stat().st_size
-    evict(weights)
-    cold = reads_of(weights, "cold")
-    # The disk's own read-ahead may have brought a piece before it was wanted.
-    assert size / 2 < sum(read for read in cold if read >= MIB) <= size
-    assert reads_of(weights, "warm") == []
-    evict(weights)
-    assert reads_of(weights, "failing", "-e", "inject=pread64:error=EIO")
-    for output in ("cold", "failing"):
-        assert_same_output(output, "warm")
+@pytest.fixture
+def weights():
+    model = write_checkpoint("model", "llama3", intermediate_size=65536, num_hidden_layers=1)
+    return model.resolve() / "model.safetensors"
+
+
+def test_a_file_system_that_may_be_remote_is_read_once_in_large_pieces(weights):
+    size, unknown_kind = weights.stat().st_size, "fstatfs:error=ENOSYS"
+    reads = traced_job(weights, "read", unknown_kind)
+    assert 0.9 * size < sum(read for read in reads if read >= MIB) <= sum(reads) < 1.1 * size
+    assert traced_job(weights, "failing", unknown_kind, "pread64:error=EIO")
+    assert_same_output("failing", "read")
+
+
+def test_a_local_disk_is_only_mapped(weights):
+    kind = run(["stat", "--file-system", "--format=%T", weights]).stdout.strip()
+    if kind not in ("ext2/ext3", "xfs", "btrfs", "tmpfs", "overlayfs"):
+        pytest.skip(f"the tests' folder is on {kind}, which is not known to be local")
+    assert traced_job(weights, "out") == []

@@ -40,7 +40,7 @@ bool checkpoint_exists(const char *directory, bool *exists, Error *error) {
     return ok;
 }
 
-static bool map_file(const char *path, bool stays_open, MappedFile *mapping, Error *error) {
+static bool map_file(const char *path, bool may_stay_open, MappedFile *mapping, Error *error) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) {
         return FAIL_ERRNO(error, "cannot open it");
@@ -53,8 +53,7 @@ static bool map_file(const char *path, bool stays_open, MappedFile *mapping, Err
         mapping->memory = mmap(NULL, mapping->size, PROT_READ, MAP_PRIVATE, descriptor, 0);
         ok = mapping->memory != MAP_FAILED || FAIL_ERRNO(error, "cannot map it");
     }
-    mapping->is_local = descriptor_is_local(descriptor);
-    mapping->descriptor = ok && stays_open ? descriptor : -1;
+    mapping->descriptor = ok && may_stay_open && !descriptor_is_local(descriptor) ? descriptor : -1;
     REQUIRE(mapping->descriptor >= 0 || close(descriptor) == 0);
     return ok;
 }

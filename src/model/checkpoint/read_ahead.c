@@ -1,16 +1,14 @@
 #include "read_ahead.h"
 
 #include <linux/magic.h>
-#include <sys/mman.h>
 #include <sys/vfs.h>
-#include <unistd.h>
 
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/pulse.h"
 #include "llmbatch/base/thread_pool.h"
 
 /* They only wait, so they need no core. A piece is one request to Lustre. */
-enum { READERS = 8, PIECE_BYTES = 4 * MIB, SMALLEST_PAGE_BYTES = 4 * KIB };
+enum { READERS = 8, PIECE_BYTES = 4 * MIB };
 /* It is quicker to read a gap of this size than to ask again behind it. */
 static const size_t bridged_bytes = 64 * KIB;
 
@@ -65,27 +63,11 @@ void read_ahead_want(ReadAhead *ahead, Text bytes) {
     }
 }
 
-/* Of a file that the user may not write, Linux calls every page cached. So the answer is taken only
- * for a local disk, where a wrong one costs little. */
-static bool seems_cached(Stretch piece) {
-    unsigned char states[PIECE_BYTES / SMALLEST_PAGE_BYTES + 1];
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    size_t start = piece.start / page * page;
-    bool is_cached = piece.file->is_local &&
-                     mincore((char *)piece.file->memory + start, piece.end - start, states) == 0;
-    for (size_t i = 0; is_cached && start + i * page < piece.end; i++) {
-        is_cached = states[i] & 1;
-    }
-    return is_cached;
-}
-
 static void cut_into_pieces(ReadAhead *ahead, Stretch stretch) {
     while (stretch.start < stretch.end) {
         Stretch piece = stretch;
         piece.end = MIN(stretch.end, (stretch.start / PIECE_BYTES + 1) * PIECE_BYTES);
-        if (!seems_cached(piece)) {
-            ARRAY_PUSH(&ahead->pieces, piece);
-        }
+        ARRAY_PUSH(&ahead->pieces, piece);
         stretch.start = piece.end;
     }
 }

@@ -12,13 +12,13 @@
 typedef struct {
     void *memory;
     size_t size;
-    int descriptor; /* -1 if it was not kept open */
-    bool is_local;  /* its file system is known to be this machine's own */
+    int descriptor; /* -1 if it is not to be read ahead */
 } MappedFile;
 
 /* The one whose mapping holds that address, or NULL. It is in checkpoint.c. */
 const MappedFile *checkpoint_file_at(const Checkpoint *checkpoint, const char *address);
 
+/* Whether it is known to be on this machine's own disk, where page faults are the faster way. */
 bool descriptor_is_local(int descriptor);
 
 typedef struct ReadAhead ReadAhead;
