@@ -12,7 +12,13 @@ from support.harness import assert_same_rows
 
 @pytest.mark.parametrize(
     ("variant", "stages", "shards"),
-    [("llama3", 4, 1), ("qwen3.5", 3, 1), ("qwen3-moe", 2, 1), ("gemma3", 2, 2)],
+    [
+        ("llama3", 4, 1),
+        ("qwen3.5", 3, 1),
+        ("qwen3-moe", 2, 1),
+        ("gemma3", 2, 2),
+        ("fp8-deepseek-v3", 2, 1),
+    ],
 )
 def test_stages_change_no_bit(tmp_path, variant, stages, shards):
     if variant == "qwen3.5":
@@ -25,9 +31,10 @@ def test_stages_change_no_bit(tmp_path, variant, stages, shards):
     assert_same_rows(done["cut"].result(), done["whole"].result())
 
 
-def test_shards_that_divide_their_rows_hand_all_of_them_on(tmp_path):
+@pytest.mark.parametrize(("variant", "head_size"), [("gemma3", 128), ("gemma4-moe", 256)])
+def test_shards_that_divide_their_rows_hand_all_of_them_on(tmp_path, variant, head_size):
     """Short steps take a plain all-reduce. The long one is cut into halves, and ends unevenly."""
-    write_variant(tmp_path, "gemma3", 128)
+    write_variant(tmp_path, variant, head_size)
     records = [{"input_ids": random_tokens(422, seed)} for seed in range(5)]
     job = (tmp_path, records, "--tp=2")
     done = run_jobs({"short": (*job, "--max-num-batched-tokens=1000"), "long": (*job, "--pp=2")})
