@@ -18,11 +18,11 @@ static const double attention_efficiency = 0.8;
 static const double hopper_fp8_speedup = 1.7;
 static const double least_hopper_flops = 350e12;
 static const double most_hopper_flops = 1000e12;
-/* Assumed: what an all-reduce costs however small it is, and the share of a full step's arithmetic
- * that runs while one half of the step is being summed. */
+/* Assumed: what an all-reduce costs however small it is. */
 static const double link_latency = 20e-6;
 static const double network_latency = 60e-6;
-static const double overlapping_share = 0.4;
+/* Measured with a stand-in for NCCL: the share of a full step's arithmetic that hides its sums. */
+static const double overlapping_share = 0.15;
 /* Assumed: how long drawn tokens take from the last stage, through the hosts, to the first. */
 static const double round_trip_seconds = 1e-3;
 
@@ -133,9 +133,7 @@ static void add_prefill(const Machine *machine, const Workload *workload, TimeEs
     double steps = given / step_tokens;
     double arithmetic = steps * gemm_seconds(machine, step_tokens, scored / steps) +
                         attention_flops / (attention_efficiency * machine->flops);
-    /* Hopper's FP8 GEMMs hold every multiprocessor until they end, so NCCL has none. */
-    bool overlaps = !machine->config->has_fp8_weights || machine->fp8_speedup == 1;
-    double hidden = overlaps ? overlapping_share * arithmetic : 0;
+    double hidden = overlapping_share * arithmetic;
     double links = machine->busiest_share *
                        fmax(steps * all_reduce_seconds(machine, step_tokens) - hidden, 0) +
                    steps * handover_seconds(machine, step_tokens);
