@@ -117,7 +117,7 @@ def test_a_gpu_refuses_what_only_the_cpu_runs(settings, option, lacking):
 def test_a_gpu_refuses_recurrent_layers_by_name():
     job = ["--model", write_checkpoint("model", "qwen3.5", head_size=64), "in.jsonl"]
     stderr = run(on_mock_gpus(*job), env=gpus(1, "real-kernels"), status=2).stderr
-    assert "no kernels for Gated DeltaNet; the CPU runs this job" in only_error(stderr)
+    assert "no kernels for Gated DeltaNet with heads of 12 x 20" in only_error(stderr)
 
 
 def test_missing_files_refuse_the_job_itself():
