@@ -13,10 +13,8 @@ static void attend_given(Device *device, const DeviceStep &step, const Attention
         return;
     }
     const AttentionShape &shape = attention->shape;
-    /* Of heads of 256 only Gemma 4's, so that other families keep their bits. */
-    const bool is_wide = shape.head_size > MAX_HEAD_SLICE ||
-                         (shape.head_size == MAX_HEAD_SLICE && shape.has_value_norm);
-    if (device->is_hopper && is_wide && !shape.has_fp8_cache && shape.score_cap == 0) {
+    if (device->is_hopper && shape.head_size >= MAX_HEAD_SLICE && !shape.has_fp8_cache &&
+        shape.score_cap == 0) {
         attend_prefill_wide_sm90(device, step, attention, output);
         return;
     }
