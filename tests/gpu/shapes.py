@@ -70,6 +70,8 @@ def write_variant(folder, name, head_size):
     elif variant.scheme == "deepseek":
         # As below; and the blocks of a latent that is no multiple of 32 would be widened.
         settings = {"n_group": 1, "topk_group": 1, "q_lora_rank": 160}
+        # FP8 makes every choice a near tie, and routing.py tries each exchange of two experts.
+        settings |= {"num_hidden_layers": 2, "n_routed_experts": 4, "num_experts_per_tok": 2}
     elif variant.family == "glm4_moe":
         # routing.py cannot follow a near tie between groups. test_gemm.c has groups.
         settings = {"n_group": 1, "topk_group": 1}
