@@ -7,7 +7,7 @@
 enum { HIDDEN = 256, INPUTS = 64, MOST_TOKENS = 2051 };
 
 /* No count of shards divides these. The second is cut into halves, and is summed node first. */
-static const int32_t token_counts[] = {17, MOST_TOKENS};
+static const int32_t token_counts[] = {33, MOST_TOKENS};
 
 typedef struct {
     Rig rig;
