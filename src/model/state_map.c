@@ -143,6 +143,7 @@ static int32_t count_stage_arrays(Pools *pools, const ModelConfig *config, Stage
             const PoolGroup *group = find_or_add_group(pools, pool);
             int64_t layers_an_array =
                 group->layers_a_place * count_group_tables(group, model_arrays);
+            REQUIRE(layers_an_array > 0);
             int64_t count = ++layers[group - pools->groups];
             arrays = MAX(arrays, divide_up(count, layers_an_array));
         }
@@ -169,6 +170,7 @@ static NumberType state_type(const SublayerSlice *slice, NumberType activation_t
 
 /* Gives a layer the group's next place, or the next part of its last. */
 static StatePlace place_layer(PoolGroup *group, int32_t arrays, int64_t bytes) {
+    REQUIRE(arrays > 0);
     int32_t place = group->placed / group->layers_a_place;
     group->place_bytes = group->placed++ % group->layers_a_place == 0 ? 0 : group->place_bytes;
     StatePlace placed = {.array = place % arrays,
@@ -183,6 +185,7 @@ static void measure_gaps(StateMap *map, const ModelConfig *config, Stage stage, 
     for (size_t i = stage.first; i < stage.end; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
         if (keeps_blocks(slice.pool)) {
+            REQUIRE(map->arrays.items);
             int64_t unit_bytes = map->arrays.items[map->places[i].array].unit_bytes;
             map->places[i].gap_values =
                 unit_bytes / number_type_size(state_type(&slice, type)) - slice.state_values;
@@ -195,6 +198,7 @@ StateMap state_map_create(const ModelConfig *config, Stage stage, Shard shard, N
     StateMap map = {.places = NEW_ARRAY(StatePlace, config->sublayers.count)};
     Pools pools = gather_pools(config, shard.count, max_length);
     int32_t model_arrays = choose_array_count(&pools, (int32_t)config->sublayers.count);
+    REQUIRE(model_arrays > 0);
     list_tables(&pools, model_arrays, &map.plan);
     int32_t arrays = count_stage_arrays(&pools, config, stage, model_arrays);
     for (int32_t i = 0; i < arrays; i++) {
