@@ -12,7 +12,7 @@
 
 using namespace gpu;
 
-constexpr int TOKENS = 8448, HIDDEN = 8192, MLP = 28672, QKV = 10240, LAYERS = 8, ROUNDS = 6;
+constexpr int TOKENS = 8448, HIDDEN = 8192, MLP = 28672, QKV = 10240, LAYERS = 24;
 constexpr double LINK_BYTES_A_SECOND = 350e9;
 /* With so much, a block cannot share a multiprocessor with a GEMM's, as NCCL's cannot. */
 constexpr int STAND_IN_THREADS = 640, STAND_IN_SHARED_BYTES = 80 * KIB;
@@ -38,7 +38,6 @@ static __global__ void touch_rows(const uint4 *from, uint4 *to, int passes) {
 }
 
 enum class Way { NO_LINKS, IN_TURN, HALVES, HALVES_WITH_ROOM };
-constexpr Way WAYS[] = {Way::NO_LINKS, Way::IN_TURN, Way::HALVES, Way::HALVES_WITH_ROOM};
 
 struct Shard {
     Device *device;
@@ -173,16 +172,9 @@ int main() {
         for (bool is_fp8 : {false, true}) {
             Shard shard = open_shard(shards, is_fp8);
             printf("%d shards, %-8s", shards, is_fp8 ? "FP8" : "bfloat16");
-            /* The ways take turns, since the card's clock falls as it warms. */
-            double seconds[COUNT_OF(WAYS)] = {};
-            for (int round = -1; round < ROUNDS; round++) {
-                for (size_t i = 0; i < COUNT_OF(WAYS); i++) {
-                    double taken = layer_seconds(shard, WAYS[i], LAYERS);
-                    seconds[i] += round >= 0 ? taken / ROUNDS : 0;
-                }
-            }
-            for (double one : seconds) {
-                printf("%8.3f", 1e3 * one);
+            for (Way way : {Way::NO_LINKS, Way::IN_TURN, Way::HALVES, Way::HALVES_WITH_ROOM}) {
+                (void)layer_seconds(shard, way, LAYERS / 2); /* the clock settles */
+                printf("%8.3f", 1e3 * layer_seconds(shard, way, LAYERS));
             }
             printf("\n");
             (void)fflush(stdout);
