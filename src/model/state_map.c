@@ -92,7 +92,9 @@ static Pools gather_pools(const ModelConfig *config, int32_t shards, int32_t max
 }
 
 static int64_t count_group_tables(const PoolGroup *group, int32_t arrays) {
-    return divide_up(group->layers, (int64_t)group->layers_a_place * arrays);
+    int64_t layers_a_table = (int64_t)group->layers_a_place * arrays;
+    REQUIRE(layers_a_table > 0);
+    return divide_up(group->layers, layers_a_table);
 }
 
 typedef struct {
