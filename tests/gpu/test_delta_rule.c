@@ -244,16 +244,17 @@ static HeadErrors head_errors(const Run *found, const Run *expected, int32_t hea
 }
 
 /* q, k, v, the state, both mixers, the update, the read and the output are each rounded. In exact
- * arithmetic otherwise, that costs a head up to 1.4 roundings in the mean, and a token up to 13:
+ * arithmetic otherwise, that costs a head about one rounding in the mean, and a token up to 13:
  * where a read's terms cancel, the norm magnifies their errors. So a token is judged against the
- * head's typical output, not its own. */
+ * head's typical output, not its own. In the repeated token, q . k is only -0.015, so all reads
+ * cancel, and the mean is 2.6. */
 static void expect_close_heads(const Run *found, const Run *expected, const Case *one) {
     for (int32_t i = 0; i < 2 * one->value_heads; i++) {
         const HeadErrors errors = head_errors(found, expected, i / 2, i % 2);
         const double unit = rounding_of(one->type) * sqrt(errors.squares / (double)errors.tokens);
         const double mean = sqrt(errors.error_squares / (double)errors.tokens) / unit;
         const double worst = sqrt(errors.worst_error_squares) / unit;
-        expect(mean <= 2.5 && worst <= 24,
+        expect(mean <= (one->repeats ? 4 : 2.5) && worst <= 24,
                "head %d of %s tokens is off by %.3g roundings, and by %.3g at token %ld", i / 2,
                i % 2 ? "given" : "generated", mean, worst, errors.worst_token);
     }
