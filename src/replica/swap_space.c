@@ -41,8 +41,8 @@ bool swap_space_plan(const Worker *worker, const ReplicaOptions *options, const 
     }
     available /= workers_on_host(worker);
     if (bytes == PLANNED_SWAP) {
-        /* Only the youngest rows wait, and the job's queues need the host's memory too. */
-        bytes = MIN(MIN(memory_plan_cache_bytes(plan), available) / 4, most_planned_bytes);
+        /* The job's queues need the host's memory too. */
+        bytes = MIN(MIN(memory_plan_cache_bytes(plan), available / 4), most_planned_bytes);
     } else if (bytes > available) {
         return FAIL(error, "--swap-space asks for %s a worker, and the host has %s free for each",
                     readable_bytes(bytes).text, readable_bytes(available).text);
