@@ -1,5 +1,6 @@
 /* The hub's conventions: NAME-00002-of-00010.parquet is a numbered file of the split NAME; else a
- * word such as "train" or "dev" names the split, in a folder's name before the file's. */
+ * word such as "train" or "dev" names the split, in a folder's name before the file's. The
+ * dataset's card may give any files to a split of any name. */
 #include "splits.h"
 
 #include <fnmatch.h>
@@ -86,11 +87,10 @@ static bool check_whole(const char *folder, const Split *split, Error *error) {
 }
 
 /* The card's header has a line "config_name: NAME" or two for each subset. */
-static int64_t list_subsets(char *card, Buffer *list) {
+static int64_t list_subsets(const char *header, Buffer *list) {
     const char *const key = "config_name:";
-    char *header_end = strncmp(card, "---", 3) == 0 ? strstr(card, "\n---") : NULL;
     int64_t count = 0;
-    for (char *at = strstr(card, key); header_end && at && at < header_end; at = strstr(at, key)) {
+    for (const char *at = strstr(header, key); at; at = strstr(at, key)) {
         at += strlen(key);
         at += strspn(at, " '\"");
         char *item = string_format(" %.*s,", (int)strcspn(at, "'\"\r\n"), at);
@@ -115,21 +115,98 @@ static bool share_a_subfolder(const PathList *names) {
 }
 
 /* Subsets often repeat each other's rows. A download of just one still has the card of all. */
-static bool check_one_subset(const char *folder, const PathList *names, Error *error) {
-    if (names->count == 1 || share_a_subfolder(names)) {
+static bool check_one_subset(const char *folder, const char *header, const PathList *names,
+                             Error *error) {
+    Buffer list = {0};
+    bool ok = share_a_subfolder(names) || list_subsets(header, &list) <= 1 ||
+              FAIL(error, "%s has several subsets, so name the files or the folder of one:%.*s",
+                   folder, (int)list.size - 1, list.data);
+    buffer_free(&list);
+    return ok;
+}
+
+/* The rest of the list item whose first line has `key`: up to a line that is indented less. */
+static Text rest_of_item(const char *header, const char *key) {
+    const char *line = key;
+    while (line > header && line[-1] != '\n') {
+        line--;
+    }
+    const char *end = key + strcspn(key, "\n");
+    while (*end && strspn(end + 1, " ") >= (size_t)(key - line)) {
+        end += 1 + strcspn(end + 1, "\n");
+    }
+    return (Text){key, (size_t)(end - key)};
+}
+
+/* `item` is "split: NAME" and then "path:" with one pattern or a list of them. */
+static Split declared_split(Text item, const PathList *names) {
+    const char *const between = " \r\n'\",[]{}";
+    char *words = string_format("%.*s", (int)item.size, item.data);
+    char *rest = NULL;
+    strtok_r(words, between, &rest);
+    const char *name = strtok_r(NULL, between, &rest);
+    Split split = {.name = string_copy(name ? name : "")};
+    ARRAY(const char *) patterns = {0};
+    for (const char *word; (word = strtok_r(NULL, between, &rest));) {
+        ARRAY_PUSH(&patterns, word);
+    }
+    for (size_t i = names->count; i-- > 0;) {
+        for (size_t j = 0; j < patterns.count; j++) {
+            if (fnmatch(patterns.items[j], names->items[i], 0) == 0) {
+                split.first_file = names->items[i];
+                split.files++;
+                break;
+            }
+        }
+    }
+    free((void *)patterns.items);
+    free(words);
+    return split;
+}
+
+static void splits_free(Splits *splits) {
+    for (size_t i = 0; i < splits->count; i++) {
+        free(splits->items[i].name);
+    }
+    free(splits->items);
+}
+
+/* Only splits with a file here count, and they may overlap: one that has all the files will do. */
+static bool check_one_declared(const char *folder, const char *header, const PathList *names,
+                               Error *error) {
+    const char *const key = "split: ";
+    Splits splits = {0};
+    bool one_has_all = false;
+    for (const char *at = strstr(header, key); at && !one_has_all; at = strstr(at + 1, key)) {
+        Split split = declared_split(rest_of_item(header, at), names);
+        one_has_all = split.files == (int64_t)names->count;
+        if (split.files > 0) {
+            ARRAY_PUSH(&splits, split);
+        } else {
+            free(split.name);
+        }
+    }
+    bool ok = one_has_all || splits.count <= 1 || refuse_several(folder, &splits, error);
+    splits_free(&splits);
+    return ok;
+}
+
+static bool check_card(const char *folder, const PathList *names, Error *error) {
+    if (names->count == 1) {
         return true;
     }
     char *path = path_join(folder, "README.md");
     Buffer card = {0};
-    Buffer list = {0};
     bool exists = false;
     bool ok =
         path_check_exists(path, &exists, error) && (!exists || file_read_text(path, &card, error));
-    if (ok && exists && list_subsets(card.data, &list) > 1) {
-        ok = FAIL(error, "%s has several subsets, so name the files or the folder of one:%.*s",
-                  folder, (int)list.size - 1, list.data);
+    char *header_end =
+        ok && exists && strncmp(card.data, "---", 3) == 0 ? strstr(card.data, "\n---") : NULL;
+    if (header_end) {
+        *header_end = '\0';
+        ok = check_one_subset(folder, card.data, names, error) &&
+             check_one_declared(folder, card.data, names, error);
     }
-    buffer_free(&list);
     buffer_free(&card);
     free(path);
     return ok;
@@ -143,10 +220,7 @@ bool splits_check_one_whole(const char *folder, const PathList *names, Error *er
     REQUIRE(splits.count > 0);
     bool ok = splits.count > 1                     ? refuse_several(folder, &splits, error)
               : splits.items[0].numbered_files > 0 ? check_whole(folder, &splits.items[0], error)
-                                                   : check_one_subset(folder, names, error);
-    for (size_t i = 0; i < splits.count; i++) {
-        free(splits.items[i].name);
-    }
-    free(splits.items);
+                                                   : check_card(folder, names, error);
+    splits_free(&splits);
     return ok;
 }

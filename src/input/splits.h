@@ -1,4 +1,4 @@
-/* Telling from their names whether a folder's files are one whole split of one dataset. */
+/* Telling from their names and the card whether a folder's files are one whole split. */
 #ifndef LLMBATCH_INPUT_SPLITS_H
 #define LLMBATCH_INPUT_SPLITS_H
 

@@ -10,6 +10,20 @@ from support.harness import TEACHER, llmbatch, read_rows
 from support.tables import needs_arrow, table_of, write_table
 
 TWO_SUBSETS = "---\nconfigs:\n- config_name: easy\n- config_name: 'hard'\n---\n"
+TWO_SPLITS = """---
+configs:
+- config_name: default
+  data_files:
+  - split: tuning
+    path:
+    - "d/a*.jsonl"
+    - d/b.jsonl
+  - split: held
+    path: d/c.jsonl
+  - split: both
+    path: [d/b.jsonl, d/c.jsonl]
+---
+"""
 
 
 def make_folder(files, folder="data"):
@@ -55,6 +69,11 @@ def test_a_download_of_one_split_of_one_subset():
     assert files_read("data") == wanted
 
 
+@pytest.mark.parametrize("wanted", [["d/a1.jsonl", "d/b.jsonl"], ["d/b.jsonl", "d/c.jsonl"]])
+def test_a_download_of_one_split_that_the_card_declares(wanted):
+    assert files_read(make_folder([*wanted, ("README.md", TWO_SPLITS)])) == wanted
+
+
 def test_a_dataset_in_the_cache_of_the_hub():
     make_folder([("refs/main", "new"), "snapshots/old/a.jsonl", "blobs/12"])
     Path("data/snapshots/new").mkdir()
@@ -86,6 +105,10 @@ def test_a_saved_dataset_has_the_files_that_its_state_lists():
         (["rows.jsonl", "rows.eval.jsonl"], "test (rows.eval.jsonl), one without a name"),
         ([("dataset_dict.json", {"splits": ["train", "held"]})], "folder of one: train, held"),
         ([("README.md", TWO_SUBSETS), "easy/train.jsonl", "hard/train.jsonl"], "one: easy, hard"),
+        (
+            [("README.md", TWO_SPLITS), "d/a1.jsonl", "d/b.jsonl", "d/c.jsonl"],
+            "one: tuning (d/a1.jsonl and more), held (d/c.jsonl), both (d/b.jsonl and more)",
+        ),
         (["a-00000-of-00003.jsonl", "a-00002-of-00003.jsonl"], "2 files named a-*-of-00003, not 3"),
         (["a.jsonl", "a.parquet"], "two formats, such as a.jsonl and a.parquet"),
         (["a.jsonl", "b.jsonl.part"], "b.jsonl.part, which seems unfinished"),
