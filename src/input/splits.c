@@ -125,29 +125,37 @@ static bool check_one_subset(const char *folder, const char *header, const PathL
     return ok;
 }
 
-/* The rest of the list item whose first line has `key`: up to a line that is indented less. */
-static Text rest_of_item(const char *header, const char *key) {
-    const char *line = key;
-    while (line > header && line[-1] != '\n') {
-        line--;
+static const char *line_start(const char *header, const char *at) {
+    while (at > header && at[-1] != '\n') {
+        at--;
     }
-    const char *end = key + strcspn(key, "\n");
-    while (*end && strspn(end + 1, " ") >= (size_t)(key - line)) {
-        end += 1 + strcspn(end + 1, "\n");
-    }
-    return (Text){key, (size_t)(end - key)};
+    return at;
 }
 
-/* `item` is "split: NAME" and then "path:" with one pattern or a list of them. */
-static Split declared_split(Text item, const PathList *names) {
+/* The list item that has `key`: from its dash, up to a line that is indented less than the key. */
+static Text item_around(const char *header, const char *key) {
+    const char *start = line_start(header, key);
+    size_t indent = (size_t)(key - start);
+    while (start > header && strspn(start, " ") >= indent) {
+        start = line_start(header, start - 1);
+    }
+    const char *end = key + strcspn(key, "\n");
+    while (*end && strspn(end + 1, " ") >= indent) {
+        end += 1 + strcspn(end + 1, "\n");
+    }
+    return (Text){start, (size_t)(end - start)};
+}
+
+/* `item` has "split: NAME", and "path:" with one pattern or a list of them. */
+static Split declared_split(Text item, const char *name, const PathList *names) {
     const char *const between = " \r\n'\",[]{}";
+    name += strspn(name, between);
+    Split split = {.name = string_format("%.*s", (int)strcspn(name, between), name)};
     char *words = string_format("%.*s", (int)item.size, item.data);
     char *rest = NULL;
-    strtok_r(words, between, &rest);
-    const char *name = strtok_r(NULL, between, &rest);
-    Split split = {.name = string_copy(name ? name : "")};
     ARRAY(const char *) patterns = {0};
-    for (const char *word; (word = strtok_r(NULL, between, &rest));) {
+    for (const char *word = strtok_r(words, between, &rest); word;
+         word = strtok_r(NULL, between, &rest)) {
         ARRAY_PUSH(&patterns, word);
     }
     for (size_t i = names->count; i-- > 0;) {
@@ -178,7 +186,7 @@ static bool check_one_declared(const char *folder, const char *header, const Pat
     Splits splits = {0};
     bool one_has_all = false;
     for (const char *at = strstr(header, key); at && !one_has_all; at = strstr(at + 1, key)) {
-        Split split = declared_split(rest_of_item(header, at), names);
+        Split split = declared_split(item_around(header, at), at + strlen(key), names);
         one_has_all = split.files == (int64_t)names->count;
         if (split.files > 0) {
             ARRAY_PUSH(&splits, split);

@@ -18,8 +18,9 @@ configs:
     path:
     - "d/a*.jsonl"
     - d/b.jsonl
-  - split: held
-    path: d/c.jsonl
+  - path:
+    - d/c.jsonl
+    split: held
   - split: both
     path: [d/b.jsonl, d/c.jsonl]
 ---
