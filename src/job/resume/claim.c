@@ -76,7 +76,9 @@ static bool refuse_foreign(const Options *options, Error *reason) {
     if (!folder_has_output(options->output, &has_output, reason)) {
         return false;
     }
-    return FAIL(reason, "%s holds another job's output: %s. Choose another folder with -o, or %s%s",
+    return FAIL(reason,
+                "%s holds another job's output: %s. Choose another folder with -o (with --after, "
+                "it gets only what this one lacks), or %s%s",
                 options->output, difference.message,
                 options->share.count == 1 ? "replace this one with --overwrite"
                                           : "remove this one: the tasks of a sharded job cannot "
