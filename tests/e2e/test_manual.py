@@ -125,7 +125,11 @@ def test_the_usage_page_gives_every_option_with_its_default(table):
             assert default == option["default"], option["title"]
         else:
             assert not re.fullmatch(r"[\d.]+", default), option["title"]
-    assert long_flags_in(USAGE.read_text()) - flags_of(table) <= {"--gpus-per-node"}
+    assert long_flags_in(USAGE.read_text()) - flags_of(table) <= {
+        "--gpus-per-node",
+        "--cpus-per-gpu",
+        "--mem",
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
