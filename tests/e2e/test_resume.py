@@ -167,7 +167,7 @@ def test_weights_that_are_cut_as_they_load_end_the_job_with_a_message(small_job)
         (model / "model.safetensors").write_bytes(b"")
         stderr = process.communicate(timeout=120)[1]
     assert process.returncode == 1
-    assert "the weights were cut short" in only_error(stderr)
+    assert "the weights or an Arrow input were cut short" in only_error(stderr)
     assert not stray_files("out")
 
 

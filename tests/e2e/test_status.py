@@ -56,6 +56,8 @@ def test_figures_of_a_job_are_those_that_h5py_reads():
         "tokens_per_second": 0,
         "seconds_left": None,
         "jobs": [],
+        "after": [],
+        "skipped_records": 0,
     }
     assert [json.loads(line) for line in status("--rejects").splitlines()] == read_rejects("out")
     assert "state     complete\n" in status()
