@@ -38,8 +38,9 @@ def run_rows(variant, *options, ranks=None):
 
 
 @pytest.mark.parametrize("shards", [1, 2, 4])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["llama3", "gemma2", "mixtral", "qwen3.5"])
 def test_top_entries_match_transformers(variant, shards):
+    """Here the shards are ranks. tests/reference does this for the other families."""
     options = ["--store=float32", "--logprobs=20", f"--tp={shards}"]
     for row, expected in run_rows(variant, *options, ranks=shards if shards > 1 else None):
         assert row.targets["top_ids"].shape[1] == 20
