@@ -127,7 +127,7 @@ def test_the_usage_page_gives_every_option_with_its_default(table):
             assert not re.fullmatch(r"[\d.]+", default), option["title"]
     assert long_flags_in(USAGE.read_text()) - flags_of(table) <= {
         "--gpus-per-node",
-        "--cpus-per-gpu",
+        "--exclusive",
         "--mem",
     }
 
