@@ -60,7 +60,7 @@ static json_t *read_sizes_by_layer(const Description *model, json_t *by_layer) {
         CONFIG_REFUSE(model->reader, "'per_layer_config' may only give all global layers one "
                                      "'head_dim' and one 'num_key_value_heads'");
     }
-    return json_is_object(sizes) ? json_incref(sizes) : json_object();
+    return json_is_object(sizes) ? json_copy(sizes) : json_object();
 }
 
 /* The settings that differ in the global layers. The caller releases them. */
