@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import tokenization_utils_base
 from transformers.utils import chat_template_utils
 
 _FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -22,6 +23,17 @@ def fixed_date():
     """While this is entered, Transformers' clock shows chat_probe's date."""
     clock = mock.Mock(now=lambda: datetime(2026, 3, 5, 7, 8, 9))
     return mock.patch.object(chat_template_utils, "datetime", clock)
+
+
+def nulls_kept():
+    """While this is entered, a template gets a message's nulls, which Transformers would drop.
+    DeepSeek's print a call only beside a null content."""
+    return mock.patch.object(tokenization_utils_base, "_normalize_chat_messages", list)
+
+
+def with_reasoning_aliases(messages):
+    """As Transformers hands them to a template. chat_probe passes on what it is given."""
+    return chat_template_utils._alias_reasoning_fields(messages)
 
 
 def write_model(folder, source):

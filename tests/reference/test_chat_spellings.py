@@ -6,7 +6,7 @@ import re
 import pytest
 from transformers import AutoTokenizer
 
-from chat_models import TEMPLATES, write_model
+from chat_models import TEMPLATES, nulls_kept, write_model
 from support.harness import llmbatch, write_jsonl
 from support.row_spellings import PREFILLED, SHAPES, SPELLINGS, THOUGHT
 
@@ -47,7 +47,8 @@ def render(tokenizer, record, change):
     change(messages)
     settings = {key: value for key, value in record.items() if key != "messages"}
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, **settings)
+        with nulls_kept():
+            return tokenizer.apply_chat_template(messages, tokenize=False, **settings)
     except Exception:  # a template can raise any of Python's errors
         return None
 

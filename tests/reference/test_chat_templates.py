@@ -6,7 +6,7 @@ import jinja2
 import pytest
 from transformers import AutoTokenizer
 
-from chat_models import TEMPLATES, fixed_date, write_model
+from chat_models import TEMPLATES, fixed_date, nulls_kept, with_reasoning_aliases, write_model
 from real_tokenizers import folder
 from support import chats
 
@@ -29,11 +29,12 @@ VARIABLES = [
 
 def requests():
     for name, chat in chats.CHATS.items():
+        messages = with_reasoning_aliases(chat)
         tools = chats.TOOLS if name in chats.USES_TOOLS or name == "parts" else None
         for variables in VARIABLES:
             common = {"tools": tools, "variables": variables}
-            yield common | {"messages": chat, "add_generation_prompt": False}
-            yield common | {"messages": chat[:-1], "add_generation_prompt": True}
+            yield common | {"messages": messages, "add_generation_prompt": False}
+            yield common | {"messages": messages[:-1], "add_generation_prompt": True}
 
 
 def assert_renders_as_transformers(model):
@@ -42,7 +43,7 @@ def assert_renders_as_transformers(model):
     replies = chats.probe([{"model": str(model)}, *asked])[1:]
     for request, reply in zip(asked, replies, strict=True):
         try:
-            with fixed_date():
+            with fixed_date(), nulls_kept():
                 text = tokenizer.apply_chat_template(
                     request["messages"],
                     tools=request["tools"],
