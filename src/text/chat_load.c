@@ -141,11 +141,18 @@ static bool collect_default_tokens(json_t *tokens, const char *directory, const 
     }
     Error refusal; /* the tokenizer's to report */
     const TokenizerClass *class = tokenizer_class_choose(config, model_config, NULL, &refusal);
+    bool ok = true;
+    if (tokenizer_class_may_be_misnamed(class)) { /* else the large file need not be read */
+        json_t *root = json_read_model_file(directory, "tokenizer.json", false, error);
+        ok = root != NULL;
+        class = tokenizer_class_choose(config, model_config, root, &refusal);
+        json_decref(root);
+    }
     json_t *defaults = class ? tokenizer_class_defaults(class) : NULL;
     collect_tokens(tokens, defaults, false);
     json_decref(defaults);
     json_decref(model_config);
-    return true;
+    return ok;
 }
 
 static bool load_special_tokens(ChatTemplate *chat, const char *directory, json_t *config,

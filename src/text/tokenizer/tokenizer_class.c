@@ -172,6 +172,10 @@ static ModelClass class_of_model(const char *model_type) {
     return (ModelClass){model_type, &plain, false};
 }
 
+bool tokenizer_class_may_be_misnamed(const TokenizerClass *chosen) {
+    return chosen == &llama;
+}
+
 const TokenizerClass *tokenizer_class_choose(const json_t *config, const json_t *model_config,
                                              const json_t *root, Error *error) {
     ModelClass model = class_of_model(setting_name(model_config, "model_type"));
@@ -188,9 +192,9 @@ const TokenizerClass *tokenizer_class_choose(const json_t *config, const json_t 
                   json_text(name).data);
     }
     /* DeepSeek's Llamas name this class for a byte-level tokenizer, which it would ruin.
-     * Transformers knows them by their names on the hub, and takes the file as it is. */
-    bool is_misnamed =
-        named == &llama && setting_has_type(json_object_get(root, "decoder"), "ByteLevel");
+     * Transformers then takes the file as it is. */
+    bool is_misnamed = tokenizer_class_may_be_misnamed(named) &&
+                       setting_has_type(json_object_get(root, "decoder"), "ByteLevel");
     return is_misnamed ? &plain : named;
 }
 

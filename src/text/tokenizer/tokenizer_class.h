@@ -22,6 +22,9 @@ typedef struct {
 const TokenizerClass *tokenizer_class_choose(const json_t *config, const json_t *model_config,
                                              const json_t *root, Error *error);
 
+/* Whether tokenizer.json can overrule this class, where it was chosen with a NULL `root`. */
+bool tokenizer_class_may_be_misnamed(const TokenizerClass *chosen);
+
 /* A new object with the default tokens, as tokenizer_config.json would give them. */
 json_t *tokenizer_class_defaults(const TokenizerClass *chosen);
 
