@@ -3,14 +3,17 @@
  * An item has 64 heads, and meets the entries a cache block at a time. Its sums alone fill the
  * registers of two warpgroups, so the four have these roles:
  *
- *     producer     loads the queries, and the entries into a double buffer. It uses cp.async rather
- *                  than TMA, because it must put zeros past a row's end
+ *     producer     one thread loads the queries, and the entries into a double buffer, with TMA
  *     scorer       S = Q K', and the softmax; it hands P's fragments on through shared memory
  *     two mixers   O += P V, each for half of the latent
  *
  * So the scorer works on one block while the mixers work on the one before. With 128 heads the
- * tensor cores are the limit, and with 16 the memory is. */
+ * tensor cores are the limit, and with 16 the memory is.
+ *
+ * Past a row's end the cache may hold NaN. So its last block is loaded from before the block's
+ * start, where TMA gives zeros, and its keys stand at the end of the buffer. */
 #include "../common/prefetch.cuh"
+#include "../common/tma_sm90.cuh"
 #include "decode.cuh"
 #include "work_queue_sm90.cuh"
 
@@ -20,12 +23,20 @@ namespace {
 constexpr int ROWS = WARPGROUP_ROWS; /* heads of an item, and keys of a block */
 constexpr int PANEL_BYTES = ROWS * Panel::ROW_BYTES;
 constexpr int LATENT_PANELS = LATENT_SIZE / PANEL_COLUMNS;
+/* Only two blocks fit, so the scorer starts on one as soon as its first panels have come. */
+constexpr int PARTS = 3;
+constexpr int PART_PANELS = (LATENT_PANELS + 1) / PARTS;
 constexpr int GROUP_WARPS = WARPGROUP_THREADS / WARP;
 constexpr int MIXERS = 2;
 constexpr int MIXED_COLUMNS = LATENT_SIZE / MIXERS;
 constexpr int SCORER = MIXERS; /* warpgroups; the producer is the last */
 constexpr int BLOCK_THREADS = 4 * WARPGROUP_THREADS;
 static_assert(ROWS == BLOCK_TOKENS && LATENT_ROTARY_SIZE == PANEL_COLUMNS);
+
+/* The axes of each are bytes, rows, and a token or a cache block. */
+struct TensorMaps {
+    CUtensorMap absorbed, rotary_queries, entries;
+};
 
 /* From a thread of the scorer to the one in its place in each mixer. Four threads share rows. */
 struct Handover {
@@ -38,91 +49,105 @@ struct Shared {
     char queries[(LATENT_PANELS + 1) * PANEL_BYTES];
     char entries[2][(LATENT_PANELS + 1) * PANEL_BYTES];
     Handover handover;
-    BufferBarriers query_barriers, entry_barriers[2], handover_barriers;
+    BufferBarriers query_barriers, handover_barriers;
+    BufferBarriers entry_barriers[2][PARTS]; /* the first part's `empty` stands for all */
     WorkQueue queue;
 
-    /* `load` counts the blocks, over all items. WGMMA reads through the async proxy what the
-     * producer wrote through the generic one. */
-    DEVICE_INLINE uint32_t await_entries(uint32_t load) {
-        entry_barriers[load % 2].await_full(load / 2);
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-        return shared_address(entries[load % 2]);
+    /* `load` counts the blocks, over all items. */
+    DEVICE_INLINE BufferBarriers &of_entries(uint32_t load, int part = 0) {
+        return entry_barriers[load % 2][part];
     }
 };
 static_assert(sizeof(Shared) + PANEL_ALIGNMENT <= 227 * KIB);
 
-/* By the producer. Rows from `valid` on become zeros. */
-template <class T>
-DEVICE_INLINE void fill(char *buffer, BufferBarriers &barriers, uint32_t use, const T *latents,
-                        int stride, const T *rotaries, int rotary_stride, int valid) {
-    constexpr int ROWS_AT_ONCE = WARPGROUP_THREADS / Panel::CHUNKS;
-    const int first_row = threadIdx.x % WARPGROUP_THREADS / Panel::CHUNKS;
-    const int chunk = threadIdx.x % Panel::CHUNKS;
-    barriers.await_empty(use);
-#pragma unroll
-    for (int row = first_row, i = 0; i < ROWS / ROWS_AT_ONCE; row += ROWS_AT_ONCE, i++) {
-        const uint32_t to = shared_address(buffer) + Panel::offset(row, chunk);
-        const T *from = latents + row * stride + chunk * VECTOR_VALUES;
-#pragma unroll
-        for (int panel = 0; panel < LATENT_PANELS; panel++) {
-            copy_chunk_async(to + panel * PANEL_BYTES, from + panel * PANEL_COLUMNS, row < valid);
-        }
-        copy_chunk_async(to + LATENT_PANELS * PANEL_BYTES,
-                         rotaries + row * rotary_stride + chunk * VECTOR_VALUES, row < valid);
+DEVICE_INLINE void load_panel(char *to, const CUtensorMap &from, int panel, int row, int plane,
+                              BufferBarriers &barriers) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::"
+                 "bytes [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+                 "l"(&from), "r"(panel * Panel::ROW_BYTES), "r"(row), "r"(plane),
+                 "r"(shared_address(&barriers.full))
+                 : "memory");
+}
+
+/* Fewer heads leave the other rows stale; their results are not stored. */
+__host__ __device__ int loaded_rows(int rows) {
+    return MIN(rows, ROWS);
+}
+
+DEVICE_INLINE void load_queries(Shared &shared, const TensorMaps &maps, const DecodeItem &item,
+                                int heads, uint32_t round) {
+    BufferBarriers &barriers = shared.query_barriers;
+    barriers.await_empty(round);
+    barriers.expect_bytes(loaded_rows(heads) * (LATENT_PANELS + 1) * Panel::ROW_BYTES);
+    for (int panel = 0; panel < LATENT_PANELS; panel++) {
+        load_panel(shared.queries + panel * PANEL_BYTES, maps.absorbed, panel, item.first_head,
+                   item.split.token, barriers);
     }
-    asm volatile(
-        "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barriers.full))
-        : "memory");
+    load_panel(shared.queries + LATENT_PANELS * PANEL_BYTES, maps.rotary_queries, 0,
+               item.first_head, item.split.token, barriers);
+}
+
+DEVICE_INLINE void load_entries(Shared &shared, const TensorMaps &maps, int32_t block, int keys,
+                                uint32_t load) {
+    shared.of_entries(load).await_empty(load / 2);
+#pragma unroll
+    for (int panel = 0; panel < PARTS * PART_PANELS; panel++) {
+        BufferBarriers &barriers = shared.of_entries(load, panel / PART_PANELS);
+        if (panel % PART_PANELS == 0) {
+            barriers.expect_bytes(PART_PANELS * PANEL_BYTES);
+        }
+        load_panel(shared.entries[load % 2] + panel * PANEL_BYTES, maps.entries, panel, keys - ROWS,
+                   block, barriers);
+    }
 }
 
 template <class T>
-DEVICE_INLINE void produce(Shared &shared, const DecodeJob<T> &job, int items,
-                           WorkCounters *counters) {
-    const bool leads = threadIdx.x % WARPGROUP_THREADS == 0;
+DEVICE_INLINE void produce(Shared &shared, const TensorMaps &maps, const DecodeJob<T> &job,
+                           int items, WorkCounters *counters) {
     for (uint32_t round = 0, load = 0;; round++) {
-        if (leads) {
-            shared.queue.deal(counters, round, [&](int32_t index) {
-                return index < items && job.item(index, ROWS).split.count > 0;
-            });
-        }
-        __syncwarp();
-        const int32_t index = shared.queue.take(round);
+        const int32_t index = shared.queue.deal(counters, round, [&](int32_t next) {
+            return next < items && job.item(next, ROWS).split.count > 0;
+        });
         if (index == WorkQueue::NO_ITEM) {
-            break;
+            return;
         }
         const DecodeItem item = job.item(index, ROWS);
         const int begin = item.begin();
         const int end = item.end();
         for (int start = begin; start < end; start += ROWS, load++) {
-            const T *from = job.entries(item, start);
-            if (leads) { /* so that it is on its way while both buffers are still in use */
-                prefetch_to_l2(from, min(end - start, ROWS) * ENTRY_SIZE * int(sizeof(T)));
+            const int32_t block = job.cache.block_number(item.split.first_block + start / ROWS);
+            const int keys = min(end - start, ROWS);
+            if (load >= 2) { /* so that it is on its way while both buffers are still in use */
+                prefetch_to_l2(job.entries(item, start), keys * ENTRY_SIZE * int(sizeof(T)));
             }
-            fill(shared.entries[load % 2], shared.entry_barriers[load % 2], load / 2, from,
-                 ENTRY_SIZE, from + LATENT_SIZE, ENTRY_SIZE, end - start);
+            load_entries(shared, maps, block, keys, load);
             if (start == begin) { /* second, as the last item's queries are free later */
-                fill(shared.queries, shared.query_barriers, round, job.absorbed_queries(item),
-                     LATENT_SIZE, job.rotary_queries(item), job.query_size,
-                     job.heads - item.first_head);
+                load_queries(shared, maps, item, job.heads, round);
             }
         }
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 template <class T> using Softmax = WarpAttention<T, PANEL_COLUMNS, 1, ROWS>; /* without output */
 
 template <class T>
-DEVICE_INLINE void multiply_scores(Softmax<T> &warp, uint32_t queries, uint32_t keys) {
+DEVICE_INLINE void multiply_scores(Softmax<T> &warp, Shared &shared, uint32_t load) {
+    constexpr int PART_DEPTHS = PART_PANELS * PANEL_COLUMNS / 16;
+    const uint64_t queries = wgmma_descriptor(shared_address(shared.queries));
+    const uint64_t keys = wgmma_descriptor(shared_address(shared.entries[load % 2]));
     fence_registers(warp.scores[0]);
-    wgmma_fence();
 #pragma unroll
-    for (int depth = 0; depth < ENTRY_SIZE / 16; depth++) {
-        const int bytes = depth / 4 * PANEL_BYTES + depth % 4 * WGMMA_DEPTH_BYTES;
-        wgmma_from_shared<T>(warp.scores[0], advance_descriptor(wgmma_descriptor(queries), bytes),
-                             advance_descriptor(wgmma_descriptor(keys), bytes), depth > 0);
+    for (int part = 0; part < PARTS; part++) {
+        shared.of_entries(load, part).await_full(load / 2);
+        wgmma_fence();
+#pragma unroll
+        for (int depth = part * PART_DEPTHS; depth < (part + 1) * PART_DEPTHS; depth++) {
+            const int bytes = depth / 4 * PANEL_BYTES + depth % 4 * WGMMA_DEPTH_BYTES;
+            wgmma_from_shared<T>(warp.scores[0], advance_descriptor(queries, bytes),
+                                 advance_descriptor(keys, bytes), depth > 0);
+        }
+        wgmma_commit();
     }
-    wgmma_commit();
     wgmma_wait<0>();
     fence_registers(warp.scores[0]);
 }
@@ -161,11 +186,11 @@ template <class T> DEVICE_INLINE void score(Shared &shared, const DecodeJob<T> &
         Softmax<T> warp;
         shared.query_barriers.await_full(round);
         for (int left = item.end() - item.begin(); left > 0; left -= ROWS, load++) {
-            multiply_scores(warp, shared_address(shared.queries), shared.await_entries(load));
+            multiply_scores(warp, shared, load);
             if (left <= ROWS) {
                 arrive_as_warp(&shared.query_barriers.empty);
-                warp.mask(0, 0, left - 1);
-                warp.mask(1, 0, left - 1);
+                warp.mask(0, ROWS - left, ROWS - 1);
+                warp.mask(1, ROWS - left, ROWS - 1);
             }
             warp.softmax(job.scale);
             hand_over(shared, warp, load, left <= ROWS);
@@ -210,7 +235,10 @@ template <class T> DEVICE_INLINE void mix(Shared &shared, const DecodeJob<T> &jo
         Sums sums = {};
         SoftmaxState states[2] = {};
         for (int left = item.end() - item.begin(); left > 0; left -= ROWS, load++) {
-            const uint32_t entries = shared.await_entries(load);
+            const uint32_t entries = shared_address(shared.entries[load % 2]);
+            for (int part = 0; part < PARTS; part++) {
+                shared.of_entries(load, part).await_full(load / 2);
+            }
             shared.handover_barriers.await_full(load);
             uint32_t probabilities[ROWS / 16][4];
 #pragma unroll
@@ -229,7 +257,7 @@ template <class T> DEVICE_INLINE void mix(Shared &shared, const DecodeJob<T> &jo
             arrive_as_warp(&shared.handover_barriers.empty);
             add_values<T>(sums, rescale, probabilities,
                           entries + mixer * (LATENT_PANELS / MIXERS) * PANEL_BYTES);
-            arrive_as_warp(&shared.entry_barriers[load % 2].empty);
+            arrive_as_warp(&shared.of_entries(load).empty);
         }
         job.store(item, thread / WARP * MMA_ROWS, mixer * MIXED_COLUMNS, sums, states);
     }
@@ -237,15 +265,18 @@ template <class T> DEVICE_INLINE void mix(Shared &shared, const DecodeJob<T> &jo
 
 template <class T>
 __global__ void __launch_bounds__(BLOCK_THREADS, 1)
-    absorbed_decode_sm90(const __grid_constant__ DecodeJob<T> job, int items,
+    absorbed_decode_sm90(const __grid_constant__ TensorMaps maps,
+                         const __grid_constant__ DecodeJob<T> job, int items,
                          WorkCounters *counters) {
     Shared &shared = aligned_shared<Shared>();
     if (threadIdx.x == 0) {
-        shared.query_barriers.set_up(WARPGROUP_THREADS, GROUP_WARPS);
-        shared.entry_barriers[0].set_up(WARPGROUP_THREADS, MIXERS * GROUP_WARPS);
-        shared.entry_barriers[1].set_up(WARPGROUP_THREADS, MIXERS * GROUP_WARPS);
+        shared.query_barriers.set_up(1, GROUP_WARPS);
+        for (int i = 0; i < 2 * PARTS; i++) {
+            shared.of_entries(i / PARTS, i % PARTS).set_up(1, MIXERS * GROUP_WARPS);
+        }
         shared.handover_barriers.set_up(GROUP_WARPS, MIXERS * GROUP_WARPS);
-        shared.queue.set_up(BLOCK_THREADS / WARP);
+        shared.queue.set_up((MIXERS + 1) * GROUP_WARPS);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
     take_turn();
@@ -258,8 +289,20 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 1)
         score(shared, job);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-        produce(shared, job, items, counters);
+        if (threadIdx.x % WARPGROUP_THREADS == 0) {
+            produce(shared, maps, job, items, counters);
+        }
     }
+}
+
+/* Of `planes` matrices, one after the other, whose rows lie `stride` values apart. */
+CUtensorMap planes_map(Device *device, const void *data, int64_t planes, int rows, int64_t columns,
+                       int64_t stride) {
+    const int64_t row_bytes = stride * ACTIVATION_BYTES;
+    return tensor_map(device, data,
+                      {{columns * ACTIVATION_BYTES, 1, Panel::ROW_BYTES},
+                       {rows, row_bytes, loaded_rows(rows)},
+                       {planes, rows * row_bytes, 1}});
 }
 
 } // namespace
@@ -268,11 +311,17 @@ void latent_decode_sm90(Device *device, const DeviceStep &step, const LatentAtte
                         const LatentDecodeScratch &scratch) {
     with_activation_type(device, [&](auto type) {
         const DecodeJob<decltype(type)> job(device, step, layer, scratch);
+        const int tokens = step.shape.decode_tokens;
+        const TensorMaps maps = {
+            planes_map(device, scratch.absorbed, tokens, job.heads, LATENT_SIZE, LATENT_SIZE),
+            planes_map(device, job.first_rotary_query, tokens, job.heads, LATENT_ROTARY_SIZE,
+                       job.query_size),
+            planes_map(device, layer->cache, layer->cache_blocks, ROWS, ENTRY_SIZE, ENTRY_SIZE)};
         const int items = step.shape.splits * job.head_tiles(ROWS);
         launch_early(
             device, absorbed_decode_sm90<decltype(type)>,
             {MIN(items, device->multiprocessors), BLOCK_THREADS, sizeof(Shared) + PANEL_ALIGNMENT},
-            job, items, device->work.counters);
+            maps, job, items, device->work.counters);
     });
 }
 

@@ -23,8 +23,12 @@ template <class T> struct LatentCache {
                 layer->block_table < table_stride);
     }
 
+    DEVICE_INLINE int32_t block_number(int table_row) const {
+        return block_table[table_row * table_stride];
+    }
+
     DEVICE_INLINE T *block(int table_row) const {
-        return entries + int64_t(block_table[table_row * table_stride]) * BLOCK_TOKENS * ENTRY_SIZE;
+        return entries + int64_t(block_number(table_row)) * BLOCK_TOKENS * ENTRY_SIZE;
     }
 };
 
