@@ -166,6 +166,7 @@ static void scan_span(void *context, int64_t task, int thread) {
         end++;
     }
     float *state = state_of(scanning, span->slot, span->to_snapshot);
+    REQUIRE(state);
     const float *source =
         span->first_position > 0 ? state_of(scanning, span->slot, span->from_snapshot) : NULL;
     if (source != state) {

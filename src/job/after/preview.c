@@ -31,7 +31,7 @@ static const char *scratch_folder(void) {
     return given && *given ? given : P_tmpdir;
 }
 
-static bool walk_lacking(WalkOrders *orders, const Forerunners *folders, WalkCounts *counts,
+static bool walk_lacking(const WalkOrders *orders, const Forerunners *folders, WalkCounts *counts,
                          Error *error) {
     MatchOrders match = {.options = orders->options,
                          .teacher = orders->teacher,
@@ -40,10 +40,11 @@ static bool walk_lacking(WalkOrders *orders, const Forerunners *folders, WalkCou
                          .scratch = scratch_folder()};
     MatchCounts matched;
     Preview preview = {.lacking = matching_find_lacking(&match, &matched, error)};
-    orders->date = match.date;
-    orders->narrow = narrow;
-    orders->narrow_context = &preview;
-    bool ok = preview.lacking && input_walk_run(orders, counts, error);
+    WalkOrders narrowed = *orders;
+    narrowed.date = match.date;
+    narrowed.narrow = narrow;
+    narrowed.narrow_context = &preview;
+    bool ok = preview.lacking && input_walk_run(&narrowed, counts, error);
     counts->matched = matched;
     sorter_free(preview.lacking);
     free(preview.own.items);
