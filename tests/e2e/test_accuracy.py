@@ -47,10 +47,12 @@ def test_top_entries_match_transformers(variant, shards):
         assert_accurate(row, expected)
 
 
-@pytest.mark.parametrize("shards", [1, 2, 4])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("variant", "shards"),
+    [(name, n) for name, one in VARIANTS.items() for n in ([1, 2, 4] if one.scheme else [1, 4])],
+)
 def test_whole_distributions_match_transformers(variant, shards):
-    """Here the shards are threads of one rank."""
+    """Here the shards are threads of one rank. tests/reference has two shards, but not for FP8."""
     layout = [f"--tp={shards}", f"--workers-per-device={shards}"]
     for row, expected in run_rows(variant, "--store=float32", "--logprobs=all", *layout):
         assert "top_ids" not in row.targets
