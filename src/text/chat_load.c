@@ -4,6 +4,7 @@
 #include "chat_private.h"
 #include "llmbatch/base/file.h"
 #include "tokenizer/tokenizer_class.h"
+#include "tokenizer/tokenizer_file.h"
 
 /* A template's lines end the same however they were saved, so its hash does too. */
 static uint64_t hash_source(Text source, uint64_t seed) {
@@ -141,12 +142,14 @@ static bool collect_default_tokens(json_t *tokens, const char *directory, const 
     }
     Error refusal; /* the tokenizer's to report */
     const TokenizerClass *class = tokenizer_class_choose(config, model_config, NULL, &refusal);
-    bool ok = true;
-    if (tokenizer_class_may_be_misnamed(class)) { /* else the large file need not be read */
-        json_t *root = json_read_model_file(directory, "tokenizer.json", false, error);
-        ok = root != NULL;
-        class = tokenizer_class_choose(config, model_config, root, &refusal);
-        json_decref(root);
+    bool reads_file = false; /* it is large, and seldom has a say */
+    bool ok = !tokenizer_class_may_be_misnamed(class) ||
+              directory_has(directory, "tokenizer.json", &reads_file, error);
+    if (ok && reads_file) {
+        TokenizerFile file = {0};
+        ok = tokenizer_file_read(&file, directory, error);
+        class = tokenizer_class_choose(config, model_config, file.root, &refusal);
+        tokenizer_file_free(&file);
     }
     json_t *defaults = class ? tokenizer_class_defaults(class) : NULL;
     collect_tokens(tokens, defaults, false);

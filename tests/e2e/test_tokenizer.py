@@ -3,11 +3,12 @@
 import json
 import unicodedata
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
+from support import chats, varied_text
 from support import tokenizer_cases as cases
-from support import varied_text
 from support.tokenizer_cases import byte_level, of_bytes, of_pieces, sequence, split, step
 
 EXPECTED = cases.read_expected()
@@ -142,3 +143,14 @@ def test_cut_file_is_refused_with_its_line():
     path.write_bytes(path.read_bytes()[:-500])
     said = cases.run_probe(path.parent, [], status=2).stderr
     assert "tokenizer.json, line 1: not valid JSON" in said
+
+
+def test_a_template_loads_beside_every_tokenizer():
+    """It reads some of the same files, for the special tokens. Some vocabularies have a NUL."""
+    assert any("\0" in model["vocab"] for model in EXPECTED["models"].values())
+    Path("template.jinja").write_text("{{ messages[0].content }}")
+    requests = []
+    for name, case in cases.CASES.items():
+        folder = cases.write_folder(name, case, EXPECTED["models"])
+        requests.append({"model": str(folder), "override": "template.jinja"})
+    assert [reply for reply in chats.probe(requests) if "error" in reply] == []
