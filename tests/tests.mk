@@ -45,7 +45,14 @@ unit_runs := $(unit_programs:%=%.run)
 $(BUILD)/tests/support/tools/arrow: FORCE
 	@mkdir -p $(@D) && ln -sfn ../../../arrow $@
 
-test-programs: all $(tool_programs) $(shims) $(BUILD)/tests/support/tools/arrow
+# The tests start thousands of short jobs on the CPU, and loading cuBLASLt would be most of each.
+# So they run the program's own objects, linked without the CUDA back end.
+cpu_program = $(tested_build)/tests/support/tools/llmbatch
+$(BUILD)/tests/support/tools/llmbatch: $(BUILD)/src/cli/main.c.o $(BUILD)/cuda/plan/absent.c.o $(archive)
+	@mkdir -p $(@D)
+	@$(MPICC) $(link_flags) -Wl,--as-needed -o $@ $^ $(libraries)
+
+test-programs: all $(tool_programs) $(shims) $(addprefix $(BUILD)/tests/support/tools/,arrow llmbatch)
 gpu-programs: $(gpu_programs) $(shims) $(BUILD)/tests/support/tools/restless $(gpu_benchmarks)
 test-unit: $(unit_runs)
 $(unit_runs): %.run: %
@@ -55,7 +62,10 @@ $(unit_runs): %.run: %
 PYTEST_FLAGS ?=
 tested_build = $(BUILD)
 pytest = TEST_BUILD=$(tested_build) $(python) -m pytest -q $(PYTEST_FLAGS)
+cpu_pytest = TEST_PROGRAM=$(cpu_program) $(pytest)
 on_every_core = --numprocesses=auto --maxprocesses=8 --dist=loadfile
+# Many of these wait for a deadline, so there is one worker more than there are cores.
+whole_jobs = $(on_every_core) --numprocesses=$(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8))) tests/e2e
 
 # $(call prepare,REQUIREMENTS,GOALS[,SYSTEM PACKAGE GROUPS])
 define prepare
@@ -67,12 +77,12 @@ endef
 
 test:
 	$(call prepare,requirements,test-programs test-unit)
-	$(pytest) $(on_every_core) tests/e2e
+	$(cpu_pytest) $(whole_jobs)
 
 # There is a worker for every core, so PyTorch's own threads would only take turns.
 test-reference:
 	$(call prepare,requirements-reference,test-programs)
-	OMP_NUM_THREADS=1 $(pytest) $(on_every_core) tests/reference
+	OMP_NUM_THREADS=1 $(cpu_pytest) $(on_every_core) tests/reference
 
 test-gpu:
 	$(call prepare,requirements-reference,CUDA=1 all gpu-programs)
@@ -96,7 +106,7 @@ test-sanitizers:
 test-threads: tested_build = $(BUILD)/tsan
 test-threads:
 	$(call prepare,requirements,$(sanitized) BUILD=$(tested_build) SANITIZE=thread test-programs)
-	$(pytest) $(on_every_core) -m threads tests/e2e
+	$(pytest) -m threads $(whole_jobs)
 
 # Each fuzzer keeps its corpus, and any input that breaks it, beside its program.
 FUZZ_SECONDS ?= 60

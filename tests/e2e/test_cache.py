@@ -34,7 +34,7 @@ def cap(variant, **keywords):
         ("llama3", 1, "--refill", "auto"),
         ("gemma3", 1, "--refill", "auto"),
         ("gemma3", 1, "--refill", "fp8"),
-        ("gpt-oss", 1, "--refill", "auto"),
+        ("gpt-oss-16-bit", 1, "--refill", "auto"),
         ("qwen3.5-moe", 2, "--refill", "auto"),
         ("fp8-minimax-m2", 2, "--refill", "auto"),
         ("glm4.7-flash", 1, "--refill", "auto"),

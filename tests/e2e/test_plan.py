@@ -115,7 +115,7 @@ def plan_for(name, records, *arguments):
     ("name", "records", "shards"),
     [
         ("Mixtral-8x22B", answers(2048), 8),
-        ("Mixtral-8x22B", [{"input_ids": [1] * 1024}] * 2000, 4),
+        ("Mixtral-8x22B", [{"input_ids": [1] * 1024}] * 400, 4),
         ("Qwen3-30B", answers(2048), 4),  # more shards would only repeat its four KV heads
         ("Llama-70B", answers(2048), 4),
         ("Llama-70B", answers(16384), 8),

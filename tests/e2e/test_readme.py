@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from support.documents import readme_commands
-from support.harness import BUILD, PROGRAM, ROOT, SANITIZER_ENVIRONMENT, TEACHER, read_rows, run
+from support.harness import BUILD, ROOT, SANITIZER_ENVIRONMENT, TEACHER, read_rows, run
 from support.installation import OUTSIDE_MAKE, first_on_path, make
 
 PROMPTS = ROOT / "jobs/demo/prompts.jsonl"
@@ -45,7 +45,7 @@ def test_the_make_goals(tmp_path):
 def test_the_other_commands():
     Path("DIR").symlink_to(TEACHER)
     shutil.copy(PROMPTS, ".")
-    env = first_on_path(PROGRAM.parent) | NO_LEAK_CHECK
+    env = first_on_path(BUILD) | NO_LEAK_CHECK
     env |= {"LLMBATCH_DEVICE": "cpu", "LLMBATCH_MAX_TOKENS": 16}
     for line in commands(lambda first: first != "make"):
         if line.startswith("pip "):
