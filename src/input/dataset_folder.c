@@ -5,6 +5,8 @@
 #include "file_kind.h"
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/json.h"
+#include "llmbatch/base/log.h"
+#include "llmbatch/cluster/launch.h"
 #include "splits.h"
 
 /* What `datasets` and the hub keep beside the rows. */
@@ -135,12 +137,25 @@ static PathList *choose_files(Walk *walk, Error *error) {
     return chosen;
 }
 
+/* They may be rows that the user expects, or only notes about them. */
+static void warn_of_unread(Walk *walk) {
+    PathList *unread = &walk->of_kind[FILE_UNREAD];
+    if (unread->count > 0 && launch_is_first_task()) {
+        qsort((void *)unread->items, unread->count, sizeof(char *), compare_paths);
+        log_warning("%s has %s%s, which llmbatch cannot read and leaves out", walk->folder,
+                    unread->items[0], unread->count > 1 ? " and more tables" : "");
+    }
+}
+
 static bool list_by_names(const char *folder, PathList *paths, Error *error) {
     Walk walk = {.folder = folder};
     const PathList *names = walk_folder(&walk, "", error) ? choose_files(&walk, error) : NULL;
     bool ok = names && splits_check_one_whole(folder, names, error);
     for (size_t i = 0; ok && i < names->count; i++) {
         ARRAY_PUSH(paths, path_join(folder, names->items[i]));
+    }
+    if (ok) {
+        warn_of_unread(&walk);
     }
     for (FileKind kind = 0; kind < FILE_KIND_COUNT; kind++) {
         path_list_free(&walk.of_kind[kind]);

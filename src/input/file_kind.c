@@ -9,6 +9,7 @@ static const struct {
              {".parquet", FILE_PARQUET}, {".parq", FILE_PARQUET},     {".pq", FILE_PARQUET},
              {".arrow", FILE_ARROW},     {".arrows", FILE_ARROW},     {".feather", FILE_ARROW},
              {".ipc", FILE_ARROW}};
+static const char *const unread[] = {".csv", ".tsv", ".xlsx", ".avro", ".orc"};
 static const char *const archives[] = {".gz", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip"};
 static const char *const unfinished[] = {".tmp", ".part", ".partial", ".incomplete", ".crdownload"};
 
@@ -38,5 +39,5 @@ FileKind file_kind_of(const char *path) {
             return is_unfinished ? FILE_UNFINISHED : kinds[i].kind;
         }
     }
-    return FILE_OTHER;
+    return drop_any_ending(&name, unread, COUNT_OF(unread)) ? FILE_UNREAD : FILE_OTHER;
 }

@@ -12,6 +12,7 @@ typedef enum {
     FILE_PARQUET,
     FILE_ARROW,
     FILE_UNFINISHED, /* one of those four, still being written or downloaded */
+    FILE_UNREAD,     /* rows in a format that is not read, such as CSV */
     FILE_KIND_COUNT,
 } FileKind;
 

@@ -54,6 +54,16 @@ def test_a_folder_of_json_gives_its_files_in_the_order_of_their_names():
     assert files_read("data", "@list") == [*wanted, "a/z.ndjson"]
 
 
+@pytest.mark.parametrize(
+    ("others", "named"),
+    [(["b.CSV"], "b.CSV"), (["z.xlsx", "b.tsv.gz"], "b.tsv.gz and more tables")],
+)
+def test_tables_that_cannot_be_read_are_not_left_out_in_silence(others, named):
+    done = llmbatch("tokenize", "--model", TEACHER, make_folder(["a.jsonl", "notes.txt", *others]))
+    assert len(done.stdout.splitlines()) == 1
+    assert done.stderr.count(f"warning: data has {named}, which llmbatch cannot read") == 1
+
+
 @pytest.mark.parametrize(("where", "name"), [(".", "data//"), ("data", ".")])
 def test_the_output_is_named_after_the_folder_and_is_never_read_as_input(where, name):
     make_folder(["a.jsonl", "b.jsonl"])
