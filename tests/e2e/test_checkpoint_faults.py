@@ -59,6 +59,29 @@ def test_a_config_that_we_cannot_honour(settings, message):
 
 
 @pytest.mark.parametrize(
+    ("variant", "key", "published", "other"),
+    [
+        ("gpt-oss", "swiglu_limit", 7.0, 5),
+        ("gpt-oss", "swiglu_alpha", 1.702, 1),
+        ("qwen3.5", "output_gate_type", "swish", "sigmoid"),
+        ("qwen3.5", "hidden_act", "silu", "gelu_pytorch_tanh"),
+        ("fp8-minimax-m2", "scoring_func", "sigmoid", "softmax"),
+    ],
+)
+def test_a_setting_that_runs_only_as_published(variant, key, published, other):
+    llmbatch("plan", "--model", write_checkpoint("model", variant, **{key: published}), "in.jsonl")
+    assert f"'{key}' must be" in refusal(write_checkpoint("model", variant, **{key: other}))
+
+
+def test_a_text_model_may_keep_the_class_of_its_multimodal_one():
+    """Pruned copies of Qwen3.5 are published so, and Transformers goes by model_type."""
+    classes = ["Qwen3_5MoeForConditionalGeneration"]
+    model = write_checkpoint("model", "qwen3.5-moe", architectures=classes)
+    plan = json.loads(llmbatch("plan", "--json", "--model", model, "in.jsonl").stdout)
+    assert plan["architecture"] == "Qwen3_5MoeForCausalLM"
+
+
+@pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda data: data[:-1], "cut short"),

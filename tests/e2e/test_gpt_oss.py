@@ -83,10 +83,6 @@ def test_packed_tensors_that_do_not_fit_are_refused_by_name(name, tensor, messag
     assert f"{EXPERTS}.{name} {message}" in said
 
 
-def test_another_limit_of_the_gate_is_refused():
-    assert "'swiglu_limit'" in run(write_checkpoint("model", "gpt-oss", swiglu_limit=5), status=2)
-
-
 def test_an_adapter_of_packed_experts_is_refused():
     Path("lora").mkdir()
     Path("lora/adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 1}))

@@ -57,10 +57,8 @@ static void refuse_other_models(const Description *model) {
         CONFIG_REFUSE(reader, "'index_topk' calls for sparse attention with an indexer (DSA), "
                               "which is not supported");
     }
-    if (strcmp(config_word(reader, model->settings, "scoring_func", "sigmoid"), "sigmoid") != 0 ||
-        strcmp(config_word(reader, model->settings, "topk_method", "noaux_tc"), "noaux_tc") != 0) {
-        CONFIG_REFUSE(reader, "'scoring_func' must be sigmoid, and 'topk_method' noaux_tc");
-    }
+    refuse_other_word(model, "scoring_func", "sigmoid");
+    refuse_other_word(model, "topk_method", "noaux_tc");
 }
 
 static bool layer_has_experts(const Description *model, int32_t layer) {

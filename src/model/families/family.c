@@ -49,6 +49,16 @@ static const char common_defaults[] = JSON(
     "quantization_config": null, "compression_config": null);
 /* clang-format on */
 
+/* A text model that was cut out of a multimodal one often keeps the whole one's class, or the
+ * reverse. Any other class has another head. */
+static bool is_class_of(const Family *family, const char *class_name) {
+    const char *task = strstr(family->class_name, "For");
+    size_t stem = (size_t)(task - family->class_name);
+    return strncasecmp(class_name, family->class_name, stem) == 0 &&
+           (strcasecmp(class_name + stem, "ForCausalLM") == 0 ||
+            strcasecmp(class_name + stem, "ForConditionalGeneration") == 0);
+}
+
 static const Family *find_family(ConfigReader *reader, const json_t *source) {
     const char *type = config_word(reader, source, "model_type", "");
     const char *class_name =
@@ -56,8 +66,7 @@ static const Family *find_family(ConfigReader *reader, const json_t *source) {
     Buffer known = {0};
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         const Family *next = families[i];
-        if (strcmp(type, next->model_type) == 0 &&
-            (!class_name || strcasecmp(class_name, next->class_name) == 0)) {
+        if (strcmp(type, next->model_type) == 0 && (!class_name || is_class_of(next, class_name))) {
             buffer_free(&known);
             return next;
         }

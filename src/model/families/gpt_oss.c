@@ -24,9 +24,8 @@ static Sublayer read_biased_experts(const Description *model) {
     if (moe.shape.moe.expert_count == 0) {
         CONFIG_REFUSE(model->reader, "'num_local_experts' must be at least 1");
     }
-    if (config_positive(model->reader, model->settings, "swiglu_limit", GATE_LIMIT) != GATE_LIMIT) {
-        CONFIG_REFUSE(model->reader, "a 'swiglu_limit' other than %g is not supported", GATE_LIMIT);
-    }
+    refuse_other_number(model, "swiglu_limit", GATE_LIMIT);
+    refuse_other_number(model, "swiglu_alpha", GATE_SLOPE);
     moe.shape.moe.expert.gate = GATE_CLAMPED;
     moe.shape.moe.renormalises = true;
     moe_store_as_gpt_oss(&moe, false);
@@ -50,6 +49,6 @@ const Family gpt_oss_family = {"gpt_oss", "GptOssForCausalLM", JSON(
     "head_dim": 64, "num_key_value_heads": 8, "attention_bias": true, "rms_norm_eps": 1e-5,
     "max_position_embeddings": 131072, "rope_theta": 1.5e5, "sliding_window": 128,
     "layer_types": null, "num_experts": null, "num_local_experts": null, "num_experts_per_tok": 4,
-    "swiglu_limit": null),
+    "swiglu_limit": null, "swiglu_alpha": null),
     .fixed = JSON("hidden_act": "silu"), .describe = describe};
 /* clang-format on */

@@ -47,7 +47,7 @@ char *lacking_features(const json_t *source) {
             names[count++] = features[i].name;
         }
     }
-    if (text_equal(json_text(json_member(settings, "model_type")), text_of("kimi_k2"))) {
+    if (text_starts_with(json_text(json_member(source, "model_type")), text_of("kimi_k2"))) {
         names[count++] = "a tiktoken tokenizer";
     }
     /* Alone, it would suggest that the same model runs in 16 bits. */

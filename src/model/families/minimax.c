@@ -15,6 +15,7 @@ static void describe_minimax_m2(const Description *model) {
     if (moe.shape.moe.expert_count == 0) {
         CONFIG_REFUSE(model->reader, "'num_local_experts' must be at least 1");
     }
+    refuse_other_word(model, "scoring_func", "sigmoid");
     moe.shape.moe.renormalises = true;
     moe.shape.moe.sigmoid = (SigmoidRouter){.group_count = 1, .groups_per_token = 1, .scale = 1};
     moe_name_as_mixtral(&moe);
@@ -29,6 +30,6 @@ const Family minimax_m2_family = {"minimax_m2", "MiniMaxM2ForCausalLM", JSON(
     "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 196608,
     "rope_theta": 5e6, "rotary_dim": null, "partial_rotary_factor": null,
     "num_experts": null, "num_local_experts": null, "num_experts_per_tok": 8,
-    "num_mtp_modules": null),
+    "num_mtp_modules": null, "scoring_func": null),
     .describe = describe_minimax_m2};
 /* clang-format on */

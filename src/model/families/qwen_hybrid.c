@@ -24,6 +24,8 @@ static Sublayer read_delta_net(const Description *model) {
         CONFIG_REFUSE(model->reader, "the linear layers exceed %d heads of %d, or %d taps",
                       MAX_LINEAR_HEADS, MAX_DELTA_HEAD_SIZE, MAX_CONV_TAPS);
     }
+    refuse_other_word(model, "hidden_act", "silu"); /* it is the convolution's too */
+    refuse_other_word(model, "output_gate_type", "silu");
     Sublayer delta_net = sublayer_create(&delta_net_type);
     delta_net.shape = (SublayerShape){.kind = SUBLAYER_DELTA_NET, .delta_net = shape};
     return delta_net;
@@ -91,7 +93,8 @@ static void describe_next(const Description *model) {
     "head_dim": 256, "max_position_embeddings": 32768, "attention_bias": false,                    \
     "partial_rotary_factor": 0.25, "layer_types": null, "full_attention_interval": 4,              \
     "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,          \
-    "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4) "," #__VA_ARGS__ "}"
+    "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "output_gate_type": null)           \
+    "," #__VA_ARGS__ "}"
 
 static const char dense_defaults[] = HYBRID_JSON("num_key_value_heads": 4);
 

@@ -49,6 +49,25 @@ void read_model_settings(const Description *model) {
     }
 }
 
+void refuse_other_number(const Description *model, const char *key, double published) {
+    if ((float)config_positive(model->reader, model->settings, key, published) !=
+        (float)published) {
+        CONFIG_REFUSE(model->reader, "'%s' must be %g; no other is supported", key, published);
+    }
+}
+
+/* SiLU has two names. */
+static const char *usual_name(const char *word) {
+    return strcmp(word, "swish") == 0 ? "silu" : word;
+}
+
+void refuse_other_word(const Description *model, const char *key, const char *published) {
+    const char *word = config_word(model->reader, model->settings, key, published);
+    if (strcmp(usual_name(word), published) != 0) {
+        CONFIG_REFUSE(model->reader, "'%s' must be %s; no other is supported", key, published);
+    }
+}
+
 void name_text_model(const Description *model) {
     if (json_member(model->config->source, "text_config")) {
         model->config->body_prefix = "model.language_model.";
@@ -93,7 +112,7 @@ static GateFunction read_gate(const Description *model) {
     if (strcmp(name, gelu) == 0) {
         return GATE_GELU_TANH;
     }
-    if (strcmp(name, "silu") != 0 && strcmp(name, "swish") != 0) {
+    if (strcmp(usual_name(name), "silu") != 0) {
         CONFIG_REFUSE(model->reader, "the activation '%s' is not supported; silu and %s are", name,
                       gelu);
     }

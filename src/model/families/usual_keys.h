@@ -7,6 +7,10 @@
 /* The vocabulary, the hidden size, the layers, the length, the norms' epsilon and the head. */
 void read_model_settings(const Description *model);
 
+/* For a setting of which the forward pass has only the published value. */
+void refuse_other_number(const Description *model, const char *key, double published);
+void refuse_other_word(const Description *model, const char *key, const char *published);
+
 /* Where the config is multimodal, its text model's tensors are under model.language_model. */
 void name_text_model(const Description *model);
 
