@@ -17,7 +17,7 @@ typedef struct {
     int32_t shared; /* in rows of `blocks`: those that came from the prefix cache */
     /* With recurrent state. It holds the snapshot that has its state, until its next span. */
     int32_t snapshot;
-    int32_t forks[2]; /* positions at which other rows are expected to leave its tokens */
+    int32_t forks[3]; /* positions at which other rows are expected to leave its tokens */
     /* While it is swapped out: like `blocks`, but in the swap space; and the tokens in them. */
     TokenList swapped;
     int32_t swapped_length;
@@ -156,6 +156,7 @@ int32_t row_state_open(RowStates *states, int32_t slot, const Sequence *sequence
         /* Where it parts from an earlier row, as after a system prompt, more are likely to. */
         row->forks[0] = prefix.cached * BLOCK_TOKENS;
         row->forks[1] = MIN(sequence->common_tokens / BLOCK_TOKENS, row->shareable) * BLOCK_TOKENS;
+        row->forks[2] = MIN(sequence->stem_tokens / BLOCK_TOKENS, row->shareable) * BLOCK_TOKENS;
     }
     return row->trimmed_at;
 }
@@ -222,7 +223,11 @@ static void leave_snapshot(RowStates *states, RowState *row) {
 /* The row's prefix is named up to `end`, if that is a fork. */
 static void route_state(RowStates *states, RowState *row, int32_t end, StepSpan *span) {
     span->from_snapshot = row->snapshot;
-    if ((end == row->forks[0] || end == row->forks[1]) && snapshots_have_spare(states->snapshots)) {
+    bool is_fork = false;
+    for (size_t i = 0; i < COUNT_OF(row->forks); i++) {
+        is_fork |= end == row->forks[i];
+    }
+    if (is_fork && snapshots_have_spare(states->snapshots)) {
         span->to_snapshot = snapshots_take(states->snapshots, row->last_name);
     }
     snapshots_place(states->snapshots, span);

@@ -85,15 +85,16 @@ def test_a_full_batch_of_longest_rows_fits_the_plan():
 
 
 def test_a_recurrent_model_computes_a_common_start_once():
-    """The second row shows where rows part, so it computes the system prompt again."""
     system, rows = random_tokens(256), 20
-    chats = [{"prompt_token_ids": system + random_tokens(64, seed + 1)} for seed in range(rows)]
-    completions = [{"prompt_token_ids": [*system, 7], "n": rows}]
+    chats = [{"prompt_token_ids": system + random_tokens(65, seed + 1)} for seed in range(rows)]
+    both = [chat | {"n": 5} for chat in chats[: rows // 5]]
     job = ["--model", write_checkpoint("model", "qwen3.5"), "--device=cpu", "--max-tokens=3"]
-    for name, records, computed, length in [("n", completions, 1, 257), ("chats", chats, 2, 320)]:
+    for name, records in {"chats": chats, "both": both}.items():
         inputs = write_jsonl(f"{name}.jsonl", records)
         log = llmbatch(*job, inputs, "-o", name).stderr
-        share = (rows - computed) * len(system) / (rows * length)
+        # Each row feeds its own last token, which predicts its first target.
+        computed = len(system) + 64 * len(records) + rows
+        share = 1 - computed / (rows * (len(system) + 65))
         assert f"{share:.0%} of the given tokens were shared prefixes" in log
         llmbatch(*job, inputs, "--no-prefix-sharing", "-o", f"{name}-unshared")
         assert_same_output(name, f"{name}-unshared")

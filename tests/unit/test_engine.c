@@ -248,6 +248,7 @@ static void make_row(Row *row, uint64_t key) {
                                .max_new_tokens = generates ? pick(&key, 1, LONGEST / 2) : 0,
                                .can_stop = generates,
                                .common_tokens = pick(&key, 0, 1) * row->length,
+                               .stem_tokens = row->length / 2 * (row->length % 2),
                                .key = key};
 }
 

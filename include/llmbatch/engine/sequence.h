@@ -25,6 +25,7 @@ typedef struct {
     int32_t max_new_tokens; /* 0: score only */
     bool can_stop; /* before max_new_tokens; a hint for admission, which changes no result */
     int32_t common_tokens; /* that the next sequence is known to start with too; also a hint */
+    int32_t stem_tokens;   /* the same for a later one, as a system prompt is */
     Sampling sampling;
     uint64_t key;             /* the draw at position p takes random_key(key, p) */
     const Steering *steering; /* or NULL */

@@ -14,19 +14,24 @@
  * this, since the fields that it carries along take memory too. */
 enum { BYTES_PER_QUEUED_TOKEN = 256 };
 
-/* The tokens with which a record's row and its next both start. */
-static int32_t common_tokens(const Example *example, size_t index) {
-    if (index + 1 == example->rows.count) {
-        return 0;
-    }
-    const ExampleRow *row = &example->rows.items[index];
-    const int32_t *tokens = example->tokens.items;
+static int32_t common_tokens(const Sequence *one, const Sequence *other) {
     int32_t count = 0;
-    while (count < MIN(row[0].length, row[1].length) &&
-           tokens[row[0].start + count] == tokens[row[1].start + count]) {
+    while (count < MIN(one->token_count, other->token_count) &&
+           one->tokens[count] == other->tokens[count]) {
         count++;
     }
     return count;
+}
+
+/* Tells its rows where later ones leave their tokens. `next` may be NULL. */
+static void note_forks(Ticket *ticket, const Ticket *next) {
+    Row *rows = ticket->rows;
+    for (int32_t i = 0; i + 1 < ticket->row_count; i++) {
+        rows[i].sequence.common_tokens = common_tokens(&rows[i].sequence, &rows[i + 1].sequence);
+    }
+    if (ticket->row_count > 0 && next && next->row_count > 0) {
+        rows[0].sequence.stem_tokens = common_tokens(&rows[0].sequence, &next->rows[0].sequence);
+    }
 }
 
 static void make_rows(Ticket *ticket) {
@@ -50,7 +55,6 @@ static void make_rows(Ticket *ticket) {
         sequence.token_count = given->length;
         const LackingRow *lacking = ticket->lacking.count > 0 ? &ticket->lacking.items[i] : NULL;
         int64_t origin = lacking ? lacking->origin : ticket->at.record;
-        sequence.common_tokens = common_tokens(example, (size_t)i);
         sequence.key = random_key(random_key(seed, (uint64_t)origin), (uint64_t)given->sample);
         int32_t targets = sequence.max_new_tokens + example_given_targets(example, given);
         ticket->rows[i] = (Row){.sequence = sequence,
@@ -138,6 +142,13 @@ static Ticket *make_ticket(const Flow *flow, ExampleParser *parser, PartFeed *fe
     return ticket;
 }
 
+static void pass_on(const Flow *flow, Ticket *ticket, const Ticket *next) {
+    if (ticket) {
+        note_forks(ticket, next);
+        queue_push(flow->parsed, ticket, queue_weight(ticket));
+    }
+}
+
 void *flow_read(void *argument) {
     const Flow *flow = argument;
     pulse_start(flow->leader->name, "tokenising");
@@ -150,17 +161,19 @@ void *flow_read(void *argument) {
     while (part_feed_next_part(&feed)) {
         double work_left = (double)feed.work;
         if (part_feed_is_at_end(&feed)) {
-            Ticket *ticket = make_empty_ticket(&feed);
-            queue_push(flow->parsed, ticket, queue_weight(ticket));
+            pass_on(flow, make_empty_ticket(&feed), NULL);
         }
+        Ticket *held = NULL; /* until the next is known */
         while (!part_feed_is_at_end(&feed)) {
             size_t start = feed.cursor;
             Ticket *ticket = make_ticket(flow, parser, &feed);
             double share = (double)(feed.cursor - start) / (double)(feed.parcel.size - start);
             ticket->work = take_work(ticket, &feed, share, &work_left);
-            queue_push(flow->parsed, ticket, queue_weight(ticket));
+            pass_on(flow, held, ticket);
+            held = ticket;
             pulse_beat();
         }
+        pass_on(flow, held, NULL);
     }
     queue_close(flow->parsed);
     example_parser_free(parser);
