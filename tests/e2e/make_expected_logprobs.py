@@ -12,7 +12,8 @@ import test_accuracy
 import test_sampling
 from support import oracle
 from support.accuracy import TOLERANCE, Expected
-from support.checkpoints import VARIANTS, write_checkpoint
+from support.checkpoints import write_checkpoint
+from support.variants import VARIANTS
 
 
 def accuracy_rows(model):

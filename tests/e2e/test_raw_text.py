@@ -8,10 +8,11 @@ import pytest
 
 from llmbatch import Dataset
 from llmbatch._part import Part
-from support.checkpoints import EOS, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.exports import chat, export, package, read_export
 from support.harness import llmbatch, read_rows, write_jsonl
 from support.steering import ids
+from support.variants import EOS
 
 # The biases fall by more than the model's logits differ, and each token is used once.
 ANSWER = [1, *ids("a"), 0, *ids("b"), EOS]

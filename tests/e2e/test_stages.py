@@ -3,9 +3,10 @@
 import pytest
 
 from support import eviction
-from support.checkpoints import make_config, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.harness import assert_same_output, command, llmbatch, run, tool, write_jsonl
 from support.small_jobs import mixed_records, only_error
+from support.variants import make_config
 
 
 def job(variant, records, *options):

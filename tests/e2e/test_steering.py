@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from support import eviction, steering
-from support.checkpoints import EOS, make_config, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.harness import (
     PROGRAM,
     assert_same_rows,
@@ -27,6 +27,7 @@ from support.harness import (
 from support.model_folders import edit_json
 from support.small_jobs import only_error
 from support.steering import answer, favouring, ids, marks, with_prompts
+from support.variants import EOS, make_config
 
 
 @pytest.fixture(scope="module")

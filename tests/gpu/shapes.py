@@ -3,8 +3,9 @@
 import json
 
 from gpu_jobs import DRY_RUN
-from support.checkpoints import VARIANTS, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.gpt_oss import PACKED
+from support.variants import VARIANTS
 
 DUMMY = "--load-format=dummy"
 _KEYS = "model_type hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"

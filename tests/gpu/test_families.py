@@ -10,7 +10,7 @@ from gpu_jobs import DEVICE, chosen, run_jobs
 from records import random_records
 from shapes import write_variant
 from support import fp8, oracle
-from support.checkpoints import GPU_VARIANTS, VARIANTS
+from support.variants import GPU_VARIANTS, VARIANTS
 
 
 class Case(NamedTuple):

@@ -9,8 +9,9 @@ from gpu_jobs import run_jobs
 from records import random_records
 from support import adapter_oracle, hybrids
 from support.adapters import CASES
-from support.checkpoints import VARIANTS, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.harness import assert_same_rows
+from support.variants import VARIANTS
 
 
 @pytest.mark.parametrize(

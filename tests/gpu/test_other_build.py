@@ -11,8 +11,8 @@ import pytest
 from gpu_jobs import chosen, run_jobs
 from records import random_records
 from shapes import DUMMY, write_shape, write_variant
-from support.checkpoints import GPU_VARIANTS, VARIANTS
 from support.harness import assert_same_rows
+from support.variants import GPU_VARIANTS, VARIANTS
 
 OTHER = os.environ.get("TEST_OTHER_PROGRAM")
 pytestmark = pytest.mark.skipif(not OTHER, reason="TEST_OTHER_PROGRAM names no other build")

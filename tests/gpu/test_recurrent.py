@@ -12,8 +12,9 @@ from gpu_jobs import DEVICE, DRY_RUN, chosen, run_job, run_jobs
 from records import MANY_RECORDS, random_records
 from shapes import DUMMY, write_shape
 from support import eviction, fp8, hybrids, oracle
-from support.checkpoints import VARIANTS, random_tokens, write_checkpoint
+from support.checkpoints import random_tokens, write_checkpoint
 from support.harness import assert_same_rows, tool
+from support.variants import VARIANTS
 
 # Each slot has a state, so fewer let several jobs share the card.
 FEW_SLOTS = "--max-num-seqs=32"

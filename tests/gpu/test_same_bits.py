@@ -8,8 +8,9 @@ import pytest
 from batching import ALL_AT_ONCE, assert_same_as_all_at_once, assert_same_in_shards, run_each_way
 from gpu_jobs import DEVICE, run_job
 from records import MANY_RECORDS
-from support.checkpoints import EOS, random_tokens, write_checkpoint
+from support.checkpoints import random_tokens, write_checkpoint
 from support.harness import TEACHER, assert_same_rows, llmbatch, read_rows, write_jsonl
+from support.variants import EOS
 
 WAYS = [
     "--max-num-seqs=1 --limit=30",

@@ -8,8 +8,10 @@ import torch
 from support import adapter_oracle
 from support.accuracy import assert_accurate
 from support.adapters import CASES, score, write_base
-from support.checkpoints import VARIANTS, make_config, make_tensors, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.harness import assert_same_rows
+from support.random_weights import make_tensors
+from support.variants import VARIANTS, make_config
 
 
 def assert_as_peft(base, adapter):

@@ -8,8 +8,9 @@ import transformers
 
 from support import oracle
 from support.accuracy import TOLERANCE, Expected, assert_accurate
-from support.checkpoints import VARIANTS, make_config, random_tokens, write_checkpoint
+from support.checkpoints import random_tokens, write_checkpoint
 from support.harness import TEACHER, llmbatch, read_rows, write_jsonl
+from support.variants import VARIANTS, make_config
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FABLE = (

@@ -6,8 +6,9 @@ import torch
 import transformers
 
 from support import oracle, steering
-from support.checkpoints import EOS, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.harness import llmbatch, read_rows, write_jsonl
+from support.variants import EOS
 
 BIAS = steering.favouring("abc", 4) | {str(EOS): 5, "150": -3}
 ALL = {

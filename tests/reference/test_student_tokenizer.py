@@ -12,7 +12,7 @@ import real_tokenizers
 from llmbatch import DataError, Dataset
 from support import harness
 from support import tokenizer_cases as cases
-from support.checkpoints import ARCHITECTURES
+from support.variants import ARCHITECTURES
 
 # Added tokens that are normalised, that the model has too, and that only a config file names.
 SMALL = ["added-pieces", "qwen2-overrules", "config-adds-tokens", "old-token-files"]

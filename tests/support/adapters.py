@@ -13,7 +13,7 @@ ROW = random_tokens(40)
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 _EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
-# A variant of checkpoints.py, and the arguments of PEFT's LoraConfig.
+# A variant of variants.py, and the arguments of PEFT's LoraConfig.
 CASES = {
     "patterns": (
         "llama-biases",

@@ -1,4 +1,4 @@
-"""What checkpoints.py needs for Gemma 4, with the publishers' names."""
+"""What the tiny checkpoints need for Gemma 4, with the publishers' names."""
 
 ARCHITECTURES = {
     "gemma4_text": "Gemma4ForCausalLM",

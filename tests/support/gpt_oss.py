@@ -1,4 +1,4 @@
-"""What checkpoints.py needs for gpt-oss."""
+"""What the tiny checkpoints need for gpt-oss."""
 
 import numpy as np
 

@@ -1,6 +1,4 @@
-"""What checkpoints.py needs for the families with Gated DeltaNet layers."""
-
-import numpy as np
+"""What the tiny checkpoints need for the families with Gated DeltaNet layers."""
 
 FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 # Five key heads divide evenly among no number of shards that the tests use.
@@ -58,16 +56,3 @@ def shared_expert_shapes(config):
     yield "mlp.shared_expert.gate_proj.weight", (width, hidden)
     yield "mlp.shared_expert.up_proj.weight", (width, hidden)
     yield "mlp.shared_expert.down_proj.weight", (hidden, width)
-
-
-def as_published(config, tensors):
-    """The text model inside a multimodal one, beside a vision tower and an MTP layer."""
-    outer = {
-        "architectures": [config["architectures"][0].replace("CausalLM", "ConditionalGeneration")],
-        "model_type": config["model_type"].removesuffix("_text"),
-        "tie_word_embeddings": config["tie_word_embeddings"],
-        "text_config": {key: value for key, value in config.items() if key != "architectures"},
-    }
-    renamed = {name.replace("model.", "model.language_model."): tensors[name] for name in tensors}
-    unused = {"model.visual.merger.norm.weight": np.ones(8), "mtp.norm.weight": np.ones(8)}
-    return outer, renamed | unused

@@ -1,4 +1,4 @@
-"""What checkpoints.py needs for the families with latent attention."""
+"""What the tiny checkpoints need for the families with latent attention."""
 
 ARCHITECTURES = {
     "deepseek_v3": "DeepseekV3ForCausalLM",

@@ -1,4 +1,4 @@
-"""What checkpoints.py needs for GLM, DeepSeek, MiniMax-M2 and Qwen2-MoE, as they are published."""
+"""What the tiny checkpoints need for GLM, DeepSeek, MiniMax-M2 and Qwen2-MoE."""
 
 from support import fp8, hybrids, latent
 

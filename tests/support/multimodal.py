@@ -1,4 +1,4 @@
-"""Puts a text model inside a multimodal one, as Gemma 4, Qwen3-VL and Mistral 3 are published."""
+"""Puts a text model inside a multimodal one, as Gemma, Qwen and Mistral 3 are published."""
 
 from typing import NamedTuple
 
@@ -37,11 +37,56 @@ WRAPPERS = {
     "mistral": _MISTRAL3,
     "ministral3": _MISTRAL3,
 }
+# Transformers' defaults, which a multimodal Gemma 3's config.json leaves out.
+GEMMA3_DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "rms_norm_eps": 1e-6,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+}
 # Where Transformers keeps what text does not need.
 TOWERS = ("vision_tower", "multi_modal_projector", "visual", "embed_vision")
 
 
+def _as_gemma3(config, tensors):
+    outer = {key: config[key] for key in ("torch_dtype", "eos_token_id")}
+    left_out = {"architectures", *outer, *GEMMA3_DEFAULTS}
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+    }
+    outer |= {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "text_config": {key: value for key, value in config.items() if key not in left_out},
+        "vision_config": vision,
+    }
+    renamed = {f"language_model.{name}": values for name, values in tensors.items()}
+    return outer, renamed | {"multi_modal_projector.mm_soft_emb_norm.weight": np.ones(8)}
+
+
+def _as_qwen3_5(config, tensors):
+    """It has an MTP layer too."""
+    outer = {
+        "architectures": [config["architectures"][0].replace("CausalLM", "ConditionalGeneration")],
+        "model_type": config["model_type"].removesuffix("_text"),
+        "tie_word_embeddings": config["tie_word_embeddings"],
+        "text_config": {key: value for key, value in config.items() if key != "architectures"},
+    }
+    renamed = {name.replace("model.", "model.language_model."): tensors[name] for name in tensors}
+    unused = {"model.visual.merger.norm.weight": np.ones(8), "mtp.norm.weight": np.ones(8)}
+    return outer, renamed | unused
+
+
 def as_published(config, tensors):
+    if config["model_type"] == "gemma3_text":
+        return _as_gemma3(config, tensors)
+    if config["model_type"].startswith("qwen3_5"):
+        return _as_qwen3_5(config, tensors)
     wrapper = WRAPPERS[config["model_type"]]
     text = {key: value for key, value in config.items() if key != "architectures"}
     renamed = {wrapper.unused: np.ones(8)}

@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 
-from support.checkpoints import EOS, FIRST_BYTE, random_tokens
+from support.checkpoints import FIRST_BYTE, random_tokens
 from support.harness import TEACHER
+from support.variants import EOS
 
 VOCABULARY = json.loads((TEACHER / "tokenizer.json").read_bytes())["model"]["vocab"]
 
