@@ -301,7 +301,7 @@ def test_an_edit_inside_the_group_that_a_job_is_reading(small_job, form, word, s
 
 
 def test_the_identity_does_not_depend_on_the_version_of_arrow():
-    """These hashes were taken with Arrow 27, of files that are never written again."""
+    """Arrow 24 and 27 gave these hashes, of files that are never written again."""
     folder = Path(__file__).with_name("tables")
     hashes = {path.name: prepared(path)["inputs"][0]["hash"] for path in folder.iterdir()}
     assert hashes == {"chats.parquet": "108709167d2663e9", "chats.arrow": "515fd5752812f121"}
