@@ -49,8 +49,8 @@ step_on() {
 # This script runs on the first node, and so does the teacher's rank 0, which writes the file.
 folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
-step_on 0 "$count" --mpi=pmix llmbatch serve --host=0.0.0.0 --port=0 "${options[@]}" \
-    --address-file="$folder/address" &
+step_on 0 "$count" --mpi="${SLURM_MPI_TYPE:-pmix}" llmbatch serve --host=0.0.0.0 --port=0 \
+    "${options[@]}" --address-file="$folder/address" &
 teacher=$!
 until [ -f "$folder/address" ]; do
     kill -0 $teacher 2>/dev/null || { wait $teacher && exit 1 || exit; }
