@@ -1,14 +1,15 @@
 """What FP8 means for a job's identity and plan. test_accuracy.py checks its values."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from support.checkpoints import random_tokens, write_checkpoint
 from support.fp8 import SCHEMES
-from support.harness import assert_same_output, llmbatch, write_jsonl
-from support.small_jobs import only_error
+from support.harness import assert_same_output, llmbatch, run, write_jsonl
+from support.small_jobs import gpus, on_mock_gpus, only_error
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +69,29 @@ def test_a_plan_from_the_declaration_alone_is_that_of_the_checkpoint(scheme):
 
     write_checkpoint("model", "qwen2", scheme=scheme)
     assert weight_bytes("--load-format=dummy") == weight_bytes()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "declared", "limits"),
+    [
+        ("fbgemm", {}, {"1200"}),  # the default of Transformers' FbgemmFp8Config
+        ("fbgemm", {"activation_scale_ub": 30.0}, {"30"}),
+        ("modelopt-blocks", {}, set()),
+    ],
+)
+def test_a_gpu_rounds_inputs_as_the_checkpoint_asks(scheme, declared, limits):
+    """But not in a folder that 0.1.0 began, which rounded them all without a bound."""
+    settings = {"quantization_config": SCHEMES[scheme].declaration | declared} if declared else {}
+    write_checkpoint("model", scheme=scheme, **settings)
+
+    def limits_in(folder):
+        said = run(on_mock_gpus("--model=model", "in.jsonl", "-o", folder), env=gpus(1)).stderr
+        assert ("So that all rows agree" in said) == (folder == "old")
+        return set(re.findall(r"rounds an input up to (\S+)", said))
+
+    assert limits_in("new") == limits
+    manifest = json.loads(Path("new/manifest.json").read_text())
+    del manifest["input_revision"], manifest["checksum"]
+    Path("old").mkdir()
+    Path("old/manifest.json").write_text(json.dumps(manifest))
+    assert limits_in("old") == {"inf"}

@@ -30,8 +30,7 @@ typedef struct {
     Findings remaining; /* records of a revised form, with no stored row to compare */
 } Review;
 
-void revision_adopt_arithmetic(Teacher *teacher, const Manifest *manifest, bool warns) {
-    ModelConfig *config = teacher->config;
+static void adopt_embedding_scale(ModelConfig *config, const Manifest *manifest, bool warns) {
     if (!config->rounds_embedding_scale || json_member(manifest->model, ROUNDS_EMBEDDING_SCALE)) {
         return;
     }
@@ -40,6 +39,26 @@ void revision_adopt_arithmetic(Teacher *teacher, const Manifest *manifest, bool 
         log_warning("this job adds to rows of an earlier llmbatch, which did not round the model's "
                     "embedding scale to 16 bits on a GPU. So that all rows agree, neither does it");
     }
+}
+
+static void adopt_input_rounding(ModelConfig *config, const Manifest *manifest, bool warns) {
+    if (manifest->input_revision > 0 || (!config->is_weight_only && config->input_limit == 0)) {
+        return;
+    }
+    if (warns) {
+        log_warning(
+            "an earlier llmbatch began this folder, and on Hopper rounded the inputs of FP8 "
+            "weights %s. So that all rows agree, this job does too",
+            config->is_weight_only ? "though the checkpoint is weight-only"
+                                   : "without the bound of activation_scale_ub");
+    }
+    config->is_weight_only = false;
+    config->input_limit = 0;
+}
+
+void revision_adopt_arithmetic(Teacher *teacher, const Manifest *manifest, bool warns) {
+    adopt_embedding_scale(teacher->config, manifest, warns);
+    adopt_input_rounding(teacher->config, manifest, warns);
 }
 
 ExampleRules revision_rules(const Teacher *teacher, const Options *options,

@@ -2,7 +2,7 @@
  * and liveness can be tested without any. The CPU back end does their arithmetic.
  *
  * MOCK_FAULT is KIND or KIND@GPU. Standard error gets a line as each GPU is opened, connected or
- * loaded.
+ * loaded, and for each matrix whose input Hopper may round to FP8.
  *
  * With MOCK_STEP_SECONDS, each works beside its host as a GPU does, and takes that long over every
  * step. The arithmetic is done at once, and only the wait for it lasts. Stages tell each other when
@@ -130,6 +130,14 @@ static void prepare(Device *device, const Blueprint *blueprint) {
     cpu_backend()->prepare(device, blueprint);
 }
 
+static Matrix *create_matrix(Device *device, const MatrixSpec *spec) {
+    if (spec->type == TYPE_FLOAT8 && !spec->input_rounding.is_forbidden) {
+        float limit = spec->input_rounding.limit;
+        log_info("mock: rounds an input up to %g", limit > 0 ? limit : INFINITY);
+    }
+    return cpu_backend()->matrix_create(device, spec);
+}
+
 /* The job sizes activations for 16 bits, and the CPU fills them with 32. */
 static void *allocate_twice(Device *device, int64_t bytes) {
     return cpu_backend()->allocate(device, 2 * bytes);
@@ -182,6 +190,7 @@ int main(int argc, char **argv) {
     mock.graph_obstacle = graph_obstacle;
     mock.free_bytes = free_bytes;
     mock.prepare = prepare;
+    mock.matrix_create = create_matrix;
     mock.allocate = allocate_twice;
     mock.allocate_swap = allocate_twice;
     mock.swap_blocks = swap_twice;
