@@ -4,10 +4,10 @@
 #include <getopt.h>
 #include <unistd.h>
 
-#include "gpu_types.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/cluster/launch.h"
 #include "llmbatch/job/teacher.h"
+#include "llmbatch/replica/gpu_speeds.h"
 
 #define PREFIX "LLMBATCH_"
 
@@ -275,6 +275,19 @@ static bool check_together(const Options *options, Error *error) {
            FAIL(error, "--mass cuts the best K entries, so it needs --logprobs K, not 'all'");
 }
 
+static void fill_in(double *value, double usual) {
+    *value = *value > 0 ? *value : usual;
+}
+
+static void fill_in_from_gpu_type(Options *options) {
+    const GpuType *type = &gpu_types[options->gpu_type];
+    fill_in(&options->gpu_memory, type->gibibytes);
+    fill_in(&options->gpu_tflops, type->speeds.flops / 1e12);
+    fill_in(&options->gpu_bandwidth, type->speeds.memory / 1e9);
+    fill_in(&options->link_speed, type->speeds.link / 1e9);
+    fill_in(&options->network_speed, type->speeds.network / 1e9);
+}
+
 static bool apply_sources(CommandLine *line, const FlagList *flags, Error *error) {
     size_t count = 0;
     line->options.common = json_object();
@@ -291,7 +304,7 @@ static bool apply_sources(CommandLine *line, const FlagList *flags, Error *error
               apply_generation_config(&settings, error);
     free(settings.is_settled);
     line->options.generation.top_k = MAX(line->options.generation.top_k, 0);
-    gpu_type_fill_in(&line->options);
+    fill_in_from_gpu_type(&line->options);
     return ok && check_together(&line->options, error);
 }
 

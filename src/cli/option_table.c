@@ -1,9 +1,9 @@
 #include "option_table.h"
 
-#include "gpu_types.h"
 #include "llmbatch/backend/step.h"
 #include "llmbatch/cluster/layout.h"
 #include "llmbatch/cluster/world.h"
+#include "llmbatch/replica/gpu_speeds.h"
 
 #define AT(field) offsetof(Options, field)
 #define MANY (1 << 29)

@@ -317,8 +317,10 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
     }
     if (replica_workers(plan->size) > 1 && plan->time.seconds > 0) {
         printf(", %.0f%% of it waiting for links of %g GB/s",
-               100 * plan->time.link_seconds / plan->time.seconds,
-               plan->spans_nodes ? options->network_speed : options->link_speed);
+               100 * plan->time.link_seconds / plan->time.seconds, options->link_speed);
+        if (plan->spans_nodes) {
+            printf(" and a network of %g GB/s", options->network_speed);
+        }
     }
     printf("%s\n", plan->census.generated_tokens > 0
                        ? "\n         Both take every answer to run to --max-tokens"

@@ -1,11 +1,9 @@
 #include "llmbatch/cluster/launch.h"
 
-#include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "llmbatch/base/buffer.h"
 #include "llmbatch/base/log.h"
 
 int32_t launch_number(const char *variable) {
@@ -115,30 +113,4 @@ int32_t launch_allocated_nodes(void) {
     /* mpirun's own step holds only the nodes that run its daemons. */
     bool in_own_step = step_tasks() > 0 && !getenv("OMPI_COMM_WORLD_SIZE");
     return launch_number(in_own_step ? "SLURM_STEP_NUM_NODES" : "SLURM_JOB_NUM_NODES");
-}
-
-void launch_describe_network(Buffer *text) {
-    struct ifaddrs *interfaces = NULL;
-    size_t start = text->size;
-    if (getifaddrs(&interfaces) == 0) {
-        for (const struct ifaddrs *next = interfaces; next; next = next->ifa_next) {
-            const struct sockaddr *socket = next->ifa_addr;
-            if (!socket || !(next->ifa_flags & IFF_UP)) {
-                continue;
-            }
-            const void *address =
-                socket->sa_family == AF_INET
-                    ? (const void *)&((const struct sockaddr_in *)socket)->sin_addr
-                    : (const void *)&((const struct sockaddr_in6 *)socket)->sin6_addr;
-            char name[INET6_ADDRSTRLEN];
-            if (inet_ntop(socket->sa_family, address, name, sizeof name)) {
-                buffer_printf(text, "%s%s %s", text->size > start ? ", " : "", next->ifa_name,
-                              name);
-            }
-        }
-        freeifaddrs(interfaces);
-    }
-    if (text->size == start) {
-        buffer_printf(text, "none");
-    }
 }

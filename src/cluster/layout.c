@@ -2,15 +2,22 @@
 
 #include <unistd.h>
 
+#include "llmbatch/base/host_memory.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/thread.h"
 #include "llmbatch/cluster/launch.h"
+#include "llmbatch/cluster/network.h"
 
 RankInfo rank_info_here(void) {
     RankInfo info = {.cpu_count = usable_cpu_count(),
                      .first_cpu = first_usable_cpu(),
                      .host_cpu_count = (int32_t)sysconf(_SC_NPROCESSORS_ONLN),
-                     .allocated_gpus = MAX(launch_number("SLURM_GPUS_ON_NODE"), 0)};
+                     .allocated_gpus = MAX(launch_number("SLURM_GPUS_ON_NODE"), 0),
+                     .network_speed = network_speed("/")};
+    Error unused;
+    if (!host_memory_available("/", &info.free_bytes, &unused)) {
+        info.free_bytes = 0;
+    }
     STRING_STORE(info.host, world_host(world_rank()));
     return info;
 }

@@ -4,6 +4,8 @@
 
 /* A GPU's worker, its reader and its writer are all busy at times. */
 enum { LEAST_CPUS_PER_GPU = 2, ADVISED_CPUS_PER_GPU = 4 };
+/* For its context, NCCL's buffers and the targets that wait to be written. */
+static const int64_t least_host_bytes_per_gpu = 2 * GIB;
 
 void layout_describe_worker(const Layout *layout, const WorkerPlace *worker, Buffer *text) {
     if (layout->rules.on_gpu) {
@@ -121,6 +123,23 @@ static void advise_on_cpus(const Layout *layout, Buffer *lines) {
     }
 }
 
+/* A site's default memory is often for each CPU, and the kernel kills a rank that passes it. */
+static void advise_on_memory(const Layout *layout, Buffer *lines) {
+    for (size_t first = 0; first < layout->workers.count; first = end_of_host(layout, first)) {
+        const RankInfo *rank = layout->workers.items[first].rank;
+        int64_t needed = (int64_t)(end_of_host(layout, first) - first) * least_host_bytes_per_gpu;
+        if (layout->rules.on_gpu && rank->allocated_gpus > 0 && rank->free_bytes > 0 &&
+            rank->free_bytes < needed) {
+            buffer_printf(lines,
+                          "the job has only %s of memory free on %s, and may need %s there; add "
+                          "--mem=0 to srun\n",
+                          readable_bytes(rank->free_bytes).text, rank->host,
+                          readable_bytes(needed).text);
+            return;
+        }
+    }
+}
+
 static void advise_on_hidden_peers(const Layout *layout, ReplicaSize size, Buffer *lines) {
     for (size_t i = 0; i < layout->workers.count && layout->rules.on_gpu; i++) {
         const WorkerPlace *worker = &layout->workers.items[i];
@@ -159,6 +178,7 @@ void layout_advise(const Layout *layout, ReplicaSize size, int32_t allocated_nod
     }
     advise_on_idle_gpus(layout, lines);
     advise_on_cpus(layout, lines);
+    advise_on_memory(layout, lines);
     advise_on_hidden_peers(layout, size, lines);
     advise_on_mixed_devices(layout, lines);
 }

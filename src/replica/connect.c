@@ -4,7 +4,7 @@
 
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
-#include "llmbatch/cluster/launch.h"
+#include "llmbatch/cluster/network.h"
 
 /* The ids of a worker's groups. */
 enum { SHARDS_GROUP, STAGES_GROUP, REPLICA_GROUP };
@@ -62,7 +62,7 @@ void connect_groups(Worker *worker) {
 static void explain_links(int32_t replica, Error *error) {
     Error cause = *error;
     Buffer network = {0};
-    launch_describe_network(&network);
+    network_describe(&network);
     error_set(
         error,
         "replica %d could not connect: %s. This host's interfaces are: %s. If the nodes reach "

@@ -115,6 +115,21 @@ static ReplicaSize size_of_workers(const ModelConfig *config, int32_t workers) {
     return size.stages <= model_most_stages(config) ? size : (ReplicaSize){0};
 }
 
+/* The least power of two above `too_few` whose plan is good enough, or 0. */
+static int32_t fewest_workers(const PlanRequest *request, int32_t too_few, int64_t budget,
+                              bool (*is_enough)(const MemoryPlan *)) {
+    for (int32_t workers = 1; workers <= MOST_WORKERS_ADVISED; workers *= 2) {
+        ReplicaSize size = size_of_workers(request->config, workers);
+        if (workers > too_few && size.shards > 0) {
+            MemoryPlan plan = memory_plan_tightest(request, size, budget);
+            if (is_enough(&plan)) {
+                return workers;
+            }
+        }
+    }
+    return 0;
+}
+
 static bool refuse_size(const PlanRequest *request, const Candidate *largest, int64_t budget,
                         Error *error) {
     const MemoryPlan plan = largest->plan;
@@ -124,19 +139,17 @@ static bool refuse_size(const PlanRequest *request, const Candidate *largest, in
         return FAIL(error, "--kv-cache-memory-bytes must be at least %" PRId64 " for this model",
                     least_bytes);
     }
+    int32_t fitting = fewest_workers(request, workers, budget, memory_plan_fits);
+    int32_t roomy = fewest_workers(request, workers, budget, memory_plan_is_roomy);
     Error cure = {.message = "no number of them is enough"};
-    for (int32_t needed = 1; needed <= MOST_WORKERS_ADVISED; needed *= 2) {
-        ReplicaSize size = size_of_workers(request->config, needed);
-        if (needed <= workers || size.shards == 0) {
-            continue;
-        }
-        MemoryPlan larger = memory_plan_tightest(request, size, budget);
-        if (memory_plan_is_roomy(&larger)) {
-            error_set(&cure, "it needs %d%s", needed,
-                      request->on_gpu ? " such GPUs in one replica"
-                                      : " workers with that much each");
-            break;
-        }
+    Error more = {.message = ""};
+    if (roomy > fitting) {
+        error_set(&more, ", and %d for a useful batch", roomy);
+    }
+    if (fitting > 0) {
+        error_set(&cure, "it needs %d%s%s", fitting,
+                  request->on_gpu ? " such GPUs in one replica" : " workers with that much each",
+                  more.message);
     }
     return FAIL(error,
                 "the model does not fit on %d %s%s: each would hold %s of weights and %s to work "
@@ -158,7 +171,10 @@ static double seconds_of(const JobOutline *job, const Candidate *one, const Cand
     if (is_smaller && room < job->request->max_length - 1) {
         return INFINITY;
     }
-    return time_estimate(job, &one->plan).seconds;
+    /* Sums across nodes count twice: other jobs share the network, and its speed is a guess. */
+    TimeEstimate time = time_estimate(job, &one->plan);
+    bool keeps_in_nodes = layout_keeps_in_nodes(job->layout, one->size.shards);
+    return time.seconds + (keeps_in_nodes ? 0 : time.link_seconds);
 }
 
 static const Candidate *fastest(const JobOutline *job, const Candidates *list,

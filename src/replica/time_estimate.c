@@ -14,33 +14,18 @@
 /* Measured on one GPU: prefill attention's rate over that of the GEMMs. */
 static const double attention_efficiency = 0.8;
 /* Measured on Hopper: the rate of FP8 layers over that of 16-bit ones. Other cards only widen the
- * weights, and none of them sustains a rate between the next two. */
+ * weights. */
 static const double hopper_fp8_speedup = 1.7;
-static const double least_hopper_flops = 350e12;
-static const double most_hopper_flops = 1000e12;
 /* Assumed: what an all-reduce costs however small it is. */
 static const double link_latency = 20e-6;
-static const double network_latency = 60e-6;
+static const double rdma_latency = 60e-6;
+static const double socket_latency = 200e-6;
+/* A slower network is taken to be reached through sockets. */
+static const double least_rdma_speed = 4e9;
 /* Measured with a stand-in for NCCL: the share of a full step's arithmetic that hides its sums. */
 static const double overlapping_share = 0.15;
 /* Assumed: how long drawn tokens take from the last stage, through the hosts, to the first. */
 static const double round_trip_seconds = 1e-3;
-
-GpuSpeeds gpu_speeds_guess(const DeviceInfo *device) {
-    const double least_a100_flops = 200e12;
-    const double pcie_speed = 20e9;
-    bool is_hopper = device->flops >= least_hopper_flops;
-    bool has_nvlink = device->flops >= least_a100_flops && !strstr(device->name, "PCI") &&
-                      !strstr(device->name, "NVL");
-    GpuSpeeds speeds = {.flops = device->flops,
-                        .memory = device->flops / (is_hopper ? 220 : 160),
-                        .link = is_hopper ? 350e9 : 230e9};
-    has_nvlink = device->link == LINK_UNSEEN ? has_nvlink : device->link == LINK_NVLINK;
-    speeds.link = has_nvlink ? speeds.link : pcie_speed;
-    speeds.link /= device->link == LINK_THROUGH_HOST ? 2 : 1; /* every byte crosses PCIe twice */
-    speeds.network = fmin(speeds.link, 45e9);
-    return speeds;
-}
 
 typedef struct {
     double speed, latency;
@@ -48,14 +33,15 @@ typedef struct {
 
 /* Within each run of that many workers. */
 static Link link_within(const JobOutline *job, int32_t workers) {
-    return layout_keeps_in_nodes(job->layout, workers)
-               ? (Link){job->speeds.link, link_latency}
-               : (Link){job->speeds.network, network_latency};
+    if (layout_keeps_in_nodes(job->layout, workers)) {
+        return (Link){job->speeds.link, link_latency};
+    }
+    double speed = job->speeds.network;
+    return (Link){speed, speed < least_rdma_speed ? socket_latency : rdma_latency};
 }
 
 static double fp8_speedup(const JobOutline *job) {
-    bool is_hopper =
-        job->speeds.flops >= least_hopper_flops && job->speeds.flops <= most_hopper_flops;
+    bool is_hopper = gpu_is_hopper(job->speeds.flops);
     return is_hopper && !job->request->config->is_weight_only ? hopper_fp8_speedup : 1;
 }
 
@@ -67,8 +53,9 @@ typedef struct {
     double weight_bytes; /* of one shard, over all stages */
     double flops;        /* of all shards of a stage */
     double memory_speed, fp8_speedup;
-    Link among_shards, between_stages;
-    double peers; /* the replicas that divide the workload, itself included */
+    Link among_shards;
+    Link to_neighbours[2]; /* of the stage that is worst off, the slower first */
+    double peers;          /* the replicas that divide the workload, itself included */
 } Machine;
 
 static Machine machine_of(const JobOutline *job, const MemoryPlan *plan) {
@@ -85,7 +72,10 @@ static Machine machine_of(const JobOutline *job, const MemoryPlan *plan) {
                      .flops = job->speeds.flops * shards / sharers,
                      .memory_speed = job->speeds.memory / sharers,
                      .among_shards = link_within(job, shards),
-                     .between_stages = link_within(job, replica_workers(plan->size)),
+                     .to_neighbours = {link_within(job, replica_workers(plan->size)),
+                                       link_within(job, plan->size.stages % 2 == 0
+                                                            ? 2 * shards
+                                                            : replica_workers(plan->size))},
                      .fp8_speedup = fp8_speedup(job),
                      .peers = (double)job->layout->workers.count / replica_workers(plan->size) *
                               job->shares};
@@ -102,9 +92,12 @@ static double all_reduce_seconds(const Machine *machine, double tokens) {
 
 /* Of one stage in a step. Each shard takes its slice of the float32 residual. */
 static double handover_seconds(const Machine *machine, double tokens) {
-    const Link *link = &machine->between_stages;
     double bytes = tokens * machine->config->hidden_size * 4 / machine->plan->size.shards;
-    return fmin(machine->stages - 1, 2) * (link->latency + bytes / link->speed);
+    double seconds = 0;
+    for (int32_t i = 0; i < MIN(machine->plan->size.stages - 1, 2); i++) {
+        seconds += machine->to_neighbours[i].latency + bytes / machine->to_neighbours[i].speed;
+    }
+    return seconds;
 }
 
 /* Of a step's GEMMs. It reads all the weights however few its tokens, but for experts

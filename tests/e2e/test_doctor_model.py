@@ -27,6 +27,7 @@ def layouts(report):
 def test_each_layout_is_compared_and_timed():
     report = json.loads(on_two_gpus("--json").stdout)
     assert (report["ok"], report["model"]["layers_run"], report["model"]["layers"]) == (True, 6, 8)
+    assert report["model"]["speeds"]["gpu_tflops"] == 0.1  # the stand-in's
     found = layouts(report)
     assert [(size, one["replicas"]) for size, one in found.items()] == [
         ((1, 1), 2),

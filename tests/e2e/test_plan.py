@@ -130,7 +130,7 @@ def test_the_layout_is_about_the_fastest_for_the_input(name, records, shards, ba
     assert chosen["estimated_seconds"] <= 1.05 * least + 10
 
 
-@pytest.mark.parametrize("records", [answers(256), answers(1)], ids=["generating", "prefill"])
+@pytest.mark.parametrize("records", [answers(2048), answers(1)], ids=["generating", "prefill"])
 def test_no_shards_span_nodes_where_stages_can(records):
     def size(name, *arguments):
         chosen = plan_for(name, records, "--max-model-len=4096", *arguments)
@@ -138,9 +138,7 @@ def test_no_shards_span_nodes_where_stages_can(records):
 
     shards, stages = size("Llama-405B", "--gpus=16")
     assert (shards <= 8, shards * stages) == (True, 16)
-    a10s = ["--gpus=4", "--gpus-per-node=2", "--gpu-memory=22", "--gpu-tflops=85"]
-    on_ethernet = ["--gpu-bandwidth=500", "--link-speed=10", "--network-speed=1"]
-    assert size("Qwen3-32B", *a10s, *on_ethernet) in [(2, 2), (1, 4)]
+    assert size("Qwen3-32B", "--gpus=4", "--gpus-per-node=2", "--gpu-type=a10") == (2, 2)
 
 
 @pytest.mark.parametrize(("gpus", "memory"), [(16, 80), (8, 140)], ids=["H100", "H200"])
@@ -300,7 +298,9 @@ def test_a_model_without_kernels_is_refused_where_gpus_are_asked_for():
 
 def test_a_model_that_cannot_fit_says_how_many_gpus_it_needs():
     assert "it needs 16 such GPUs" in plan("Llama-405B", "--gpus", 8, status=2)
-    assert "it needs 8 such GPUs" in plan("Qwen3-235B", "--gpus", 2, status=2)
+    # 131 GiB of weights fit in 8 x 19.3, but not with 20 GiB of cache for 65,536 tokens.
+    said = plan("Llama-70B", "--gpus=4", "--gpu-type=a10", status=2)
+    assert "it needs 8 such GPUs in one replica, and 16 for a useful batch" in said
     assert plan("Llama-70B")["gpus"] == 4
 
 

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "cpu_rig.h"
-#include "llmbatch/base/file.h"
 #include "llmbatch/base/host_memory.h"
 
 START_TEST(lists_one_device_named_for_its_instruction_set) {
@@ -153,21 +152,14 @@ static const struct {
     {9000 * KIB, {{"proc/self/cgroup", "0::/slurm/job_7\n"}, {V2 "memory.max", "99999999\n"}}},
 };
 
-static void write_below(const char *name, const char *content) {
-    char *folder = string_format("%s/%.*s", unit_folder(), (int)(path_name(name) - name), name);
-    Error error;
-    assert_ok(make_directories(folder, &error), error);
-    free(unit_write_file(name, text_of(content)));
-    free(folder);
-}
-
 START_TEST(available_memory_is_the_least_that_any_control_group_leaves) {
     int64_t bytes = 0;
     Error error;
     ck_assert(!host_memory_available(unit_folder(), &bytes, &error));
-    write_below("proc/meminfo", "MemTotal:  16000 kB\nMemFree:  10 kB\nMemAvailable:   9000 kB\n");
+    unit_write_below("proc/meminfo",
+                     "MemTotal:  16000 kB\nMemFree:  10 kB\nMemAvailable:   9000 kB\n");
     for (int i = 0; machines[_i].files[i][0]; i++) {
-        write_below(machines[_i].files[i][0], machines[_i].files[i][1]);
+        unit_write_below(machines[_i].files[i][0], machines[_i].files[i][1]);
     }
     assert_ok(host_memory_available(unit_folder(), &bytes, &error), error);
     ck_assert_int_eq(bytes, machines[_i].available);

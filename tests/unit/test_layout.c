@@ -66,8 +66,29 @@ START_TEST(a_replica_stays_in_a_node_only_if_it_divides_each) {
 }
 END_TEST
 
+START_TEST(too_little_of_a_nodes_memory_is_warned_of) {
+    RankInfo ranks[MOST_RANKS] = {0};
+    int32_t count = parse_ranks("a01234567 b01234567", ranks);
+    for (int32_t i = 0; i < count; i++) {
+        ranks[i].allocated_gpus = 8;
+        ranks[i].free_bytes = (i == 0 ? 1000 : 4) * GIB;
+    }
+    LayoutRules rules = {.on_gpu = true, .workers_per_device = 1};
+    Layout layout;
+    Error error;
+    assert_ok(layout_create(ranks, count, rules, &layout, &error), error);
+    Buffer advice = {0};
+    layout_advise(&layout, (ReplicaSize){1, 1}, count, &advice);
+    assert_contains(advice.data,
+                    "4.0 GiB of memory free on b, and may need 16.0 GiB there; add --mem=0");
+    buffer_free(&advice);
+    layout_free(&layout);
+}
+END_TEST
+
 const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, each_gpu_goes_to_one_rank_that_sees_it, 0, COUNT_OF(cases));
     tcase_add_test(tests, a_replica_stays_in_a_node_only_if_it_divides_each);
+    tcase_add_test(tests, too_little_of_a_nodes_memory_is_warned_of);
     return "layout";
 }

@@ -26,6 +26,14 @@ char *unit_write_file(const char *name, Text content) {
     return path;
 }
 
+void unit_write_below(const char *name, const char *content) {
+    char *parent = string_format("%s/%.*s", unit_folder(), (int)(path_name(name) - name), name);
+    Error error;
+    assert_ok(make_directories(parent, &error), error);
+    free(unit_write_file(name, text_of(content)));
+    free(parent);
+}
+
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
     (void)status, (void)kind, (void)walk;
     return remove(path);

@@ -17,6 +17,9 @@ const char *unit_folder(void);
 /* Writes a file there and returns its path, which the caller frees. */
 char *unit_write_file(const char *name, Text content);
 
+/* The same for a path whose folders are yet to be made, as in a stand-in for /sys. */
+void unit_write_below(const char *name, const char *content);
+
 #define assert_ok(call, error) ck_assert_msg(call, "%s", (error).message)
 #define assert_contains(text, part) ck_assert_msg(strstr(text, part), "'%s' lacks '%s'", text, part)
 

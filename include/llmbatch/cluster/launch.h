@@ -1,8 +1,7 @@
-/* What the launcher's environment says, and the host's network. Nothing here is collective. */
+/* What the launcher's environment says. Nothing here is collective. */
 #ifndef LLMBATCH_CLUSTER_LAUNCH_H
 #define LLMBATCH_CLUSTER_LAUNCH_H
 
-#include "llmbatch/base/buffer.h"
 #include "llmbatch/base/error.h"
 
 /* A variable that holds a number from 0 up; -1 where it is unset or holds anything else. */
@@ -24,8 +23,5 @@ MUST_CHECK bool launch_check_size(int32_t ranks, Error *error);
 
 /* The nodes that Slurm gave to this step or, outside a step, to this job; -1 without Slurm. */
 int32_t launch_allocated_nodes(void);
-
-/* Appends the interfaces that are up, with their addresses. */
-void launch_describe_network(Buffer *text);
 
 #endif

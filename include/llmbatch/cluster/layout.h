@@ -14,6 +14,8 @@ typedef struct {
     int32_t cpu_count, first_cpu; /* of those that the rank may run on */
     int32_t host_cpu_count;
     int32_t allocated_gpus; /* on its node, by Slurm */
+    int64_t free_bytes;     /* of its node's memory, within the job's limit; 0 if unknown */
+    double network_speed;   /* its node's, in bytes a second; 0 if unknown */
     int32_t device_count;
     DeviceInfo devices[MAX_DEVICES_PER_RANK];
 } RankInfo;

@@ -6,15 +6,8 @@
 
 #include "llmbatch/cluster/layout.h"
 #include "llmbatch/engine/memory_plan.h"
+#include "llmbatch/replica/gpu_speeds.h"
 #include "llmbatch/replica/workload.h"
-
-/* Each GPU's, a second: its 16-bit GEMMs, its memory, and an all-reduce in and across nodes. */
-typedef struct {
-    double flops, memory, link, network;
-} GpuSpeeds;
-
-/* Those that are usual for a card with its rate of GEMMs. */
-GpuSpeeds gpu_speeds_guess(const DeviceInfo *device);
 
 /* A job, all but the size of its replicas. It borrows what it points to. */
 typedef struct {

@@ -6,7 +6,7 @@
 #include "llmbatch/base/file.h"
 #include "llmbatch/base/log.h"
 #include "llmbatch/base/pulse.h"
-#include "llmbatch/cluster/launch.h"
+#include "llmbatch/cluster/network.h"
 #include "llmbatch/cluster/supervisor.h"
 #include "llmbatch/job/job.h"
 #include "llmbatch/job/site.h"
@@ -225,7 +225,7 @@ static ExitCode run_checks(void *context) {
     crew_run(&crew, examine, doctor);
 
     Buffer network = {0};
-    launch_describe_network(&network);
+    network_describe(&network);
     STRING_STORE(doctor->here.network, network.data);
     buffer_free(&network);
     RankFindings *all = world_all_gather(&doctor->here, sizeof doctor->here);

@@ -22,7 +22,7 @@ static const RowGroup typical_rows[TRIAL_TASKS] = {
 static JobOutline outline(const Site *site, const PlanRequest *request) {
     return (JobOutline){.request = request,
                         .layout = &site->layout,
-                        .speeds = gpu_speeds_guess(site->layout.workers.items[0].device),
+                        .speeds = gpu_speeds_of(&site->layout),
                         .shares = 1};
 }
 
@@ -196,6 +196,7 @@ Survey survey_take(const Site *site, const Teacher *teacher, const Options *opti
                      .model_layers = teacher->config->layer_count};
     PlanRequest request = sizing_request(teacher, options, on_gpu);
     const JobOutline job = outline(site, &request);
+    survey.speeds = on_gpu ? job.speeds : (GpuSpeeds){0};
     ReplicaSizes sizes = fitting_sizes(&job);
     add_fastest(&survey, &job, &sizes);
     free(sizes.items);

@@ -3,6 +3,7 @@
 #ifndef LLMBATCH_JOB_DOCTOR_SURVEY_H
 #define LLMBATCH_JOB_DOCTOR_SURVEY_H
 
+#include "llmbatch/replica/gpu_speeds.h"
 #include "trial.h"
 
 enum { MOST_SURVEYED_LAYOUTS = 7 };
@@ -23,6 +24,7 @@ typedef struct {
 typedef struct {
     const char *architecture; /* static */
     int32_t layers, model_layers;
+    GpuSpeeds speeds; /* that the estimates take; all 0 on the CPU */
     SurveyedLayout layouts[MOST_SURVEYED_LAYOUTS];
     int32_t count;
     bool has_fault;

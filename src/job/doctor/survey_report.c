@@ -18,6 +18,14 @@ static void describe_values(const Survey *survey, const SurveyedLayout *layout, 
 }
 
 void survey_describe(const Survey *survey, Buffer *text) {
+    const GpuSpeeds *speeds = &survey->speeds;
+    if (speeds->flops > 0) {
+        buffer_printf(text,
+                      "The estimates take --gpu-tflops %.4g --gpu-bandwidth %.4g --link-speed %.4g "
+                      "--network-speed %.4g\n",
+                      speeds->flops / 1e12, speeds->memory / 1e9, speeds->link / 1e9,
+                      speeds->network / 1e9);
+    }
     buffer_printf(text,
                   "llmbatch " LLMBATCH_VERSION
                   " ran %d of the %d layers of %s. In tokens a second:\n"
@@ -58,6 +66,15 @@ static json_t *layout_as_json(const SurveyedLayout *layout) {
     return object;
 }
 
+static json_t *speeds_as_json(const GpuSpeeds *speeds) {
+    json_t *object = json_object();
+    json_put(object, "gpu_tflops", json_real(speeds->flops / 1e12));
+    json_put(object, "gpu_bandwidth", json_real(speeds->memory / 1e9));
+    json_put(object, "link_speed", json_real(speeds->link / 1e9));
+    json_put(object, "network_speed", json_real(speeds->network / 1e9));
+    return object;
+}
+
 json_t *survey_as_json(const Survey *survey) {
     json_t *layouts = json_array();
     for (int32_t i = 0; i < survey->count; i++) {
@@ -68,6 +85,8 @@ json_t *survey_as_json(const Survey *survey) {
     json_put(object, "architecture", json_string(survey->architecture));
     json_put(object, "layers", json_integer(survey->model_layers));
     json_put(object, "layers_run", json_integer(survey->layers));
+    json_put(object, "speeds",
+             survey->speeds.flops > 0 ? speeds_as_json(&survey->speeds) : json_null());
     json_put(object, "layouts", layouts);
     return object;
 }

@@ -274,7 +274,7 @@ static bool find_origin(const char *folder, Claim *claim, Error *error) {
 bool claim_output(const Options *options, const Teacher *teacher, const Layout *layout,
                   Manifest *ours, Claim *claim, Error *error) {
     pulse_activity("reading the input and the output folder");
-    GpuSpeeds speeds = gpu_speeds_guess(layout->workers.items[0].device);
+    GpuSpeeds speeds = gpu_speeds_of(layout);
     ExitCode code = claim_manifest(options, teacher, layout, speeds, ours, claim, error);
     if (code == EXIT_FAILED) {
         supervisor_fail(code, "", error);
