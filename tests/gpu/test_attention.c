@@ -1,6 +1,6 @@
 /* rope_store() and attend(), over a KV cache that starts full of NaN. NO_BLOCK stays so, and stands
  * for every block that a window hides. */
-#include "rig.h"
+#include "rows.h"
 
 typedef struct {
     NumberType type;
@@ -73,12 +73,6 @@ typedef struct {
 
 static const Schedule whole = {10000, 10000, false, false};
 
-typedef struct {
-    int32_t length, done;
-    int64_t first; /* of all rows' tokens */
-    int32_t *blocks;
-} Row;
-
 /* Each has a block table of its own. */
 typedef struct {
     Attention attention;
@@ -91,7 +85,7 @@ typedef struct {
     Rig rig;
     Layer layers[MOST_LAYERS];
     int32_t layer_count, cache_blocks;
-    Row rows[ROWS];
+    PagedRow rows[ROWS];
     int64_t total;
 } Run;
 
@@ -106,7 +100,7 @@ static void attend(void *context, const DeviceStep *step) {
 static void place_rows(Run *run, int32_t longest, Schedule schedule) {
     run->cache_blocks = NO_BLOCK + 1;
     for (int i = 0; i < ROWS; i++) {
-        Row *row = &run->rows[schedule.backwards ? ROWS - 1 - i : i];
+        PagedRow *row = &run->rows[schedule.backwards ? ROWS - 1 - i : i];
         row->length = i < ROWS - 1 ? short_lengths[i] : longest;
         row->first = run->total;
         run->total += row->length;
@@ -190,42 +184,22 @@ static Layer layer_create(const Run *run, const Case *one, int32_t table) {
     return layer;
 }
 
-/* `origins` gets each token's number among all rows'. */
-static void add_span(Step *step, const Row *row, int32_t position, int32_t count,
-                     int64_t *origins) {
-    int32_t first = step_add_span(step, position, count, NULL, row->blocks);
-    for (int32_t token = 0; token < count; token++) {
-        origins[first + token] = row->first + position + token;
-    }
-}
-
 static void fill_step(Run *run, Schedule schedule, Step *step, int64_t *origins) {
-    int32_t given[ROWS];
-    int32_t decoded[ROWS];
+    RowShare shares[ROWS] = {0};
     int32_t room = schedule.step_tokens;
-    step_clear(step);
     for (int i = 0; i < ROWS; i++) {
-        const Row *row = &run->rows[i];
+        const PagedRow *row = &run->rows[i];
         int32_t prompt_left = MAX(row->length - DECODED - row->done, 0);
-        given[i] = MIN(MIN(prompt_left, schedule.span_tokens), room);
-        room -= given[i];
+        shares[i].given = MIN(MIN(prompt_left, schedule.span_tokens), room);
+        room -= shares[i].given;
         int32_t most = prompt_left == 0 ? 1 : 0;
-        if (schedule.decodes_at_once && given[i] == prompt_left) {
+        if (schedule.decodes_at_once && shares[i].given == prompt_left) {
             most = DECODED;
         }
-        decoded[i] = MIN(MIN(most, row->length - row->done - given[i]), room);
-        room -= decoded[i];
-        for (int32_t token = 0; token < decoded[i]; token++) {
-            add_span(step, row, row->done + given[i] + token, 1, origins);
-        }
+        shares[i].decoded = MIN(MIN(most, row->length - row->done - shares[i].given), room);
+        room -= shares[i].decoded;
     }
-    step->decode_count = step->span_count;
-    for (int i = 0; i < ROWS; i++) {
-        if (given[i] > 0) {
-            add_span(step, &run->rows[i], run->rows[i].done, given[i], origins);
-        }
-        run->rows[i].done += given[i] + decoded[i];
-    }
+    rows_fill_step(run->rows, shares, ROWS, step, origins);
 }
 
 /* From a step's one table, one for each layer; the second has the blocks in the opposite order. The
@@ -249,27 +223,20 @@ static int32_t *block_tables(const Run *run, const Step *step) {
 }
 
 static void write_inputs(const Rig *rig, Layer *layer, int64_t tokens, const int64_t *origins) {
-    float *inputs = NEW_ARRAY(float, (tokens * layer->qkv_width));
-    for (int64_t i = 0; i < tokens; i++) {
-        memcpy(inputs + i * layer->qkv_width, layer->inputs + origins[i] * layer->qkv_width,
-               (size_t)layer->qkv_width * sizeof(float));
-    }
-    layer->qkv = rig_tensor(rig, rig->type, tokens * layer->qkv_width, inputs);
+    layer->qkv = rig_tensor(rig, rig->type, tokens * layer->qkv_width, NULL);
+    rows_upload(rig, layer->qkv, layer->inputs, layer->qkv_width, origins, tokens);
     layer->output = rig_tensor(rig, rig->type, tokens * layer->width, NULL);
     layer->attention.qkv = layer->qkv.data;
-    free(inputs);
 }
 
 static void read_outputs(const Rig *rig, Layer *layer, int64_t tokens, const int64_t *origins) {
     float *qkv = rig_read(rig, layer->qkv);
-    float *output = rig_read(rig, layer->output);
     size_t bytes = (size_t)layer->width * sizeof(float);
     for (int64_t i = 0; i < tokens; i++) {
         memcpy(layer->queries + origins[i] * layer->width, qkv + i * layer->qkv_width, bytes);
-        memcpy(layer->outputs + origins[i] * layer->width, output + i * layer->width, bytes);
     }
-    free(output);
     free(qkv);
+    rows_download(rig, layer->output, layer->outputs, layer->width, origins, tokens);
 }
 
 static void run_step(Run *run, Step step, const int64_t *origins) {
@@ -317,9 +284,7 @@ static Run compute(Side side, const Case *first, int32_t count, Schedule schedul
 }
 
 static void run_free(Run *run) {
-    for (int i = 0; i < ROWS; i++) {
-        free(run->rows[i].blocks);
-    }
+    rows_free(run->rows, ROWS);
     for (int32_t i = 0; i < run->layer_count; i++) {
         free(run->layers[i].inputs);
         free(run->layers[i].queries);

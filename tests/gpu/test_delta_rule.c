@@ -1,6 +1,6 @@
 /* delta_rule(), over states that start full of NaN. */
 #include "llmbatch/backend/delta_state.h"
-#include "rig.h"
+#include "rows.h"
 
 typedef struct {
     NumberType type;
@@ -149,30 +149,15 @@ static void fill_step(Run *run, Schedule schedule) {
     }
 }
 
-/* To the same address in every step, as a graph needs. */
-static void write_column(const Run *run, const Column *column) {
-    int64_t row_bytes = column->width * number_type_size(run->rig.type);
-    char *staged = NEW_ARRAY(char, (run->step.token_count * row_bytes));
-    for (int64_t i = 0; i < run->step.token_count; i++) {
-        numbers_from_float(staged + i * row_bytes, run->rig.type,
-                           column->values + run->origins[i] * column->width, (size_t)column->width);
-    }
-    run->rig.backend->upload(run->rig.device, column->tensor.data, staged,
-                             run->step.token_count * row_bytes);
-    free(staged);
-}
-
+/* The arrays have the same address in every step, as a graph needs. */
 static void run_step(Run *run) {
-    write_column(run, &run->qkvz);
-    write_column(run, &run->gates);
-    rig_run(&run->rig, &run->step, forward, run);
-    const int64_t width = run->output.width;
-    float *output = rig_read(&run->rig, run->output.tensor);
-    for (int64_t i = 0; i < run->step.token_count; i++) {
-        memcpy(run->output.values + run->origins[i] * width, output + i * width,
-               (size_t)width * sizeof *output);
-    }
-    free(output);
+    const Rig *rig = &run->rig;
+    const int64_t tokens = run->step.token_count;
+    rows_upload(rig, run->qkvz.tensor, run->qkvz.values, run->qkvz.width, run->origins, tokens);
+    rows_upload(rig, run->gates.tensor, run->gates.values, run->gates.width, run->origins, tokens);
+    rig_run(rig, &run->step, forward, run);
+    rows_download(rig, run->output.tensor, run->output.values, run->output.width, run->origins,
+                  tokens);
 }
 
 /* Leaves the rows and their outputs. Unless it is negative, that token of the longest row is NaN.

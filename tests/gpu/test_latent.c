@@ -1,7 +1,7 @@
 /* latent_store() and latent_attend(), over a cache that starts full of NaN. */
 #include <stdio.h>
 
-#include "rig.h"
+#include "rows.h"
 
 enum { LATENT = 512, ROTARY = 64 };
 
@@ -36,19 +36,13 @@ typedef struct {
 
 static const Schedule whole = {10000, 10000, 64, false};
 
-typedef struct {
-    int32_t length, done;
-    int64_t first; /* of all rows' tokens */
-    int32_t *blocks;
-} Row;
-
 enum { COMPRESSED, QUERIES, QUERY_LATENTS, OUTPUTS, ARRAYS };
 
 typedef struct {
     Rig rig;
     const Case *one;
     LatentAttention layer;
-    Row rows[ROWS];
+    PagedRow rows[ROWS];
     int64_t total;
     Tensor cache, tensors[ARRAYS];
     int64_t widths[ARRAYS];
@@ -65,7 +59,7 @@ static void attend(void *context, const DeviceStep *step) {
 static int32_t place_rows(Run *run) {
     int32_t next_block = NO_BLOCK + 1;
     for (int i = 0; i < ROWS; i++) {
-        Row *row = &run->rows[i];
+        PagedRow *row = &run->rows[i];
         row->length = i == LONGEST_ROW ? run->one->longest : lengths[i];
         row->done = i >= ROWS - TWINS ? COMMON : 0;
         row->first = run->total - row->done;
@@ -116,68 +110,37 @@ static void create_layer(Run *run, LatentShape shape, int32_t step_tokens) {
         .rope_scale = 1.125F};
 }
 
-/* `origins` gets each token's number among all rows'. */
-static void add_span(Step *step, const Row *row, int32_t position, int32_t count,
-                     int64_t *origins) {
-    int32_t first = step_add_span(step, position, count, NULL, row->blocks);
-    for (int32_t token = 0; token < count; token++) {
-        origins[first + token] = row->first + position + token;
-    }
-}
-
 static void fill_step(Run *run, Schedule schedule, Step *step, int64_t *origins) {
-    int32_t given[ROWS] = {0};
-    int32_t decoded[ROWS] = {0};
+    RowShare shares[ROWS] = {0};
     int32_t room = schedule.step_tokens;
-    step_clear(step);
     for (int i = 0; i < ROWS; i++) {
-        const Row *row = &run->rows[i];
-        if (i >= ROWS - TWINS && run->rows[LONGEST_ROW].done + given[LONGEST_ROW] < COMMON) {
+        const PagedRow *row = &run->rows[i];
+        if (i >= ROWS - TWINS && run->rows[LONGEST_ROW].done + shares[LONGEST_ROW].given < COMMON) {
             break;
         }
         int32_t prompt_left = MAX(row->length - run->one->decoded - row->done, 0);
-        given[i] = MIN(MIN(prompt_left, schedule.span_tokens), room);
-        room -= given[i];
-        int32_t most = given[i] == prompt_left ? MIN(schedule.decode_spans, room) : 0;
-        decoded[i] = MIN(most, row->length - row->done - given[i]);
-        room -= decoded[i];
-        for (int32_t token = 0; token < decoded[i]; token++) {
-            add_span(step, row, row->done + given[i] + token, 1, origins);
-        }
+        shares[i].given = MIN(MIN(prompt_left, schedule.span_tokens), room);
+        room -= shares[i].given;
+        int32_t most = shares[i].given == prompt_left ? MIN(schedule.decode_spans, room) : 0;
+        shares[i].decoded = MIN(most, row->length - row->done - shares[i].given);
+        room -= shares[i].decoded;
     }
-    step->decode_count = step->span_count;
-    for (int i = 0; i < ROWS; i++) {
-        if (given[i] > 0) {
-            add_span(step, &run->rows[i], run->rows[i].done, given[i], origins);
-        }
-        run->rows[i].done += given[i] + decoded[i];
-    }
+    rows_fill_step(run->rows, shares, ROWS, step, origins);
     /* Only a step with a target for each token becomes a graph. */
     step->target_count = schedule.uses_graphs ? step->decode_count : 0;
 }
 
 /* The results start as NaN. */
-static void write_array(const Run *run, int array, int64_t tokens, const int64_t *origins) {
-    int64_t width = run->widths[array];
-    int64_t row_bytes = width * number_type_size(run->rig.type);
-    char *staged =
-        memset(NEW_ARRAY(char, (tokens * row_bytes)), 0xff, (size_t)(tokens * row_bytes));
-    for (int64_t i = 0; i < tokens && array <= QUERIES; i++) {
-        numbers_from_float(staged + i * row_bytes, run->rig.type,
-                           run->values[array] + origins[i] * width, (size_t)width);
+static void run_step(Run *run, const Step *step, const int64_t *origins) {
+    for (int i = 0; i < ARRAYS; i++) {
+        rows_upload(&run->rig, run->tensors[i], i <= QUERIES ? run->values[i] : NULL,
+                    run->widths[i], origins, step->token_count);
     }
-    run->rig.backend->upload(run->rig.device, run->tensors[array].data, staged, tokens * row_bytes);
-    free(staged);
-}
-
-static void read_array(Run *run, int array, int64_t tokens, const int64_t *origins) {
-    int64_t width = run->widths[array];
-    float *values = rig_read(&run->rig, run->tensors[array]);
-    for (int64_t i = 0; i < tokens; i++) {
-        memcpy(run->values[array] + origins[i] * width, values + i * width,
-               (size_t)width * sizeof *values);
+    rig_run(&run->rig, step, attend, run);
+    for (int i = QUERY_LATENTS; i < ARRAYS; i++) {
+        rows_download(&run->rig, run->tensors[i], run->values[i], run->widths[i], origins,
+                      step->token_count);
     }
-    free(values);
 }
 
 /* Unless it is 0, `fault` goes into the latent of the longest row's token FAULTY. */
@@ -209,12 +172,7 @@ static Run compute(Side side, const Case *one, Schedule schedule, float fault) {
     schedule.step_tokens = tokens;
     fill_step(&run, schedule, &step, origins);
     while (step.token_count > 0) {
-        for (int i = 0; i < ARRAYS; i++) {
-            write_array(&run, i, step.token_count, origins);
-        }
-        rig_run(&run.rig, &step, attend, &run);
-        read_array(&run, QUERY_LATENTS, step.token_count, origins);
-        read_array(&run, OUTPUTS, step.token_count, origins);
+        run_step(&run, &step, origins);
         fill_step(&run, schedule, &step, origins);
     }
     free(rig_read(&run.rig, run.cache)); /* for its guards */
@@ -225,9 +183,7 @@ static Run compute(Side side, const Case *one, Schedule schedule, float fault) {
 }
 
 static void run_free(Run *run) {
-    for (int i = 0; i < ROWS; i++) {
-        free(run->rows[i].blocks);
-    }
+    rows_free(run->rows, ROWS);
     for (int i = 0; i < ARRAYS; i++) {
         free(run->values[i]);
     }

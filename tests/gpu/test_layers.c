@@ -1,5 +1,5 @@
 /* The operations around attention, and the loading of weights, against the CPU's. */
-#include "rig.h"
+#include "outputs.h"
 
 typedef struct {
     NumberType type;
@@ -85,16 +85,12 @@ static void compute(Side side, const Case *one, float *values[OUTPUTS]) {
     layers.outputs[ADDED] = rig_random_tensor(rig, TYPE_FLOAT32, 10, tokens * hidden, 1);
     layers.outputs[ADDED_NORM] = rig_tensor(rig, rig->type, tokens * hidden, NULL);
 
-    Step step = step_create(&rig->blueprint);
-    step_add_span(&step, 0, one->tokens, NULL, NULL);
+    int32_t *ids = NEW_ARRAY(int32_t, tokens);
     for (int32_t i = 0; i < one->tokens; i++) {
-        step.tokens[i] = 100 - i * 7 % 101;
+        ids[i] = 100 - i * 7 % 101;
     }
-    rig_run(rig, &step, run_operations, &layers);
-    for (int i = 0; i < OUTPUTS; i++) {
-        values[i] = rig_read(rig, layers.outputs[i]);
-    }
-    step_free(&step);
+    outputs_compute(rig, ids, run_operations, &layers, layers.outputs, OUTPUTS, values);
+    free(ids);
     rig_close(rig);
 }
 
@@ -107,11 +103,7 @@ START_TEST(operations_match_the_cpu) {
      * The gate is rounded before its function, whose slope may double that error. The norm's
      * weights reach 3.5. */
     double sum_roundings = rig_shards() == 1 && !one->is_gemma ? 0.05 : 1 + rig_shards();
-    const struct {
-        const char *name;
-        int64_t width;
-        double roundings;
-    } checks[OUTPUTS] = {
+    const OutputCheck checks[OUTPUTS] = {
         {"embedded", one->hidden_size, 0.01},
         {"embedded and normed", one->hidden_size, 1},
         {"linear", 3 * 64, 1},
@@ -119,12 +111,8 @@ START_TEST(operations_match_the_cpu) {
         {"added", one->hidden_size, sum_roundings},
         {"added and normed", one->hidden_size, 1 + 3.5 * sum_roundings},
     };
-    for (int i = 0; i < OUTPUTS; i++) {
-        expect_close(checks[i].name, values[TESTED][i], values[REFERENCE][i], one->tokens,
-                     checks[i].width, checks[i].roundings * rounding_of(one->type));
-        free(values[REFERENCE][i]);
-        free(values[TESTED][i]);
-    }
+    outputs_expect_close(checks, OUTPUTS, values[TESTED], values[REFERENCE], one->tokens,
+                         one->type);
 }
 END_TEST
 

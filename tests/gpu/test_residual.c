@@ -1,6 +1,6 @@
 /* What Gemma 4 and OLMo 3 do with the residual stream, against the CPU: a dense MLP and experts
  * side by side, a scale of the residual, and a sublayer whose input has no norm. */
-#include "rig.h"
+#include "outputs.h"
 
 typedef struct {
     NumberType type;
@@ -107,13 +107,7 @@ static void compute(Side side, const Case *one, float *values[OUTPUTS]) {
     layer.input = rig_random_tensor(rig, rig->type, 7, (int64_t)one->tokens * WIDTH, 1).data;
     layer.moe = create_moe(rig, hidden, layer.outputs[EXPERT_INPUT].data);
 
-    Step step = step_create(&rig->blueprint);
-    step_add_span(&step, 0, one->tokens, NULL, NULL);
-    rig_run(rig, &step, run_operations, &layer);
-    for (int i = 0; i < OUTPUTS; i++) {
-        values[i] = rig_read(rig, layer.outputs[i]);
-    }
-    step_free(&step);
+    outputs_compute(rig, NULL, run_operations, &layer, layer.outputs, OUTPUTS, values);
     rig_close(rig);
 }
 
@@ -125,21 +119,14 @@ START_TEST(the_residual_matches_the_cpu) {
     /* Each shard's addend is rounded, and so is their sum. The experts also round their input, the
      * router's, the gate and each one's output, and the branch adds its own. */
     const double addend = 1 + rig_shards();
-    const struct {
-        const char *name;
-        double roundings;
-    } checks[OUTPUTS] = {{"joined", 2 * addend + 5},
-                         {"scaled", addend},
-                         {"branch", addend + 1},
-                         {"the experts' input", 1},
-                         {"joined and normed", 2 * addend + 6},
-                         {"scaled and copied", addend + 1}};
-    for (int i = 0; i < OUTPUTS; i++) {
-        expect_close(checks[i].name, values[TESTED][i], values[REFERENCE][i], one->tokens,
-                     one->hidden_size, checks[i].roundings * rounding_of(one->type));
-        free(values[REFERENCE][i]);
-        free(values[TESTED][i]);
-    }
+    const OutputCheck checks[OUTPUTS] = {{"joined", one->hidden_size, 2 * addend + 5},
+                                         {"scaled", one->hidden_size, addend},
+                                         {"branch", one->hidden_size, addend + 1},
+                                         {"the experts' input", one->hidden_size, 1},
+                                         {"joined and normed", one->hidden_size, 2 * addend + 6},
+                                         {"scaled and copied", one->hidden_size, addend + 1}};
+    outputs_expect_close(checks, OUTPUTS, values[TESTED], values[REFERENCE], one->tokens,
+                         one->type);
 }
 END_TEST
 
