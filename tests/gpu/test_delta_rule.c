@@ -75,7 +75,8 @@ static const float *random_weights(const Run *run, uint64_t key, int64_t count, 
 /* Returns the states. */
 static Tensor create_layer(Run *run, const Case *one) {
     const DeltaNetShape *shape = &run->rig.blueprint.shapes[0].delta_net;
-    run->qkvz = column_create(run, delta_net_input_width(shape), 1, 1);
+    /* The token that repeats has a usual q . k, 0.08. With one near 0, every read would cancel. */
+    run->qkvz = column_create(run, delta_net_input_width(shape), one->repeats ? 10 : 1, 1);
     run->gates = column_create(run, 2 * delta_net_gate_width(shape), 2, 2);
     run->output = column_create(run, delta_net_output_width(shape), 3, 1);
     for (int64_t i = run->qkvz.width; one->repeats && i < run->total * run->qkvz.width; i++) {
@@ -228,18 +229,17 @@ static HeadErrors head_errors(const Run *found, const Run *expected, int32_t hea
     return errors;
 }
 
-/* q, k, v, the state, both mixers, the update, the read and the output are each rounded. In exact
- * arithmetic otherwise, that costs a head about one rounding in the mean, and a token up to 13:
- * where a read's terms cancel, the norm magnifies their errors. So a token is judged against the
- * head's typical output, not its own. In the repeated token, q . k is only -0.015, so all reads
- * cancel, and the mean is 2.6. */
+/* q, k, v, the state, both mixers, the update, the read and the output are each rounded, by 0.4 of
+ * a rounding in the root mean square. Nine such come to 1.25, and a head may be off by twice that.
+ * Where a read's terms cancel, the norm magnifies their errors, to 10 roundings in these cases. So
+ * a token is judged against the head's typical output, not its own. */
 static void expect_close_heads(const Run *found, const Run *expected, const Case *one) {
     for (int32_t i = 0; i < 2 * one->value_heads; i++) {
         const HeadErrors errors = head_errors(found, expected, i / 2, i % 2);
         const double unit = rounding_of(one->type) * sqrt(errors.squares / (double)errors.tokens);
         const double mean = sqrt(errors.error_squares / (double)errors.tokens) / unit;
         const double worst = sqrt(errors.worst_error_squares) / unit;
-        expect(mean <= (one->repeats ? 4 : 2.5) && worst <= 24,
+        expect(mean <= 2.5 && worst <= 24,
                "head %d of %s tokens is off by %.3g roundings, and by %.3g at token %ld", i / 2,
                i % 2 ? "given" : "generated", mean, worst, errors.worst_token);
     }
