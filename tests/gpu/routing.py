@@ -6,6 +6,7 @@ leave little. Instead, a near tie is settled whichever way brings its token clos
 every token is held to the usual bound. A wrong choice that is no near tie remains an error.
 """
 
+from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple
 
@@ -25,8 +26,10 @@ class Pass(NamedTuple):
         return (self.logits.gather(-1, self.routes).amin(-1) - others.amax(-1))[:, :-1]
 
 
-def _run(model, tokens, routes=None):
-    """Takes the given experts, and the routers' own where those are -1 or not given."""
+@contextmanager
+def _steered(model, routes):
+    """One pass takes the given experts, and the routers' own where those are -1 or not given.
+    Yields the lists that get each layer's logits and experts."""
     logits, taken = [], []
 
     def steer(router, arguments, output):
@@ -48,10 +51,25 @@ def _run(model, tokens, routes=None):
         return output[0], shares.to(own_shares.dtype), experts
 
     hooks = [router.register_forward_hook(steer) for router in oracle.routers(model)]
-    logprobs = oracle.distributions(model, tokens)
+    yield logits, taken
     for hook in hooks:
         hook.remove()
+
+
+def _run(model, tokens, routes=None):
+    with _steered(model, routes) as (logits, taken):
+        logprobs = oracle.distributions(model, tokens)
     return Pass(logprobs, torch.stack(logits).cpu(), torch.stack(taken).cpu())
+
+
+@torch.no_grad()
+def _closest(model, tokens, trials, stored):
+    """Of several routes, the one that predicts most like `stored` after the tokens. They run as one
+    batch, since a pass of so small a model takes a GPU no longer for that."""
+    ids = torch.tensor([int(token) for token in tokens], device=model.device)
+    with _steered(model, torch.cat([routes[:, : len(ids)] for routes in trials], 1)):
+        logits = model(ids.repeat(len(trials), 1), use_cache=False).logits[:, -1]
+    return trials[int(oracle.divergences(logits, stored).argmin())]
 
 
 def _other_routes(current, token, margins):
@@ -77,10 +95,9 @@ def _settle(model, tokens, current, stored, margins, usual):
 
     apart = distances(current)
     for token in range(len(stored)):
-        while apart[token] > 2 * usual:
-            trials = [_run(model, tokens, each) for each in _other_routes(current, token, margins)]
-            best = min([current, *trials], key=lambda candidate: distances(candidate)[token])
-            if best is current:
+        while apart[token] > 2 * usual and (trials := list(_other_routes(current, token, margins))):
+            best = _run(model, tokens, _closest(model, tokens[: token + 1], trials, stored[token]))
+            if distances(best)[token] >= apart[token]:
                 break
             current, apart = best, distances(best)
     return current
