@@ -36,11 +36,12 @@ static void forgo_session_folder(void) {
     REQUIRE(setenv("OMPI_MCA_orte_create_session_dirs", "0", 0) == 0);
 }
 
-/* Slurm's PMIx lets each task start MPI once, but the task of `srun --pty bash` is a shell in which
+/* Slurm lets each task start MPI once, but the task of `srun --pty bash` is a shell in which
  * jobs follow each other. A lone task needs no launcher. */
 static void leave_lone_step(void) {
     /* Open MPI aborts if it finds itself in a step without PMIx. */
-    const char *const names[] = {"SLURM_STEP_ID", "SLURM_STEPID", "PMIX_RANK", "PMIX_NAMESPACE"};
+    const char *const names[] = {"SLURM_STEP_ID", "SLURM_STEPID", "PMIX_RANK", "PMIX_NAMESPACE",
+                                 "PMI_FD",        "PMI_RANK",     "PMI_SIZE"};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         REQUIRE(unsetenv(names[i]) == 0);
     }
@@ -50,6 +51,11 @@ static void leave_lone_step(void) {
 static bool pmix_is_slurms(void) {
     const char *name = getenv("PMIX_NAMESPACE");
     return name && text_starts_with(text_of(name), text_of("slurm.pmix."));
+}
+
+/* As MPICH is started. Its mpiexec within the step would give a greater size. */
+static bool is_alone_in_pmi(void) {
+    return getenv("PMI_FD") && launch_number("PMI_SIZE") == 1;
 }
 
 /* NCCL takes a socket for each peer and channel, and raises the limit only in a replica's first
@@ -69,7 +75,7 @@ bool launch_prepare(bool needs_pmix, Error *error) {
     /* Its discovery of the hardware would otherwise touch every GPU, and can hang on an X display.
      */
     REQUIRE(setenv("HWLOC_COMPONENTS", "-gl,-opencl", 0) == 0);
-    if (step_tasks() == 1 && pmix_is_slurms()) {
+    if (step_tasks() == 1 && (pmix_is_slurms() || (!needs_pmix && is_alone_in_pmi()))) {
         leave_lone_step();
         return true;
     }
@@ -105,7 +111,7 @@ bool launch_check_size(int32_t ranks, Error *error) {
     return ranks > 1 || step_tasks() <= 1 || has_pmix() ||
            FAIL(error,
                 "srun started %d tasks, but MPI found no other; give srun the --mpi that this MPI "
-                "library was built for, such as --mpi=pmix. `srun --mpi=list` has the choices",
+                "library was built for, such as pmi2 for MPICH. `srun --mpi=list` has the choices",
                 step_tasks());
 }
 

@@ -29,6 +29,16 @@ START_TEST(tasks_that_did_not_meet_are_refused) {
 }
 END_TEST
 
+/* As `srun -n1 --mpi=pmi2 bash` leaves it, and as MPICH's `mpiexec -n 2` does in that shell. */
+START_TEST(only_a_lone_task_does_without_pmi) {
+    ck_assert(unsetenv("PMIX_RANK") == 0 && setenv("SLURM_STEP_NUM_TASKS", "1", 1) == 0);
+    ck_assert(setenv("PMI_FD", "11", 1) == 0 && setenv("PMI_SIZE", _i == 1 ? "1" : "2", 1) == 0);
+    Error error;
+    ck_assert(launch_prepare(false, &error));
+    ck_assert_int_eq(getenv("PMI_FD") == NULL, _i == 1);
+}
+END_TEST
+
 START_TEST(the_limit_on_descriptors_is_raised) {
     struct rlimit limit;
     ck_assert_int_eq(getrlimit(RLIMIT_NOFILE, &limit), 0);
@@ -44,6 +54,7 @@ END_TEST
 const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, only_open_mpi_is_refused_without_pmix);
     tcase_add_test(tests, tasks_that_did_not_meet_are_refused);
+    tcase_add_loop_test(tests, only_a_lone_task_does_without_pmi, 1, 3);
     tcase_add_test(tests, the_limit_on_descriptors_is_raised);
     return "launch";
 }
