@@ -12,14 +12,14 @@ from subprocess import TimeoutExpired
 
 import pytest
 
-from support.harness import assert_same_output, command, llmbatch, part_paths, started
+from support.harness import TIME_LIMIT, assert_same_output, command, llmbatch, part_paths, started
 from support.small_jobs import SmallJob, rank_processes, stray_files
 
 KILLS = 100
 
 
 def disturb(launcher, random):
-    """Returns what it did, or None if the ranks had already gone."""
+    """Returns what it did, or None if no rank was running."""
     # Most kills should land in the work and not in MPI's start, which takes longer.
     if random.random() < 0.8:
         next((line for line in launcher.stderr if "memory of each worker" in line), None)
@@ -71,7 +71,10 @@ def test_any_kill_ends_in_the_rows_of_one_clean_run(tmp_path, shards):
         words = command(*arguments, *batch, *workers, "--pp", stages, "-o", "out", ranks=ranks)
         with started(words, env={"OMPI_MCA_odls_base_sigkill_timeout": 0}) as launcher:
             way = disturb(launcher, random)
-            seen["hangs of mpirun itself"] += outlives_its_ranks(launcher)
+            if way:
+                seen["hangs of mpirun itself"] += outlives_its_ranks(launcher)
+            else:  # it may have the whole job to do
+                launcher.communicate(timeout=TIME_LIMIT)
         if launcher.returncode == 0 and Path("out/_SUCCESS").exists():
             check_finished_job()
         elif way and Path("out").exists():
