@@ -157,6 +157,13 @@ def test_deepseek_r1_gets_stages_for_the_cache_that_its_shards_repeat(gpus, memo
     assert chosen["gpu_obstacle"] is None
 
 
+def test_the_output_head_counts_when_stages_are_cut():
+    """It is worth 2.4 layers, so the first of two stages gets 17 of the 32, and an attention."""
+    embedding, attention, mlp = 128256 * 4096, 4096 * 10240, 3 * 4096 * 14336
+    first_stage = embedding + 18 * attention + 17 * mlp
+    assert plan("Llama-8B", "--pp=2")["weight_bytes"] == pytest.approx(2 * first_stage, rel=0.001)
+
+
 def test_slow_links_and_short_jobs_get_fewer_shards():
     def shards(records, *arguments):
         return plan_for("Qwen3-30B", records, "--gpus=16", *arguments)["tensor_parallel_size"]
