@@ -42,17 +42,13 @@ typedef struct {
 } Workload;
 
 static const Workload workloads[] = {
-    {"score 8 x 1,024", {8, 1024, 1024}, 1},
-    {"score 1 x 8,192", {1, 8192, 8192}, 1},
-    {"score 64 x 128", {64, 128, 128}, 1},
-    {"decode 1,024 at 192", {1024, 1, 192}, 1},
-    {"  with top-p 0.9", {1024, 1, 192}, 0.9F},
-    {"decode 256 at 1,280", {256, 1, 1280}, 1},
-    {"decode 128 at 384", {128, 1, 384}, 1},
-    {"decode 16 at 384", {16, 1, 384}, 1},
-    {"decode 8 at 8,192", {8, 1, 8192}, 1},
-    {"decode 1 at 8,192", {1, 1, 8192}, 1},
-    {"score 8,192 at 24,576", {1, 8192, LONGEST}, 1},
+    {"score 8 x 1,024", {8, 1024, 1024}, 1},    {"score 1 x 8,192", {1, 8192, 8192}, 1},
+    {"score 64 x 128", {64, 128, 128}, 1},      {"decode 1,024 at 192", {1024, 1, 192}, 1},
+    {"  with top-p 0.9", {1024, 1, 192}, 0.9F}, {"decode 384 at 384", {384, 1, 384}, 1},
+    {"decode 256 at 1,280", {256, 1, 1280}, 1}, {"decode 192 at 704", {192, 1, 704}, 1},
+    {"decode 128 at 384", {128, 1, 384}, 1},    {"decode 40 at 2,048", {40, 1, 2048}, 1},
+    {"decode 16 at 384", {16, 1, 384}, 1},      {"decode 8 at 8,192", {8, 1, 8192}, 1},
+    {"decode 1 at 8,192", {1, 1, 8192}, 1},     {"score 8,192 at 24,576", {1, 8192, LONGEST}, 1},
 };
 
 static void describe_step(const Shape *shape, const Workload *work, int32_t first_block,
