@@ -11,7 +11,6 @@ from support.checkpoints import TOKEN_COUNT, write_checkpoint
 from support.harness import (
     TEACHER,
     assert_same_output,
-    assert_same_rows,
     llmbatch,
     part_paths,
     read_rejects,
@@ -161,7 +160,7 @@ def test_what_else_is_refused(teacher, written):
         ([part_paths("copy")[0]], "name its folder"),
     ]:
         assert cause in run_job(teacher, "out", *words, status=2)
-    assert_same_rows(read_rows("copy"), read_rows(written))
+    assert_same_output("copy", written)
     last = part_paths("copy")[-1]
     last.write_bytes(last.read_bytes()[:-100])
     assert str(last) in run_job(teacher, "out", "copy", status=2)
