@@ -24,6 +24,7 @@ refuse() {
 
 options=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do
+    [[ $1 != --api-key* ]] || refuse "give the key as LLMBATCH_API_KEY, so that the trainer gets it"
     options+=("$1")
     shift
 done

@@ -70,10 +70,18 @@ static bool refuse_flag(const char *word, int key, Error *error) {
     if (key == ':') {
         return FAIL(error, "%s needs a value", word);
     }
-    int length = (int)strcspn(word, "="); /* the value may be a key */
+    int length = (int)strcspn(word, "=: "); /* the value may be a key */
+    if (word[length] == ':' || word[length] == ' ') {
+        return FAIL(error, "the value of %.*s must follow '=', or be the next word", length, word);
+    }
     return meant ? FAIL(error, "unknown option %.*s; it is spelt %s%s", length, word, dashes(meant),
                         meant->name)
                  : FAIL(error, "unknown option %.*s; see `llmbatch --help`", length, word);
+}
+
+/* After an empty shell variable. The key would be logged as a port, a path or a model's name. */
+static bool has_taken_the_key(const char *last_word) {
+    return optarg == last_word && optarg[0] == '-' && spells("api-key", flag_name(optarg));
 }
 
 /* Collects the flags, and moves the other words to the front of argv + 1. */
@@ -90,6 +98,8 @@ static bool read_flags(int argc, char **argv, CommandLine *line, FlagList *flags
         if (key == '?' || key == ':' ||
             (index >= 0 && !text_equal(flag_name(word), text_of(long_options[index].name)))) {
             ok = refuse_flag(word, key, error);
+        } else if (has_taken_the_key(argv[optind - 1])) {
+            ok = refuse_flag(word, ':', error);
         } else if (key == 1) {
             argv[++*word_count] = optarg;
         } else if (key == KEY_HELP) {
@@ -215,9 +225,20 @@ static bool apply_json(Settings *settings, const Option *option, json_t *value, 
     return ok;
 }
 
+/* jansson quotes the token at which it stopped, and a server's file may hold its key. */
+static json_t *read_config(const Settings *settings, const char *path, Error *error) {
+    json_t *config = json_read_object(path, JSON_REJECT_DUPLICATES, error);
+    char *syntax = config ? NULL : strstr(error->message, "not valid JSON");
+    char *quote = syntax ? strstr(syntax, " near '") : NULL;
+    if (quote && option_applies(find_option(text_of("api-key")), settings->command)) {
+        *quote = '\0';
+    }
+    return config;
+}
+
 static bool apply_config(Settings *settings, Error *error) {
     const char *path = settings->options->config;
-    json_t *config = path ? json_read_object(path, JSON_REJECT_DUPLICATES, error) : json_object();
+    json_t *config = path ? read_config(settings, path, error) : json_object();
     bool ok = config != NULL;
     const char *key = NULL;
     json_t *value = NULL;

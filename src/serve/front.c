@@ -46,6 +46,9 @@ static void describe_service(Service *service, const Options *options, const Tea
     service->report = sizing_request(teacher, options, false).report;
     service->stored_type = sizing_target_format(teacher, options).stored_type;
     service->max_request_tokens = MIN(options->max_request_tokens, options->max_queued_tokens);
+    service->token_limit_option = options->max_queued_tokens < options->max_request_tokens
+                                      ? "--max-queued-tokens"
+                                      : "--max-request-tokens";
 }
 
 bool front_open(Front *front, const Options *options, const Teacher *teacher, uint64_t model_hash,

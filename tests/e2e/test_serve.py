@@ -240,7 +240,7 @@ BAD_REQUESTS = [
 def test_a_bad_request_is_told_why_and_costs_only_itself(server, stored):
     for request, status, words in BAD_REQUESTS:
         assert words in server.refusal(*request, status), request
-    assert server.ask(*completion(n=1, stream=False, echo=None, seed=3))[0] == 200
+    assert server.ask(*completion(n=1, stream=False, echo=None, repetition_penalty=1.0))[0] == 200
     assert_same_bits(server.score(RECORDS), stored)
     server.wait_for("queued_tokens", lambda tokens: tokens == 0)
 

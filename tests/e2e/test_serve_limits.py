@@ -60,17 +60,20 @@ def is_dropped(link):
         ([f"--api-key={KEY}\n"], "without spaces or line ends"),
         ([f"--api_key={KEY}"], "it is spelt --api-key"),
         ([KEY], "takes only options"),
+        ([f"--api-key {KEY}"], "the value of --api-key must follow"),
+        (["--served-model-name", f"--api-key={KEY}"], "--served-model-name needs a value"),
+        (["--config=notes.txt"], "line 1: not valid JSON"),
         (["--address-file=absent/address"], "cannot write absent/address"),
         (["--address-file=notes.txt"], "holds no address"),
     ],
 )
 def test_a_launch_that_cannot_work_is_refused(model, options, words):
     notes = Path("notes.txt")
-    notes.write_text("mine")
+    notes.write_text(mine := f'{{"api_key" "{KEY}"}}')
     stderr = llmbatch("serve", "--model", model, "--port=0", *options, status=2).stderr
     assert words in only_error(stderr)
     assert KEY not in stderr
-    assert notes.read_text() == "mine"
+    assert notes.read_text() == mine
 
 
 def test_a_second_server_on_the_port_leaves_the_first_alone(model):
@@ -120,6 +123,11 @@ def test_a_request_past_a_limit_is_refused_at_once(model):
         assert (
             patient["logprob"][:STEP_TOKENS].tobytes() == running.result()[0]["logprob"].tobytes()
         )
+
+
+def test_a_request_that_no_queue_could_hold_is_not_told_to_try_again(model):
+    with serving("--model", model, "--max-queued-tokens=20") as server:
+        assert "--max-queued-tokens" in server.refusal("/v1/completions", completion(rows(2)), 413)
 
 
 @pytest.mark.threads

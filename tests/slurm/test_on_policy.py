@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support.harness import ROOT, TEACHER
+from support.harness import ROOT, TEACHER, run
 from support.servers import skip_unless_built
 from support.small_jobs import wait_until
 
@@ -48,6 +48,11 @@ def test_the_job_has_the_exit_code_of_whichever_fails(cluster):
     assert "for 0 requests" in run_beside_teacher(cluster, SERVE, ["sh", "-c", "exit 7"], status=7)
     run_beside_teacher(cluster, ["--model=absent"], ["touch", "trained"], status=2)
     assert not Path("trained").exists()
+
+
+def test_a_key_that_the_trainer_would_not_get_is_refused():
+    script = ["bash", ROOT / "slurm/on-policy.sbatch", *SERVE, "--api-key=sesame", "--", "true"]
+    assert "LLMBATCH_API_KEY" in run(script, status=2).stderr
 
 
 def test_replicas_on_both_nodes_serve_until_term(cluster):

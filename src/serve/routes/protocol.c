@@ -16,9 +16,8 @@ Row *protocol_add_row(const Service *service, Request *request, int64_t token_co
     if (request->token_count > service->max_request_tokens) {
         refusal->status = HTTP_TOO_LARGE;
         error_set(&refusal->error,
-                  "the request has more than the %s tokens of --max-request-tokens; send its rows "
-                  "in several",
-                  readable_count(service->max_request_tokens).text);
+                  "the request has more than the %s tokens of %s; send its rows in several",
+                  readable_count(service->max_request_tokens).text, service->token_limit_option);
         return NULL;
     }
     RowShape shape = {.token_count = (int32_t)token_count,

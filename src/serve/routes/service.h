@@ -19,6 +19,7 @@ typedef struct {
     Report report;
     NumberType stored_type;
     int64_t max_request_tokens;
+    const char *token_limit_option; /* that set it */
     Router *router;
 } Service;
 
