@@ -109,6 +109,7 @@ def test_without_labels_every_token_but_the_first_is_a_target(server):
         ({"input_ids": [5, 6]}, r"\[rows, tokens\]"),
         ({"input_ids": [[5, 2**32 + 6]]}, "fit in 32 bits"),
         ({"input_ids": [[5, 6]], "attention_mask": [[1]]}, "attention_mask is"),
+        ({"input_ids": [[5, 0, 7]], "attention_mask": [[1, 0, 1]]}, "follows padding"),
         ({"input_ids": [[5, 6, 7]], "labels": [[6, 7, -100]]}, "its own index"),
         ({"input_ids": [[5, 6, 7]], "query_ids": [[[1]]]}, "by token or"),
         ({"input_ids": [[5, 6]], "query_ids": [[[1] * 5]]}, "--query-ids 4"),

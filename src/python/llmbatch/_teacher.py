@@ -123,6 +123,11 @@ class _Question:
             is_target &= own != NO_LABEL
             if (own != ids)[is_target].any():
                 raise ValueError(f"a label must be the token at its own index, or {NO_LABEL}")
+        if (is_target[:, 1:] & ~is_token[:, :-1]).any():
+            raise ValueError(
+                "a target follows padding inside its row, so the student would predict it from "
+                "that padding; pad only at a row's ends"
+            )
         asked = None if query_ids is None else _at_targets(_copied(query_ids), is_target)
         return cls(ids, is_token, is_target, asked)
 
