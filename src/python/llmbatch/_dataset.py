@@ -169,6 +169,9 @@ class Dataset:
         """These rows as a `datasets.Dataset`, the only kind that TRL's trainers accept.
 
         Nothing is copied: its table has the rows' indices, and its transform reads them.
+
+        A Dataset is not itself one, since Transformers' Trainer would then look for its columns in
+        that table, and `shuffle` would call our `select` with arguments of its own.
         """
         import datasets
 
