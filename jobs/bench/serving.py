@@ -3,47 +3,67 @@ route beside vLLM's server, or beside vLLM's in-process engine if that server ca
 
 All sides score the same rows with the best 64 logprobs. A server is timed warm, from the first
 request to the last byte of the last reply. Each client is a process that waits for one reply before
-it sends its next request, and parses none while it is timed. Options after -- go to llmbatch.
+it sends its next request, and parses none while it is timed. Each run also gives the CPU time of
+both ends, to show that neither is the limit. Options after -- go to llmbatch.
 """
 
 import argparse
+import json
 import os
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import replace
 from http import HTTPStatus
 from multiprocessing.pool import Pool
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import job_files, whole_job
 from common.job_files import Job
-from common.results import Report, Run, ratios, runs_of, with_spread
+from common.results import Figures, Report, Run, ratios, runs_of, with_spread
 from common.server import ROUTES, Route, Rows, Server, serving
-from common.workloads import LLAMA_3_8B, QWEN3_06B, Workload
+from common.workloads import LLAMA_3_8B, QWEN3_06B, TINY, Workload
 from peers import vllm_peer
 
-SHAPES = {"llama-3-8b": LLAMA_3_8B, "qwen3-0.6b": QWEN3_06B}
-WORKLOAD = "serving"
+SHAPES = {
+    "llama-3-8b": LLAMA_3_8B,
+    "qwen3-0.6b": QWEN3_06B,
+    "tiny": replace(TINY, vocab=LLAMA_3_8B.vocab),  # for a CPU, with replies of the real size
+}
+WORKLOAD, VLLM_SERVER = "serving", "vllm-server"
+NOTES = {
+    "rate": "{:,.0f} tokens/s",
+    "gpu_busy": "GPU {:.0%} busy",
+    "server_microseconds": "{:.2f} us of CPU a token in the server's connections",
+    "client_microseconds": "{:.2f} us of CPU a token in the clients",
+}
 # A side, what it is set against, and the ratio that it is meant to reach.
 COMPARISONS = [
     ("binary", "job", 0.9),
-    ("completions", "vllm-server", 1.5),
+    ("completions", VLLM_SERVER, 1.5),
     ("completions", "vllm", 1.5),
 ]
 
 
-def send(server: Server, route: Route, bodies: list[bytes], counts: bool) -> tuple[float, ...]:
-    """One client's start and end, and the targets that it got if it `counts` them."""
-    start, targets = time.monotonic(), 0
+class Sent(NamedTuple):
+    start: float
+    end: float
+    cpu_seconds: float
+    targets: int  # 0 unless they were counted
+
+
+def send(server: Server, route: Route, bodies: list[bytes], counts: bool) -> Sent:
+    """One client's work."""
+    start, busy, targets = time.monotonic(), time.process_time(), 0
     for body in bodies:
         status, reply = server.ask(route.path, body)
         if status != HTTPStatus.OK:
             raise RuntimeError(f"{route.path} gave {status}: {reply[:1000]!r}")
         targets += route.count_targets(reply) if counts else 0
-    return start, time.monotonic(), targets
+    return Sent(start, time.monotonic(), time.process_time() - busy, targets)
 
 
 def rows_of(workload: Workload, seed: int) -> Rows:
@@ -58,26 +78,33 @@ class Clients:
         """Also checks that a reply holds all that was asked for."""
         rows = rows_of(replace(workload, rows=self.count), vllm_peer.WARM_UP_SEED)
         orders = [(server, route, [route.encode([row])], True) for row in rows]
-        targets = sum(count for _, _, count in self.pool.starmap(send, orders, 1))
+        targets = sum(sent.targets for sent in self.pool.starmap(send, orders, 1))
         if targets != sum(len(row) - 1 for row in rows):
             raise RuntimeError(f"{route.path} gave {targets} targets, which is not the workload")
 
-    def rate(self, server: Server, route: Route, rows: Rows) -> float:
-        step = self.request_rows
+    def load(self, server: Server, route: Route, rows: Rows) -> Figures:
+        step, tokens = self.request_rows, sum(map(len, rows))
         bodies = [route.encode(rows[first : first + step]) for first in range(0, len(rows), step)]
         shares = (bodies[client :: self.count] for client in range(min(self.count, len(bodies))))
-        spans = self.pool.starmap(send, [(server, route, own, False) for own in shares], 1)
-        seconds = max(end for _, end, _ in spans) - min(start for start, _, _ in spans)
-        return sum(map(len, rows)) / seconds
+        with whole_job.gpu_activity() as samples:
+            sent = self.pool.starmap(send, [(server, route, own, False) for own in shares], 1)
+            ended = time.time()
+        seconds = max(own.end for own in sent) - min(own.start for own in sent)
+        busy = sum(own.cpu_seconds for own in sent)
+        figures = {"rate": tokens / seconds, "client_microseconds": 1e6 * busy / tokens}
+        return figures | whole_job.busy_share(samples, ended, seconds)
 
-    def measure(self, server: Server, route: str, side: str, workload: Workload) -> list[Run]:
+    def measure(self, server: Server, route: str, side: str, workload: Workload) -> Iterator[Run]:
         self.warm_up(server, ROUTES[route], workload)
-        runs = []
         for repeat in range(workload.runs):
-            rate = self.rate(server, ROUTES[route], rows_of(workload, repeat))
-            print(f"{side}, run {repeat + 1}: {rate:,.0f} tokens/s", flush=True)
-            runs.append(Run(WORKLOAD, side, repeat, {"rate": rate}))
-        return runs
+            before = server.connection_seconds()
+            figures = self.load(server, ROUTES[route], rows_of(workload, repeat))
+            if side != VLLM_SERVER:
+                busy = server.connection_seconds() - before
+                figures["server_microseconds"] = 1e6 * busy / workload.tokens
+            notes = (note.format(figures[key]) for key, note in NOTES.items() if key in figures)
+            print(f"{side}, run {repeat + 1}: {', '.join(notes)}", flush=True)
+            yield Run(WORKLOAD, side, repeat, figures)
 
 
 def time_llmbatch(
@@ -95,11 +122,9 @@ def time_llmbatch(
 
 
 def vllm_command(python: str, settings: dict[str, Any]) -> list[str]:
-    """Its front end makes a Python object of each logprob, so it gets several processes."""
     flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
     model = flags.pop("--model")
     words = [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
-    words.append(f"--api-server-count={max(len(os.sched_getaffinity(0)) // 2, 1)}")
     return [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *words]
 
 
@@ -107,9 +132,14 @@ def time_vllm(job: Job, clients: Clients, python: str, report: Report) -> None:
     workload = job.workload
     settings = vllm_peer.settings(workload.setup, [workload], card_bytes=0)
     settings["model"] = str(job.folder)
+    # Its front end makes Python objects of each logprob, and is then slower than its GPU. So it
+    # gets a process on every core, but one for its engine and one for the clients.
+    processes = max(min(clients.count, len(os.sched_getaffinity(0)) - 2), 1)
+    own = settings | {"api_server_count": processes, "disable_log_stats": True}
     try:
-        with serving(vllm_command(python, settings), vllm_peer.ENVIRONMENT | os.environ) as server:
-            report.runs += clients.measure(server, "completions", "vllm-server", workload)
+        with serving(vllm_command(python, own), vllm_peer.ENVIRONMENT | os.environ) as server:
+            report.runs += list(clients.measure(server, "completions", VLLM_SERVER, workload))
+            report.vllm.append(json.loads(server.ask("/version")[1]) | {"settings": own})
     except RuntimeError:
         traceback.print_exc()
         print("vLLM's server could not be run, so its engine is timed in process", flush=True)
@@ -130,6 +160,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--program", type=Path, default=Path("build/llmbatch"), help="default: %(default)s")
     add("--shape", choices=SHAPES, default="llama-3-8b", help="default: %(default)s")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="default: %(default)s")
     add("--rows", type=int, default=512, help="of 1,024 tokens; default: %(default)s")
     add("--clients", type=int, default=16, help="default: %(default)s")
     add("--request-rows", type=int, default=4, help="default: %(default)s")
@@ -144,9 +175,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    python, device = arguments.vllm_python, "cpu" if arguments.dry_run else "cuda"
+    python, device = arguments.vllm_python, "cpu" if arguments.dry_run else arguments.device
     os.environ["CUDA_VISIBLE_DEVICES"] = (
-        "" if arguments.dry_run else os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        "" if device == "cpu" else os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     )
     # A GPU's speed depends on the values that it multiplies, so both engines read one checkpoint.
     workload = Workload(

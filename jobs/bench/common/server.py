@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import socket
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +39,19 @@ class Server(NamedTuple):
         with suppress(ConnectionError):
             return self.ask("/health")[0] == HTTPStatus.OK
         return False
+
+    def connection_seconds(self) -> float:
+        """llmbatch's CPU time for HTTP and the routes: that of its threads that have ended, since
+        each connection has its own."""
+        process = Path(f"/proc/{self.pid}")
+        return cpu_seconds(process) - sum(map(cpu_seconds, (process / "task").iterdir()))
+
+
+def cpu_seconds(task: Path) -> float:
+    with suppress(FileNotFoundError, ProcessLookupError):  # a thread that has just ended
+        user, system = (task / "stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    return 0
 
 
 class Route(NamedTuple):
