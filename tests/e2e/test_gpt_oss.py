@@ -90,7 +90,7 @@ def test_an_adapter_of_packed_experts_is_refused():
     tensors = {f"base_model.model.{EXPERTS}.{end}": values for end, values in factors.items()}
     write_safetensors(Path("lora/adapter_model.safetensors"), tensors, "float32")
     said = run(write_checkpoint("model", "gpt-oss"), "--lora=lora", status=2)
-    assert "cannot be merged into the experts of" in said
+    assert "cannot be merged into the MXFP4 experts of" in said
 
 
 def test_an_answer_runs_through_its_channels_and_is_exported_by_them():

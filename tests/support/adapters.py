@@ -42,6 +42,8 @@ CASES = {
         "qwen3-moe-sparse",
         {"target_modules": ["gate_proj", "up_proj", "down_proj"]},
     ),
+    "gpt-oss-experts": ("gpt-oss-16-bit", {"target_parameters": _EXPERTS, "bias": "all"}),
+    "transposed-experts": ("qwen3-vl-moe", {"target_modules": [], "target_parameters": _EXPERTS}),
     "one-expert-tensor": ("qwen3-moe", {"target_modules": [], "target_parameters": _EXPERTS[:1]}),
     "saved-experts": ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}),
     "both-ends": ("mistral", {"target_modules": ["embed_tokens", "lm_head"]}),

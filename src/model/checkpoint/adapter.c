@@ -206,11 +206,10 @@ static bool keep_change(Placing *placing, const Piece *piece, const char *base_n
         change->source_start = piece->plane * piece->plane_rows * piece->columns.size;
     }
     add_change(placing->adapter, piece, change);
-    TensorFormat format = piece->format;
-    if (format.has_alternating_parts || format.is_transposed || format.is_mxfp4) {
+    if (piece->format.is_mxfp4) {
         return FAIL(placing->error,
-                    "it cannot be merged into the experts of %s; merge it with PEFT, and run the "
-                    "saved model",
+                    "it cannot be merged into the MXFP4 experts of %s; use a 16-bit copy of the "
+                    "model",
                     base_name);
     }
     return !change->base || change->base->type != TYPE_FLOAT8 ||
@@ -225,7 +224,9 @@ static bool place_weight(Placing *placing, const Sublayer *sublayer, int weight)
     const WeightKind *kind = &sublayer->type->weights[weight];
     Stack stack = stack_describe(placing->config, sublayer, weight, WHOLE_MODEL);
     Stack other = {0}; /* experts fused if the checkpoint has them apart, and apart if not */
-    if (kind->is_per_expert && stack.pieces.count > 0) {
+    bool has_two_spellings = kind->is_per_expert && kind->form == WEIGHT_MATRIX &&
+                             !sublayer->formats[weight].has_alternating_parts;
+    if (has_two_spellings && stack.pieces.count > 0) {
         Sublayer spelt = *sublayer;
         sublayer_enable(&spelt, weight);
         if (stack.pieces.items[0].planes == 0) {

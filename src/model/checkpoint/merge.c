@@ -99,29 +99,41 @@ static void update(const Change *change, const float *left, const float *right, 
     update_run(change, left, right, columns, values);
 }
 
+/* `row` and `column` count from the plane's first. */
+static void read_source(const Merging *merging, int64_t row, int64_t column, int64_t count,
+                        float *values) {
+    const Change *change = merging->change;
+    const Piece *piece = merging->piece;
+    bool is_transposed = piece->format.is_transposed;
+    Factor line = {.tensor = change->source,
+                   .start = change->source_start + row * (is_transposed ? 1 : piece->columns.size),
+                   .stride = is_transposed ? piece->plane_rows : 1};
+    pack_factor(&line, 1, column, count, count, values);
+}
+
 static void merge_rows(void *context, int64_t task, int thread) {
     (void)thread;
     const Merging *merging = context;
     const Change *change = merging->change;
     const Piece *piece = merging->piece;
-    NumberType from = change->source->type;
     NumberType to = change->base->type;
     int64_t band_row = task * TASK_ROWS;
     int64_t rows = MIN(TASK_ROWS, merging->rows - band_row);
-    int64_t first = piece->plane_row + piece->rows.start + merging->first_row + band_row;
+    int64_t first =
+        piece->plane_row + (piece->rows.start + merging->first_row + band_row) * piece->row_step;
     float *left = NEW_ARRAY(float, MAX(change->rank, 1) * TASK_ROWS);
     if (change->rank > 0) {
-        pack_factor(&change->left, change->rank, first, rows, TASK_ROWS, left);
+        Factor own = change->left;
+        own.start += first * own.stride;
+        own.stride *= piece->row_step;
+        pack_factor(&own, change->rank, 0, rows, TASK_ROWS, left);
     }
     _Alignas(64) float values[TASK_ROWS * RUN_COLUMNS] = {0};
     for (int64_t column = 0; column < piece->columns.count; column += RUN_COLUMNS) {
         int64_t count = MIN(RUN_COLUMNS, piece->columns.count - column);
         for (int64_t row = 0; row < rows; row++) {
-            int64_t index = change->source_start + (first + row) * piece->columns.size +
-                            piece->columns.start + column;
-            numbers_to_float(values + row * RUN_COLUMNS,
-                             change->source->bytes.data + index * number_type_size(from), from,
-                             (size_t)count);
+            read_source(merging, first + row * piece->row_step, piece->columns.start + column,
+                        count, values + row * RUN_COLUMNS);
         }
         if (change->rank > 0) {
             update(change, left, merging->right + column * change->rank, count, values);
