@@ -135,7 +135,7 @@ def test_other_formats_get_the_way_out(tmp_path, name):
     (tmp_path / name).touch()
     said = cases.run_probe(tmp_path, [], status=2).stderr
     assert f"has {name} but no tokenizer.json" in said
-    assert "save_pretrained" in said
+    assert ("convert_tekken_tokenizer" if "tekken" in name else "AutoTokenizer") in said
 
 
 def test_cut_file_is_refused_with_its_line():

@@ -23,7 +23,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntr
 from tokenizers import processors
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
-from transformers.integrations.mistral.tokenizer import MistralConverter
+from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from support import harness
 
@@ -93,8 +93,9 @@ def _tekken(target):
     ]
     with tempfile.TemporaryDirectory() as source:
         Path(source, "tekken.json").write_text(json.dumps(tekken))
-        backend = MistralConverter(f"{source}/tekken.json").converted()
-    _save_with_bos(backend, "<s>", "</s>", "mistral", target)
+        tokenizer = convert_tekken_tokenizer(f"{source}/tekken.json")  # as the manual says
+        tokenizer.add_bos_token = True
+        _save(tokenizer, "mistral", target)
 
 
 def _mistral(target):

@@ -6,21 +6,25 @@
 
 /* Refuses a folder that has its tokenizer only in another format. */
 static bool check_format(const char *directory, const char *path, Error *error) {
-    static const char *const others[] = {"tokenizer.model", "tekken.json", "vocab.json"};
+    static const char usual_way[] = "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)";
+    static const char tekken_way[] =
+        "convert_tekken_tokenizer() and save_pretrained(), as the manual's tokenizers.md shows";
+    static const struct {
+        const char *name, *way_out;
+    } others[] = {
+        {"tokenizer.model", usual_way}, {"tekken.json", tekken_way}, {"vocab.json", usual_way}};
     bool has_own = false;
     if (!path_check_exists(path, &has_own, error)) {
         return false;
     }
     for (size_t i = 0; !has_own && i < COUNT_OF(others); i++) {
         bool found = false;
-        if (!directory_has(directory, others[i], &found, error)) {
+        if (!directory_has(directory, others[i].name, &found, error)) {
             return false;
         }
         if (found) {
-            return FAIL(error,
-                        "%s has %s but no tokenizer.json; Transformers writes one with "
-                        "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)",
-                        directory, others[i]);
+            return FAIL(error, "%s has %s but no tokenizer.json; Transformers writes one with %s",
+                        directory, others[i].name, others[i].way_out);
         }
     }
     return true;
