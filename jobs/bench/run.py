@@ -121,7 +121,9 @@ class Benchmark:
 
     def fitted(self, workload: Workload) -> Workload:
         if isinstance(workload.shape, Teacher):
-            return replace(workload, shape=workload.shape.fitted(self.card_bytes))
+            # With less room, vLLM would run the rows in two batches and llmbatch in one.
+            share = vllm_peer.DEFAULT_UTILIZATION if "vllm" in workload.peers else 1
+            return replace(workload, shape=workload.shape.fitted(int(share * self.card_bytes)))
         return workload.fitted(self.card_bytes)
 
     def narrowed(self, workload: Workload) -> Workload:

@@ -39,11 +39,15 @@ class Teacher(Shape):
     def expert_weight_bytes(self) -> float:
         return 2
 
+    def held_bytes(self, layer: Layer) -> float:
+        """For each generating row, by the side that holds more."""
+        return layer.row_bytes(GIVEN + GENERATED)
+
     def fitted(self, card_bytes: int) -> "Teacher":
         """With the whole periods that fit. Scoring gets the same, for one start of vLLM."""
         experts = self.experts * 3 * self.mlp * self.hidden * self.expert_weight_bytes
         period_bytes = sum(
-            2 * layer.weights + experts + self.rows * layer.row_bytes(GIVEN + GENERATED)
+            2 * layer.weights + experts + self.rows * self.held_bytes(layer)
             for layer in self.all_layers()[: self.period]
         )
         room = card_bytes - WORKING_BYTES - 2 * 2 * self.vocab * self.hidden
@@ -106,6 +110,10 @@ class Qwen35(Teacher):
         (qkv, _), output = self.attention_matrices()
         gates = self.heads * self.head_size
         return self.with_shared_expert(self.layer([(qkv + gates, self.hidden), output]))
+
+    def held_bytes(self, layer: Layer) -> float:
+        """vLLM makes a page of its KV cache as large as a state."""
+        return max(Teacher.held_bytes(self, layer), self.local_layer().state_bytes)
 
     def shrunk(self) -> "Teacher":
         return Teacher.shrunk(replace(self, key_heads=1, value_heads=2))

@@ -90,7 +90,11 @@ def main() -> None:
         for package, instead in settings.pop("without", {}).items():
             if not find_spec(package):
                 settings = instead | settings
-        engine = LLM(**settings)
+        if settings.get("load_format") == "dummy":
+            engine = LLM(**settings, worker_extension_cls="vllm_weights.LifelikeWeights")
+            engine.collective_rpc("make_weights_lifelike")
+        else:
+            engine = LLM(**settings)
         print(
             json.dumps(describe_start(engine, settings, time.perf_counter() - start)), file=answers
         )
