@@ -37,6 +37,12 @@ void progress_start(Progress *progress, int64_t work, int64_t parts) {
     mutex_unlock(&progress->lock);
 }
 
+void progress_finish(Progress *progress) {
+    mutex_lock(&progress->lock);
+    progress->finished = clock_seconds();
+    mutex_unlock(&progress->lock);
+}
+
 /* The most useful comes first, because a narrow terminal cuts the end off. */
 static void describe(const Progress *progress, const Tally *tally, Buffer *line) {
     const Pace *pace = &progress->pace;
@@ -152,11 +158,12 @@ static void summarize_cache(const Tally *tally) {
              count_of(tally, TALLY_SWAPS).text, count_of(tally, TALLY_REBUILT_TOKENS).text);
 }
 
-void progress_summarize(Progress *progress, const Options *options, const Tally *tally) {
+void progress_summarize(Progress *progress, const Options *options, const Tally *tally,
+                        double finished) {
     mutex_lock(&progress->lock);
     progress->has_ended = true;
     mutex_unlock(&progress->lock);
-    double seconds = clock_seconds() - progress->started;
+    double seconds = finished - progress->started;
     log_info("wrote %s row%s with %s target%s, and %s reject%s, in %s part%s (%s)",
              count_of(tally, TALLY_ROWS).text, plural((int64_t)tally->of[TALLY_ROWS]),
              count_of(tally, TALLY_TARGETS).text, plural((int64_t)tally->of[TALLY_TARGETS]),

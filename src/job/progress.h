@@ -1,4 +1,4 @@
-/* The progress line and the closing summary, on standard error. For rank 0. */
+/* The progress line and the closing summary, on standard error. Only rank 0 shows them. */
 #ifndef LLMBATCH_JOB_PROGRESS_H
 #define LLMBATCH_JOB_PROGRESS_H
 
@@ -16,7 +16,7 @@ typedef struct {
 /* Starts as all zeros but for the lock and `launched`. Any thread may call. */
 typedef struct {
     pthread_mutex_t lock;
-    double launched, started; /* clock_seconds() */
+    double launched, started, finished; /* clock_seconds() */
     double next_line;
     int64_t work, parts; /* to do in this run */
     bool has_ended;
@@ -26,12 +26,18 @@ typedef struct {
 /* The first call starts the clock of the work. */
 void progress_start(Progress *progress, int64_t work, int64_t parts);
 
+/* By each worker of any rank, before it frees its memory: that can take a second, and is no work.
+ */
+void progress_finish(Progress *progress);
+
 /* Redraws the bar on a terminal; in a log, adds a line now and then. */
 void progress_show(Progress *progress, const Tally *tally);
 
 /* As last shown. */
 Pace progress_pace(Progress *progress);
 
-void progress_summarize(Progress *progress, const Options *options, const Tally *tally);
+/* `finished` is when the job's last worker did, on this rank's clock. */
+void progress_summarize(Progress *progress, const Options *options, const Tally *tally,
+                        double finished);
 
 #endif

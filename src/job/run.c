@@ -90,6 +90,19 @@ static void set_up(Run *run) {
                               run->has_work && world_rank() == 0);
 }
 
+/* Collective. The ranks' clocks differ, so they must all come here at once, and tell how long ago
+ * they finished. */
+static double last_finish(const Progress *progress) {
+    const double now = clock_seconds();
+    double ago = now - progress->finished;
+    double *all = world_all_gather(&ago, sizeof ago);
+    for (int32_t rank = 0; rank < world_size(); rank++) {
+        ago = MIN(ago, all[rank]);
+    }
+    free(all);
+    return now - ago;
+}
+
 /* Collective. */
 static void work(Run *run) {
     const Layout *layout = &run->site.layout;
@@ -102,13 +115,14 @@ static void work(Run *run) {
 
     Tally mine = tally_read(&run->tally);
     Tally *all = world_all_gather(&mine, sizeof mine);
+    const double finished = last_finish(&run->progress);
     dispatcher_finish(dispatcher);
     if (world_rank() == 0) {
         for (int32_t rank = 1; rank < world_size(); rank++) {
             tally_add(&all[0], &all[rank]);
         }
         run->parts_left_out = (int64_t)all[0].of[TALLY_LEFT_OUT_PARTS];
-        progress_summarize(&run->progress, run->options, &all[0]);
+        progress_summarize(&run->progress, run->options, &all[0], finished);
     }
     free(all);
 }

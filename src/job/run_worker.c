@@ -41,6 +41,7 @@ void run_worker(void *context, Worker *worker) {
     } else if (!replica_follow(replica, &error)) {
         supervisor_fail(EXIT_FAILED, worker->name, &error);
     }
+    progress_finish(&run->progress);
     replica_free(replica);
     worker_close(worker);
 }

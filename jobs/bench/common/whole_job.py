@@ -123,7 +123,7 @@ def measure(
     print(log, end="", flush=True)
     run(str(program), "verify", str(output))
     stored = json.loads(run(str(program), "status", "--json", str(output)))
-    work_ended = (output / "_SUCCESS").stat().st_mtime
+    work_ended = max(part.stat().st_mtime for part in output.glob("part-*.h5"))
     if lengths is not None:
         lengths += answer_lengths(program, output)
     shutil.rmtree(output)
