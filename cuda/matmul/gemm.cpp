@@ -23,13 +23,18 @@ extern "C" {
 
 namespace gpu {
 
-constexpr int64_t BUCKET_ROWS[] = {16,  32,  64,   128,  192,  256,  384,  512,      640,
-                                   768, 896, 1024, 1536, 2048, 4096, 8192, INT32_MAX};
+/* From 64 to 1,024, those that step_shape_pad() gives: a tile that the rows fill only in part costs
+ * more than a full one. */
+constexpr int64_t BUCKET_ROWS[] = {16,  32,  64,  80,  96,   112,  128,  160,  192,  224,      256,
+                                   288, 320, 352, 384, 416,  448,  480,  512,  576,  640,      704,
+                                   768, 832, 896, 960, 1024, 1536, 2048, 4096, 8192, INT32_MAX};
 constexpr int BUCKETS = COUNT_OF(BUCKET_ROWS);
 constexpr int64_t REFERENCE_ROWS = 4096; /* that the reference is chosen for */
 constexpr int CANDIDATES = 8;
-constexpr int TIMED_CANDIDATES = 4;
-constexpr float WORTHWHILE_TIME = 0.97F; /* of the best so far; less is noise */
+/* Beyond these, half as many are timed: that takes longer, and the tile matters less. */
+constexpr int64_t CLOSELY_TUNED_ROWS = 1024;
+constexpr int MOST_CHOICES = CANDIDATES + 2; /* with the last bucket's, and the reference */
+constexpr float WORTHWHILE_TIME = 0.97F;     /* of the best so far; less is noise */
 
 using Algorithm = cublasLtMatmulAlgo_t;
 
@@ -45,7 +50,7 @@ struct Cublas {
     cublasLtHandle_t library;
     cublasLtMatmulDesc_t operation;
     cublasLtMatmulPreference_t preference;
-    cudaEvent_t start, stop;
+    cudaEvent_t marks[MOST_CHOICES + 1]; /* between timed launches */
     std::vector<Plan> plans;
 };
 
@@ -58,8 +63,9 @@ static bool check(Device *device, cublasStatus_t status, const char *action) {
 
 Cublas *cublas_create(Device *device) {
     auto *cublas = new Cublas();
-    cublas->start = create_event(device, cudaEventDefault);
-    cublas->stop = create_event(device, cudaEventDefault);
+    for (cudaEvent_t &mark : cublas->marks) {
+        mark = create_event(device, cudaEventDefault);
+    }
     check(device, cublasLtCreate(&cublas->library), "start");
     check(device, cublasLtMatmulDescCreate(&cublas->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
           "start");
@@ -203,19 +209,24 @@ class Trial {
         return probe.matches(rows);
     }
 
-    float milliseconds(const Algorithm &algorithm, int64_t rows) {
-        Cublas *cublas = device->cublas;
-        launch(algorithm, rows); /* loads its kernel */
-        probe.stall();
-        check(device, cudaEventRecord(cublas->start, device->stream), "record an event");
-        launch(algorithm, rows);
-        check(device, cudaEventRecord(cublas->stop, device->stream), "record an event");
-        float elapsed = 0;
-        if (check(device, cudaEventSynchronize(cublas->stop), "try a GEMM")) {
-            check(device, cudaEventElapsedTime(&elapsed, cublas->start, cublas->stop),
-                  "time a GEMM");
+    /* Of each, with one wait for them all. */
+    std::vector<float> milliseconds(const std::vector<Algorithm> &algorithms, int64_t rows) {
+        cudaEvent_t *marks = device->cublas->marks;
+        for (const Algorithm &algorithm : algorithms) {
+            launch(algorithm, rows); /* loads its kernel */
         }
-        return elapsed;
+        probe.stall();
+        check(device, cudaEventRecord(marks[0], device->stream), "record an event");
+        for (size_t i = 0; i < algorithms.size(); i++) {
+            launch(algorithms[i], rows);
+            check(device, cudaEventRecord(marks[i + 1], device->stream), "record an event");
+        }
+        std::vector<float> times(algorithms.size());
+        check(device, cudaEventSynchronize(marks[times.size()]), "try a GEMM");
+        for (size_t i = 0; i < times.size() && !device->failed; i++) {
+            check(device, cudaEventElapsedTime(&times[i], marks[i], marks[i + 1]), "time a GEMM");
+        }
+        return times;
     }
 
   private:
@@ -249,22 +260,34 @@ static Plan *find_plan(Device *device, const GemmShape &shape) {
     return nullptr;
 }
 
+/* An earlier one wins a near tie. */
+static size_t fastest(const std::vector<float> &times) {
+    size_t best = 0;
+    for (size_t i = 1; i < times.size(); i++) {
+        best = times[i] < times[best] * WORTHWHILE_TIME ? i : best;
+    }
+    return best;
+}
+
 /* False if no algorithm has the reference's bits throughout the bucket. */
 static bool tune_bucket(Device *device, Trial &trial, Plan &plan, int bucket, int64_t max_rows) {
     int64_t fewest = bucket == 0 ? 1 : BUCKET_ROWS[bucket - 1] + 1;
     int64_t most = MIN(BUCKET_ROWS[bucket], max_rows);
-    std::vector<Algorithm> choices = candidates(device, plan.shape, most, TIMED_CANDIDATES);
-    choices.push_back(plan.algorithms[bucket]); /* the reference, last so that it wins no tie */
-    float best = INFINITY;
-    for (const Algorithm &algorithm : choices) {
-        float time = trial.milliseconds(algorithm, most);
-        if (time < best * WORTHWHILE_TIME && trial.agrees(algorithm, fewest) &&
-            trial.agrees(algorithm, most)) {
-            best = time;
-            plan.algorithms[bucket] = algorithm;
-        }
+    std::vector<Algorithm> choices = candidates(
+        device, plan.shape, most, most <= CLOSELY_TUNED_ROWS ? CANDIDATES : CANDIDATES / 2);
+    if (bucket > 0 && most <= CLOSELY_TUNED_ROWS) {
+        choices.push_back(plan.algorithms[bucket - 1]);
     }
-    return best < INFINITY;
+    choices.push_back(plan.algorithms[bucket]); /* the reference */
+    std::vector<float> times = trial.milliseconds(choices, most);
+    for (size_t best = fastest(times); times[best] < INFINITY; best = fastest(times)) {
+        if (trial.agrees(choices[best], fewest) && trial.agrees(choices[best], most)) {
+            plan.algorithms[bucket] = choices[best];
+            return true;
+        }
+        times[best] = INFINITY;
+    }
+    return false;
 }
 
 /* NULL if the device has failed. */

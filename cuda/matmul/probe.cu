@@ -11,7 +11,7 @@ extern "C" {
 namespace gpu {
 
 constexpr int THREADS = 256;
-constexpr int64_t STALL_CYCLES = 300000;
+constexpr int64_t STALL_CYCLES = 600000;
 constexpr float PROBE_SCALE = 64; /* lifts the rounding errors into float16's range */
 
 template <class T>

@@ -63,6 +63,13 @@ StepShape step_shape(const Blueprint *blueprint, const Step *step) {
     return shape;
 }
 
+static int32_t padding_unit(int32_t tokens) {
+    if (tokens <= 128) {
+        return tokens <= 64 ? 8 : 16;
+    }
+    return tokens <= 512 ? 32 : 64;
+}
+
 bool step_shape_pad(const StepLimits *limits, StepShape *shape) {
     int32_t limit =
         MIN(MIN(limits->max_tokens, limits->max_spans), MIN(limits->max_targets, MAX_GRAPH_TOKENS));
@@ -70,12 +77,7 @@ bool step_shape_pad(const StepLimits *limits, StepShape *shape) {
         shape->tokens > limit) {
         return false;
     }
-    /* Multiples of 8 up to 64 tokens, of 16 up to 128, of 32 up to 256, and then of 64. */
-    int32_t unit = 8;
-    while (unit < 64 && unit * 8 < shape->tokens) {
-        unit *= 2;
-    }
-    int32_t tokens = MIN((int32_t)round_up(shape->tokens, unit), limit);
+    int32_t tokens = MIN((int32_t)round_up(shape->tokens, padding_unit(shape->tokens)), limit);
     int32_t padding = tokens - shape->tokens; /* each such token has one split */
     int32_t splits = tokens;
     while (splits < shape->splits + padding) {
