@@ -14,6 +14,8 @@
 namespace gpu {
 
 constexpr int MERGE_THREADS = 256;
+/* Of the columns and the splits, what a thread of the merge loads at once. */
+constexpr int MERGE_PAIRS = 4, MERGE_SPLITS = 4;
 
 template <int HEAD_SIZE, class Piece> struct Decode {
     static constexpr int WARPS = HEAD_SIZE <= 128 ? 4 : 2; /* what 99 KB of shared memory holds */
@@ -37,6 +39,13 @@ template <int HEAD_SIZE> struct Partial {
 struct Merged {
     float2 sums;
     float row_max, row_sum;
+
+    /* `row_max` is already the greatest of all partials'. */
+    DEVICE_INLINE void add(const Merged &partial) {
+        float rescale = power_of_two(partial.row_max - row_max);
+        sums = {fmaf(partial.sums.x, rescale, sums.x), fmaf(partial.sums.y, rescale, sums.y)};
+        row_sum = fmaf(partial.row_sum, rescale, row_sum);
+    }
 };
 
 /* The log-sum-exp merge of `count` partials that lie `stride` bytes apart, for two columns. */
@@ -51,10 +60,7 @@ DEVICE_INLINE Merged merge(const Partial<HEAD_SIZE> *first, int64_t stride, int 
         merged.row_max = fmaxf(merged.row_max, partial(i)->row_max);
     }
     for (int i = 0; i < count; i++) {
-        float rescale = power_of_two(partial(i)->row_max - merged.row_max);
-        float2 sums = partial(i)->sums[pair];
-        merged.sums = {fmaf(sums.x, rescale, merged.sums.x), fmaf(sums.y, rescale, merged.sums.y)};
-        merged.row_sum = fmaf(partial(i)->row_sum, rescale, merged.row_sum);
+        merged.add({partial(i)->sums[pair], partial(i)->row_max, partial(i)->row_sum});
     }
     return merged;
 }
@@ -118,16 +124,15 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
 
     const int64_t split_number = blockIdx.x / heads.kv_heads;
     const DecodeSplit split = splits[split_number];
-    take_turn();
+    admit_next_kernel();
     if (split.count == 0) {
+        await_earlier_kernels();
         return;
     }
     const int kv_head = blockIdx.x % heads.kv_heads;
     const int group = heads.query_heads / heads.kv_heads;
     const int first_head = kv_head * group + blockIdx.y * MMA_ROWS;
     const int head_count = min(MMA_ROWS, group - int(blockIdx.y) * MMA_ROWS);
-    copy_queries_async<Sizes::THREADS, T, HEAD_SIZE>(
-        shared_address(shared), heads.head(split.token, first_head), head_count);
     const int team = threadIdx.x / WARP / Sizes::SLICES;
     const int slice = threadIdx.x / WARP % Sizes::SLICES;
     const uint32_t queries = shared_address(shared) + slice * Sizes::QUERY_BYTES / Sizes::SLICES;
@@ -157,6 +162,9 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
     int start = begin + team * Piece::KEYS;
     int32_t block = block_of(start);
     int32_t next_block = block_of(start + ROUND_KEYS);
+    await_earlier_kernels();
+    copy_queries_async<Sizes::THREADS, T, HEAD_SIZE>(
+        shared_address(shared), heads.head(split.token, first_head), head_count);
     fetch(buffers, block, start);
     fetch(buffers + Piece::BYTES, next_block, start + ROUND_KEYS);
     await_copies<2>();
@@ -209,6 +217,46 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
     }
 }
 
+/* As merge(), for MERGE_PAIRS pairs that lie `apart`, of partials in global memory. Its time is the
+ * latency of its loads, so it issues them in batches. */
+template <int HEAD_SIZE>
+DEVICE_INLINE void merge_in_batches(Merged (&merged)[MERGE_PAIRS], const Partial<HEAD_SIZE> *first,
+                                    int stride, int count, int pair, int apart) {
+    auto partial = [&](int i) {
+        return first + min(i, count - 1) * stride;
+    };
+    Merged batch[MERGE_SPLITS][MERGE_PAIRS];
+    auto load_batch = [&](int start) {
+#pragma unroll
+        for (int i = 0; i < MERGE_SPLITS * MERGE_PAIRS; i++) {
+            const auto *from = partial(start + i / MERGE_PAIRS);
+            batch[i / MERGE_PAIRS][i % MERGE_PAIRS] = {from->sums[pair + i % MERGE_PAIRS * apart],
+                                                       from->row_max, from->row_sum};
+        }
+    };
+    load_batch(0);
+    float row_max = NO_SCORE;
+#pragma unroll
+    for (int i = 0; i < MAX_SPLITS; i++) {
+        row_max = fmaxf(row_max, partial(i)->row_max);
+    }
+#pragma unroll
+    for (Merged &one : merged) {
+        one = {{0, 0}, row_max, 0};
+    }
+    for (int start = 0; start < count; start += MERGE_SPLITS) {
+        if (start > 0) {
+            load_batch(start);
+        }
+#pragma unroll
+        for (int i = 0; i < MERGE_SPLITS * MERGE_PAIRS; i++) {
+            if (start + i / MERGE_PAIRS < count) {
+                merged[i % MERGE_PAIRS].add(batch[i / MERGE_PAIRS][i % MERGE_PAIRS]);
+            }
+        }
+    }
+}
+
 /* There is a block for each split. Those of one token divide its columns among them, so that even
  * a lone long row keeps many multiprocessors busy. */
 template <class T, int HEAD_SIZE>
@@ -222,12 +270,17 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
         return;
     }
     const Partial<HEAD_SIZE> *first = partials + int64_t(blockIdx.x - split.index) * query_heads;
-    for (int i = split.index * MERGE_THREADS + threadIdx.x; i < query_heads * HEAD_SIZE / 2;
+    constexpr int HEAD_THREADS = HEAD_SIZE / 2 / MERGE_PAIRS;
+    for (int i = split.index * MERGE_THREADS + threadIdx.x; i < query_heads * HEAD_THREADS;
          i += split.count * MERGE_THREADS) {
-        int head = i / (HEAD_SIZE / 2);
-        int pair = i % (HEAD_SIZE / 2);
-        store_pair(heads, output, split.token, head, pair,
-                   merge(first + head, query_heads * sizeof *first, split.count, pair));
+        const int head = i / HEAD_THREADS;
+        const int pair = i % HEAD_THREADS;
+        Merged merged[MERGE_PAIRS];
+        merge_in_batches(merged, first + head, query_heads, split.count, pair, HEAD_THREADS);
+#pragma unroll
+        for (int j = 0; j < MERGE_PAIRS; j++) {
+            store_pair(heads, output, split.token, head, pair + j * HEAD_THREADS, merged[j]);
+        }
     }
 }
 

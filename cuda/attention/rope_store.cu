@@ -12,10 +12,10 @@
 
 namespace gpu {
 
-/* With wide heads, a block of THREADS takes many turns, each of which waits for memory. Where a
- * step has too few tokens to hide that, the blocks are larger. */
+/* A block of THREADS takes several turns, each of which waits for memory. Where a step has too few
+ * tokens to hide that, the blocks are larger. */
 constexpr int THREADS = 128;
-template <int HEAD_SIZE> constexpr int MOST_THREADS = HEAD_SIZE <= 128 ? THREADS : 4 * THREADS;
+constexpr int MOST_THREADS = 512;
 
 /* Keeps a NaN from reaching earlier tokens, which may be a prefix that other rows share. The causal
  * mask gives a later token's value a probability of 0, and 0 * NaN is NaN. So a value that is not
@@ -152,14 +152,14 @@ static DEVICE_INLINE void norm_head(const Attention &attention, int head, QkSqua
 }
 
 template <class T, int HEAD_SIZE, bool IS_PARTIAL, bool IS_FP8>
-static __global__ void __launch_bounds__(MOST_THREADS<HEAD_SIZE>)
+static __global__ void __launch_bounds__(MOST_THREADS)
     rope_and_store(Heads<T, HEAD_SIZE> heads, Attention attention, const TokenPlace *places,
                    const QkSquares *squares, int shards) {
     constexpr int HALF = HEAD_SIZE / 2;
     constexpr int LANES = HALF / VECTOR_VALUES; /* of one head */
     constexpr float GREATEST = IS_BFLOAT16<T> ? 3.389e38F : 65504.0F;
     static_assert(LANES <= WARP);
-    const int threads = MOST_THREADS<HEAD_SIZE> > THREADS ? blockDim.x : THREADS;
+    const int threads = blockDim.x;
     __shared__ __align__(16) float cosines[HALF], sines[HALF];
     prefetch_small_weight(attention.query_norm, HEAD_SIZE);
     prefetch_small_weight(attention.key_norm, HEAD_SIZE);
@@ -268,11 +268,13 @@ static void run(Device *device, const DeviceStep &step, const Attention *attenti
                                    ? gather_qk_squares(device, step, attention)
                                    : nullptr;
     const bool is_short = step.shape.tokens <= 2 * device->multiprocessors;
+    const int64_t lanes = (heads.query_heads + 2 * heads.kv_heads) * HEAD_SIZE / 2 / VECTOR_VALUES;
+    const int threads = is_short ? int(MIN(round_up(lanes, THREADS), MOST_THREADS)) : THREADS;
     launch_early(device,
                  rotary_size < HEAD_SIZE ? rope_and_store<T, HEAD_SIZE, true, IS_FP8>
                                          : rope_and_store<T, HEAD_SIZE, false, IS_FP8>,
-                 {step.shape.tokens, is_short ? MOST_THREADS<HEAD_SIZE> : THREADS}, heads,
-                 *attention, step.places, squares, device->blueprint.shards);
+                 {step.shape.tokens, threads}, heads, *attention, step.places, squares,
+                 device->blueprint.shards);
 }
 
 void rope_store(Device *device, const DeviceStep &step, const Attention *attention) {

@@ -13,11 +13,29 @@ DEVICE_INLINE uint32_t shared_address(const void *pointer) {
     return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+/* What is read ONCE is the first that L2 evicts, so that it leaves the activations, and the next
+ * kernels' code, where they are. */
+enum class Reading { AGAIN, ONCE };
+
+DEVICE_INLINE uint64_t evict_first_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
 /* Copies 16 bytes. If they are not `wanted`, it writes zeros and reads nothing. */
+template <Reading READING = Reading::AGAIN>
 DEVICE_INLINE void copy_chunk_async(uint32_t to, const void *from, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(wanted ? CHUNK_BYTES : 0)
-                 : "memory");
+    const int bytes = wanted ? CHUNK_BYTES : 0;
+    if constexpr (READING == Reading::ONCE) {
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+                     "l"(from), "r"(bytes), "l"(evict_first_policy())
+                     : "memory");
+    } else {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(bytes)
+                     : "memory");
+    }
 }
 
 DEVICE_INLINE void commit_copies() {
@@ -49,14 +67,14 @@ template <int WIDTH> struct SharedRows {
 
     /* THREADS threads copy ROWS contiguous rows. Those from `valid` on become zeros, since the KV
      * cache may hold NaN past a row's end. */
-    template <int ROWS, int THREADS>
+    template <int ROWS, int THREADS, Reading READING = Reading::AGAIN>
     static DEVICE_INLINE void copy_async(uint32_t to, const void *from, int valid,
                                          uint32_t thread) {
         constexpr int STRIDE = THREADS / CHUNKS;
         uint32_t first_row = thread / CHUNKS;
 #pragma unroll
         for (int row = 0; row < ROWS; row += STRIDE) {
-            copy_chunk_async(
+            copy_chunk_async<READING>(
                 to + offset(first_row + row % 8, thread % CHUNKS) + row / 8 * 8 * ROW_BYTES,
                 static_cast<const char *>(from) + thread * CHUNK_BYTES + row * ROW_BYTES,
                 int(first_row) < valid - row);

@@ -89,8 +89,7 @@ DEVICE_INLINE void for_each_stage(Shared<WIDTH> &shared, const Job &job, Load lo
 /* Weights are read once, so they are the first that L2 should evict. The ring first fills a few
  * loads at a time: all at once, they would hold up every access of the kernels that still run. */
 template <int WIDTH> DEVICE_INLINE void load_weights(Shared<WIDTH> &shared, const Job &job) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    const uint64_t policy = evict_first_policy();
     for_each_stage(shared, job, [&](const GemmTile<WIDTH> &tile, int step, Slot slot, uint32_t to) {
         if (slot.use == 0 && slot.stage >= job.stage.paced_loads) {
             shared.barriers[slot.stage - job.stage.paced_loads].await_full(0);
