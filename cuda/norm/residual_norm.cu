@@ -15,7 +15,9 @@
 namespace gpu {
 
 constexpr int THREADS = 256;
-constexpr int BATCH = 4; /* loads that a thread has in flight */
+/* A thread has a BATCH of loads in flight. Where few tokens leave nothing else to hide their
+ * latency, and a row has more, the batch is deep. */
+constexpr int USUAL_BATCH = 4, DEEP_BATCH = 8;
 using Quad = Floats<4>;
 
 /* What goes into a token's residual. Without values or a bias, the residual is only read. */
@@ -35,7 +37,7 @@ template <class T> struct Addend {
 };
 
 /* Calls `use` with each of a thread's batch from `first` on, and its column. */
-template <class Use>
+template <int BATCH, class Use>
 static DEVICE_INLINE void for_each_quad(Quad (&batch)[BATCH], int first, int width, Use use) {
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
@@ -45,8 +47,22 @@ static DEVICE_INLINE void for_each_quad(Quad (&batch)[BATCH], int first, int wid
     }
 }
 
+/* The same for a `use` that only loads. The compiler overlaps no loads across a branch, so a deep
+ * batch repeats the row's last quad where it would pass the end. */
+template <int BATCH, class Use>
+static DEVICE_INLINE void load_each_quad(Quad (&batch)[BATCH], int first, int width, Use use) {
+    if constexpr (BATCH == DEEP_BATCH) {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            use(batch[i], min(first + i * THREADS * 4, width - 4));
+        }
+    } else {
+        for_each_quad(batch, first, width, use);
+    }
+}
+
 /* These return the thread's part of the new residual's sum of squares. */
-template <class T>
+template <int BATCH, class T>
 static DEVICE_INLINE float add(float *residual, Addend<T> addend, int64_t start, int width) {
     float squares = 0;
     for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
@@ -77,12 +93,14 @@ static DEVICE_INLINE float add(float *residual, Addend<T> addend, int64_t start,
 
 /* From a function that gives the quad at a column of a row, one that gives that of its RMS norm.
  * The whole block calls it. */
-template <class Row>
+template <int BATCH, class Row>
 static DEVICE_INLINE auto normed_row(Row row, const float *weights, int width, float epsilon) {
     float squares = 0;
-#pragma unroll 4
-    for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
-        squares = row(at).add_squares_to(squares);
+    for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
+        Quad batch[BATCH] = {};
+        load_each_quad(batch, first, width, [&](Quad &values, int at) { values = row(at); });
+        for_each_quad(batch, first, width,
+                      [&](Quad &values, int) { squares = values.add_squares_to(squares); });
     }
     const float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, epsilon);
     return [=](int at) {
@@ -92,14 +110,14 @@ static DEVICE_INLINE auto normed_row(Row row, const float *weights, int width, f
     };
 }
 
-template <class Row>
+template <int BATCH, class Row>
 static DEVICE_INLINE float add_row(const ResidualNorm &stream, Row row, int64_t start, int width) {
     const float scale = stream.residual_scale ? *stream.residual_scale : 1;
     float squares = 0;
     float *residual = stream.residual + start;
     for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
         Quad sums[BATCH] = {};
-        for_each_quad(sums, first, width, [&](Quad &sum, int at) {
+        load_each_quad(sums, first, width, [&](Quad &sum, int at) {
             sum = row(at);
             sum.add(residual + at);
         });
@@ -115,33 +133,34 @@ static DEVICE_INLINE float add_row(const ResidualNorm &stream, Row row, int64_t 
     return squares;
 }
 
-template <bool IS_BRANCH, class T>
+template <int BATCH, bool IS_BRANCH, class T>
 static DEVICE_INLINE float add_normed(const ResidualNorm &stream, Addend<T> addend, int64_t start,
                                       int width) {
-    auto own = normed_row([=](int at) { return addend.load(start, at); }, stream.addend_weight,
-                          width, stream.epsilon);
+    auto own = normed_row<BATCH>([=](int at) { return addend.load(start, at); },
+                                 stream.addend_weight, width, stream.epsilon);
     if constexpr (IS_BRANCH) {
         T *branch = static_cast<T *>(stream.branch) + start;
         if (!stream.sum_weight) {
             for (int at = threadIdx.x * 4; at < width; at += THREADS * 4) {
                 own(at).store(branch + at);
             }
-            return add(stream.residual + start, Addend<T>{}, start, width);
+            return add<BATCH>(stream.residual + start, Addend<T>{}, start, width);
         }
         auto both = [=](int at) {
             Quad sum = own(at);
             sum.add(branch + at);
             return sum;
         };
-        return add_row(stream, normed_row(both, stream.sum_weight, width, stream.epsilon), start,
-                       width);
+        return add_row<BATCH>(stream,
+                              normed_row<BATCH>(both, stream.sum_weight, width, stream.epsilon),
+                              start, width);
     } else {
-        return add_row(stream, own, start, width);
+        return add_row<BATCH>(stream, own, start, width);
     }
 }
 
 /* A block takes a token. */
-template <class T, bool IS_BRANCH>
+template <class T, bool IS_BRANCH, int BATCH>
 static __global__ void __launch_bounds__(THREADS)
     add_and_norm(ResidualNorm stream, int width, Addend<T> addend) {
     prefetch_small_weight(stream.norm_weight, width);
@@ -150,8 +169,9 @@ static __global__ void __launch_bounds__(THREADS)
     take_turn();
     int64_t start = int64_t(blockIdx.x) * width;
     float *residual = stream.residual + start;
-    float squares = stream.addend_weight ? add_normed<IS_BRANCH>(stream, addend, start, width)
-                                         : add(residual, addend, start, width);
+    float squares = stream.addend_weight
+                        ? add_normed<BATCH, IS_BRANCH>(stream, addend, start, width)
+                        : add<BATCH>(residual, addend, start, width);
     float factor = inverse_rms(block_reduce<THREADS>(squares, Sum()), width, stream.epsilon);
     for (int first = threadIdx.x * 4; first < width; first += BATCH * THREADS * 4) {
         Quad batch[BATCH] = {};
@@ -193,12 +213,22 @@ static void update_rows(Device *device, Rows rows, ResidualNorm stream, const vo
     stream.normed = rows.in(stream.normed, width);
     stream.branch = stream.branch ? rows.in(stream.branch, width) : nullptr;
     addend = addend ? rows.in(addend, width) : nullptr;
+    const bool is_deep = !stream.branch && width > USUAL_BATCH * THREADS * 4 &&
+                         rows.count <= 2 * device->multiprocessors;
     with_activation_type(device, [&](auto type) {
         using T = decltype(type);
-        launch_early(device, stream.branch ? add_and_norm<T, true> : add_and_norm<T, false>,
-                     {rows.count, THREADS}, stream, width,
-                     Addend<T>{static_cast<const T *>(addend), bias, embedding_scale.has_value(),
-                               embedding_scale.value_or(0)});
+        auto run = [&](auto kernel) {
+            launch_early(device, kernel, {rows.count, THREADS}, stream, width,
+                         Addend<T>{static_cast<const T *>(addend), bias,
+                                   embedding_scale.has_value(), embedding_scale.value_or(0)});
+        };
+        if (is_deep || device->is_rehearsing) {
+            run(add_and_norm<T, false, DEEP_BATCH>);
+        }
+        if (!is_deep || device->is_rehearsing) {
+            run(stream.branch ? add_and_norm<T, true, USUAL_BATCH>
+                              : add_and_norm<T, false, USUAL_BATCH>);
+        }
     });
 }
 
