@@ -150,14 +150,22 @@ template <class T> struct DeltaHeads {
         return reinterpret_cast<Deferred *>(matrix(state, 0) + deferred_offset) + head;
     }
 
+    /* A token's b for each head, and gate_width further its a. */
+    DEVICE_INLINE const T *gate_inputs(int64_t token) const {
+        return static_cast<const T *>(layer.gates) + token * 2 * gate_width;
+    }
+
     DEVICE_INLINE Gates gates(int64_t token, int head) const {
+        return gates(gate_inputs(token)[head], gate_inputs(token)[gate_width + head], head);
+    }
+
+    DEVICE_INLINE Gates gates(float b, float a, int head) const {
         /* Nothing outlives such a decay, and a chunk's sums of stronger ones would lose bits. */
         constexpr float STRONGEST = -40;
-        const T *b = static_cast<const T *>(layer.gates) + token * 2 * gate_width + head;
-        float a = float(b[gate_width]) + layer.step_bias[head];
+        a += layer.step_bias[head];
         float step = a > 20 ? a : log1pf(expf(a));
         float log_decay = -LOG2_E * expf(layer.log_decay_rates[head]) * step;
-        return {1 / (1 + expf(-float(*b))), log_decay < STRONGEST ? STRONGEST : log_decay};
+        return {1 / (1 + expf(-b)), log_decay < STRONGEST ? STRONGEST : log_decay};
     }
 
     /* What to multiply S' q by for its RMS norm. q lacks its division by sqrt(HEAD), which only
@@ -191,7 +199,7 @@ template <class T> struct DeltaHeads {
         }
     }
 
-  private:
+    /* The thread's part of a tile of a matrix. */
     DEVICE_INLINE float4 *fragment(int state, int head, int tile) const {
         return reinterpret_cast<float4 *>(matrix(state, head)) + threadIdx.x + tile * STATE_THREADS;
     }
