@@ -14,6 +14,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from common.deepseek import DeepSeek
 from common.job_files import stop_tokens, token_records
 from common.results import Report, Run
 from common.teachers import Gemma4, Qwen35, Teacher
@@ -29,6 +30,8 @@ ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 DEFAULT_UTILIZATION = 0.92
+# Its latent attention takes 7.6 GiB at a time as graphs are captured, after the cache is sized.
+LATENT_UTILIZATION = 0.7
 # For each logit of a prompt: itself, its logprob in float32, and the work of ranking it.
 BYTES_A_LOGIT = 12
 WARM_UP_SEED, WARM_UP_ANSWER, WARM_UP_PROMPT = -1, 32, 128
@@ -64,6 +67,8 @@ def settings(setup: Setup, workloads: list[Workload], card_bytes: int) -> dict[s
     if (setup.shape.experts or isinstance(setup.shape, Qwen35)) and scored:
         logits = min(max(scored), PASS_TOKENS) * setup.shape.vocab
         utilization -= BYTES_A_LOGIT * logits / card_bytes
+    if isinstance(setup.shape, DeepSeek):
+        utilization = LATENT_UTILIZATION
     chosen: dict[str, Any] = {
         "skip_tokenizer_init": True,
         "max_logprobs": TOP_COUNT,
