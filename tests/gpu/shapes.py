@@ -3,6 +3,7 @@
 import json
 
 from gpu_jobs import DRY_RUN
+from support import hybrids
 from support.checkpoints import write_checkpoint
 from support.gpt_oss import PACKED
 from support.variants import VARIANTS
@@ -66,7 +67,9 @@ TINY = {
 
 def write_variant(folder, name, head_size):
     variant, settings = VARIANTS[name], {}
-    if variant.scheme == "blocks":
+    if variant.family in hybrids.FAMILIES:
+        settings = hybrids.GPU_SIZES
+    elif variant.scheme == "blocks":
         settings = {"head_dim": head_size}
     elif variant.scheme == "deepseek":
         # As below; and the blocks of a latent that is no multiple of 32 would be widened.

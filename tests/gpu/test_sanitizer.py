@@ -14,6 +14,7 @@ JOBS = {
     "gemma2": (256, []),
     "gemma4-moe": (256, []),
     "gpt-oss": (64, []),
+    "qwen3.5": (256, []),
     "fp8-deepseek-v3": (128, []),
 }
 SANITIZER = [] if DRY_RUN else ["compute-sanitizer", "--error-exitcode", 9]
