@@ -275,7 +275,7 @@ template <int STEPS> void run(Device *device, const TiledGemm &gemm) {
 
 } // namespace
 
-/* A rehearsal loads both kernels. */
+/* A rehearsal has few tokens and so low tiles, and loads every kernel that the weights can meet. */
 void mxfp4_gemm_sm90(Device *device, const TiledGemm &gemm) {
     const bool is_deep = gemm.tile_rows == height_rows(LOW_HEIGHT) &&
                          gemm.weights.columns % (LOW_TILE_STEPS * MXFP4_STEP) == 0;

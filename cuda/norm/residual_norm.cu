@@ -48,7 +48,8 @@ static DEVICE_INLINE void for_each_quad(Quad (&batch)[BATCH], int first, int wid
 }
 
 /* The same for a `use` that only loads. The compiler overlaps no loads across a branch, so a deep
- * batch repeats the row's last quad where it would pass the end. */
+ * batch repeats the row's last quad where it would pass the end. Another thread may be storing
+ * that quad, so the value must go unused. */
 template <int BATCH, class Use>
 static DEVICE_INLINE void load_each_quad(Quad (&batch)[BATCH], int first, int width, Use use) {
     if constexpr (BATCH == DEEP_BATCH) {

@@ -14,7 +14,7 @@
 namespace gpu {
 
 constexpr int CONVOLUTION_THREADS = 128;
-/* Of each kernel, on a multiprocessor. */
+/* Of each kernel, on a multiprocessor. With 99 KB of shared memory, the latter's take turns. */
 constexpr int CONVOLUTION_BLOCKS = 5, STATE_BLOCKS = 2;
 constexpr int BLOCK_HEADS = CONVOLUTION_THREADS / HEAD_LANES;
 
