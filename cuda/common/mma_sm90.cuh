@@ -138,11 +138,12 @@ template <int CHUNKS> DEVICE_INLINE void fence_registers(float (&sums)[CHUNKS][4
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 4), SUMS_16(i + 8), SUMS_16(i + 12)
 #define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define FIRST_24 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FIRST_20 FIRST_16 ", %16, %17, %18, %19"
+#define FIRST_24 FIRST_20 ", %20, %21, %22, %23"
 #define FIRST_32 FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_40 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define FIRST_64                                                                                   \
-    FIRST_32 ", "                                                                                  \
-             "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "    \
+    FIRST_40 ", %40, %41, %42, %43, %44, %45, %46, %47, "                                          \
              "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SECOND_64                                                                                  \
     "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
@@ -182,10 +183,15 @@ DEVICE_INLINE void wgmma_from_shared(float (&sums)[CHUNKS][4], uint64_t a, uint6
         WGMMA_SHARED("16", "%10", "{" FIRST_8 "}, %8, %9", SUMS_4(0), SUMS_4(1))
     } else if constexpr (CHUNKS == 4) {
         WGMMA_SHARED("32", "%18", "{" FIRST_16 "}, %16, %17", SUMS_16(0))
+    } else if constexpr (CHUNKS == 5) {
+        WGMMA_SHARED("40", "%22", "{" FIRST_20 "}, %20, %21", SUMS_16(0), SUMS_4(4))
     } else if constexpr (CHUNKS == 6) {
         WGMMA_SHARED("48", "%26", "{" FIRST_24 "}, %24, %25", SUMS_16(0), SUMS_4(4), SUMS_4(5))
     } else if constexpr (CHUNKS == 8) {
         WGMMA_SHARED("64", "%34", "{" FIRST_32 "}, %32, %33", SUMS_16(0), SUMS_16(4))
+    } else if constexpr (CHUNKS == 10) {
+        WGMMA_SHARED("80", "%42", "{" FIRST_40 "}, %40, %41", SUMS_16(0), SUMS_16(4), SUMS_4(8),
+                     SUMS_4(9))
     } else if constexpr (CHUNKS == 16) {
         WGMMA_SHARED("128", "%66", "{" FIRST_64 "}, %64, %65", SUMS_64(0))
     } else {
@@ -207,8 +213,10 @@ DEVICE_INLINE void wgmma_from_registers(float (&sums)[16][4], const uint32_t (&a
 #undef WGMMA_OF
 #undef SECOND_64
 #undef FIRST_64
+#undef FIRST_40
 #undef FIRST_32
 #undef FIRST_24
+#undef FIRST_20
 #undef FIRST_16
 #undef FIRST_8
 #undef SUMS_64

@@ -54,6 +54,8 @@ DEVICE_INLINE float clamped_gate(float g, float up) {
  * sums; otherwise they are neighbours. */
 template <int WIDTH> struct GemmTile {
     static constexpr int HALF = WIDTH / 2;
+    /* A tile whose halves are not whole chunks only stores floats, without a bias. */
+    static constexpr bool HAS_EVERY_EPILOGUE = HALF % 8 == 0;
     using Staging = SharedRows<MAX(HALF, 64)>;
     static constexpr int STAGING_BYTES = MMA_ROWS * Staging::ROW_BYTES;
     /* A warp's 16 rows, in chunks of 8 columns. */
@@ -87,6 +89,16 @@ template <int WIDTH> struct GemmTile {
     /* `staging` is the warp's own STAGING_BYTES of shared memory. */
     template <class T>
     DEVICE_INLINE void run_epilogue(Sums &sums, Gate gate, int warp_row, char *staging) const {
+        if constexpr (HAS_EVERY_EPILOGUE) {
+            run_any_epilogue<T>(sums, gate, warp_row, staging);
+        } else {
+            store_floats(sums, warp_row);
+        }
+    }
+
+  private:
+    template <class T>
+    DEVICE_INLINE void run_any_epilogue(Sums &sums, Gate gate, int warp_row, char *staging) const {
         if (is_gated()) {
             round_sums<T>(sums);
         }
@@ -107,7 +119,6 @@ template <int WIDTH> struct GemmTile {
         store<T, 0>(sums, warp_row, staging);
     }
 
-  private:
     template <class T> DEVICE_INLINE T *output(int row, int at) const {
         const int stride = gemm.outputs + gemm.output_gap;
         return static_cast<T *>(gemm.output) + int64_t(rows.first + row) * stride + at;

@@ -228,6 +228,12 @@ void run(Device *device, const TiledGemm &gemm, TensorInput input) {
 /* Waves of tiles times the rows that a tile's WGMMAs read from shared memory. Only the device knows
  * how many groups have rows; this takes all to have some. */
 template <int WIDTH> int64_t likely_time(const Device *device, const TiledGemm &gemm) {
+    const bool stores_floats =
+        gemm.epilogue == Epilogue::FLOATS || gemm.epilogue == Epilogue::ADDED_TO_FLOATS;
+    if (!GemmTile<WIDTH>::HAS_EVERY_EPILOGUE &&
+        (!stores_floats || gemm.bias || gemm.weights.scales)) {
+        return INT64_MAX;
+    }
     int64_t down = MAX(MIN(gemm.groups.count, gemm.rows), divide_up(gemm.rows, gemm.tile_rows));
     int64_t tiles = down * GemmTile<WIDTH>::tiles_across(gemm);
     return divide_up(tiles, device->multiprocessors) * (WARPGROUP_ROWS + WIDTH);
@@ -240,14 +246,16 @@ void run_at_best_width(Device *device, const TiledGemm &gemm, TensorInput input)
         void (*run)(Device *, const TiledGemm &, TensorInput);
         int64_t time;
     } widths[] = {{run<WEIGHTS, 128>, likely_time<128>(device, gemm)},
+                  {run<WEIGHTS, 80>, likely_time<80>(device, gemm)},
                   {run<WEIGHTS, 64>, likely_time<64>(device, gemm)},
                   {run<WEIGHTS, 48>, likely_time<48>(device, gemm)},
+                  {run<Weights::SIXTEEN_BITS, 40>, likely_time<40>(device, gemm)},
                   {run<WEIGHTS, 32>, likely_time<32>(device, gemm)},
                   {run<WEIGHTS, 16>, likely_time<16>(device, gemm)}};
     auto *best = widths;
     for (const auto &width : widths) {
         best = width.time < best->time ? &width : best;
-        if (device->is_rehearsing) {
+        if (device->is_rehearsing && width.time < INT64_MAX) {
             width.run(device, gemm, input);
         }
     }
