@@ -151,9 +151,13 @@ static __global__ void __launch_bounds__(Decode<HEAD_SIZE, Piece>::THREADS)
         return heads.block(split.first_block + min(start, split.position) / BLOCK_TOKENS);
     };
     auto fetch = [&](uint32_t to, int32_t block, int start) {
-        if (start < end) {
-            Piece::copy_async(to, heads, block, kv_head * Sizes::SLICES + slice,
-                              start % BLOCK_TOKENS, end - start, warp.lane);
+        const int kv_slice = kv_head * Sizes::SLICES + slice;
+        if (start < min(end, split.shared_tokens)) {
+            Piece::template copy_async<Reading::AGAIN>(
+                to, heads, block, kv_slice, start % BLOCK_TOKENS, end - start, warp.lane);
+        } else if (start < end) {
+            Piece::template copy_async<Reading::ONCE>(to, heads, block, kv_slice,
+                                                      start % BLOCK_TOKENS, end - start, warp.lane);
         }
         commit_copies();
     };

@@ -16,13 +16,13 @@ template <class T, int HEAD_SIZE> struct PlainPiece {
     using Warp = WarpAttention<T, HEAD_SIZE, 1, KEYS>;
 
     /* From place `first` of the block. Entries from the `valid`-th on become zeros. */
-    template <class LayerHeads>
+    template <Reading READING, class LayerHeads>
     static DEVICE_INLINE void copy_async(uint32_t to, const LayerHeads &heads, int32_t block,
                                          int kv_slice, int first, int valid, uint32_t lane) {
         const T *from = heads.keys(block, kv_slice) + first * HEAD_SIZE;
-        Rows::template copy_async<KEYS, WARP, Reading::ONCE>(to, from, valid, lane);
-        Rows::template copy_async<KEYS, WARP, Reading::ONCE>(
-            to + KEY_BYTES, from + heads.VALUES_OFFSET, valid, lane);
+        Rows::template copy_async<KEYS, WARP, READING>(to, from, valid, lane);
+        Rows::template copy_async<KEYS, WARP, READING>(to + KEY_BYTES, from + heads.VALUES_OFFSET,
+                                                       valid, lane);
     }
 
     static DEVICE_INLINE void score(Warp &warp, uint32_t queries, uint32_t piece,
@@ -45,7 +45,7 @@ template <class T, int HEAD_SIZE> struct Fp8Piece {
     static constexpr int LOAD_BYTES = WARP * CHUNK_BYTES; /* four chunks of eight tokens */
     using Warp = WarpAttention<T, HEAD_SIZE, 1, KEYS>;
 
-    template <class LayerHeads>
+    template <Reading READING, class LayerHeads>
     static DEVICE_INLINE void copy_async(uint32_t to, const LayerHeads &heads, int32_t block,
                                          int kv_slice, int first, int valid, uint32_t lane) {
         const Block cached(heads, block, kv_slice);
@@ -54,9 +54,9 @@ template <class T, int HEAD_SIZE> struct Fp8Piece {
         for (int part = 0; part < 2; part++) {
 #pragma unroll
             for (int at = 0; at < KEY_BYTES; at += LOAD_BYTES) {
-                copy_chunk_async<Reading::ONCE>(to + part * KEY_BYTES + at + lane * CHUNK_BYTES,
-                                                from + part * Block::PART_BYTES + at,
-                                                at / (8 * HEAD_SIZE) * 8 < valid);
+                copy_chunk_async<READING>(to + part * KEY_BYTES + at + lane * CHUNK_BYTES,
+                                          from + part * Block::PART_BYTES + at,
+                                          at / (8 * HEAD_SIZE) * 8 < valid);
             }
         }
         /* A lane copies the multipliers of eight tokens, with zeros for those that are not valid.

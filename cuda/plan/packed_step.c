@@ -176,16 +176,36 @@ static void pack_tiles(const AttentionShape *shape, const Step *step, PrefillTil
     qsort_r(tiles, count, sizeof *tiles, compare_latest_first, &group);
 }
 
+/* How many first blocks a decoding row has in common with the next, if there is one. */
+static int32_t common_blocks(const Step *step, int64_t tables, int32_t row) {
+    if (row + 1 >= step->decode_count) {
+        return 0;
+    }
+    const StepSpan *a = &step->spans[row];
+    const StepSpan *b = a + 1;
+    const int64_t most = (MIN(a->first_position, b->first_position) / BLOCK_TOKENS + 1) * tables;
+    int64_t same = 0;
+    while (same < most && step->blocks[a->first_block * tables + same] ==
+                              step->blocks[b->first_block * tables + same]) {
+        same++;
+    }
+    return (int32_t)(same / tables);
+}
+
 static void pack_splits(const Blueprint *blueprint, const Step *step, const StepShape *shape,
                         DecodeSplit *splits) {
     const DecodeSplit *end = splits + shape->splits;
     const StepSpan padding = {.first_block = step->block_count};
+    int32_t with_last = 0;
     for (int32_t token = 0; token < shape->decode_tokens; token++) {
+        const int32_t with_next = common_blocks(step, blueprint->limits.block_tables, token);
+        const int32_t shared_tokens = MAX(with_last, with_next) * BLOCK_TOKENS;
+        with_last = with_next;
         const StepSpan *span = token < step->decode_count ? &step->spans[token] : &padding;
         int32_t count = blueprint_split_count(blueprint, span->first_position + 1);
         for (int32_t index = 0; index < count; index++) {
-            *splits++ = (DecodeSplit){token, span->first_position, span->first_block,
-                                      (int16_t)index, (int16_t)count};
+            *splits++ = (DecodeSplit){token,          span->first_position, span->first_block,
+                                      (int16_t)index, (int16_t)count,       shared_tokens};
         }
     }
     while (splits < end) {

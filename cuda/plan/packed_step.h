@@ -41,6 +41,7 @@ int32_t prefill_tile_list(const Blueprint *blueprint, const AttentionShape *shap
 typedef struct {
     int32_t token, position, first_block;
     int16_t index, count;
+    int32_t shared_tokens; /* the row's first, in blocks that a neighbour reads too */
 } DecodeSplit;
 
 PORTABLE int32_t decode_split_count(int64_t length) {

@@ -79,6 +79,20 @@ START_TEST(padding_touches_no_row) {
 }
 END_TEST
 
+START_TEST(a_split_tells_what_its_row_shares_with_a_neighbour) {
+    Step step = step_of(4, 1, 200);
+    memcpy(&blocks[2 * ROW_BLOCKS * TABLES], &blocks[ROW_BLOCKS * TABLES],
+           sizeof *blocks * 2 * TABLES);
+    StepShape shape = step_shape(&blueprint, &step);
+    char *packed = pack(&step, &shape);
+    const DecodeSplit *splits = (const DecodeSplit *)(packed + step_offsets(&shape).splits);
+    for (int32_t row = 0; row < 4; row++) {
+        ck_assert_int_eq(splits[row].shared_tokens, row == 1 || row == 2 ? 2 * BLOCK_TOKENS : 0);
+    }
+    free(packed);
+}
+END_TEST
+
 START_TEST(padding_stays_within_the_limits) {
     for (int32_t rows = 1; rows <= ROWS; rows++) {
         Step step = step_of(rows, 1, LENGTH);
@@ -128,6 +142,7 @@ const char *unit_suite(TCase *tests) {
     tcase_add_test(tests, each_distinct_tiling_has_one_list);
     tcase_add_test(tests, padding_touches_no_row);
     tcase_add_test(tests, padding_stays_within_the_limits);
+    tcase_add_test(tests, a_split_tells_what_its_row_shares_with_a_neighbour);
     tcase_add_test(tests, prefill_is_tiled_longest_first_and_not_padded);
     return "cuda_packed_step";
 }
