@@ -162,26 +162,23 @@ static void learn_calls(Probe *probe, Dialect *dialect) {
     }
 }
 
-/* Some templates print reasoning only before a call. */
-static Outcome render_reasoning(Probe *probe, const Dialect *dialect, const char *key) {
-    json_t *answers[] = {json_pack("{ss ss}", "role", "assistant", "content", "Hi"),
-                         call(dialect, SHORT_ID)};
-    Outcome best = FAILS;
-    for (size_t i = 0; i < COUNT_OF(answers); i++) {
-        json_put(answers[i], key, json_string(MARK "_thought"));
-        Outcome outcome = render(probe, answered(answers[i]), MARK "_thought");
-        best = MAX(best, outcome);
-    }
-    return best;
+static Outcome render_reasoning(Probe *probe, json_t *answer, const char *key) {
+    json_put(answer, key, json_string(MARK "_thought"));
+    return render(probe, answered(answer), MARK "_thought");
 }
 
+/* Some templates print reasoning only before a call. */
 static void learn_reasoning(Probe *probe, Dialect *dialect) {
-    Outcome outcome = FAILS;
-    for (size_t i = 0; i < REASONING_KEY_COUNT && outcome != SHOWS; i++) {
-        outcome = render_reasoning(probe, dialect, reasoning_keys[i]);
-        dialect->reasoning_key = outcome == SHOWS ? reasoning_keys[i] : NULL;
+    Outcome plain = FAILS;
+    Outcome calling = FAILS;
+    for (size_t i = 0; i < REASONING_KEY_COUNT && !dialect->reasoning_key; i++) {
+        const char *key = reasoning_keys[i];
+        plain = render_reasoning(probe, json_pack("{ss ss}", "role", "assistant", "content", "Hi"),
+                                 key);
+        calling = render_reasoning(probe, call(dialect, SHORT_ID), key);
+        dialect->reasoning_key = plain == SHOWS || calling == SHOWS ? key : NULL;
     }
-    if (outcome != SHOWS && dialect->reads_parts) {
+    if (!dialect->reasoning_key && dialect->reads_parts) {
         json_t *answer =
             json_pack("{ss s[{ss ss} {ss ss}]}", "role", "assistant", "content", "type", "thinking",
                       "thinking", MARK "_thought", "type", "text", "text", "Hi");
@@ -189,7 +186,9 @@ static void learn_reasoning(Probe *probe, Dialect *dialect) {
                                        !was_printed(probe, "'thinking'") &&
                                        !was_printed(probe, "\"thinking\"");
     }
-    dialect->hides_reasoning = outcome == HIDES && !dialect->wants_thinking_part;
+    dialect->hides_answer_reasoning = plain == HIDES && !dialect->wants_thinking_part;
+    dialect->hides_call_reasoning =
+        (calling == FAILS ? plain : calling) == HIDES && !dialect->wants_thinking_part;
 }
 
 static bool hides_documents(Probe *probe) {

@@ -14,7 +14,8 @@ typedef enum {
 typedef struct {
     bool is_learnt;
     bool reads_parts; /* content that is a list of parts */
-    bool hides_tools, hides_documents, hides_calls, hides_reasoning;
+    bool hides_tools, hides_documents, hides_calls;
+    bool hides_answer_reasoning, hides_call_reasoning; /* in a turn without calls, and with */
     bool wants_bare_tools; /* schemas without {"type": "function", "function": ...} around them */
     ArgumentForm arguments;
     bool prints_argument_string;     /* as it is, so that it need not be JSON */

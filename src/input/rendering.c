@@ -151,7 +151,9 @@ void rendering_note_omissions(const Conversation *chat, Task task, RecordNotes *
         if (dialect->hides_calls && json_object_get(message, "tool_calls")) {
             record_notes_ignore(notes, "tool_calls");
         }
-        if (dialect->hides_reasoning && content_find_reasoning(message)) {
+        bool has_calls = json_array_size(json_object_get(message, "tool_calls")) > 0;
+        if ((has_calls ? dialect->hides_call_reasoning : dialect->hides_answer_reasoning) &&
+            content_find_reasoning(message)) {
             record_notes_ignore(notes, "reasoning");
         }
         if (task == TASK_SCORE &&

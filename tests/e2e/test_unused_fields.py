@@ -87,6 +87,16 @@ def test_what_is_used_or_set_aside_on_purpose_is_not_counted(tmp_path):
     ]
 
 
+def test_reasoning_that_a_template_keeps_only_before_a_call_is_counted(tmp_path):
+    model = write_rich_model(TEACHER, tmp_path / "rich")
+    template = model / "chat_template.jinja"
+    condition = "{% if turn.reasoning_content"
+    template.write_text(template.read_text().replace(condition, f"{condition} and turn.tool_calls"))
+    plain = [user("Hi"), assistant("Ho", reasoning="Hm.")]
+    path = write_jsonl("rows.jsonl", [{"messages": chat} for chat in (plain, plain, CALLS)])
+    assert plan("--model", model, path)["ignored_fields"]["reasoning"]["records"] == 2
+
+
 @pytest.mark.parametrize(
     "field", ["completion=rejectd", "messages=chat", "system=sys", "max_tokens=limit", "id=é"]
 )
