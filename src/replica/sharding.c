@@ -139,6 +139,17 @@ static bool refuse_size(const PlanRequest *request, const Candidate *largest, in
         return FAIL(error, "--kv-cache-memory-bytes must be at least %" PRId64 " for this model",
                     least_bytes);
     }
+    PlanRequest unbound = *request;
+    unbound.max_rows = 0;
+    const MemoryPlan smaller = memory_plan_tightest(&unbound, largest->size, budget);
+    if (memory_plan_fits(&smaller)) {
+        return FAIL(error,
+                    "--max-num-seqs %d is too many: a worker would need %s to work in, beside %s "
+                    "of weights, and may take %s. Without it, %d rows run at once",
+                    request->max_rows, readable_bytes(plan.working_bytes).text,
+                    readable_bytes(plan.weight_bytes).text, readable_bytes(budget).text,
+                    smaller.blueprint.limits.slots);
+    }
     int32_t fitting = fewest_workers(request, workers, budget, memory_plan_fits);
     int32_t roomy = fewest_workers(request, workers, budget, memory_plan_is_roomy);
     Error cure = {.message = "no number of them is enough"};

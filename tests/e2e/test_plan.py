@@ -311,6 +311,12 @@ def test_a_model_that_cannot_fit_says_how_many_gpus_it_needs():
     assert plan("Llama-70B")["gpus"] == 4
 
 
+def test_too_many_recurrent_rows_are_blamed_on_their_option():
+    said = plan("Qwen3.5-27B", "--gpus=1", "--max-num-seqs=256", status=2)
+    rows = re.search(r"--max-num-seqs 256 is too many.* Without it, (\d+) rows", said)[1]
+    assert plan("Qwen3.5-27B", "--gpus=1", f"--max-num-seqs={rows}")["gpus"] == 1
+
+
 @pytest.mark.parametrize(
     ("name", "option", "chosen"),
     [
