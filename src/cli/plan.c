@@ -287,7 +287,8 @@ static void print_model(const Teacher *teacher, const Plan *plan) {
     if (moe) {
         printf(", %d of %d experts a token", moe->experts_per_token, moe->expert_count);
     }
-    printf(", in %s%s\n", number_type_name(teacher->gpu_type), model_config_fp8_note(config));
+    printf(", in %s%s\n", number_type_name(teacher->gpu_type),
+           model_config_quantization_note(config));
     if (!plan->has_kernels) {
         printf("         It cannot run on a GPU: %s\n", plan->obstacle.message);
     }

@@ -178,7 +178,7 @@ void site_announce_teacher(const Site *site, const Teacher *teacher) {
     log_info("model: %s (%s%s), in %s%s", teacher->directory, teacher->config->architecture,
              teacher->checkpoint ? "" : ", random weights",
              number_type_name(site->layout.rules.on_gpu ? teacher->gpu_type : TYPE_FLOAT32),
-             model_config_fp8_note(teacher->config));
+             model_config_quantization_note(teacher->config));
     if (teacher->adapter) {
         log_info("LoRA adapter: %s, merged as the weights load", teacher->adapter_directory);
     }

@@ -84,11 +84,15 @@ ModelConfig model_config_cut(const ModelConfig *config, int32_t layers) {
     return cut;
 }
 
-const char *model_config_fp8_note(const ModelConfig *config) {
-    if (config->has_fp8_weights) {
-        return config->has_fp8_cache ? " with FP8 weights and KV cache" : " with FP8 weights";
-    }
-    return config->has_fp8_cache ? " with an FP8 KV cache" : "";
+const char *model_config_quantization_note(const ModelConfig *config) {
+    /* By experts, other weights and cache. */
+    static const char *const notes[2][2][2] = {
+        {{"", " with an FP8 KV cache"}, {" with FP8 weights", " with FP8 weights and KV cache"}},
+        {{" with MXFP4 experts", " with MXFP4 experts and an FP8 KV cache"},
+         {" with MXFP4 experts and FP8 attention weights",
+          " with MXFP4 experts, and FP8 attention weights and KV cache"}}};
+    const MoeShape *moe = model_config_moe(config);
+    return notes[moe && moe->is_mxfp4][config->has_fp8_weights][config->has_fp8_cache];
 }
 
 const MoeShape *model_config_moe(const ModelConfig *config) {

@@ -59,8 +59,8 @@ MUST_CHECK bool model_config_quantize_cache(ModelConfig *config, Error *error);
  */
 ModelConfig model_config_cut(const ModelConfig *config, int32_t layers);
 
-/* What is in FP8, to follow the name of the activation type; empty if nothing is. */
-const char *model_config_fp8_note(const ModelConfig *config);
+/* What is quantised, to follow the name of the activation type; empty if nothing is. */
+const char *model_config_quantization_note(const ModelConfig *config);
 
 /* The shape of its first mixture of experts, or NULL if it has none. */
 const MoeShape *model_config_moe(const ModelConfig *config);

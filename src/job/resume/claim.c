@@ -77,8 +77,8 @@ static bool refuse_foreign(const Options *options, Error *reason) {
         return false;
     }
     return FAIL(reason,
-                "%s holds another job's output: %s. Choose another folder with -o (with --after, "
-                "it gets only what this one lacks), or %s%s",
+                "%s holds another job's output: %s. Choose another folder with -o (for the same "
+                "teacher, --after gives it only what this one lacks), or %s%s",
                 options->output, difference.message,
                 options->share.count == 1 ? "replace this one with --overwrite"
                                           : "remove this one: the tasks of a sharded job cannot "
