@@ -81,12 +81,25 @@ def batches(rounds: Iterator[Batch], options: argparse.Namespace) -> Iterator[Ba
                 yield {name: values[rows] for name, values in scored.items()}
 
 
+def read_chats(path: Path) -> list[Any]:
+    chats = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if line.strip():
+            record = json.loads(line)
+            chats.append(record.get("messages") or record.get("prompt"))
+            if not isinstance(chats[-1], list):
+                raise SystemExit(f"{path}:{number} has no list of turns in `messages` or `prompt`")
+    if not chats:
+        raise SystemExit(f"{path} has no prompt")
+    return chats
+
+
 def parse_options(words: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add, url, usual = parser.add_argument, os.environ.get("TEACHER_URL"), "; default: %(default)s"
     add("--student", required=True, help="the model to start from, with the teacher's tokenizer")
     add("--teacher", default=url, required=not url, help="a URL or address file; else TEACHER_URL")
-    add("--prompts", type=Path, required=True, help="JSON Lines with `messages`")
+    add("--prompts", type=Path, required=True, help="JSON Lines of chats")
     add("--output_dir", type=Path, required=True)
     add("--round_size", type=int, default=64, help=f"answers written at once{usual}")
     add("--passes", type=int, default=1, help=f"over each round's answers{usual}")
@@ -110,22 +123,21 @@ def parse_options(words: list[str] | None) -> argparse.Namespace:
 def main(words: list[str] | None = None) -> None:
     options = parse_options(words)
     set_seed(options.seed)
-    with options.prompts.open(encoding="utf-8") as lines:
-        chats = [json.loads(line)["messages"] for line in lines if line.strip()]
-    if not chats:
-        raise SystemExit(f"{options.prompts} has no prompt")
+    chats = read_chats(options.prompts)
     rounds = [chats[n : n + options.round_size] for n in range(0, len(chats), options.round_size)]
     steps = options.passes * sum(math.ceil(len(own) / options.batch_size) for own in rounds)
 
     tokenizer = AutoTokenizer.from_pretrained(options.student, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    teacher = llmbatch.Teacher(options.teacher)
+    teacher.check_tokenizer(tokenizer)
     student: Any = AutoModelForCausalLM.from_pretrained(options.student, dtype=torch.float32)
     student.to(options.device)
     optimizer = torch.optim.AdamW(student.parameters(), options.learning_rate, weight_decay=0)
     schedule = get_linear_schedule_with_warmup(optimizer, options.warmup_steps, steps)
 
     answers = (write_answers(student, tokenizer, own, options) for own in rounds)
-    scored = scored_rounds(llmbatch.Teacher(options.teacher), answers)
+    scored = scored_rounds(teacher, answers)
     for step, batch in enumerate(batches(scored, options), 1):
         logits = logits_of(student.train(), batch["input_ids"], batch["attention_mask"])
         loss = llmbatch.kd_loss(logits, batch, divergence=options.divergence)

@@ -43,6 +43,10 @@ static void describe_service(Service *service, const Options *options, const Tea
     service->key = options->api_key;
     service->model_name = options->served_model_name ? options->served_model_name : options->model;
     service->vocab_size = teacher->vocab_size;
+    if (teacher->tokenizer) {
+        service->tokenizer_size = tokenizer_size(teacher->tokenizer);
+        service->vocabulary_hash = tokenizer_vocabulary_hash(teacher->tokenizer);
+    }
     service->report = sizing_request(teacher, options, false).report;
     service->stored_type = sizing_target_format(teacher, options).stored_type;
     service->max_request_tokens = MIN(options->max_request_tokens, options->max_queued_tokens);

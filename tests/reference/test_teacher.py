@@ -2,13 +2,14 @@
 
 import os
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llmbatch
 from support import harness
@@ -112,12 +113,38 @@ def test_without_labels_every_token_but_the_first_is_a_target(server):
         ({"input_ids": [[5, 0, 7]], "attention_mask": [[1, 0, 1]]}, "follows padding"),
         ({"input_ids": [[5, 6, 7]], "labels": [[6, 7, -100]]}, "its own index"),
         ({"input_ids": [[5, 6, 7]], "query_ids": [[[1]]]}, "by token or"),
+        (
+            {
+                "input_ids": [[5, 6, 7], [0, 6, 7]],
+                "attention_mask": [[1, 1, 1], [0, 1, 1]],
+                "query_ids": [[[1], [2]], [[3], [4]]],
+            },
+            "without cutting off the last position",
+        ),
         ({"input_ids": [[5, 6]], "query_ids": [[[1] * 5]]}, "--query-ids 4"),
     ],
 )
 def test_a_wrong_argument_is_named(server, arguments, words):
     with pytest.raises(ValueError, match=words):
         llmbatch.Teacher(server.url).score(**arguments)
+
+
+def test_a_models_folder_is_no_address(model):
+    with pytest.raises(ValueError, match="is a folder"):
+        llmbatch.Teacher(model)
+
+
+def test_it_may_wait_without_a_limit(server, stored):
+    assert_same_batch(llmbatch.Teacher(server.url, timeout=None).score(**given(stored)), stored)
+
+
+def test_a_students_tokenizer_is_checked(server, model):
+    teacher = llmbatch.Teacher(server.url)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    teacher.check_tokenizer(tokenizer)
+    swapped = {token: {5: 6, 6: 5}.get(n, n) for token, n in tokenizer.get_vocab().items()}
+    with pytest.raises(llmbatch.DataError, match="stand for other tokens"):
+        teacher.check_tokenizer(SimpleNamespace(get_vocab=lambda: swapped))
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")

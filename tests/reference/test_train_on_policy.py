@@ -37,7 +37,9 @@ def test_a_student_learns_from_its_own_answers(monkeypatch, capsys):
     student.save_pretrained("student")
     tokenizer.save_pretrained("student")
     chats = [[{"role": "user", "content": text}] for text in PROMPTS]
-    prompts = write_jsonl("prompts.jsonl", [{"messages": chat} for chat in chats])
+    prompts = write_jsonl(
+        "prompts.jsonl", [{"messages": chat} for chat in chats[:-1]] + [{"prompt": chats[-1]}]
+    )
     written, write_answers = [], train_on_policy.write_answers
 
     def noted(*arguments):

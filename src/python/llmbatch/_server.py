@@ -63,6 +63,8 @@ class Server:
         self._is_file = "://" not in self._address
         if self._is_file and isinstance(address, str) and ":" in Path(address).name:
             raise ValueError("a server's URL starts with http://; give a file's name as a Path")
+        if self._is_file and Path(address).is_dir():
+            raise ValueError(f"{self._address} is a folder; give a server's URL or --address-file")
         if not self._is_file and not self._address.startswith("http://"):
             raise ValueError("a server's URL starts with http://")
         in_url = "" if self._is_file else unquote(urlsplit(self._address).password or "")
@@ -119,7 +121,7 @@ class Server:
         with closing(http.client.HTTPConnection(url.hostname, url.port, wait)) as connection:
             connection.connect()
             _keep_alive(connection.sock)
-            connection.sock.settimeout(seconds)
+            connection.sock.settimeout(seconds if math.isfinite(seconds) else None)
             with suppress(ConnectionError):  # a body that is too large is refused before its end
                 connection.request("POST", f"{url.path.rstrip('/')}/score", body, headers)
             with connection.getresponse() as response:

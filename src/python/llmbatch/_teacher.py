@@ -1,5 +1,6 @@
 """Teacher: batches from a running `llmbatch serve`."""
 
+import math
 import os
 import threading
 from concurrent.futures import Future
@@ -12,7 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ._collate import NO_LABEL, collate
+from ._errors import DataError
 from ._server import Arrays, Server
+from ._vocabulary import Tokenizer, misfit
 
 Given = Tensor | ArrayLike
 
@@ -23,17 +26,34 @@ class Teacher:
     Args:
         address: The server's URL, or its `--address-file`.
         api_key: Its key, if that is not in LLMBATCH_API_KEY.
-        timeout: The seconds that one batch may take. Until then, a server that is loading, full,
-            restarting or unreachable is tried again; after them comes a TimeoutError.
+        timeout: The seconds that one batch may take, or None for no limit. Until then, a server
+            that is loading, full, restarting or unreachable is tried again; after them comes a
+            TimeoutError.
     """
 
     def __init__(
-        self, address: str | os.PathLike[str], *, api_key: str | None = None, timeout: float = 1800
+        self,
+        address: str | os.PathLike[str],
+        *,
+        api_key: str | None = None,
+        timeout: float | None = 1800,
     ) -> None:
-        self._server = Server(address, api_key, timeout)
+        self._server = Server(address, api_key, math.inf if timeout is None else timeout)
 
     def __repr__(self) -> str:
         return f"<llmbatch.Teacher at {self._server}>"
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Raises DataError unless it has each of the teacher's tokens, at the same id."""
+        without_targets = _Question.of([[0]], None, None, None)
+        _, teacher = self._server.score(without_targets.request())
+        if "tokenizer_size" not in teacher:
+            raise DataError(f"the teacher at {self._server} has no tokenizer to compare with")
+        size = int(teacher["tokenizer_size"])
+        if cause := misfit(tokenizer, size, teacher["tokenizer_vocabulary"]):
+            raise DataError(
+                f"the student's tokenizer does not fit the teacher at {self._server}: {cause}"
+            )
 
     def score(
         self,
@@ -153,7 +173,8 @@ def _like(ids: NDArray[Any], name: str, values: Given) -> NDArray[Any]:
 
 
 def _at_targets(query_ids: NDArray[Any], is_target: NDArray[Any]) -> NDArray[Any]:
-    """A row has fewer targets than tokens, so the two shapes cannot be confused."""
+    """A row has fewer targets than tokens, so the two shapes differ. But logits that were cut for
+    the shift can have the second."""
     rows, tokens = is_target.shape
     most = int(is_target.sum(1).max())
     shapes = (rows, tokens), (rows, most)
@@ -165,4 +186,11 @@ def _at_targets(query_ids: NDArray[Any], is_target: NDArray[Any]) -> NDArray[Any
     row, position = is_target.nonzero()
     by_token = query_ids.shape[1] == tokens
     index = position - 1 if by_token else (is_target.cumsum(1) - 1)[is_target]
+    if most == tokens - 1 and (index != position - 1).any():
+        is_spare = np.arange(most) >= is_target.sum(1, keepdims=True)
+        if (query_ids[is_spare] != -1).any():
+            raise ValueError(
+                f"query_ids of [{rows}, {most}, N] go by target, and must be -1 past a row's last. "
+                "If they go by token, give them whole, without cutting off the last position"
+            )
     return np.asarray(query_ids[row, index])

@@ -27,18 +27,22 @@ def vocabulary_hash(vocabulary: Mapping[str, int], size: int) -> str:
     return f"{total & _MASK:016x}"
 
 
+def misfit(tokenizer: Tokenizer, teacher_size: int, teacher_hash: str) -> str | None:
+    """Why it lacks some of a teacher's tokens at their ids, if it does."""
+    vocabulary = tokenizer.get_vocab()
+    if vocabulary_hash(vocabulary, teacher_size) == teacher_hash:
+        return None
+    size = max(vocabulary.values(), default=-1) + 1
+    if size < teacher_size:
+        return f"it has {size:,} tokens and the teacher's {teacher_size:,}"
+    return f"some of the teacher's {teacher_size:,} ids stand for other tokens in it"
+
+
 def check_student(folder: Folder, tokenizer: Tokenizer) -> None:
     teacher = folder.manifest["tokenizer"]
     if teacher is None:
         raise DataError(f"the teacher of {folder.path} had no tokenizer to compare with")
-    vocabulary = tokenizer.get_vocab()
-    size = max(vocabulary.values(), default=-1) + 1
-    if vocabulary_hash(vocabulary, teacher["size"]) != teacher["vocabulary"]:
-        cause = (
-            f"it has {size:,} tokens and the teacher's {teacher['size']:,}"
-            if size < teacher["size"]
-            else f"some of the teacher's {teacher['size']:,} ids stand for other tokens in it"
-        )
+    if cause := misfit(tokenizer, teacher["size"], teacher["vocabulary"]):
         raise DataError(
             f"the student's tokenizer does not fit {folder.path}, "
             f"whose teacher was {folder.manifest['model']['path']}: {cause}"

@@ -15,6 +15,8 @@ typedef struct {
     const char *key; /* or NULL */
     const char *model_name;
     uint64_t model_hash;
+    uint64_t vocabulary_hash;
+    int32_t tokenizer_size; /* 0 without a tokenizer */
     int32_t vocab_size, longest_row;
     Report report;
     NumberType stored_type;

@@ -180,6 +180,11 @@ static json_t *describe_teacher(const Service *service) {
     json_t *metadata = json_object();
     json_put(metadata, "model_hash", json_sprintf("%016" PRIx64, service->model_hash));
     json_put(metadata, "vocab_size", json_sprintf("%d", service->vocab_size));
+    if (service->tokenizer_size > 0) {
+        json_put(metadata, "tokenizer_size", json_sprintf("%d", service->tokenizer_size));
+        json_put(metadata, "tokenizer_vocabulary",
+                 json_sprintf("%016" PRIx64, service->vocabulary_hash));
+    }
     json_put(metadata, "kd_temperatures", json_string(buffer_text(&list).data));
     buffer_free(&list);
     return metadata;
