@@ -383,6 +383,7 @@ void batch_end_step(Batch *batch, ScheduledStep *scheduled) {
     scheduled->used_blocks = row_states_used_blocks(batch->states);
     scheduled->waiting_rows = (int32_t)(batch->by_age.count - batch->running);
     scheduled->running_rows = (int32_t)batch->running;
+    scheduled->holds_back = batch->next != NULL;
     for (size_t age = batch->running; age-- > 0;) {
         Slot *slot = slot_at_age(batch, age);
         if (slot->fed == slot->limit) {

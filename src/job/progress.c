@@ -147,8 +147,14 @@ static void summarize_cache(const Tally *tally) {
         return;
     }
     double fullness = 100 * share(tally, TALLY_CACHE_SECONDS, TALLY_STEP_SECONDS);
-    if (tally->of[TALLY_EVICTIONS] == 0) {
+    if (tally->of[TALLY_EVICTIONS] == 0 && tally->of[TALLY_HELD_BACK_SECONDS] == 0) {
         log_info("KV cache: %.0f%% full on average; no row waited for it", fullness);
+        return;
+    }
+    if (tally->of[TALLY_EVICTIONS] == 0) {
+        log_info("KV cache: %.0f%% full on average; it limited the batch for %.1f%% of the time, "
+                 "but no row was evicted",
+                 fullness, 100 * share(tally, TALLY_HELD_BACK_SECONDS, TALLY_STEP_SECONDS));
         return;
     }
     log_info("KV cache: %.0f%% full on average; rows waited for it %.1f%% of their time, after %s "

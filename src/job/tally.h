@@ -36,6 +36,7 @@ typedef enum {
     TALLY_CACHE_SECONDS,
     TALLY_ROW_SECONDS,
     TALLY_WAITING_SECONDS,
+    TALLY_HELD_BACK_SECONDS, /* in which a new row found no room */
     TALLY_EVICTIONS,
     TALLY_SWAPS,
     TALLY_REBUILT_TOKENS,

@@ -106,3 +106,9 @@ def test_the_plan_obeys_the_cap():
 )
 def test_sizes_that_cannot_be_had_are_refused(option, message):
     assert message in only_error(llmbatch(*job("llama3", option), status=2).stderr)
+
+
+def test_the_summary_says_when_the_cache_limits_the_batch_without_an_eviction():
+    records = [{"prompt_token_ids": random_tokens(300, seed), "max_tokens": 9} for seed in range(3)]
+    said = llmbatch(*job("llama3", *eviction.OPTIONS, cap("llama3"), records=records)).stderr
+    assert "it limited the batch for" in said and "no row was evicted" in said

@@ -42,6 +42,7 @@ typedef struct {
     int32_t rebuilt_given,
         rebuilt_generated; /* of its tokens, those that an evicted row feeds again */
     int32_t running_rows, waiting_rows;
+    bool holds_back;          /* the next row, which has a slot but no room in the cache */
     int32_t evictions, swaps; /* the second are those of the first that went to the swap space */
     int32_t used_blocks;
 } ScheduledStep;

@@ -308,6 +308,7 @@ static void count_cache(Feeder *feeder, const ScheduledStep *scheduled) {
     tally[TALLY_CACHE_SECONDS] += used * seconds;
     tally[TALLY_ROW_SECONDS] += (scheduled->running_rows + scheduled->waiting_rows) * seconds;
     tally[TALLY_WAITING_SECONDS] += scheduled->waiting_rows * seconds;
+    tally[TALLY_HELD_BACK_SECONDS] += scheduled->holds_back ? seconds : 0;
     tally[TALLY_EVICTIONS] += scheduled->evictions;
     tally[TALLY_SWAPS] += scheduled->swaps;
     tally[TALLY_REBUILT_TOKENS] += scheduled->rebuilt_given + scheduled->rebuilt_generated;
