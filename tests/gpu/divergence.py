@@ -44,9 +44,9 @@ def _tasks(rows):
 
 def _chance(theirs):
     """Rounding to FP8 drowns all other error, and falls afresh for the job and the peer.
-    Their means then differ by chance, which this allows for: six standard errors, since tokens
+    Their means then differ by chance, which this allows for: four standard errors, since tokens
     that attend to the same keys share their errors, and the divergences have a long tail."""
-    return 6 * np.sqrt(2 * theirs.var() / len(theirs))
+    return 4 * np.sqrt(2 * theirs.var() / len(theirs))
 
 
 def assert_as_close(
