@@ -227,12 +227,16 @@ static Matrix *weights_of(const Run *run, MatrixUse use, uint64_t key, int64_t r
     int64_t count = divide_up(rows, grid.tile_rows) * divide_up(columns, grid.tile_columns);
     float *scales = NEW_ARRAY(float, count);
     for (int64_t i = 0; i < count; i++) {
-        scales[i] = i == 1 && count > 8 ? 0 : (1 + 3 * random_uniform(key, (uint32_t)i)) * 2e-4F;
+        scales[i] = (1 + 3 * random_uniform(key, (uint32_t)i)) * 2e-4F;
+    }
+    int64_t half = rows / 2;
+    /* A checkpoint's block may have a scale of 0, but nothing is narrowed by one: 0 / 0 is NaN. */
+    if (count > 8 && grid.tile_rows <= half) {
+        scales[1] = 0;
     }
     grid.scales = scales;
     MatrixSpec spec = {rows, columns, use, TYPE_FLOAT8, .scales = grid};
     Matrix *matrix = rig->backend->matrix_create(rig->device, &spec);
-    int64_t half = rows / 2;
     float *values = rig_random(key, half * columns, 60);
     uint8_t *bytes = NEW_ARRAY(uint8_t, half * columns);
     numbers_from_float(bytes, TYPE_FLOAT8, values, (size_t)(half * columns));
