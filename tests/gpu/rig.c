@@ -42,13 +42,13 @@ static void default_to(int32_t *size, int64_t value) {
     *size = *size ? *size : (int32_t)value;
 }
 
-static Blueprint complete(Blueprint blueprint) {
-    blueprint.shards = rig_shards();
+static Blueprint complete(Blueprint blueprint, int32_t shards) {
+    blueprint.shards = shards;
     default_to(&blueprint.hidden_size, 64);
     default_to(&blueprint.limits.block_tables, 1);
     default_to(&blueprint.head.vocab_size, 256);
     default_to(&blueprint.head.vocab_stride,
-               round_up(divide_up(blueprint.head.vocab_size, rig_shards()), 8));
+               round_up(divide_up(blueprint.head.vocab_size, shards), 8));
     default_to(&blueprint.limits.max_tokens, 16);
     default_to(&blueprint.limits.max_spans, 16);
     default_to(&blueprint.limits.max_blocks, 1024);
@@ -58,10 +58,10 @@ static Blueprint complete(Blueprint blueprint) {
     return blueprint;
 }
 
-Rig rig_open(Side side, NumberType type, Blueprint blueprint, bool use_graphs) {
+static Rig open_in(Group *peers, Side side, NumberType type, Blueprint blueprint, bool use_graphs) {
     bool on_gpu = side == TESTED && rig_has_gpu();
     Rig rig = {.backend = on_gpu ? tested : cpu_backend(),
-               .blueprint = complete(blueprint),
+               .blueprint = complete(blueprint, group_size(peers)),
                .type = on_gpu ? type : TYPE_FLOAT32};
     DeviceOptions options = {.ordinal = on_gpu ? rig_shard() % device_count : 0,
                              .threads = MIN(usable_cpu_count(), 4),
@@ -72,10 +72,18 @@ Rig rig_open(Side side, NumberType type, Blueprint blueprint, bool use_graphs) {
     ck_assert_msg(rig.backend->supports(&rig.blueprint, &error), "%s", error.message);
     rig.device = rig.backend->open(&options, &error);
     ck_assert_msg(rig.device, "%s", error.message);
-    ck_assert_msg(rig.backend->connect(rig.device, group, 60, &error), "%s", error.message);
+    ck_assert_msg(rig.backend->connect(rig.device, peers, 60, &error), "%s", error.message);
     rig.backend->prepare(rig.device, &rig.blueprint);
     ck_assert_msg(rig.backend->synchronize(rig.device, &error), "%s", error.message);
     return rig;
+}
+
+Rig rig_open(Side side, NumberType type, Blueprint blueprint, bool use_graphs) {
+    return open_in(group, side, type, blueprint, use_graphs);
+}
+
+Rig rig_open_alone(Blueprint blueprint) {
+    return open_in(NULL, REFERENCE, TYPE_FLOAT32, blueprint, false);
 }
 
 void rig_close(Rig *rig) {
@@ -229,6 +237,11 @@ double rounding_of(NumberType type) {
 
 void expect_close(const char *name, const float *values, const float *expected, int64_t rows,
                   int64_t width, double tolerance) {
+    expect_sums_close(name, values, expected, expected, rows, width, tolerance);
+}
+
+void expect_sums_close(const char *name, const float *values, const float *expected,
+                       const float *sizes, int64_t rows, int64_t width, double tolerance) {
     int64_t wrong = 0;
     int64_t first = 0;
     double worst = 0;
@@ -240,7 +253,7 @@ void expect_close(const char *name, const float *values, const float *expected, 
         double typical = sqrt(squares / (double)width);
         for (int64_t i = start; i < start + width; i++) {
             double off = fabs((double)values[i] - expected[i]);
-            double allowed = tolerance * (fabsf(expected[i]) + typical);
+            double allowed = tolerance * (fabsf(sizes[i]) + typical);
             worst = fmax(worst, off / allowed);
             if (!(off <= allowed) && wrong++ == 0) {
                 first = i;

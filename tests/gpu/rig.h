@@ -44,6 +44,8 @@ void rig_set_node_shards(int32_t count);
 
 /* Connected and prepared. Sizes and limits that `blueprint` leaves at 0 get small values. */
 Rig rig_open(Side side, NumberType type, Blueprint blueprint, bool use_graphs);
+/* The reference with no peers, so that it adds only this shard's addend. */
+Rig rig_open_alone(Blueprint blueprint);
 void rig_close(Rig *rig);
 int32_t rig_first_id(const Rig *rig);
 int32_t rig_id_count(const Rig *rig);
@@ -83,6 +85,10 @@ double rounding_of(NumberType type);
 /* Each value may be off by `tolerance` times the sum of its size and its row's root mean square. */
 void expect_close(const char *name, const float *values, const float *expected, int64_t rows,
                   int64_t width, double tolerance);
+
+/* For sums whose terms are rounded, and may cancel. `sizes` has the sums of the terms' sizes. */
+void expect_sums_close(const char *name, const float *values, const float *expected,
+                       const float *sizes, int64_t rows, int64_t width, double tolerance);
 
 void expect_same_bits(const char *name, const void *values, const void *expected, int64_t words);
 

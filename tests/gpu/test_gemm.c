@@ -264,14 +264,18 @@ static Matrix *router_of(const Run *run) {
 }
 
 /* The cases have the same type, tokens and hidden size. */
-static Rig open_rig(Side side, const Case *first, int32_t count) {
+static Blueprint blueprint_of(const Case *first, int32_t count) {
     Blueprint blueprint = {.hidden_size = first->hidden_size,
                            .shape_count = count,
                            .limits.max_tokens = first->tokens};
     for (int32_t i = 0; i < count; i++) {
         blueprint.shapes[i] = shape_of(first + i);
     }
-    return rig_open(side, first->type, blueprint, false);
+    return blueprint;
+}
+
+static Rig open_tested(const Case *first, int32_t count) {
+    return rig_open(TESTED, first->type, blueprint_of(first, count), false);
 }
 
 /* The bias lies below -1, so that no expert would beat a 0 that stood for one of another group. */
@@ -354,22 +358,34 @@ static void compute(Run *run, bool is_one_step, float poison, float *values[OUTP
     step_free(&step);
 }
 
+/* Over the shards, in place. Returns the sums of their sizes, which the caller frees. */
+static float *sum_addends(float *addends, const Case *one) {
+    int64_t count = one->tokens * output_width(one, ADDED);
+    float *sizes = NEW_ARRAY(float, count);
+    for (int64_t i = 0; i < count; i++) {
+        sizes[i] = fabsf(addends[i]);
+    }
+    group_sum_floats(rig_group(), addends, (size_t)count);
+    group_sum_floats(rig_group(), sizes, (size_t)count);
+    return sizes;
+}
+
 static bool may_round_between_gemms(const Case *one) {
     return one->experts && one->tile_rows > 0 && one->tile_columns % FP8_ALIGNMENT == 0;
 }
 
 /* The output is rounded, and so are widened weights, whose errors add up to 2.5 roundings at 6
  * deviations. Each instruction of FP8 tensor cores cuts the sum to 14 bits. A gate may double its
- * error, and multiplies it by another. Between an expert's GEMMs, FP8 rounds by up to 2^-4. */
+ * error, and multiplies it by another. Between an expert's GEMMs, FP8 rounds by up to 2^-4.
+ * The shards' sum is rounded once more, however many they are. */
 static double tolerance_of(const Case *one, int output) {
     double rounding = rounding_of(one->type);
     double instructions = one->tile_rows ? deepest_gemm(one) / 32.0 : 0;
     double gemm = (one->tile_rows ? 3.5 : 1) * rounding + instructions * 0x1p-13;
-    double shards = rig_shards() * rounding;
     if (one->experts) {
-        return 8 * gemm + shards + (may_round_between_gemms(one) ? 2.5 * 0x1p-4 : 0);
+        return 8 * gemm + rounding + (may_round_between_gemms(one) ? 2.5 * 0x1p-4 : 0);
     }
-    return output == GATED ? 4 * gemm : gemm + shards;
+    return output == GATED ? 4 * gemm : gemm + rounding;
 }
 
 /* That rounding leaves a single value so much room that a wrong scale or routing weight could hide
@@ -417,10 +433,11 @@ START_TEST(gemms_match_the_cpu_in_any_steps) {
     float *expected[OUTPUTS];
     float *found[OUTPUTS];
     float *in_steps[OUTPUTS];
-    Run run = load_run(open_rig(REFERENCE, one, 1), one);
+    Run run = load_run(rig_open_alone(blueprint_of(one, 1)), one);
     compute(&run, true, 0, expected);
     rig_close(&run.rig);
-    run = load_run(open_rig(TESTED, one, 1), one);
+    float *addend_sizes = sum_addends(expected[ADDED], one);
+    run = load_run(open_tested(one, 1), one);
     compute(&run, true, 0, found);
     compute(&run, false, _i % 2 ? INFINITY : NAN, in_steps);
     rig_close(&run.rig);
@@ -430,7 +447,9 @@ START_TEST(gemms_match_the_cpu_in_any_steps) {
     for (int i = 0; i < OUTPUTS; i++) {
         int64_t width = output_width(one, i);
         if (width > 0) {
-            expect_close(names[i], found[i], expected[i], one->tokens, width, tolerance_of(one, i));
+            expect_sums_close(names[i], found[i], expected[i],
+                              i == ADDED ? addend_sizes : expected[i], one->tokens, width,
+                              tolerance_of(one, i));
             expect_poison_kept_apart(in_steps[i], found[i], width);
             expect_same_bits(names[i], in_steps[i], found[i], one->tokens * width);
         }
@@ -438,6 +457,7 @@ START_TEST(gemms_match_the_cpu_in_any_steps) {
         free(found[i]);
         free(in_steps[i]);
     }
+    free(addend_sizes);
 }
 END_TEST
 
@@ -451,7 +471,7 @@ START_TEST(sublayers_of_many_shapes_give_the_bits_of_each_alone) {
         {TYPE_FLOAT16, 150, 272, 32, 3, 1, 0, 0, false, NULL},
     };
     float *together[COUNT_OF(shapes)][OUTPUTS];
-    Rig rig = open_rig(TESTED, shapes, COUNT_OF(shapes));
+    Rig rig = open_tested(shapes, COUNT_OF(shapes));
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         Run run = load_run(rig, &shapes[i]);
         compute(&run, true, 0, together[i]);
@@ -460,7 +480,7 @@ START_TEST(sublayers_of_many_shapes_give_the_bits_of_each_alone) {
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         const Case *one = &shapes[i];
         float *alone[OUTPUTS];
-        Run run = load_run(open_rig(TESTED, one, 1), one);
+        Run run = load_run(open_tested(one, 1), one);
         compute(&run, true, 0, alone);
         rig_close(&run.rig);
         for (int output = 0; output < OUTPUTS; output++) {
