@@ -38,6 +38,13 @@ def cap(variant, **keywords):
         ("qwen3.5-moe", 2, "--refill", "auto"),
         ("fp8-minimax-m2", 2, "--refill", "auto"),
         ("glm4.7-flash", 1, "--refill", "auto"),
+        ("fp8-qwen3-next", 1, "--refill", "auto"),
+        ("gemma4-moe", 1, "--refill", "auto"),
+        ("glm4.5", 1, "--refill", "auto"),
+        ("qwen2-moe", 1, "--refill", "auto"),
+        ("qwen3-vl-moe", 1, "--refill", "auto"),
+        ("fp8-ministral3", 1, "--refill", "auto"),
+        ("olmo3", 1, "--refill", "auto"),
         pytest.param("qwen2-window", 2, "--refill=false", "auto", marks=pytest.mark.threads),
     ],
 )
