@@ -1,5 +1,6 @@
 /* The engine against a device that only keeps books: its cache holds tokens, and it "draws" a hash
- * of all that a token can see there. A wrong block, slot or position changes some result. */
+ * of all that a token can see there. A wrong block, slot or position changes some result.
+ * Steps and tokens are checked with REQUIRE, since a ck_assert that passes writes to a file. */
 #include "llmbatch/base/memory.h"
 #include "llmbatch/base/random.h"
 #include "llmbatch/engine/engine.h"
@@ -78,7 +79,7 @@ static int32_t *cache_entry(Device *device, const Step *step, const StepSpan *sp
                             int32_t at) {
     int32_t row = span->first_block + at / BLOCK_TOKENS;
     int32_t block = step->blocks[row * device->options.state.table_count + table];
-    REQUIRE(block > 0 && block < device->options.cache_blocks); /* ck_assert is too slow here */
+    REQUIRE(block > 0 && block < device->options.cache_blocks);
     return &device->cache[block * BLOCK_TOKENS + at % BLOCK_TOKENS];
 }
 
@@ -146,9 +147,9 @@ static void swap(void *context, const Step *step) {
 static void submit(Device *device, const Step *step, ForwardPass *pass, void *context) {
     (void)pass, (void)context;
     const StepLimits *limits = &device->options.limits;
-    ck_assert(step->token_count <= limits->max_tokens && step->span_count <= limits->max_spans &&
-              step->block_count <= limits->max_blocks && step->target_count <= limits->max_targets);
-    ck_assert_int_lt(device->submitted - device->awaited, STEPS_IN_FLIGHT);
+    REQUIRE(step->token_count <= limits->max_tokens && step->span_count <= limits->max_spans &&
+            step->block_count <= limits->max_blocks && step->target_count <= limits->max_targets);
+    REQUIRE(device->submitted - device->awaited < STEPS_IN_FLIGHT);
     device->mixed_steps += step->decode_count > 0 && step->decode_count < step->span_count;
     device->fed_tokens += step->token_count;
     uint32_t sums[MOST_TARGETS];
@@ -198,18 +199,18 @@ static int32_t next_target(const Row *row) {
 static bool take_target(void *context, Sequence *sequence, const Target *target) {
     const Client *client = context;
     Row *row = (Row *)sequence;
-    ck_assert_int_eq(row->releases, 0);
-    ck_assert_int_eq(target->position, next_target(row));
+    REQUIRE(row->releases == 0);
+    REQUIRE(target->position == next_target(row));
     row->last_position = target->position;
     uint64_t seen = expected_view(&client->state, row, target->position - 1);
     REQUIRE(!fails(seen, client->failure_period));
-    ck_assert_float_eq(target->summary.entropy, (float)(seen >> 40));
+    REQUIRE(target->summary.entropy == (float)(seen >> 40));
     bool is_drawn = target->position >= sequence->token_count;
     if (is_drawn) {
         uint64_t key = random_key(sequence->key, (uint64_t)target->position);
         row->tokens[row->length++] = prediction(seen ^ key);
     }
-    ck_assert_int_eq(target->summary.token, row->tokens[target->position]);
+    REQUIRE(target->summary.token == row->tokens[target->position]);
     return is_drawn && sequence->can_stop && target->summary.token == STOP_TOKEN;
 }
 
