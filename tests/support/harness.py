@@ -36,7 +36,8 @@ MPI_ENVIRONMENT = {
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_mpi_yield_when_idle": "1",
-    "HWLOC_COMPONENTS": "-opencl,-gl",
+    # Scanning the PCI bus would be a fifth of a small job.
+    "HWLOC_COMPONENTS": "-opencl,-gl,-pci,-linuxio",
 }
 # For a sanitized build. Its findings get an exit code that no test expects.
 SANITIZER_ENVIRONMENT = {
