@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from support import oracle
+from support import hybrids, oracle
 from support.accuracy import TOLERANCE, Expected, assert_accurate
 from support.checkpoints import random_tokens, write_checkpoint
 from support.harness import TEACHER, llmbatch, read_rows, write_jsonl
@@ -61,20 +61,13 @@ def test_checkpoints_that_transformers_saved(name):
         print(f"greatest error: {error:.1e}")
 
 
-def test_a_recurrent_state_stays_accurate_over_16384_tokens():
-    def remember_for_long(tensors):
-        for name in tensors:
-            tensors[name] -= 4 * name.endswith("A_log")
-
-    # With one head, the reference's attention takes a gigabyte.
-    settings = {
-        "max_position_embeddings": 16384,
-        "num_attention_heads": 1,
-        "num_key_value_heads": 1,
-    }
-    folder = write_checkpoint("model", "qwen3.5", edit=remember_for_long, **settings)
+@pytest.mark.parametrize("variant", ["qwen3.5", "qwen3.5-moe", "fp8-qwen3-next"])
+def test_a_recurrent_state_stays_accurate_over_16384_tokens(variant):
+    folder = write_checkpoint("model", variant, **hybrids.long_row_settings(16384))
+    scheme = VARIANTS[variant].scheme
+    model = oracle.load(oracle.widened(folder, "widened", scheme) if scheme else folder)
     tokens = random_tokens(16384)
-    expected = [expect(oracle.load(folder), tokens, 1)]
+    expected = [expect(model, tokens, 1)]
     print(f"greatest error: {greatest_error(folder, [{'input_ids': tokens}], expected, 1):.1e}")
 
 

@@ -29,6 +29,24 @@ EXPERTS = {
 }
 
 
+def long_row_settings(length):
+    """With one head, the reference's attention takes a gigabyte. Every token takes every expert,
+    since following each near tie would take a pass over the row."""
+
+    def remember_for_long(tensors):
+        for name in tensors:
+            if name.endswith("A_log"):
+                tensors[name] -= 4
+
+    return {
+        "edit": remember_for_long,
+        "max_position_embeddings": length,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "num_experts_per_tok": EXPERTS["num_experts"],
+    }
+
+
 def is_linear(config, layer):
     return config["layer_types"][layer] == "linear_attention"
 

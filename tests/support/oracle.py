@@ -188,6 +188,8 @@ def router_ranks(router, arguments, logits):
 
 
 def _gaps(ranks, count):
+    if count == ranks.shape[-1]:
+        return torch.full([len(ranks)], torch.inf)
     last, runner_up = ranks.topk(count + 1).values[:, -2:].T
     return last - runner_up
 
