@@ -255,8 +255,7 @@ int64_t step_pack(const Blueprint *blueprint, const Step *step, const StepShape 
     }
     pack_splits(blueprint, step, shape, (DecodeSplit *)(bytes + offsets.splits));
     if (shape->recurrent.is_needed) {
-        recurrent_pack(&blueprint->limits, step, shape->decode_tokens,
-                       (RecurrentRun *)(bytes + offsets.runs));
+        recurrent_pack(step, shape->decode_tokens, (RecurrentRun *)(bytes + offsets.runs));
     }
     if (shape->latent.spans > 0) {
         latent_pack(&blueprint->limits, step, latent_lists(&shape->latent, bytes + offsets.latent));

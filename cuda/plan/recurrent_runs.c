@@ -43,23 +43,20 @@ int64_t recurrent_run_count(const RecurrentCounts *counts, int32_t decode_tokens
     return counts->is_needed ? count : 0;
 }
 
-static RecurrentRun run_of(const StepLimits *limits, const StepSpan *span) {
-    int32_t source = recurrent_state_index(limits, span->slot, span->from_snapshot);
+static RecurrentRun run_of(const StepSpan *span) {
     return (RecurrentRun){.first_token = span->first_token,
                           .token_count = span->token_count,
-                          .source = span->first_position > 0 ? source : EMPTY_STATE,
-                          .destination =
-                              recurrent_state_index(limits, span->slot, span->to_snapshot)};
+                          .source = span->first_position > 0 ? span->from_state : EMPTY_STATE,
+                          .destination = span->to_state};
 }
 
-static void pack_decode(const StepLimits *limits, const Step *step, int32_t decode_tokens,
-                        RecurrentRun *runs) {
+static void pack_decode(const Step *step, int32_t decode_tokens, RecurrentRun *runs) {
     for (int32_t token = 0, first = 0; token < step->decode_count; token++) {
         if (token > 0 && step->spans[token].slot == step->spans[first].slot) {
             runs[first].token_count++;
             runs[token] = (RecurrentRun){0};
         } else {
-            runs[token] = run_of(limits, &step->spans[token]);
+            runs[token] = run_of(&step->spans[token]);
             first = token;
         }
     }
@@ -73,12 +70,11 @@ static int compare_longest_first(const void *a, const void *b) {
 }
 
 /* Returns the end of what it wrote. */
-static RecurrentRun *pack_wave(const StepLimits *limits, const Step *step, int32_t wave,
-                               RecurrentRun *spans) {
+static RecurrentRun *pack_wave(const Step *step, int32_t wave, RecurrentRun *spans) {
     size_t count = 0;
     for (int32_t i = step->decode_count; i < step->span_count; i++) {
         if (step->spans[i].wave == wave) {
-            spans[count++] = run_of(limits, &step->spans[i]);
+            spans[count++] = run_of(&step->spans[i]);
         }
     }
     qsort(spans, count, sizeof *spans, compare_longest_first);
@@ -92,11 +88,10 @@ static RecurrentRun *pack_wave(const StepLimits *limits, const Step *step, int32
     return next;
 }
 
-void recurrent_pack(const StepLimits *limits, const Step *step, int32_t decode_tokens,
-                    RecurrentRun *runs) {
-    pack_decode(limits, step, decode_tokens, runs);
+void recurrent_pack(const Step *step, int32_t decode_tokens, RecurrentRun *runs) {
+    pack_decode(step, decode_tokens, runs);
     runs += decode_tokens;
     for (int32_t wave = 0; wave < MAX_WAVES; wave++) {
-        runs = pack_wave(limits, step, wave, runs);
+        runs = pack_wave(step, wave, runs);
     }
 }

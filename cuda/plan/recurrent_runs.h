@@ -10,7 +10,7 @@ enum { EMPTY_STATE = -1 };
 /* Consecutive tokens of one row, which take one state to another, or to the same. */
 typedef struct {
     int32_t first_token, token_count;
-    int32_t source, destination; /* as recurrent_state_index() gives them */
+    int32_t source, destination; /* the first block of each */
     int32_t chunk;               /* in a list of chunks: which of the run's */
 } RecurrentRun;
 
@@ -30,7 +30,6 @@ int64_t recurrent_run_count(const RecurrentCounts *counts, int32_t decode_tokens
 /* First comes a run for each of `decode_tokens`, padding included: that of a row's first has all of
  * the row's, and the others are empty. Then, wave by wave, come the spans, longest first, and their
  * chunks. */
-void recurrent_pack(const StepLimits *limits, const Step *step, int32_t decode_tokens,
-                    RecurrentRun *runs);
+void recurrent_pack(const Step *step, int32_t decode_tokens, RecurrentRun *runs);
 
 #endif

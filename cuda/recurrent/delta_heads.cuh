@@ -79,13 +79,12 @@ template <class T> struct DeltaHeads {
     DeltaScratch scratch;
     T *output;
     int key_heads, value_heads, gate_width, max_tokens;
-    int64_t state_stride, deferred_offset;
+    int64_t deferred_offset;
 
     DeltaHeads(const Device *device, const DeltaNet *of, void *output)
         : layer(*of), output(static_cast<T *>(output)), key_heads(of->shape.key_heads),
           value_heads(of->shape.value_heads), gate_width(int(delta_net_gate_width(&of->shape))),
           max_tokens(device->blueprint.limits.max_tokens),
-          state_stride(delta_net_state_stride(&of->shape)),
           deferred_offset(delta_net_state_values(&of->shape)) {
         REQUIRE(of->shape.key_size == HEAD && of->shape.value_size == HEAD &&
                 of->shape.conv_taps == DELTA_CONV_TAPS);
@@ -143,7 +142,7 @@ template <class T> struct DeltaHeads {
     }
 
     DEVICE_INLINE float *matrix(int state, int head) const {
-        return layer.state + state * state_stride + head * HEAD * HEAD;
+        return layer.state + state * layer.block_stride + head * HEAD * HEAD;
     }
 
     DEVICE_INLINE Deferred *deferred(int state, int head) const {

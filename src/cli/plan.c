@@ -203,6 +203,7 @@ static void print_json(const Options *options, const Teacher *teacher, const Pla
         {"working_bytes", memory->working_bytes},
         {"cache_bytes", memory_plan_cache_bytes(memory)},
         {"cache_tokens", memory_plan_cache_tokens(memory)},
+        {"recurrent_state_tokens", memory_plan_slab_tokens(memory)},
         {"rows_at_once", plan->rows_at_once},
         {"step_tokens", memory->blueprint.limits.max_tokens},
         {"estimated_disk_bytes", plan->disk_bytes},

@@ -113,11 +113,14 @@ static void foresee_demand(Batch *batch) {
 
 /* Gives a new or a waiting row what it can have without running a token, if it should run. */
 static bool try_to_start(Batch *batch, int32_t index, Step *step) {
+    Slot *slot = &batch->slots[index];
+    int32_t shared = 0;
+    if (!row_state_open(batch->states, index, slot->sequence, &shared)) {
+        return false;
+    }
     if (!batch->has_demand) {
         foresee_demand(batch);
     }
-    Slot *slot = &batch->slots[index];
-    int32_t shared = row_state_open(batch->states, index, slot->sequence);
     add_demand(batch, index);
     bool has_room = demand_peak(&batch->demand) <= row_states_capacity(batch->states);
     if ((batch->running > 0 && !has_room) ||
@@ -280,7 +283,7 @@ static void add_span(Batch *batch, ScheduledStep *scheduled, Slot *slot, int32_t
 
 /* The last place up to `end` at which the row's given tokens can be cut. */
 static int32_t cut_at_or_before(const Batch *batch, const Slot *slot, int32_t end) {
-    bool is_recurrent = batch->options.state.row_bytes > 0;
+    bool is_recurrent = batch->options.state.slab_blocks > 0;
     return is_recurrent && end < slot->given ? end - end % BLOCK_TOKENS : end;
 }
 

@@ -1,3 +1,6 @@
+/* Region 0 has the blocks before the slabs, and each slab is one more. Single blocks come from the
+ * lowest region and slabs from the highest, so that few slabs are broken into, and those empty
+ * again as their rows end. */
 #include "cache_blocks.h"
 
 #include <xxhash.h>
@@ -5,6 +8,9 @@
 #include "llmbatch/base/buffer.h"
 #include "llmbatch/base/error.h"
 #include "llmbatch/base/memory.h"
+
+/* Idle blocks push held ones into slabs, but only while they are less than this part of all. */
+enum { IDLE_PART = 16 };
 
 typedef struct {
     int32_t holders;
@@ -18,20 +24,39 @@ struct CacheBlocks {
     Block *all;
     int32_t count;
     int32_t *buckets; /* `count` chains of published blocks */
-    int32_t *unused;  /* a stack, so that a CPU's cache touches as few pages as it can */
+    Slabs slabs;
+    /* A stack for each region, from its first block's index. So a CPU's cache touches few pages. */
+    int32_t *unused, *unused_counts;
     int32_t unused_count;
+    int32_t lowest_region; /* none below it has an unused block */
     int32_t idle_count, idle_limit;
 };
 
-CacheBlocks *cache_blocks_create(int32_t count, int32_t idle_limit) {
+static int32_t first_of_region(const CacheBlocks *blocks, int32_t region) {
+    int32_t slabs_from_there = blocks->slabs.count + 1 - region;
+    return region == 0 ? NO_BLOCK + 1 : blocks->count - slabs_from_there * blocks->slabs.blocks;
+}
+
+static void push_unused(CacheBlocks *blocks, int32_t block) {
+    int32_t into_slabs = block - first_of_region(blocks, 1);
+    int32_t region = into_slabs < 0 ? 0 : 1 + into_slabs / blocks->slabs.blocks;
+    blocks->unused[first_of_region(blocks, region) + blocks->unused_counts[region]++] = block;
+    blocks->unused_count++;
+    blocks->lowest_region = MIN(blocks->lowest_region, region);
+}
+
+CacheBlocks *cache_blocks_create(int32_t count, int32_t idle_limit, Slabs slabs) {
+    REQUIRE(slabs.count * slabs.blocks < count);
     CacheBlocks *blocks = NEW(CacheBlocks);
     *blocks = (CacheBlocks){.all = NEW_ARRAY(Block, count),
                             .count = count,
                             .buckets = NEW_ARRAY(int32_t, count),
+                            .slabs = slabs,
                             .unused = NEW_ARRAY(int32_t, count),
+                            .unused_counts = NEW_ARRAY(int32_t, slabs.count + 1),
                             .idle_limit = idle_limit};
     for (int32_t block = count - 1; block > NO_BLOCK; block--) {
-        blocks->unused[blocks->unused_count++] = block;
+        push_unused(blocks, block);
     }
     return blocks;
 }
@@ -41,6 +66,7 @@ void cache_blocks_free(CacheBlocks *blocks) {
         free(blocks->all);
         free(blocks->buckets);
         free(blocks->unused);
+        free(blocks->unused_counts);
         free(blocks);
     }
 }
@@ -66,22 +92,67 @@ static void leave_idle_ring(CacheBlocks *blocks, int32_t block) {
     blocks->idle_count--;
 }
 
-static void forget_oldest_idle(CacheBlocks *blocks) {
-    int32_t block = blocks->all[NO_BLOCK].newer;
-    REQUIRE(block != NO_BLOCK);
+static void forget_idle(CacheBlocks *blocks, int32_t block) {
     leave_idle_ring(blocks, block);
     *find_link(blocks, blocks->all[block].name) = blocks->all[block].next_in_bucket;
     blocks->all[block].published = false;
-    blocks->unused[blocks->unused_count++] = block;
+    push_unused(blocks, block);
+}
+
+static void forget_oldest_idle(CacheBlocks *blocks) {
+    int32_t block = blocks->all[NO_BLOCK].newer;
+    REQUIRE(block != NO_BLOCK);
+    forget_idle(blocks, block);
+}
+
+/* The lowest with an unused block, of which there must be one. */
+static int32_t next_region(CacheBlocks *blocks) {
+    while (blocks->unused_counts[blocks->lowest_region] == 0) {
+        blocks->lowest_region++;
+    }
+    return blocks->lowest_region;
+}
+
+static bool is_unheld_slab(const CacheBlocks *blocks, int32_t region) {
+    const Block *first = &blocks->all[first_of_region(blocks, region)];
+    bool is_unheld = region > 0;
+    for (int32_t i = 0; is_unheld && i < blocks->slabs.blocks; i++) {
+        is_unheld = first[i].holders == 0;
+    }
+    return is_unheld;
 }
 
 int32_t cache_blocks_take(CacheBlocks *blocks) {
-    if (blocks->unused_count == 0) {
+    while (blocks->unused_count == 0 || (blocks->idle_count > blocks->count / IDLE_PART &&
+                                         is_unheld_slab(blocks, next_region(blocks)))) {
         forget_oldest_idle(blocks);
     }
-    int32_t block = blocks->unused[--blocks->unused_count];
+    int32_t region = next_region(blocks);
+    int32_t block =
+        blocks->unused[first_of_region(blocks, region) + --blocks->unused_counts[region]];
+    blocks->unused_count--;
     blocks->all[block].holders = 1;
     return block;
+}
+
+int32_t cache_blocks_take_slab(CacheBlocks *blocks) {
+    int32_t region = blocks->slabs.count;
+    while (region > 0 && !is_unheld_slab(blocks, region)) {
+        region--;
+    }
+    if (region == 0) {
+        return NO_BLOCK;
+    }
+    int32_t first = first_of_region(blocks, region);
+    for (int32_t block = first; block < first + blocks->slabs.blocks; block++) {
+        if (blocks->all[block].published) {
+            forget_idle(blocks, block);
+        }
+        blocks->all[block].holders = 1;
+    }
+    blocks->unused_count -= blocks->slabs.blocks;
+    blocks->unused_counts[region] = 0;
+    return first;
 }
 
 void cache_blocks_release(CacheBlocks *blocks, int32_t block) {
@@ -90,7 +161,7 @@ void cache_blocks_release(CacheBlocks *blocks, int32_t block) {
         return;
     }
     if (!released->published) {
-        blocks->unused[blocks->unused_count++] = block;
+        push_unused(blocks, block);
         return;
     }
     Block *head = &blocks->all[NO_BLOCK];

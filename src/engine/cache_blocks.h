@@ -7,15 +7,24 @@
 
 typedef struct CacheBlocks CacheBlocks;
 
-/* NO_BLOCK is never handed out. Of the published blocks that nobody holds, the `idle_limit` last
- * used stay findable. */
-CacheBlocks *cache_blocks_create(int32_t count, int32_t idle_limit);
+/* The last blocks may be grouped, so that a group can also be taken whole, for a recurrent state.
+ */
+typedef struct {
+    int32_t count, blocks;
+} Slabs;
+
+/* NO_BLOCK is never handed out, nor in a slab. Of the published blocks that nobody holds, at most
+ * the `idle_limit` last used stay findable. */
+CacheBlocks *cache_blocks_create(int32_t count, int32_t idle_limit, Slabs slabs);
 void cache_blocks_free(CacheBlocks *blocks); /* accepts NULL */
 
 /* How many cache_blocks_take() could give. */
 int32_t cache_blocks_available(const CacheBlocks *blocks);
 int32_t cache_blocks_take(CacheBlocks *blocks);
 void cache_blocks_release(CacheBlocks *blocks, int32_t block);
+
+/* Takes every block of a slab, and returns the first; or NO_BLOCK if each slab has one held. */
+int32_t cache_blocks_take_slab(CacheBlocks *blocks);
 
 /* Names a block by its tokens and all the tokens before them. All zeros comes before the first. */
 typedef struct {

@@ -22,6 +22,7 @@ static const int64_t listed_blocks_limit = 1 << 20;
 /* A step's rows have an edit for each distinct token that is penalised. Rows past this wait. */
 static const int64_t step_edits_limit = 1 << 20;
 static const int64_t roomy_cache_tokens = 65536;
+static const int64_t roomy_slabs = 32;
 /* For a stage without the output head. */
 static const Report least_report = {.top_count = 1};
 
@@ -30,7 +31,7 @@ static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state
     int64_t tokens = request->max_step_tokens > 0
                          ? request->max_step_tokens
                          : MAX(rows, request->on_gpu ? GPU_STEP_TOKENS : CPU_STEP_TOKENS);
-    int64_t least = state->row_bytes > 0 ? BLOCK_TOKENS : 1; /* where a prompt can be cut */
+    int64_t least = state->slab_blocks > 0 ? BLOCK_TOKENS : 1; /* where a prompt can be cut */
     tokens = MAX(tokens, least);
     int64_t target_bytes = report->top_count > 0 ? 8 * (int64_t)report->top_count
                                                  : 4 * (int64_t)request->config->vocab_size;
@@ -50,7 +51,7 @@ static StepLimits plan_limits(const PlanRequest *request, const StatePlan *state
         .max_length = request->max_length,
         .slots = (int32_t)rows,
         .block_tables = state->table_count,
-        .snapshots = state->row_bytes > 0 ? (int32_t)snapshots : 0,
+        .snapshots = state->slab_blocks > 0 ? (int32_t)snapshots : 0,
     };
 }
 
@@ -78,32 +79,32 @@ static MemoryPlan plan_for_rows(const PlanRequest *request, Stage stage, Shard s
     plan.blueprint = model_blueprint(config, stage, shard, &report, &limits);
     plan.working_bytes =
         model_activation_bytes(config, stage, shard, request->activation_type, limits.max_tokens) +
-        recurrent_state_count(&limits) * plan.state.row_bytes +
+        (int64_t)limits.snapshots * plan.state.slab_blocks * plan.state.block_bytes +
         (request->on_gpu ? cuda_working_bytes(&plan.blueprint)
                          : cpu_working_bytes(&plan.blueprint));
     int64_t spare = spare_bytes(request, &plan, budget);
     if (request->max_cache_bytes > 0) {
         spare = MIN(spare, request->max_cache_bytes);
     }
-    int64_t usable_blocks = most_cached_tokens(&limits) / BLOCK_TOKENS * limits.block_tables + 1;
+    int64_t usable_blocks = most_cached_tokens(&limits) / BLOCK_TOKENS * limits.block_tables +
+                            (int64_t)limits.slots * plan.state.slab_blocks + 1;
     plan.cache_blocks = (int32_t)MIN(spare / plan.state.block_bytes, usable_blocks);
     return plan;
 }
 
-/* Recurrent states get half of the spare memory, or more if rows are too short for the cache to
- * fill the other half. */
+/* With recurrent layers, no more than the memory has slabs for, so that snapshots take a small part
+ * of it. */
 static int64_t plan_rows(const PlanRequest *request, Stage stage, Shard shard, int64_t budget) {
     int64_t batches = MIN(request->size.stages, MOST_BATCHES);
     int64_t most = batches * (request->on_gpu ? GPU_ROWS : CPU_ROWS);
     MemoryPlan least = plan_for_rows(request, stage, shard, budget, 1);
     const StatePlan *state = &least.state;
-    if (state->row_bytes == 0) {
+    if (state->slab_blocks == 0) {
         return most;
     }
-    int64_t state_bytes = state->row_bytes + state->row_bytes / ROWS_A_SNAPSHOT;
-    int64_t cache_bytes = state_row_blocks(state, request->max_length) * state->block_bytes;
+    int64_t slab_bytes = state->slab_blocks * state->block_bytes;
     int64_t rows =
-        spare_bytes(request, &least, budget) / (state_bytes + MIN(cache_bytes, state_bytes));
+        spare_bytes(request, &least, budget) / (slab_bytes + slab_bytes / ROWS_A_SNAPSHOT);
     return MAX(MIN(rows, most), 1);
 }
 
@@ -149,22 +150,31 @@ int64_t memory_plan_cache_bytes(const MemoryPlan *plan) {
     return plan->cache_blocks * plan->state.block_bytes;
 }
 
+int64_t memory_plan_slab_tokens(const MemoryPlan *plan) {
+    return divide_up(plan->state.slab_blocks, plan->state.table_count) * BLOCK_TOKENS;
+}
+
 bool memory_plan_fits(const MemoryPlan *plan) {
-    return memory_plan_cache_tokens(plan) > 0;
+    return plan->cache_blocks > state_row_blocks(&plan->state, 1);
 }
 
 bool memory_plan_is_roomy(const MemoryPlan *plan) {
-    return memory_plan_cache_tokens(plan) >=
-           MIN(roomy_cache_tokens, most_cached_tokens(&plan->blueprint.limits));
+    const StepLimits *limits = &plan->blueprint.limits;
+    int64_t for_states = MIN(roomy_slabs, limits->slots) * memory_plan_slab_tokens(plan);
+    return memory_plan_cache_tokens(plan) - for_states >=
+           MIN(roomy_cache_tokens, most_cached_tokens(limits));
 }
 
 void memory_plan_describe(const MemoryPlan *plan, Buffer *text) {
-    buffer_printf(text,
-                  "%s of weights, %s to work in, %s of cache for %s tokens; up to %s rows at once "
-                  "and %s tokens a step",
+    buffer_printf(text, "%s of weights, %s to work in, %s of cache for %s tokens",
                   readable_bytes(plan->weight_bytes).text, readable_bytes(plan->working_bytes).text,
                   readable_bytes(memory_plan_cache_bytes(plan)).text,
-                  readable_count(memory_plan_cache_tokens(plan)).text,
+                  readable_count(memory_plan_cache_tokens(plan)).text);
+    if (plan->state.slab_blocks > 0) {
+        buffer_printf(text, ", less %s for each row's recurrent state",
+                      readable_count(memory_plan_slab_tokens(plan)).text);
+    }
+    buffer_printf(text, "; up to %s rows at once and %s tokens a step",
                   readable_count(plan->blueprint.limits.slots).text,
                   readable_count(plan->blueprint.limits.max_tokens).text);
 }

@@ -15,13 +15,14 @@ typedef struct {
     int32_t shareable, named;
     PrefixName last_name;
     int32_t shared; /* in rows of `blocks`: those that came from the prefix cache */
-    /* With recurrent state. It holds the snapshot that has its state, until its next span. */
-    int32_t snapshot;
+    /* With recurrent state. That is in its slab, or until its next span in a snapshot that it
+     * holds. */
+    int32_t slab, snapshot;
     int32_t forks[3]; /* positions at which other rows are expected to leave its tokens */
     /* While it is swapped out: like `blocks`, but in the swap space; and the tokens in them. */
     TokenList swapped;
     int32_t swapped_length;
-    int32_t swapped_snapshot; /* a recurrent state is not swapped: it stays here, or in the slot */
+    TokenList swapped_slab;
 } RowState;
 
 struct RowStates {
@@ -42,13 +43,17 @@ RowStates *row_states_create(const SchedulerOptions *options) {
      * hold would touch every page of a CPU's. */
     int64_t idle_limit = limits->block_tables * MAX(divide_up(limits->max_length, BLOCK_TOKENS),
                                                     4 * (int64_t)limits->slots);
+    Slabs slabs = {.blocks = options->state.slab_blocks};
+    if (slabs.blocks > 0) {
+        slabs.count = MIN(limits->slots, (options->cache_blocks - 1) / slabs.blocks);
+    }
     RowStates *states = NEW(RowStates);
     *states = (RowStates){
         .plan = options->state,
         .limits = *limits,
         .shares_prefixes = options->share_prefixes,
-        .cache = cache_blocks_create(options->cache_blocks, (int32_t)idle_limit),
-        .swap = cache_blocks_create(MAX(options->swap_blocks, 1), 0),
+        .cache = cache_blocks_create(options->cache_blocks, (int32_t)idle_limit, slabs),
+        .swap = cache_blocks_create(MAX(options->swap_blocks, 1), 0, (Slabs){0}),
         .snapshots = snapshots_create(limits->snapshots),
         .usable_blocks = options->cache_blocks - 1,
         .rows = NEW_ARRAY(RowState, limits->slots),
@@ -60,6 +65,7 @@ void row_states_free(RowStates *states) {
     for (int32_t slot = 0; slot < states->limits.slots; slot++) {
         free(states->rows[slot].blocks.items);
         free(states->rows[slot].swapped.items);
+        free(states->rows[slot].swapped_slab.items);
     }
     free(states->rows);
     free(states->names.items);
@@ -96,7 +102,7 @@ static PrefixName name_block(const RowState *row, int32_t index, PrefixName befo
 }
 
 static bool is_recurrent(const RowStates *states) {
-    return states->plan.row_bytes > 0;
+    return states->plan.slab_blocks > 0;
 }
 
 /* In blocks. */
@@ -133,8 +139,26 @@ static Prefix longest_prefix(RowStates *states, const RowState *row) {
     return longest;
 }
 
-int32_t row_state_open(RowStates *states, int32_t slot, const Sequence *sequence) {
+static bool take_slab(RowStates *states, RowState *row) {
+    row->slab = cache_blocks_take_slab(states->cache);
+    states->unshared_blocks += row->slab == NO_BLOCK ? 0 : states->plan.slab_blocks;
+    return row->slab != NO_BLOCK;
+}
+
+static void drop_slab(RowStates *states, RowState *row) {
+    for (int32_t i = 0; row->slab != NO_BLOCK && i < states->plan.slab_blocks; i++) {
+        cache_blocks_release(states->cache, row->slab + i);
+        states->unshared_blocks--;
+    }
+    row->slab = NO_BLOCK;
+}
+
+bool row_state_open(RowStates *states, int32_t slot, const Sequence *sequence, int32_t *shared) {
     RowState *row = &states->rows[slot];
+    /* First, since the row's own prefix might lie in every slab. */
+    if (is_recurrent(states) && !take_slab(states, row)) {
+        return false;
+    }
     row->sequence = sequence;
     row->shareable =
         states->shares_prefixes ? (sequence_first_target(sequence) - 1) / BLOCK_TOKENS : 0;
@@ -158,7 +182,8 @@ int32_t row_state_open(RowStates *states, int32_t slot, const Sequence *sequence
         row->forks[1] = MIN(sequence->common_tokens / BLOCK_TOKENS, row->shareable) * BLOCK_TOKENS;
         row->forks[2] = MIN(sequence->stem_tokens / BLOCK_TOKENS, row->shareable) * BLOCK_TOKENS;
     }
-    return row->trimmed_at;
+    *shared = row->trimmed_at;
+    return true;
 }
 
 int32_t row_state_shared_blocks(const RowStates *states, int32_t slot) {
@@ -220,19 +245,29 @@ static void leave_snapshot(RowStates *states, RowState *row) {
     row->snapshot = NO_SNAPSHOT;
 }
 
+/* The first block of the row's recurrent state. */
+static int32_t find_state(const RowStates *states, const RowState *row) {
+    int32_t after_cache = states->usable_blocks + 1;
+    return row->snapshot == NO_SNAPSHOT
+               ? row->slab
+               : after_cache + (row->snapshot - 1) * states->plan.slab_blocks;
+}
+
 /* The row's prefix is named up to `end`, if that is a fork. */
 static void route_state(RowStates *states, RowState *row, int32_t end, StepSpan *span) {
-    span->from_snapshot = row->snapshot;
     bool is_fork = false;
     for (size_t i = 0; i < COUNT_OF(row->forks); i++) {
         is_fork |= end == row->forks[i];
     }
+    int32_t written = NO_SNAPSHOT;
     if (is_fork && snapshots_have_spare(states->snapshots)) {
-        span->to_snapshot = snapshots_take(states->snapshots, row->last_name);
+        written = snapshots_take(states->snapshots, row->last_name);
     }
-    snapshots_place(states->snapshots, span);
+    span->wave = snapshots_place(states->snapshots, row->snapshot, written);
+    span->from_state = find_state(states, row);
     leave_snapshot(states, row);
-    row->snapshot = span->to_snapshot;
+    row->snapshot = written;
+    span->to_state = find_state(states, row);
 }
 
 void row_state_list(RowStates *states, StepSpan *span, Step *step) {
@@ -272,19 +307,23 @@ void row_state_close(RowStates *states, int32_t slot) {
         }
     }
     row->blocks.count = 0;
+    drop_slab(states, row);
     leave_snapshot(states, row);
 }
 
-static void forget_swapped(RowStates *states, RowState *row) {
-    for (size_t i = 0; i < row->swapped.count; i++) {
-        if (row->swapped.items[i] != NO_BLOCK) {
-            cache_blocks_release(states->swap, row->swapped.items[i]);
+static void empty_swapped(RowStates *states, TokenList *swapped) {
+    for (size_t i = 0; i < swapped->count; i++) {
+        if (swapped->items[i] != NO_BLOCK) {
+            cache_blocks_release(states->swap, swapped->items[i]);
         }
     }
-    row->swapped.count = 0;
+    swapped->count = 0;
+}
+
+static void forget_swapped(RowStates *states, RowState *row) {
+    empty_swapped(states, &row->swapped);
+    empty_swapped(states, &row->swapped_slab);
     row->swapped_length = 0;
-    snapshots_release(states->snapshots, row->swapped_snapshot);
-    row->swapped_snapshot = NO_SNAPSHOT;
 }
 
 void row_state_release(RowStates *states, int32_t slot) {
@@ -300,24 +339,33 @@ static int32_t count_blocks(const TokenList *blocks, size_t first) {
     return count;
 }
 
-/* Shared blocks go too, since the prefix cache may have lost them when the row comes back. */
+/* Returns its place in the swap space. */
+static int32_t move_out(RowStates *states, int32_t block, Step *step) {
+    BlockMove move = {.cache_block = block, .swap_block = cache_blocks_take(states->swap)};
+    step->moves[step->swap_in_count + step->swap_out_count++] = move;
+    return move.swap_block;
+}
+
+static void move_in(BlockMove move, Step *step) {
+    REQUIRE(step->swap_out_count == 0);
+    step->moves[step->swap_in_count++] = move;
+}
+
+/* What is shared goes too, since it may be forgotten when the row comes back. */
 bool row_state_swap_out(RowStates *states, int32_t slot, int32_t length, Step *step) {
     RowState *row = &states->rows[slot];
     int32_t count = count_blocks(&row->blocks, 0);
-    if (count == 0 || count > cache_blocks_available(states->swap)) {
+    if (count == 0 || count + states->plan.slab_blocks > cache_blocks_available(states->swap)) {
         return false;
     }
     for (size_t i = 0; i < row->blocks.count; i++) {
-        BlockMove move = {.cache_block = row->blocks.items[i], .swap_block = NO_BLOCK};
-        if (move.cache_block != NO_BLOCK) {
-            move.swap_block = cache_blocks_take(states->swap);
-            step->moves[step->swap_in_count + step->swap_out_count++] = move;
-        }
-        ARRAY_PUSH(&row->swapped, move.swap_block);
+        int32_t block = row->blocks.items[i];
+        ARRAY_PUSH(&row->swapped, block == NO_BLOCK ? NO_BLOCK : move_out(states, block, step));
+    }
+    for (int32_t i = 0; i < states->plan.slab_blocks; i++) {
+        ARRAY_PUSH(&row->swapped_slab, move_out(states, find_state(states, row) + i, step));
     }
     row->swapped_length = length;
-    row->swapped_snapshot = row->snapshot;
-    row->snapshot = NO_SNAPSHOT;
     return true;
 }
 
@@ -332,16 +380,16 @@ bool row_state_swap_in(RowStates *states, int32_t slot, int32_t shared, Step *st
     for (size_t i = row->blocks.count; i < row->swapped.count; i++) {
         BlockMove move = {.cache_block = NO_BLOCK, .swap_block = row->swapped.items[i]};
         if (move.swap_block != NO_BLOCK) {
-            REQUIRE(step->swap_out_count == 0);
             move.cache_block = take_block(states);
-            step->moves[step->swap_in_count++] = move;
+            move_in(move, step);
         }
         ARRAY_PUSH(&row->blocks, move.cache_block);
     }
     if (*length > shared) {
         leave_snapshot(states, row);
-        row->snapshot = row->swapped_snapshot;
-        row->swapped_snapshot = NO_SNAPSHOT;
+        for (size_t i = 0; i < row->swapped_slab.count; i++) {
+            move_in((BlockMove){row->slab + (int32_t)i, row->swapped_slab.items[i]}, step);
+        }
     }
     forget_swapped(states, row);
     return true;

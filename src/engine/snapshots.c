@@ -19,7 +19,7 @@ struct Snapshots {
 
 Snapshots *snapshots_create(int32_t count) {
     Snapshots *snapshots = NEW(Snapshots);
-    *snapshots = (Snapshots){.pool = cache_blocks_create(count + 1, count),
+    *snapshots = (Snapshots){.pool = cache_blocks_create(count + 1, count, (Slabs){0}),
                              .count = count,
                              .turns = NEW_ARRAY(Turns, count + 1)};
     return snapshots;
@@ -59,19 +59,20 @@ bool snapshots_have_wave(const Snapshots *snapshots) {
     return snapshots->waves < MAX_WAVES;
 }
 
-void snapshots_place(Snapshots *snapshots, StepSpan *span) {
-    Turns *source = &snapshots->turns[span->from_snapshot];
-    Turns *destination = &snapshots->turns[span->to_snapshot];
-    span->wave = MAX(source->readable, destination->writable);
-    REQUIRE(span->wave < MAX_WAVES);
-    int32_t next = span->wave + 1;
-    if (span->from_snapshot != NO_SNAPSHOT) {
+int32_t snapshots_place(Snapshots *snapshots, int32_t read, int32_t written) {
+    Turns *source = &snapshots->turns[read];
+    Turns *destination = &snapshots->turns[written];
+    int32_t wave = MAX(source->readable, destination->writable);
+    REQUIRE(wave < MAX_WAVES);
+    int32_t next = wave + 1;
+    if (read != NO_SNAPSHOT) {
         source->writable = MAX(source->writable, next);
     }
-    if (span->to_snapshot != NO_SNAPSHOT) {
+    if (written != NO_SNAPSHOT) {
         *destination = (Turns){next, next};
     }
     snapshots->waves = MAX(snapshots->waves, next);
+    return wave;
 }
 
 void snapshots_end_step(Snapshots *snapshots) {

@@ -1,12 +1,15 @@
 /* Copies of a row's recurrent state at the edge of a block, so that later rows with that prefix can
  * start there. They are few, and the one least recently used makes way. Belongs to one thread.
  *
- * A span writes or reads one in place of its slot, so nothing is copied. A snapshot may be written,
- * read and written again within a step; the spans' waves keep those in order. */
+ * A span writes or reads one in place of its row's own slab, so nothing is copied. A snapshot may
+ * be written, read and written again within a step; the spans' waves keep those in order. */
 #ifndef LLMBATCH_ENGINE_SNAPSHOTS_H
 #define LLMBATCH_ENGINE_SNAPSHOTS_H
 
 #include "cache_blocks.h"
+
+/* They are numbered from 1. */
+enum { NO_SNAPSHOT = 0 };
 
 typedef struct Snapshots Snapshots;
 
@@ -30,8 +33,9 @@ void snapshots_release(Snapshots *snapshots, int32_t snapshot); /* accepts NO_SN
 /* Whether the step has a wave left for any span. */
 bool snapshots_have_wave(const Snapshots *snapshots);
 
-/* Gives the step's latest span the first wave in which it meets no earlier one. */
-void snapshots_place(Snapshots *snapshots, StepSpan *span);
+/* The first wave in which the step's latest span, which reads one and writes the other, meets no
+ * earlier span. Either may be NO_SNAPSHOT. */
+int32_t snapshots_place(Snapshots *snapshots, int32_t read, int32_t written);
 
 void snapshots_end_step(Snapshots *snapshots);
 

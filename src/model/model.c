@@ -69,14 +69,13 @@ static void allocate_activations(Model *model, const ModelSetup *setup) {
 static void allocate_state(Model *model, const ModelSetup *setup) {
     StateMap map = state_map_create(setup->config, setup->stage, setup->shard,
                                     setup->activation_type, setup->blueprint->limits.max_length);
-    void **arrays = NEW_ARRAY(void *, map.arrays.count);
-    for (size_t i = 0; i < map.arrays.count; i++) {
-        const StateArray *array = &map.arrays.items[i];
-        int64_t units = array->is_per_row ? recurrent_state_count(&setup->blueprint->limits)
-                                          : setup->cache_blocks;
-        arrays[i] = setup->backend->allocate(setup->device, units * array->unit_bytes);
-        if (!array->is_per_row && setup->swap_blocks > 0) {
-            BlockSwap swap = {.cache = arrays[i], .block_bytes = array->unit_bytes};
+    int64_t blocks =
+        setup->cache_blocks + (int64_t)setup->blueprint->limits.snapshots * map.plan.slab_blocks;
+    void **arrays = NEW_ARRAY(void *, map.unit_bytes.count);
+    for (size_t i = 0; i < map.unit_bytes.count; i++) {
+        arrays[i] = setup->backend->allocate(setup->device, blocks * map.unit_bytes.items[i]);
+        if (setup->swap_blocks > 0) {
+            BlockSwap swap = {.cache = arrays[i], .block_bytes = map.unit_bytes.items[i]};
             swap.swap =
                 setup->backend->allocate_swap(setup->device, setup->swap_blocks * swap.block_bytes);
             ARRAY_PUSH(&model->swaps, swap);
@@ -87,7 +86,7 @@ static void allocate_state(Model *model, const ModelSetup *setup) {
         const StatePlace *place = &map.places[setup->stage.first + i];
         if (place->array != NO_STATE && arrays[place->array]) {
             model->sublayers[i].state = (char *)arrays[place->array] + place->offset;
-            model->sublayers[i].block_gap = place->gap_values;
+            model->sublayers[i].block_stride = place->block_stride;
             model->sublayers[i].block_table = place->block_table;
         }
     }

@@ -10,7 +10,7 @@ int32_t state_paged_tables(const StatePlan *plan) {
 
 int64_t state_row_blocks(const StatePlan *plan, int64_t length) {
     int64_t whole_row = divide_up(length, BLOCK_TOKENS);
-    int64_t blocks = 0;
+    int64_t blocks = plan->slab_blocks;
     for (int32_t table = 0; table < plan->table_count; table++) {
         StatePool pool = plan->tables[table];
         /* The token's own block, and those of the tokens before it. */

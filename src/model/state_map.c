@@ -5,11 +5,17 @@
  * Where one pool's layers have smaller blocks than another's, as in Gemma 4, several of them lie
  * side by side in each unit of one array. A *place* is an array in a table.
  *
+ * Recurrent layers are dealt among the same arrays. Those of one array lie side by side in a slab's
+ * units, which are consecutive there.
+ *
  * The tables follow from the whole model, since one scheduler fills them for all stages. A stage
  * has only the arrays that its own layers need. */
 #include "state_map.h"
 
 #include "sublayers/sublayer.h"
+
+/* In bytes: that of an allocation. */
+enum { STATE_ALIGNMENT = 256 };
 
 /* The layers that have one pool. */
 typedef struct {
@@ -153,16 +159,6 @@ static int32_t count_stage_arrays(Pools *pools, const ModelConfig *config, Stage
     return (int32_t)arrays;
 }
 
-static bool has_state_per_row(const ModelConfig *config) {
-    for (size_t i = 0; i < config->sublayers.count; i++) {
-        if (sublayer_slice(config, &config->sublayers.items[i], WHOLE_MODEL).pool.kind ==
-            STATE_PER_ROW) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static NumberType state_type(const SublayerSlice *slice, NumberType activation_type) {
     if (slice->pool.kind == STATE_PER_ROW) {
         return TYPE_FLOAT32; /* a recurrent state adds up a whole row */
@@ -182,15 +178,81 @@ static StatePlace place_layer(PoolGroup *group, int32_t arrays, int64_t bytes) {
     return placed;
 }
 
-static void measure_gaps(StateMap *map, const ModelConfig *config, Stage stage, Shard shard,
-                         NumberType type) {
+static int32_t count_recurrent_layers(const ModelConfig *config, Stage stage) {
+    int32_t count = 0;
+    for (size_t i = stage.first; i < stage.end; i++) {
+        StatePool pool = sublayer_slice(config, &config->sublayers.items[i], WHOLE_MODEL).pool;
+        count += pool.kind == STATE_PER_ROW;
+    }
+    return count;
+}
+
+static int64_t state_bytes(const SublayerSlice *slice, NumberType activation_type) {
+    return slice->state_values * number_type_size(state_type(slice, activation_type));
+}
+
+/* The most that one layer of a shard takes: of a block, and for a recurrent state. */
+typedef struct {
+    int64_t unit, state;
+} LayerBytes;
+
+static LayerBytes largest_layer_bytes(const ModelConfig *config, Shard shard, NumberType type) {
+    LayerBytes most = {0};
+    for (size_t i = 0; i < config->sublayers.count; i++) {
+        SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
+        int64_t *bytes = slice.pool.kind == STATE_PER_ROW ? &most.state : &most.unit;
+        *bytes = MAX(*bytes, round_up(state_bytes(&slice, type), STATE_ALIGNMENT));
+    }
+    return most;
+}
+
+/* A slab is as long as the shard needs whose states are largest beside its blocks. */
+static int32_t count_slab_blocks(const ModelConfig *config, int32_t shards, NumberType type,
+                                 int64_t layers_an_array) {
+    int64_t blocks = 0;
+    for (Shard shard = {0, shards}; shard.index < shards; shard.index++) {
+        LayerBytes bytes = largest_layer_bytes(config, shard, type);
+        REQUIRE(bytes.unit > 0);
+        blocks = MAX(blocks, divide_up(layers_an_array * bytes.state, bytes.unit));
+    }
+    return (int32_t)blocks;
+}
+
+/* A stage with more than its share of these layers gets arrays that only they use. */
+static void place_recurrent_layers(StateMap *map, const ModelConfig *config, Stage stage,
+                                   Shard shard, NumberType type, int32_t model_arrays) {
+    int64_t layers_an_array =
+        divide_up(count_recurrent_layers(config, stage_of_whole_model(config)), model_arrays);
+    if (layers_an_array == 0) {
+        return;
+    }
+    map->plan.slab_blocks = count_slab_blocks(config, shard.count, type, layers_an_array);
+    LayerBytes bytes = largest_layer_bytes(config, shard, type);
+    int64_t placed = 0;
     for (size_t i = stage.first; i < stage.end; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
-        if (keeps_blocks(slice.pool)) {
-            REQUIRE(map->arrays.items);
-            int64_t unit_bytes = map->arrays.items[map->places[i].array].unit_bytes;
-            map->places[i].gap_values =
-                unit_bytes / number_type_size(state_type(&slice, type)) - slice.state_values;
+        if (slice.pool.kind == STATE_PER_ROW) {
+            size_t array = (size_t)(placed / layers_an_array);
+            if (array == map->unit_bytes.count) {
+                ARRAY_PUSH(&map->unit_bytes, 0);
+            }
+            map->unit_bytes.items[array] = MAX(map->unit_bytes.items[array], bytes.unit);
+            map->places[i] = (StatePlace){.array = (int32_t)array,
+                                          .offset = placed++ % layers_an_array * bytes.state};
+            map->plan.row_bytes += state_bytes(&slice, type);
+        }
+    }
+}
+
+static void measure_strides(StateMap *map, const ModelConfig *config, Stage stage, Shard shard,
+                            NumberType type) {
+    for (size_t i = stage.first; i < stage.end; i++) {
+        SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
+        StatePlace *place = &map->places[i];
+        if (place->array != NO_STATE) {
+            REQUIRE(map->unit_bytes.items);
+            place->block_stride =
+                map->unit_bytes.items[place->array] / number_type_size(state_type(&slice, type));
         }
     }
 }
@@ -204,34 +266,30 @@ StateMap state_map_create(const ModelConfig *config, Stage stage, Shard shard, N
     list_tables(&pools, model_arrays, &map.plan);
     int32_t arrays = count_stage_arrays(&pools, config, stage, model_arrays);
     for (int32_t i = 0; i < arrays; i++) {
-        ARRAY_PUSH(&map.arrays, (StateArray){0});
+        ARRAY_PUSH(&map.unit_bytes, 0);
     }
     for (size_t i = stage.first; i < stage.end; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
-        int64_t bytes = slice.state_values * number_type_size(state_type(&slice, type));
         StatePlace *place = &map.places[i];
         place->array = NO_STATE;
         if (keeps_blocks(slice.pool)) {
+            int64_t bytes = state_bytes(&slice, type);
             *place = place_layer(find_or_add_group(&pools, slice.pool), arrays, bytes);
-            StateArray *array = &map.arrays.items[place->array];
-            array->unit_bytes = MAX(array->unit_bytes, place->offset + bytes);
-        } else if (slice.pool.kind == STATE_PER_ROW) {
-            place->array = (int32_t)map.arrays.count;
-            ARRAY_PUSH(&map.arrays, (StateArray){.unit_bytes = bytes, .is_per_row = true});
-            map.plan.row_bytes += bytes;
+            int64_t *unit_bytes = &map.unit_bytes.items[place->array];
+            *unit_bytes = MAX(*unit_bytes, place->offset + bytes);
         }
     }
-    for (int32_t i = 0; i < arrays; i++) {
-        map.plan.block_bytes += map.arrays.items[i].unit_bytes;
+    place_recurrent_layers(&map, config, stage, shard, type, model_arrays);
+    for (size_t i = 0; i < map.unit_bytes.count; i++) {
+        map.plan.block_bytes += map.unit_bytes.items[i];
     }
     map.plan.block_bytes = MAX(map.plan.block_bytes, 1);
-    map.plan.row_bytes = MAX(map.plan.row_bytes, has_state_per_row(config) ? 1 : 0);
-    measure_gaps(&map, config, stage, shard, type);
+    measure_strides(&map, config, stage, shard, type);
     return map;
 }
 
 void state_map_free(StateMap *map) {
-    free(map->arrays.items);
+    free(map->unit_bytes.items);
     free(map->places);
 }
 

@@ -134,7 +134,7 @@ static bool refuse_size(const PlanRequest *request, const Candidate *largest, in
                         Error *error) {
     const MemoryPlan plan = largest->plan;
     const int32_t workers = replica_workers(largest->size);
-    int64_t least_bytes = (plan.state.table_count + 1) * plan.state.block_bytes;
+    int64_t least_bytes = (state_row_blocks(&plan.state, 1) + 1) * plan.state.block_bytes;
     if (request->max_cache_bytes > 0 && request->max_cache_bytes < least_bytes) {
         return FAIL(error, "--kv-cache-memory-bytes must be at least %" PRId64 " for this model",
                     least_bytes);

@@ -5,10 +5,11 @@ import re
 
 import pytest
 
-from support import eviction
+from support import eviction, hybrids
 from support.checkpoints import make_config, random_tokens, write_checkpoint
 from support.harness import assert_same_output, command, llmbatch, run, tool, write_jsonl
 from support.small_jobs import gpus, on_mock_gpus, only_error
+from support.variants import VARIANTS
 
 
 def job(variant, *options, records=None):
@@ -49,11 +50,14 @@ def cap(variant, **keywords):
     ],
 )
 def test_rows_that_are_evicted_again_and_again_keep_their_bits(variant, shards, policy, cache_type):
-    words = job(variant, *eviction.OPTIONS, f"--tp={shards}", f"--workers-per-device={shards}")
-    words.append(f"--kv-cache-dtype={cache_type}")
+    more = eviction.RECURRENT_GROWTH * (VARIANTS[variant].family in hybrids.FAMILIES)
+    longest = eviction.LONGEST_ROW + more
+    words = job(variant, *eviction.OPTIONS, records=eviction.records(200 + more))
+    words += [f"--tp={shards}", f"--workers-per-device={shards}"]
+    words += [f"--kv-cache-dtype={cache_type}", f"--max-model-len={longest}"]
     roomy = llmbatch(*words, "-o", "roomy").stderr
     assert "no row waited" in roomy
-    words += [policy, cap(variant, shards=shards, fp8=cache_type == "fp8")]
+    words += [policy, cap(variant, shards=shards, tokens=longest, fp8=cache_type == "fp8")]
 
     def run_restless(*options):
         found = eviction.evictions(run(command(*words, *options, program=tool("restless"))).stderr)

@@ -196,14 +196,28 @@ def test_a_recurrent_state_takes_memory_and_time_for_each_row():
     """Of 64 layers, 48 have a state of 144 MiB in all, and 16 a cache of 64 KiB a token."""
     state_bytes, token_bytes, steps = 144 << 20, 64 << 10, 1024
     rows = [{"prompt_token_ids": [1], "max_tokens": steps, "n": 32}]
-    few, many = (plan_for("Qwen3.5-27B", rows, "--gpus=1", f"--max-num-seqs={n}") for n in (2, 32))
+    job = ["--gpus=1", f"--max-model-len={steps + 1}"]
+    few, many = (plan_for("Qwen3.5-27B", rows, *job, f"--max-num-seqs={n}") for n in (2, 32))
     weight_bytes = 2 * SHAPES["Qwen3.5-27B"][-1]
     assert many["weight_bytes"] == pytest.approx(weight_bytes, rel=0.001)
     assert many["cache_bytes"] == (many["cache_tokens"] + 64) * token_bytes
-    # Beside its matrices, a row has the convolution's last inputs and the deferred updates.
-    assert 1 < (many["working_bytes"] - few["working_bytes"]) / 30 / state_bytes < 1.1
+    # Beside its matrices, a row has the convolution's last inputs and the deferred updates, in
+    # whole blocks.
+    slab_bytes = many["recurrent_state_tokens"] * token_bytes
+    assert state_bytes < slab_bytes < 1.1 * state_bytes + 64 * token_bytes
+    row_bytes = (many["cache_bytes"] - few["cache_bytes"]) / 30
+    assert row_bytes == slab_bytes + (steps + 64) * token_bytes
     reads = steps * (weight_bytes + 32 * (1.25 * state_bytes + steps / 2 * token_bytes))
     assert many["estimated_seconds"] == pytest.approx(reads / 2900e9, rel=0.015)
+
+
+@pytest.mark.parametrize("length", [128, 2048, 16384])
+def test_recurrent_states_and_tokens_fill_one_cache_at_any_length(length):
+    rows = [{"prompt_token_ids": [1], "max_tokens": length, "n": 1000}]
+    got = plan_for("Qwen3.5-27B", rows, "--gpus=1", "--max-model-len=32768")
+    free_bytes = got["budget_bytes"] - got["weight_bytes"]
+    needed_bytes = (144 << 20) + length * (64 << 10)
+    assert 0.75 < got["rows_at_once"] * needed_bytes / free_bytes < 1
 
 
 def test_the_scan_goes_by_the_whole_input_and_not_by_its_start():
@@ -311,10 +325,11 @@ def test_a_model_that_cannot_fit_says_how_many_gpus_it_needs():
     assert plan("Llama-70B")["gpus"] == 4
 
 
-def test_too_many_recurrent_rows_are_blamed_on_their_option():
-    said = plan("Qwen3.5-27B", "--gpus=1", "--max-num-seqs=256", status=2)
-    rows = re.search(r"--max-num-seqs 256 is too many.* Without it, (\d+) rows", said)[1]
-    assert plan("Qwen3.5-27B", "--gpus=1", f"--max-num-seqs={rows}")["gpus"] == 1
+def test_too_many_rows_are_blamed_on_their_option():
+    card = ["--gpus=1", "--gpu-memory=64"]
+    said = plan("Qwen3.5-27B", *card, "--max-num-seqs=65536", status=2)
+    rows = re.search(r"--max-num-seqs 65536 is too many.* Without it, (\d+) rows", said)[1]
+    assert plan("Qwen3.5-27B", *card, f"--max-num-seqs={rows}")["gpus"] == 1
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ static const Case cases[] = {
 };
 
 /* Each row's last DECODED tokens are generated ones. */
-enum { HEAD = 128, TAPS = 4, ROWS = 9, DECODED = 11, SNAPSHOTS = 2 * ROWS };
+enum { HEAD = 128, TAPS = 4, ROWS = 9, DECODED = 11, SNAPSHOTS = 2 * ROWS, SLAB_BLOCKS = 3 };
 static const int32_t given_lengths[ROWS - 1] = {1, 2, 17, 63, 64, 65, 130, 320};
 
 /* How the rows are put into steps. */
@@ -88,8 +88,9 @@ static Tensor create_layer(Run *run, const Case *one) {
     for (int32_t head = 0; head < shape->value_heads; head++) {
         rates[head] = one->log_decay_rate + (float)(head % 6 * 2);
     }
-    Tensor states = rig_tensor(&run->rig, TYPE_FLOAT32,
-                               (ROWS + SNAPSHOTS) * delta_net_state_stride(shape), NULL);
+    const int64_t block_stride = round_up(divide_up(delta_net_state_room(shape), SLAB_BLOCKS), 64);
+    Tensor states =
+        rig_tensor(&run->rig, TYPE_FLOAT32, block_stride * SLAB_BLOCKS * (ROWS + SNAPSHOTS), NULL);
     run->layer = (DeltaNet){.shape = *shape,
                             .qkvz = run->qkvz.tensor.data,
                             .gates = run->gates.tensor.data,
@@ -99,7 +100,8 @@ static Tensor create_layer(Run *run, const Case *one) {
                             .step_bias = random_weights(run, 5, shape->value_heads, 1),
                             .norm_weight = random_weights(run, 6, HEAD, 1),
                             .epsilon = 1e-4F, /* about the mean square of a read */
-                            .state = states.data};
+                            .state = states.data,
+                            .block_stride = block_stride};
     free(rates);
     return states;
 }
@@ -112,6 +114,7 @@ static StepSpan *add_span(Run *run, int32_t slot, int32_t count) {
     }
     StepSpan *span = &run->step.spans[run->step.span_count - 1];
     span->slot = slot;
+    span->from_state = span->to_state = slot * SLAB_BLOCKS;
     return span;
 }
 
@@ -133,7 +136,7 @@ static void add_prefill_spans(Run *run, int32_t slot, Schedule schedule) {
         StepSpan *span = add_span(run, slot, MIN(row->given - row->done, schedule.span_tokens));
         span->wave = wave;
         if (before) {
-            before->to_snapshot = span->from_snapshot = 1 + 2 * slot + wave % 2;
+            before->to_state = span->from_state = (ROWS + 2 * slot + wave % 2) * SLAB_BLOCKS;
         }
         before = span;
     }
@@ -180,8 +183,7 @@ static Run compute(Side side, const Case *one, Schedule schedule, int32_t faulty
                                             .max_blocks = 4096,
                                             .max_targets = ROWS * DECODED,
                                             .max_length = one->longest + DECODED,
-                                            .slots = ROWS,
-                                            .snapshots = SNAPSHOTS}};
+                                            .slots = ROWS}};
     run.rig = rig_open(side, one->type, blueprint, schedule.use_graphs);
     Tensor states = create_layer(&run, one);
     if (faulty >= 0) {

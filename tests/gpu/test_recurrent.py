@@ -16,7 +16,7 @@ from support.checkpoints import random_tokens, write_checkpoint
 from support.harness import assert_same_rows, tool
 from support.variants import VARIANTS
 
-# Each slot has a state, so fewer let several jobs share the card.
+# The cache has room for a state in each slot, so fewer let several jobs share the card.
 FEW_SLOTS = "--max-num-seqs=32"
 WIDE = "Qwen3.5-27B"
 
@@ -67,16 +67,10 @@ def test_family(accuracy_jobs, accuracy):
     assert_accurate(accuracy, arguments[0], job.result())
 
 
-def test_a_state_stays_accurate_over_16384_tokens(tmp_path):
-    def remember_for_long(tensors):
-        for name in tensors:
-            tensors[name] -= 4 * name.endswith("A_log")
-
-    length, case = 700 if DRY_RUN else 16384, Case("qwen3.5")
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
-    folder, *options = case.write(
-        tmp_path / "model", edit=remember_for_long, max_position_embeddings=length, **heads
-    )
+@pytest.mark.parametrize("case", [Case(model) for model in MODELS], ids=str)
+def test_a_state_stays_accurate_over_16384_tokens(tmp_path, case):
+    length = 700 if DRY_RUN else 16384
+    folder, *options = case.write(tmp_path / "model", **hybrids.long_row_settings(length))
     records = [{"prompt_token_ids": random_tokens(length - 256), "max_tokens": 256}]
     options += ["--logprobs=all", "--targets=all", "--ignore-eos", f"--max-model-len={length}"]
     assert_accurate(case, folder, run_job(folder, records, *options))
@@ -100,13 +94,22 @@ def test_batching_and_sharing_change_no_bit(tmp_path, case):
         assert "were shared prefixes" in logs[way]
 
 
-@pytest.mark.parametrize("case", [Case("qwen3.5"), Case("qwen3.5-moe", 2)], ids=str)
-def test_eviction_changes_no_bit(tmp_path, case):
-    folder, *options = case.write(tmp_path)
+EVICTION_CASES = [(Case("qwen3.5"), "auto"), (Case("qwen3.5"), "fp8")]
+EVICTION_CASES += [(Case("qwen3.5-moe", 2), "auto"), (Case("fp8-qwen3-next"), "auto")]
+
+
+@pytest.mark.parametrize(("case", "cache"), EVICTION_CASES, ids=str)
+def test_eviction_changes_no_bit(tmp_path, case, cache):
+    """A block holds keys and values at one time, and a part of a state at another."""
+    heads = {"linear_num_key_heads": case.shards, "linear_num_value_heads": 2 * case.shards}
+    folder, *options = case.write(tmp_path, **heads)
     config = json.loads(Path(folder, "config.json").read_text())
-    cap = eviction.cache_bytes(config.get("text_config", config), 4 if DRY_RUN else 2, case.shards)
-    records = eviction.records(200 if case.shards == 1 else 12)
-    roomy = (folder, records, *options, *eviction.OPTIONS, "--refill")
+    longest = eviction.LONGEST_ROW + eviction.RECURRENT_GROWTH * (case.shards == 1)
+    value_bytes = 4 if DRY_RUN else 2
+    cap = eviction.cache_bytes(config, value_bytes, case.shards, longest, fp8=cache == "fp8")
+    records = eviction.records(200 + eviction.RECURRENT_GROWTH if case.shards == 1 else 12)
+    options += [*eviction.OPTIONS, f"--max-model-len={longest}", f"--kv-cache-dtype={cache}"]
+    roomy = (folder, records, *options, "--refill")
     tight = {
         space: (*roomy, f"--swap-space={space}", f"--kv-cache-memory-bytes={cap}")
         for space in (0, 0.5)
@@ -115,5 +118,6 @@ def test_eviction_changes_no_bit(tmp_path, case):
     tight, expected = run_jobs(tight, logs, program=tool("restless")), run_job(*roomy)
     for job in tight.values():
         assert_same_rows(job.result(), expected)
+    print(case, cache, *map(eviction.evictions, logs.values()))
     assert eviction.evictions(logs[0]).rebuilt_tokens > 0
     assert eviction.evictions(logs[0.5]).swapped > 0

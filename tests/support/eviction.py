@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from support.checkpoints import random_tokens
 
-LONGEST_ROW = 390
+LONGEST_ROW, STATES = 390, 3
+# An eviction that frees a recurrent state lasts longer, so such rows must grow by this much more.
+RECURRENT_GROWTH = 512
 OPTIONS = ["--ignore-eos", "--temperature=1.5", f"--max-model-len={LONGEST_ROW}"]
 
 
@@ -27,16 +29,30 @@ def evictions(stderr):
     return Evictions(*(int(n.replace(",", "")) for n in said.groups()) if said else (0, 0, 0))
 
 
+def _state_bytes(config, shards):
+    """Of a layer in the largest shard: matrices, three past inputs and three deferred updates."""
+    key, value = config["linear_key_head_dim"], config["linear_value_head_dim"]
+    key_heads = -(-config["linear_num_key_heads"] // shards)
+    value_heads = key_heads * config["linear_num_value_heads"] // config["linear_num_key_heads"]
+    inputs = 2 * key_heads * key + value_heads * value
+    return 4 * (value_heads * (key * value + 1 + 3 * (1 + key + value)) + 3 * inputs)
+
+
 def cache_bytes(config, value_bytes, shards=1, tokens=LONGEST_ROW, *, fp8=False):
-    """Room for one row of that length in every layer, and for the block that no row gets."""
+    """Room for one row of that length in every layer, for the block that no row gets, and for the
+    recurrent states of a few rows, since one that runs alone is never evicted."""
     config = config.get("text_config", config)
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim", config["hidden_size"] // heads)
     kv_heads = -(-config["num_key_value_heads"] // shards)
     head_bytes = head_size + 2 if fp8 else head_size * value_bytes
-    layers = config["num_hidden_layers"] - config.get("layer_types", []).count("linear_attention")
+    recurrent = config.get("layer_types", []).count("linear_attention")
+    layers = config["num_hidden_layers"] - recurrent
     block = 2 * 64 * kv_heads * head_bytes * layers
     if "kv_lora_rank" in config:
         entry = config["kv_lora_rank"] + config["qk_rope_head_dim"]
         block = 64 * -(-entry // 32) * 32 * value_bytes * layers
-    return (-(-tokens // 64) + 1) * block
+    blocks = -(-tokens // 64) + 1
+    if recurrent:
+        blocks += STATES * -(-recurrent * _state_bytes(config, shards) // block)
+    return blocks * block

@@ -13,14 +13,14 @@ enum {
     STOP_TOKEN = 7,
     MOST_TARGETS = 512,
     MOST_SLOTS = 16,
-    MOST_SNAPSHOTS = 5
+    MOST_SNAPSHOTS = 5,
+    SLAB_BLOCKS = 3
 };
 
 struct Device {
     SchedulerOptions options;
     int32_t *cache, *swap;
     int32_t slots[MOST_SLOTS];
-    uint32_t row_sums[MOST_SLOTS + MOST_SNAPSHOTS]; /* a recurrent state: the sum of the tokens */
     TargetSummary results[STEPS_IN_FLIGHT][MOST_TARGETS];
     int64_t submitted, awaited, mixed_steps, fed_tokens;
     uint64_t failure_period;
@@ -63,7 +63,7 @@ static int32_t entry_value(int32_t token, int32_t table, bool is_decoded) {
 static uint64_t expected_view(const StatePlan *state, const Row *row, int32_t position) {
     const int32_t *tokens = row->tokens;
     uint64_t seen = 0;
-    for (int32_t at = 0; state->row_bytes > 0 && at <= position; at++) {
+    for (int32_t at = 0; state->slab_blocks > 0 && at <= position; at++) {
         seen += (uint64_t)tokens[at];
     }
     for (int32_t table = 0; table < state->table_count; table++) {
@@ -83,15 +83,37 @@ static int32_t *cache_entry(Device *device, const Step *step, const StepSpan *sp
     return &device->cache[block * BLOCK_TOKENS + at % BLOCK_TOKENS];
 }
 
+static int32_t allocated_blocks(const SchedulerOptions *options) {
+    return options->cache_blocks + options->limits.snapshots * options->state.slab_blocks;
+}
+
+static int32_t *slab_entry(Device *device, int32_t first_block, int32_t at) {
+    REQUIRE(first_block > 0 && first_block + SLAB_BLOCKS <= allocated_blocks(&device->options));
+    return &device->cache[first_block * BLOCK_TOKENS + at];
+}
+
+/* A recurrent state is the sum of the tokens. It fills its slab, counting up from there. */
+static void write_state(Device *device, int32_t first_block, uint32_t sum) {
+    for (int32_t at = 0; at < device->options.state.slab_blocks * BLOCK_TOKENS; at++) {
+        *slab_entry(device, first_block, at) = (int32_t)sum + at;
+    }
+}
+
+static uint32_t read_state(Device *device, int32_t first_block) {
+    int32_t sum = 0;
+    for (int32_t at = 0; at < device->options.state.slab_blocks * BLOCK_TOKENS; at++) {
+        sum = *slab_entry(device, first_block, 0);
+        REQUIRE(*slab_entry(device, first_block, at) == sum + at);
+    }
+    return (uint32_t)sum;
+}
+
 /* `sums` gets the row's state after each token. */
 static void store_span(Device *device, const Step *step, const StepSpan *span, uint32_t *sums) {
-    const StepLimits *limits = &device->options.limits;
     bool is_decoded = span - step->spans < step->decode_count;
-    REQUIRE(device->options.state.row_bytes == 0 || is_decoded ||
+    REQUIRE(device->options.state.slab_blocks == 0 || is_decoded ||
             span->first_position % BLOCK_TOKENS == 0);
-    REQUIRE(MAX(span->from_snapshot, span->to_snapshot) <= limits->snapshots);
-    int32_t source = recurrent_state_index(limits, span->slot, span->from_snapshot);
-    uint32_t sum = span->first_position > 0 ? device->row_sums[source] : 0;
+    uint32_t sum = span->first_position > 0 ? read_state(device, span->from_state) : 0;
     for (int32_t i = 0; i < span->token_count; i++) {
         int32_t token = step->tokens[span->first_token + i];
         token = token < 0 ? device->slots[slot_reference(token)] : token;
@@ -102,7 +124,7 @@ static void store_span(Device *device, const Step *step, const StepSpan *span, u
         sum += (uint32_t)token;
         sums[span->first_token + i] = sum;
     }
-    device->row_sums[recurrent_state_index(limits, span->slot, span->to_snapshot)] = sum;
+    write_state(device, span->to_state, sum);
 }
 
 /* A wave's prefill spans run backwards, so that any which depend on each other go wrong. */
@@ -122,7 +144,7 @@ static void store_tokens(Device *device, const Step *step, uint32_t *sums) {
 static uint64_t device_view(Device *device, const Step *step, const StepSpan *span,
                             int32_t position, uint32_t sum) {
     const StatePlan *state = &device->options.state;
-    uint64_t seen = state->row_bytes > 0 ? sum : 0;
+    uint64_t seen = state->slab_blocks > 0 ? sum : 0;
     for (int32_t table = 0; table < state->table_count; table++) {
         for (int32_t at = first_seen(state->tables[table], position); at <= position; at++) {
             seen = random_key(seen, (uint64_t)*cache_entry(device, step, span, table, at));
@@ -257,12 +279,12 @@ static const StatePlan state_plans[] = {
     {.tables = {{STATE_PAGED, 0}}, .table_count = 1},
     {.tables = {{STATE_WINDOW, 70}}, .table_count = 1},
     {.tables = {{STATE_WINDOW, 64}, {STATE_PAGED, 0}, {STATE_WINDOW, 5}}, .table_count = 3},
-    {.tables = {{STATE_PAGED, 0}}, .table_count = 1, .row_bytes = 4},
+    {.tables = {{STATE_PAGED, 0}}, .table_count = 1, .slab_blocks = SLAB_BLOCKS},
 };
 
 static SchedulerOptions pick_options(uint64_t key, const StatePlan *state) {
     int32_t slots = pick(&key, 1, MOST_SLOTS);
-    int32_t least_tokens = state->row_bytes > 0 ? BLOCK_TOKENS : slots;
+    int32_t least_tokens = state->slab_blocks > 0 ? BLOCK_TOKENS : slots;
     int32_t tokens = pick(&key, least_tokens, MOST_TARGETS);
     int32_t row_blocks = (int32_t)divide_up(LONGEST, BLOCK_TOKENS);
     SchedulerOptions options = {.limits = {.max_tokens = tokens,
@@ -278,7 +300,7 @@ static SchedulerOptions pick_options(uint64_t key, const StatePlan *state) {
     options.cache_blocks = least + pick(&key, 0, 1) * pick(&key, 0, 4 * least);
     options.swap_blocks = pick(&key, 0, 1) * pick(&key, 2, 3 * least);
     options.refill = pick(&key, 0, 1);
-    options.limits.snapshots = state->row_bytes > 0 ? pick(&key, 2, MOST_SNAPSHOTS) : 0;
+    options.limits.snapshots = state->slab_blocks > 0 ? pick(&key, 2, MOST_SNAPSHOTS) : 0;
     return options;
 }
 
@@ -295,7 +317,7 @@ static Client *make_client(uint64_t seed, const SchedulerOptions *options) {
 static int64_t run_client(Client *client, SchedulerOptions options) {
     Device device = {.options = options,
                      .failure_period = client->failure_period,
-                     .cache = NEW_ARRAY(int32_t, options.cache_blocks * BLOCK_TOKENS),
+                     .cache = NEW_ARRAY(int32_t, allocated_blocks(&options) * BLOCK_TOKENS),
                      .swap = NEW_ARRAY(int32_t, options.swap_blocks * BLOCK_TOKENS)};
     Backend backend = {.submit = submit, .wait = await_step};
     Blueprint blueprint = {.report = {.top_count = 1}};
@@ -439,6 +461,14 @@ static SchedulerOptions tight_options(bool refill) {
                               .refill = refill};
 }
 
+static SchedulerOptions tight_recurrent_options(bool refill) {
+    SchedulerOptions options = tight_options(refill);
+    options.state = state_plans[3];
+    options.limits.snapshots = 2;
+    options.cache_blocks += 4 * SLAB_BLOCKS;
+    return options;
+}
+
 START_TEST(rows_take_cache_on_demand_and_do_not_thrash) {
     Client *client = run_answers(tight_options(_i), true);
     int64_t generated = 0;
@@ -454,7 +484,7 @@ START_TEST(rows_take_cache_on_demand_and_do_not_thrash) {
 END_TEST
 
 START_TEST(swapped_rows_compute_nothing_again) {
-    SchedulerOptions options = tight_options(_i);
+    SchedulerOptions options = _i < 2 ? tight_options(_i) : tight_recurrent_options(_i % 2);
     options.swap_blocks = 200;
     Client *client = run_answers(options, true);
     ck_assert_int_gt(client->swaps, 0);
@@ -466,6 +496,29 @@ END_TEST
 START_TEST(rows_of_known_length_are_never_evicted) {
     Client *client = run_answers(tight_options(_i), false);
     ck_assert_int_eq(client->most_running, 4);
+    ck_assert_int_eq(client->evictions, 0);
+    free(client);
+}
+END_TEST
+
+/* Long prompts come first, and leave blocks all over the cache that the prefix cache would keep.
+ * The short rows that follow have one block beside their slab. */
+START_TEST(blocks_that_held_tokens_serve_states_again) {
+    SchedulerOptions options = tight_recurrent_options(_i);
+    Client *client = make_client(1, &options);
+    for (int32_t i = 0; i < ROWS; i++) {
+        Row *row = &client->rows[i];
+        *row = (Row){.length = i < ROWS / 2 ? LONGEST - 10 : 2, .tokens = {i}};
+        row->sequence = (Sequence){.tokens = row->tokens,
+                                   .is_target = row->is_target,
+                                   .token_count = row->length,
+                                   .max_new_tokens = 10};
+    }
+    (void)run_client(client, options);
+    for (const Row *row = client->rows; row < client->rows + ROWS; row++) {
+        assert_ran_whole(row);
+    }
+    ck_assert_int_eq(client->most_running, (options.cache_blocks - 1) / (SLAB_BLOCKS + 1));
     ck_assert_int_eq(client->evictions, 0);
     free(client);
 }
@@ -497,8 +550,9 @@ const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, shared_prefixes_are_not_computed_again, 0, 4);
     tcase_add_loop_test(tests, completions_share_a_recurrent_state, 0, 32);
     tcase_add_loop_test(tests, rows_take_cache_on_demand_and_do_not_thrash, 0, 2);
-    tcase_add_loop_test(tests, swapped_rows_compute_nothing_again, 0, 2);
+    tcase_add_loop_test(tests, swapped_rows_compute_nothing_again, 0, 4);
     tcase_add_loop_test(tests, rows_of_known_length_are_never_evicted, 0, 2);
+    tcase_add_loop_test(tests, blocks_that_held_tokens_serve_states_again, 0, 2);
     tcase_add_test(tests, a_row_that_cannot_run_comes_back_and_holds_up_no_other);
     return "engine";
 }

@@ -144,7 +144,8 @@ typedef struct {
     AttentionShape shape;
     void *qkv; /* [tokens, attention_qkv_width()], activation type */
     /* [cache_blocks, attention_block_stride()], activation type or FP8; the order within a block
-     * is the back end's. Layers with different block tables may have the same array. */
+     * is the back end's. Other layers may have the same array, so any bits may lie where a row has
+     * not yet written. */
     void *kv_cache;
     int32_t cache_blocks;
     int32_t block_table; /* its column of Step.blocks */
@@ -200,9 +201,11 @@ typedef struct {
     const float *log_decay_rates, *step_bias; /* [value_heads] */
     const float *norm_weight;                 /* [value_size] */
     float epsilon;
-    /* [recurrent_state_count(), delta_net_state_stride()], in the back end's order. A span that
-     * starts at position 0 ignores what is there. */
+    /* The state whose first block is b has delta_net_state_room() floats from state + b *
+     * block_stride, in the back end's order. A span that starts at position 0 ignores what is
+     * there. */
     float *state;
+    int64_t block_stride;
 } DeltaNet;
 
 /* The first half of a gated MLP. */

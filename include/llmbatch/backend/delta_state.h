@@ -11,7 +11,7 @@
 enum { DELTA_DEFERRED_UPDATES = 3 };
 
 /* In floats. Each value head's deferred updates have a count, and each a decay and two vectors. */
-PORTABLE int64_t delta_net_state_stride(const DeltaNetShape *shape) {
+PORTABLE int64_t delta_net_state_room(const DeltaNetShape *shape) {
     int64_t update = 1 + shape->key_size + shape->value_size;
     return delta_net_state_values(shape) +
            shape->value_heads * (1 + DELTA_DEFERRED_UPDATES * update);

@@ -9,8 +9,6 @@ enum {
     BLOCK_TOKENS = 64,
     /* This block belongs to no row. A back end may point padding at it. */
     NO_BLOCK = 0,
-    /* Snapshots of recurrent state are numbered from 1. */
-    NO_SNAPSHOT = 0,
     MAX_WAVES = 8,
     /* The host prepares a step while the one before it runs. */
     STEPS_IN_FLIGHT = 2,
@@ -30,10 +28,11 @@ typedef struct {
     int32_t token_count;
     int32_t first_position; /* the cache holds the positions before it */
     int32_t first_block;    /* the row of Step.blocks that has the blocks of position 0 */
-    int32_t slot;           /* the row's, for as long as it runs; indexes state kept once a row */
-    /* Recurrent state comes from the slot and goes back there, unless these name a snapshot in its
-     * place. Prefill spans may run side by side, unless one has a later wave than the other. */
-    int32_t from_snapshot, to_snapshot, wave;
+    int32_t slot;           /* the row's, for as long as it runs */
+    /* A recurrent state fills consecutive blocks. These are the first blocks of the state that the
+     * span reads and of the one that it leaves, which may be the same. Prefill spans may run side
+     * by side, unless one has a later wave than the other. */
+    int32_t from_state, to_state, wave;
 } StepSpan;
 
 /* The filters apply in this order, after any steering. Each keeps the logits at or above a
@@ -67,18 +66,9 @@ typedef struct {
     int32_t max_length;                                     /* of a row */
     int32_t slots;
     int32_t block_tables; /* at least 1 */
-    int32_t snapshots;
-    int32_t max_edits; /* at least those of any one row */
+    int32_t snapshots;    /* of recurrent state; their blocks follow the cache's */
+    int32_t max_edits;    /* at least those of any one row */
 } StepLimits;
-
-/* A recurrent layer has a state for each slot, and then one for each snapshot. */
-PORTABLE int64_t recurrent_state_count(const StepLimits *limits) {
-    return (int64_t)limits->slots + limits->snapshots;
-}
-
-PORTABLE int32_t recurrent_state_index(const StepLimits *limits, int32_t slot, int32_t snapshot) {
-    return snapshot == NO_SNAPSHOT ? slot : limits->slots + snapshot - 1;
-}
 
 /* A token's weight at a temperature is this times exp((logit - best logit) / temperature), rounded
  * down. Sums of integers have no order, and that of 2^23 such weights fits in 63 bits. */

@@ -23,7 +23,8 @@ typedef struct {
     Blueprint blueprint;
     StatePlan state;
     int64_t weight_bytes;
-    int64_t working_bytes; /* activations, logits, the states kept once a row, and the back end's */
+    int64_t
+        working_bytes; /* activations, logits, snapshots of recurrent state, and the back end's */
     int32_t cache_blocks;
 } MemoryPlan;
 
@@ -41,6 +42,9 @@ bool memory_plan_is_roomy(const MemoryPlan *plan);
 /* Of rows too short for any window to hide a block; longer rows get more from it. */
 int64_t memory_plan_cache_tokens(const MemoryPlan *plan);
 int64_t memory_plan_cache_bytes(const MemoryPlan *plan);
+
+/* How many of those tokens a row's recurrent state takes the place of. */
+int64_t memory_plan_slab_tokens(const MemoryPlan *plan);
 
 /* Such as "15.0 GiB of weights, 1.9 GiB to work in, ...". */
 void memory_plan_describe(const MemoryPlan *plan, Buffer *text);

@@ -171,7 +171,8 @@ static void build_delta_net(const RandomModel *model, Layer *layer, uint64_t key
                    .norm_weight = powers_of(model, 1, shape->value_size),
                    .epsilon = 1e-6F,
                    .state = model->gpu.backend->allocate(
-                       model->gpu.device, model->limits.slots * delta_net_state_stride(shape) * 4)};
+                       model->gpu.device, model->limits.slots * delta_net_state_room(shape) * 4),
+                   .block_stride = delta_net_state_room(shape)};
 }
 
 static void build(RandomModel *model) {

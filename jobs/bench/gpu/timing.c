@@ -61,7 +61,8 @@ void batch_lay_out(Batch batch, int32_t first_block, int32_t cache_blocks, Step 
     step->block_count = batch.rows * row_blocks;
     for (int32_t row = 0; row < batch.rows; row++) {
         step->spans[row] = (StepSpan){row * batch.count, batch.count, batch.length - batch.count,
-                                      row * row_blocks, .slot = row};
+                                      row * row_blocks,  .slot = row, .from_state = row,
+                                      .to_state = row};
     }
     for (int32_t i = 0; i < step->block_count; i++) {
         step->blocks[i] = 1 + (first_block + i) % (cache_blocks - 1);

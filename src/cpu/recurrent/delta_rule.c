@@ -6,11 +6,9 @@
 
 #include "../common/rows.h"
 #include "../runtime/device.h"
-#include "llmbatch/backend/delta_state.h"
 
 typedef struct {
     const Step *step;
-    const StepLimits *limits;
     const DeltaNet *layer;
     float *output;
     int32_t wave;
@@ -137,12 +135,6 @@ static void fill_key_head(const DeltaNetShape *shape, float *state, const float 
     fill(state, source, history + (2 * keys + key_head * values) * past, values * past);
 }
 
-static float *state_of(const Scanning *scanning, int32_t slot, int32_t snapshot) {
-    const DeltaNet *layer = scanning->layer;
-    return layer->state + recurrent_state_index(scanning->limits, slot, snapshot) *
-                              delta_net_state_stride(&layer->shape);
-}
-
 static bool continues_decoding(const Step *step, int64_t span) {
     return span > 0 && span < step->decode_count &&
            step->spans[span].slot == step->spans[span - 1].slot;
@@ -165,10 +157,10 @@ static void scan_span(void *context, int64_t task, int thread) {
     while (continues_decoding(step, ++number)) {
         end++;
     }
-    float *state = state_of(scanning, span->slot, span->to_snapshot);
+    float *state = layer->state + span->to_state * layer->block_stride;
     REQUIRE(state);
     const float *source =
-        span->first_position > 0 ? state_of(scanning, span->slot, span->from_snapshot) : NULL;
+        span->first_position > 0 ? layer->state + span->from_state * layer->block_stride : NULL;
     if (source != state) {
         fill_key_head(shape, state, source, key_head);
     }
@@ -184,7 +176,7 @@ static void scan_span(void *context, int64_t task, int thread) {
 
 void cpu_delta_rule(Device *device, const DeviceStep *step, const DeltaNet *layer, void *output) {
     const Step *host = step->host;
-    Scanning scanning = {host, &device->blueprint.limits, layer, output, .wave = 0};
+    Scanning scanning = {host, layer, output, .wave = 0};
     int32_t last_wave = 0;
     for (int32_t i = host->decode_count; i < host->span_count; i++) {
         last_wave = MAX(last_wave, host->spans[i].wave);

@@ -99,7 +99,8 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
                            .kv_cache = sublayer->state,
                            .cache_blocks = pass->cache_blocks,
                            .block_table = sublayer->block_table,
-                           .block_gap = sublayer->block_gap,
+                           .block_gap = sublayer->block_stride -
+                                        attention_block_values(&sublayer->shape.attention),
                            .bias = weights[ATTENTION_QKV_BIAS].vector,
                            .query_norm = weights[ATTENTION_QUERY_NORM].vector,
                            .key_norm = weights[ATTENTION_KEY_NORM].vector,

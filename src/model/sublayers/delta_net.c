@@ -38,7 +38,7 @@ static void slice_delta_net(const ModelConfig *config, Shard shard, SublayerSlic
     slice->scratch_widths[1] = delta_net_output_width(shape);
     slice->scratch_widths[2] = 2 * delta_net_gate_width(shape);
     slice->pool = (StatePool){.kind = STATE_PER_ROW};
-    slice->state_values = delta_net_state_stride(shape);
+    slice->state_values = delta_net_state_room(shape);
 }
 
 static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
@@ -55,7 +55,8 @@ static void forward(const LoadedSublayer *sublayer, const Pass *pass) {
                       .step_bias = weights[DELTA_NET_STEP_BIAS].vector,
                       .norm_weight = weights[DELTA_NET_NORM].vector,
                       .epsilon = pass->stream.epsilon,
-                      .state = sublayer->state};
+                      .state = sublayer->state,
+                      .block_stride = sublayer->block_stride};
     const void *normed = pass->stream.normed;
     backend->linear(pass->device, pass->step, normed, weights[DELTA_NET_QKVZ].matrix, qkvz);
     backend->linear(pass->device, pass->step, normed, weights[DELTA_NET_GATES].matrix, gates);

@@ -119,7 +119,7 @@ typedef struct {
     const float *rope_frequencies;
     void *state;
     int32_t block_table;
-    int64_t block_gap;
+    int64_t block_stride; /* of `state`, in its values */
 } LoadedSublayer;
 
 /* What the sublayers of one forward pass share. */

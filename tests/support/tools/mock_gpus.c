@@ -149,6 +149,13 @@ static void swap_twice(Device *device, const BlockSwap *swap) {
     cpu_backend()->swap_blocks(device, &wider);
 }
 
+static void delta_rule_twice(Device *device, const DeviceStep *step, const DeltaNet *layer,
+                             void *output) {
+    DeltaNet wider = *layer;
+    wider.block_stride *= 2;
+    cpu_backend()->delta_rule(device, step, &wider, output);
+}
+
 static void embed_norm(Device *device, const DeviceStep *step, const Matrix *table, float scale,
                        const ResidualNorm *stream) {
     cpu_backend()->embed_norm(device, step, table, has_fault("wrong") ? -scale : scale, stream);
@@ -194,6 +201,7 @@ int main(int argc, char **argv) {
     mock.allocate = allocate_twice;
     mock.allocate_swap = allocate_twice;
     mock.swap_blocks = swap_twice;
+    mock.delta_rule = delta_rule_twice;
     mock.submit = submit;
     mock.embed_norm = embed_norm;
     mock.wait = wait_step;
