@@ -133,7 +133,8 @@ const Option option_table[] = {
      "the share of a device's memory that may be in use", "0.9", 1e-9, .high = 1,
      .commands = MODEL_COMMANDS},
     {"kv-cache-memory-bytes", "N", VALUE_INTEGER, AT(kv_cache_memory_bytes),
-     "a cap on each worker's KV cache, recurrent states included; what is free unless given",
+     "a cap on each worker's KV cache, its rows' recurrent states included; what is free unless "
+     "given",
      .low = 1, .high = 0x1p50, .commands = MODEL_COMMANDS},
     {"swap-space", "GIB", VALUE_REAL, AT(swap_space),
      "each worker's host memory for rows that wait for cache; planned unless given",

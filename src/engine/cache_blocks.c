@@ -9,9 +9,6 @@
 #include "llmbatch/base/error.h"
 #include "llmbatch/base/memory.h"
 
-/* Idle blocks push held ones into slabs, but only while they are less than this part of all. */
-enum { IDLE_PART = 16 };
-
 typedef struct {
     int32_t holders;
     bool published;
@@ -122,8 +119,9 @@ static bool is_unheld_slab(const CacheBlocks *blocks, int32_t region) {
     return is_unheld;
 }
 
+/* Idle blocks push held ones into slabs, so they may have only half of the room that is left. */
 int32_t cache_blocks_take(CacheBlocks *blocks) {
-    while (blocks->unused_count == 0 || (blocks->idle_count > blocks->count / IDLE_PART &&
+    while (blocks->unused_count == 0 || (blocks->idle_count > blocks->unused_count &&
                                          is_unheld_slab(blocks, next_region(blocks)))) {
         forget_oldest_idle(blocks);
     }

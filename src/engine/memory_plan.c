@@ -92,7 +92,7 @@ static MemoryPlan plan_for_rows(const PlanRequest *request, Stage stage, Shard s
     return plan;
 }
 
-/* With recurrent layers, no more than the memory has slabs for, so that snapshots take a small part
+/* With recurrent layers, no more than the cache has slabs for, so that snapshots take a small part
  * of it. */
 static int64_t plan_rows(const PlanRequest *request, Stage stage, Shard shard, int64_t budget) {
     int64_t batches = MIN(request->size.stages, MOST_BATCHES);
@@ -105,6 +105,9 @@ static int64_t plan_rows(const PlanRequest *request, Stage stage, Shard shard, i
     int64_t slab_bytes = state->slab_blocks * state->block_bytes;
     int64_t rows =
         spare_bytes(request, &least, budget) / (slab_bytes + slab_bytes / ROWS_A_SNAPSHOT);
+    if (request->max_cache_bytes > 0) {
+        rows = MIN(rows, request->max_cache_bytes / slab_bytes);
+    }
     return MAX(MIN(rows, most), 1);
 }
 

@@ -206,19 +206,20 @@ static LayerBytes largest_layer_bytes(const ModelConfig *config, Shard shard, Nu
     return most;
 }
 
-/* A slab is as long as the shard needs whose states are largest beside its blocks. */
+/* As many as it takes of the largest shard's blocks. */
 static int32_t count_slab_blocks(const ModelConfig *config, int32_t shards, NumberType type,
                                  int64_t layers_an_array) {
-    int64_t blocks = 0;
+    LayerBytes most = {0};
     for (Shard shard = {0, shards}; shard.index < shards; shard.index++) {
         LayerBytes bytes = largest_layer_bytes(config, shard, type);
-        REQUIRE(bytes.unit > 0);
-        blocks = MAX(blocks, divide_up(layers_an_array * bytes.state, bytes.unit));
+        most = (LayerBytes){MAX(most.unit, bytes.unit), MAX(most.state, bytes.state)};
     }
-    return (int32_t)blocks;
+    REQUIRE(most.unit > 0);
+    return (int32_t)divide_up(layers_an_array * most.state, most.unit);
 }
 
-/* A stage with more than its share of these layers gets arrays that only they use. */
+/* A shard with smaller blocks pads its units, and a stage with more than its share of these layers
+ * gets arrays that only they use. */
 static void place_recurrent_layers(StateMap *map, const ModelConfig *config, Stage stage,
                                    Shard shard, NumberType type, int32_t model_arrays) {
     int64_t layers_an_array =
@@ -226,20 +227,25 @@ static void place_recurrent_layers(StateMap *map, const ModelConfig *config, Sta
     if (layers_an_array == 0) {
         return;
     }
+    /* Beside a window, state_row_blocks() would have to allow for prompts cut at a block's edge. */
+    REQUIRE(state_paged_tables(&map->plan) == map->plan.table_count);
     map->plan.slab_blocks = count_slab_blocks(config, shard.count, type, layers_an_array);
-    LayerBytes bytes = largest_layer_bytes(config, shard, type);
+    int64_t layer_bytes = largest_layer_bytes(config, shard, type).state;
     int64_t placed = 0;
     for (size_t i = stage.first; i < stage.end; i++) {
         SublayerSlice slice = sublayer_slice(config, &config->sublayers.items[i], shard);
         if (slice.pool.kind == STATE_PER_ROW) {
-            size_t array = (size_t)(placed / layers_an_array);
-            if (array == map->unit_bytes.count) {
+            StatePlace place = {.array = (int32_t)(placed / layers_an_array),
+                                .offset = placed % layers_an_array * layer_bytes};
+            if ((size_t)place.array == map->unit_bytes.count) {
                 ARRAY_PUSH(&map->unit_bytes, 0);
             }
-            map->unit_bytes.items[array] = MAX(map->unit_bytes.items[array], bytes.unit);
-            map->places[i] = (StatePlace){.array = (int32_t)array,
-                                          .offset = placed++ % layers_an_array * bytes.state};
+            int64_t needed = divide_up(place.offset + layer_bytes, map->plan.slab_blocks);
+            int64_t *unit_bytes = &map->unit_bytes.items[place.array];
+            *unit_bytes = MAX(*unit_bytes, round_up(needed, STATE_ALIGNMENT));
+            map->places[i] = place;
             map->plan.row_bytes += state_bytes(&slice, type);
+            placed++;
         }
     }
 }

@@ -130,11 +130,23 @@ static int32_t fewest_workers(const PlanRequest *request, int32_t too_few, int64
     return 0;
 }
 
+/* Each round finds a worker whose blocks are larger, if one is. */
+static int64_t least_cache_bytes(const PlanRequest *request, ReplicaSize size, int64_t budget) {
+    PlanRequest capped = *request;
+    capped.max_cache_bytes = 0;
+    for (int64_t least = 1; least > capped.max_cache_bytes;) {
+        capped.max_cache_bytes = least;
+        StatePlan state = memory_plan_tightest(&capped, size, budget).state;
+        least = (state_row_blocks(&state, 1) + 1) * state.block_bytes;
+    }
+    return capped.max_cache_bytes;
+}
+
 static bool refuse_size(const PlanRequest *request, const Candidate *largest, int64_t budget,
                         Error *error) {
     const MemoryPlan plan = largest->plan;
     const int32_t workers = replica_workers(largest->size);
-    int64_t least_bytes = (state_row_blocks(&plan.state, 1) + 1) * plan.state.block_bytes;
+    int64_t least_bytes = least_cache_bytes(request, largest->size, budget);
     if (request->max_cache_bytes > 0 && request->max_cache_bytes < least_bytes) {
         return FAIL(error, "--kv-cache-memory-bytes must be at least %" PRId64 " for this model",
                     least_bytes);

@@ -220,6 +220,23 @@ def test_recurrent_states_and_tokens_fill_one_cache_at_any_length(length):
     assert 0.75 < got["rows_at_once"] * needed_bytes / free_bytes < 1
 
 
+def test_a_shard_with_fewer_kv_heads_does_not_swell_the_others_states():
+    """The first of three has 6 of the 16 linear key heads, and 2 of the 4 KV heads."""
+    got = plan("Qwen3.5-27B", "--gpus=3", "--tp=3")
+    token_bytes = got["cache_bytes"] / (got["cache_tokens"] + 64)
+    assert token_bytes == 32 << 10
+    assert 1 < got["recurrent_state_tokens"] * token_bytes / (6 / 16 * (144 << 20)) < 1.15
+
+
+@pytest.mark.parametrize("stages", [1, 4, 7])
+def test_the_least_cache_that_a_refusal_names_is_enough(stages):
+    job = ["Qwen3.5-27B", f"--gpus={stages}", f"--pp={stages}"]
+    said = plan(*job, "--kv-cache-memory-bytes=1", status=2)
+    least = int(re.search(r"must be at least (\d+)", said)[1])
+    assert str(least) in plan(*job, f"--kv-cache-memory-bytes={least - 1}", status=2)
+    assert "row would not fit" in plan(*job, f"--kv-cache-memory-bytes={least}", status=1)
+
+
 def test_the_scan_goes_by_the_whole_input_and_not_by_its_start():
     scored = [{"input_ids": [1] * 64}] * 300
     Path("config.json").write_text(json.dumps(published_config("Mixtral-8x22B")))

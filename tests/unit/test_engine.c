@@ -524,6 +524,27 @@ START_TEST(blocks_that_held_tokens_serve_states_again) {
 }
 END_TEST
 
+/* One row runs at a time, in a cache that is nearly all slabs, and two stems take turns. */
+START_TEST(idle_prefixes_stay_while_slabs_are_plenty) {
+    enum { STEM_TOKENS = 5 * BLOCK_TOKENS };
+    SchedulerOptions options = tight_recurrent_options(true);
+    options.limits.max_spans = 1;
+    options.share_prefixes = true;
+    Client *client = make_client(1, &options);
+    for (int32_t i = 0; i < ROWS; i++) {
+        Row *row = &client->rows[i];
+        *row = (Row){.length = STEM_TOKENS + 1, .tokens = {i % 2}};
+        row->sequence = (Sequence){.tokens = row->tokens,
+                                   .is_target = row->is_target,
+                                   .token_count = row->length,
+                                   .max_new_tokens = 1,
+                                   .stem_tokens = STEM_TOKENS};
+    }
+    ck_assert_int_eq(run_client(client, options), 2 * STEM_TOKENS + ROWS);
+    free(client);
+}
+END_TEST
+
 START_TEST(a_row_that_cannot_run_comes_back_and_holds_up_no_other) {
     SchedulerOptions options = pick_options(0, &state_plans[0]);
     Client *client = make_client(0, &options);
@@ -553,6 +574,7 @@ const char *unit_suite(TCase *tests) {
     tcase_add_loop_test(tests, swapped_rows_compute_nothing_again, 0, 4);
     tcase_add_loop_test(tests, rows_of_known_length_are_never_evicted, 0, 2);
     tcase_add_loop_test(tests, blocks_that_held_tokens_serve_states_again, 0, 2);
+    tcase_add_test(tests, idle_prefixes_stay_while_slabs_are_plenty);
     tcase_add_test(tests, a_row_that_cannot_run_comes_back_and_holds_up_no_other);
     return "engine";
 }

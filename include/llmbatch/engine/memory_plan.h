@@ -23,8 +23,7 @@ typedef struct {
     Blueprint blueprint;
     StatePlan state;
     int64_t weight_bytes;
-    int64_t
-        working_bytes; /* activations, logits, snapshots of recurrent state, and the back end's */
+    int64_t working_bytes; /* activations, logits, snapshots of states, and the back end's */
     int32_t cache_blocks;
 } MemoryPlan;
 
