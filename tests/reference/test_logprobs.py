@@ -61,14 +61,18 @@ def test_checkpoints_that_transformers_saved(name):
         print(f"greatest error: {error:.1e}")
 
 
-@pytest.mark.parametrize("variant", ["qwen3.5", "qwen3.5-moe", "fp8-qwen3-next"])
-def test_a_recurrent_state_stays_accurate_over_16384_tokens(variant):
-    folder = write_checkpoint("model", variant, **hybrids.long_row_settings(16384))
+@pytest.mark.parametrize(
+    ("variant", "shards"), [("qwen3.5", 1), ("qwen3.5-moe", 2), ("fp8-qwen3-next", 2)]
+)
+def test_a_recurrent_state_stays_accurate_over_16384_tokens(variant, shards):
+    settings = hybrids.long_row_settings(16384) | {"num_attention_heads": shards}
+    folder = write_checkpoint("model", variant, **settings)
     scheme = VARIANTS[variant].scheme
     model = oracle.load(oracle.widened(folder, "widened", scheme) if scheme else folder)
     tokens = random_tokens(16384)
     expected = [expect(model, tokens, 1)]
-    print(f"greatest error: {greatest_error(folder, [{'input_ids': tokens}], expected, 1):.1e}")
+    error = greatest_error(folder, [{"input_ids": tokens}], expected, shards)
+    print(f"greatest error: {error:.1e}")
 
 
 def test_fp8_blocks_as_transformers_itself_widens_them():

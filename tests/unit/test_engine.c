@@ -501,18 +501,22 @@ START_TEST(rows_of_known_length_are_never_evicted) {
 }
 END_TEST
 
+/* Prompts differ only by their first token. */
+static void make_prompt(Row *row, int32_t first_token, int32_t length, int32_t answer_tokens) {
+    *row = (Row){.length = length, .tokens = {first_token}};
+    row->sequence = (Sequence){.tokens = row->tokens,
+                               .is_target = row->is_target,
+                               .token_count = length,
+                               .max_new_tokens = answer_tokens};
+}
+
 /* Long prompts come first, and leave blocks all over the cache that the prefix cache would keep.
  * The short rows that follow have one block beside their slab. */
 START_TEST(blocks_that_held_tokens_serve_states_again) {
     SchedulerOptions options = tight_recurrent_options(_i);
     Client *client = make_client(1, &options);
     for (int32_t i = 0; i < ROWS; i++) {
-        Row *row = &client->rows[i];
-        *row = (Row){.length = i < ROWS / 2 ? LONGEST - 10 : 2, .tokens = {i}};
-        row->sequence = (Sequence){.tokens = row->tokens,
-                                   .is_target = row->is_target,
-                                   .token_count = row->length,
-                                   .max_new_tokens = 10};
+        make_prompt(&client->rows[i], i, i < ROWS / 2 ? LONGEST - 10 : 2, 10);
     }
     (void)run_client(client, options);
     for (const Row *row = client->rows; row < client->rows + ROWS; row++) {
@@ -532,13 +536,8 @@ START_TEST(idle_prefixes_stay_while_slabs_are_plenty) {
     options.share_prefixes = true;
     Client *client = make_client(1, &options);
     for (int32_t i = 0; i < ROWS; i++) {
-        Row *row = &client->rows[i];
-        *row = (Row){.length = STEM_TOKENS + 1, .tokens = {i % 2}};
-        row->sequence = (Sequence){.tokens = row->tokens,
-                                   .is_target = row->is_target,
-                                   .token_count = row->length,
-                                   .max_new_tokens = 1,
-                                   .stem_tokens = STEM_TOKENS};
+        make_prompt(&client->rows[i], i % 2, STEM_TOKENS + 1, 1);
+        client->rows[i].sequence.stem_tokens = STEM_TOKENS;
     }
     ck_assert_int_eq(run_client(client, options), 2 * STEM_TOKENS + ROWS);
     free(client);
