@@ -1,6 +1,6 @@
 #ifndef LLMBATCH_BASE_VERSION_H
 #define LLMBATCH_BASE_VERSION_H
 
-#define LLMBATCH_VERSION "0.1.0"
+#define LLMBATCH_VERSION "0.2.0"
 
 #endif

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ._dataset import Dataset
 from ._errors import DataError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DataError",
     "Dataset",
