@@ -309,8 +309,8 @@ static void print_text(const Options *options, const Teacher *teacher, const Pla
     memory_plan_describe(&plan->memory, &memory);
     printf("Memory   per GPU, %s\n", memory.data);
     buffer_free(&memory);
-    printf("Batch    %s rows of the mean length fit at once\n",
-           readable_count(plan->rows_at_once).text);
+    printf("Batch    %s %s at once\n", readable_count(plan->rows_at_once).text,
+           plan->rows_at_once == 1 ? "row of the mean length fits" : "rows of the mean length fit");
     printf("Disk     an estimated %s\n", readable_bytes(plan->disk_bytes).text);
     printf("Time     an estimated %s at %g TFLOP/s and %g GB/s a GPU",
            readable_seconds(plan->time.seconds).text, options->gpu_tflops, options->gpu_bandwidth);

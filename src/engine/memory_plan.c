@@ -177,7 +177,8 @@ void memory_plan_describe(const MemoryPlan *plan, Buffer *text) {
         buffer_printf(text, ", less %s for each row's recurrent state",
                       readable_count(memory_plan_slab_tokens(plan)).text);
     }
-    buffer_printf(text, "; up to %s rows at once and %s tokens a step",
+    buffer_printf(text, "; up to %s row%s at once and %s tokens a step",
                   readable_count(plan->blueprint.limits.slots).text,
+                  plural(plan->blueprint.limits.slots),
                   readable_count(plan->blueprint.limits.max_tokens).text);
 }

@@ -167,7 +167,8 @@ static bool refuse_size(const PlanRequest *request, const Candidate *largest, in
     Error cure = {.message = "no number of them is enough"};
     Error more = {.message = ""};
     if (roomy > fitting) {
-        error_set(&more, ", and %d for a useful batch", roomy);
+        error_set(&more, ", and %d for a useful batch%s", roomy,
+                  request->max_cache_bytes > 0 ? " within --kv-cache-memory-bytes" : "");
     }
     if (fitting > 0) {
         error_set(&cure, "it needs %d%s%s", fitting,

@@ -338,7 +338,11 @@ def test_a_model_that_cannot_fit_says_how_many_gpus_it_needs():
     assert "it needs 16 such GPUs" in plan("Llama-405B", "--gpus", 8, status=2)
     # 131 GiB of weights fit in 8 x 19.3, but not with 20 GiB of cache for 65,536 tokens.
     said = plan("Llama-70B", "--gpus=4", "--gpu-type=a10", status=2)
-    assert "it needs 8 such GPUs in one replica, and 16 for a useful batch" in said
+    assert "it needs 8 such GPUs in one replica, and 16 for a useful batch\n" in said
+    capped = plan(
+        "Llama-70B", "--gpus=4", "--gpu-type=a10", "--kv-cache-memory-bytes=2147483648", status=2
+    )
+    assert "for a useful batch within --kv-cache-memory-bytes" in capped
     assert plan("Llama-70B")["gpus"] == 4
 
 
