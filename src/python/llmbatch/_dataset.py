@@ -169,6 +169,7 @@ class Dataset:
         """These rows as a `datasets.Dataset`, the only kind that TRL's trainers accept.
 
         Nothing is copied: its table has the rows' indices, and its transform reads them.
+        Columns that `map` or `add_column` puts in the table join the rows, or replace their own.
 
         A Dataset is not itself one, since Transformers' Trainer would then look for its columns in
         that table, and `shuffle` would call our `select` with arguments of its own.
@@ -182,9 +183,10 @@ class Dataset:
         """Raises DataError unless it has each of the teacher's tokens, at the same id."""
         check_student(self._table.folders[0], tokenizer)
 
-    def _columns_at(self, table: dict[str, list[int]]) -> dict[str, list[Any]]:
-        rows = self.__getitems__(table["index"])
-        return {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
+    def _columns_at(self, table: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        added = dict(table)
+        rows = self.__getitems__(added.pop("index", []))
+        return {name: [row[name] for row in rows] for name in (rows[0] if rows else ())} | added
 
     def _with_rows(self, numbers: Integers) -> "Dataset":
         subset = copy.copy(self)
