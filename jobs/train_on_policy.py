@@ -1,6 +1,6 @@
 """Trains a student on its own answers, which a running `llmbatch serve` scores.
 
-    python jobs/train_on_policy.py --student DIR --teacher URL --prompts chats.jsonl --output_dir D
+    python jobs/train_on_policy.py --student DIR --teacher URL --prompts FILE --output_dir D
 
 The teacher scores each round's answers while the student trains on those of the round before.
 """
@@ -86,9 +86,15 @@ def read_chats(path: Path) -> list[Any]:
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         if line.strip():
             record = json.loads(line)
-            chats.append(record.get("messages") or record.get("prompt"))
-            if not isinstance(chats[-1], list):
-                raise SystemExit(f"{path}:{number} has no list of turns in `messages` or `prompt`")
+            match chat := record.get("messages") or record.get("prompt"):
+                case [*_, {"role": "assistant"}]:
+                    raise SystemExit(f"{path}:{number} is answered already; remove its last turn")
+                case list():
+                    chats.append(chat)
+                case _:
+                    raise SystemExit(
+                        f"{path}:{number} has no list of turns in `messages` or `prompt`"
+                    )
     if not chats:
         raise SystemExit(f"{path} has no prompt")
     return chats
@@ -99,7 +105,7 @@ def parse_options(words: list[str] | None) -> argparse.Namespace:
     add, url, usual = parser.add_argument, os.environ.get("TEACHER_URL"), "; default: %(default)s"
     add("--student", required=True, help="the model to start from, with the teacher's tokenizer")
     add("--teacher", default=url, required=not url, help="a URL or address file; else TEACHER_URL")
-    add("--prompts", type=Path, required=True, help="JSON Lines of chats")
+    add("--prompts", type=Path, required=True, help="JSON Lines of chats to answer")
     add("--output_dir", type=Path, required=True)
     add("--round_size", type=int, default=64, help=f"answers written at once{usual}")
     add("--passes", type=int, default=1, help=f"over each round's answers{usual}")

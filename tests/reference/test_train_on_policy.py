@@ -74,3 +74,12 @@ def test_a_student_learns_from_its_own_answers(monkeypatch, capsys):
     assert float(losses[0]) == pytest.approx(dense_loss(teacher, student, rows), rel=1e-4)
     trained = AutoModelForCausalLM.from_pretrained("trained")
     assert dense_loss(teacher, trained, rows) < 0.9 * float(losses[0])
+
+
+def test_a_chat_that_is_answered_already_is_refused(tmp_path):
+    asked = [{"role": "user", "content": "Hi."}]
+    answered = [*asked, {"role": "assistant", "content": "Hello."}]
+    chats = tmp_path / "chats.jsonl"
+    write_jsonl(chats, [{"messages": answered + asked}, {"messages": answered}])
+    with pytest.raises(SystemExit, match=r"chats\.jsonl:2 is answered already"):
+        train_on_policy.read_chats(chats)
