@@ -133,7 +133,7 @@ def test_and_in_a_stock_trainer(folder, kind, packed):
 
 def test_a_mask_that_is_mapped_onto_the_rows_reaches_the_batch(folder):
     rows = Dataset(folder / "data").as_hf_dataset()
-    masked = rows.map(lambda row: {"labels": [*row["input_ids"][:-1], -100]})
+    masked = rows.map(lambda row: {"labels": [*row["input_ids"][:-1], -100], "index": 0})
     whole, less = (trainer_collate(list(own))["shift_labels"] != -100 for own in (rows, masked))
     assert (whole.sum(1) - less.sum(1)).tolist() == [1] * 4
     assert [labels[-1] for labels in masked["labels"]] == [-100] * 4

@@ -176,7 +176,7 @@ class Dataset:
         """
         import datasets
 
-        indices = datasets.Dataset.from_dict({"index": np.arange(len(self))})
+        indices = datasets.Dataset.from_dict({"llmbatch_index": np.arange(len(self))})
         return indices.with_transform(self._columns_at)
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -185,7 +185,7 @@ class Dataset:
 
     def _columns_at(self, table: dict[str, list[Any]]) -> dict[str, list[Any]]:
         added = dict(table)
-        rows = self.__getitems__(added.pop("index", []))
+        rows = self.__getitems__(added.pop("llmbatch_index", []))
         return {name: [row[name] for row in rows] for name in (rows[0] if rows else ())} | added
 
     def _with_rows(self, numbers: Integers) -> "Dataset":
