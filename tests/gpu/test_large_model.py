@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from divergence import stored_logprobs
-from gpu_jobs import DRY_RUN, run_job
+from gpu_jobs import DRY_RUN, MAX_LENGTH, run_job
 from shapes import DUMMY, TINY, write_shape
 from support import oracle
 from support.checkpoints import random_tokens
@@ -38,8 +38,8 @@ def free_bytes():
 
 
 def measure(model, records, options, ranks):
-    """`options` must set --max-model-len, or run_job's default would not be the plan's."""
-    options = [*options, f"--tp={ranks}"]
+    # The plan must have run_job's default length too.
+    options = [f"--max-model-len={MAX_LENGTH}", *options, f"--tp={ranks}"]
     inputs = write_jsonl(model / "in.jsonl", records)
     plan = json.loads(llmbatch("plan", "--json", "--model", model, *options, inputs).stdout)
     least = before = free_bytes()
@@ -106,7 +106,7 @@ def test_gpt_oss_120b_runs_whole_in_its_planned_memory(tmp_path):
     experts, layers = (8, 2) if DRY_RUN else (128, 36)
     model = write_shape(tmp_path, "gpt-oss-20b", layers, num_local_experts=experts)
     records = [{"prompt_token_ids": random_tokens(200, n), "max_tokens": 20} for n in range(40)]
-    got = measure(model, records, [DUMMY, "--max-model-len=512", "--max-num-seqs=40"], 1)
+    got = measure(model, records, [DUMMY, "--max-num-seqs=40"], 1)
     planned = sum(got.planned)
     print(f"\ngpt-oss-120b, MiB: planned {planned / MIB:.0f}, taken {got.taken / MIB:.0f}", end=" ")
     assert [len(row.tokens) for row in got.rows] == [220] * 40
